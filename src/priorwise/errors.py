@@ -1,0 +1,25 @@
+"""The errors that priorwise raises. Each message names the cause and the remedy."""
+
+
+class PriorwiseError(ValueError):
+    """Base of every error that a user can put right."""
+
+
+class FormulaError(PriorwiseError):
+    """A formula cannot be read, or is past a limit."""
+
+
+class ObjectiveError(PriorwiseError):
+    """A loss, penalty, family or setting has no meaning, alone or with the others."""
+
+
+class DataError(PriorwiseError):
+    """The data do not fit the model or the loss."""
+
+
+class ModelError(PriorwiseError):
+    """The module cannot be trained as it stands."""
+
+
+class FileError(PriorwiseError):
+    """A saved posterior cannot be read or written, or belongs to another model."""
