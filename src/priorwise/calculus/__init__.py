@@ -1,0 +1,34 @@
+"""The calculus between penalties and priors: formulas in, formulas out. It never imports torch."""
+
+from priorwise.calculus.analysis import Analysis, Check
+from priorwise.calculus.divergence import Divergence, kl
+from priorwise.calculus.explain import analyse
+from priorwise.calculus.families import FAMILY_NAMES, Family, gamma, get_family, student_t
+from priorwise.calculus.functions import FUNCTIONS
+from priorwise.calculus.normaliser import log_normaliser
+from priorwise.calculus.parser import parse
+from priorwise.calculus.printer import to_latex, to_text
+from priorwise.calculus.symbols import MU, SIGMA, THETA, U, Z
+
+__all__ = [
+    "FAMILY_NAMES",
+    "FUNCTIONS",
+    "MU",
+    "SIGMA",
+    "THETA",
+    "Analysis",
+    "Check",
+    "Divergence",
+    "Family",
+    "U",
+    "Z",
+    "analyse",
+    "gamma",
+    "get_family",
+    "kl",
+    "log_normaliser",
+    "parse",
+    "student_t",
+    "to_latex",
+    "to_text",
+]

@@ -1,0 +1,205 @@
+"""Variational families: a weight as a formula of `mu`, `sigma` and a standard noise."""
+
+import difflib
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import sympy
+from sympy import EulerGamma, exp, log, oo, pi
+
+from priorwise.calculus import moments
+from priorwise.calculus.functions import loggamma, polygamma
+from priorwise.calculus.rationals import rational
+from priorwise.calculus.symbols import MU, SIGMA, S, U, Z
+from priorwise.errors import ObjectiveError
+
+_0, _1 = sympy.S.Zero, sympy.S.One
+
+
+@dataclass(frozen=True, repr=False)
+class Family:
+    """theta = mu + N, or theta = mu * exp(N) in a scale family, for a noise N made from `Z`.
+
+    Taking logarithms turns a scale family into the first kind, and its Mellin transform into
+    `mgf`, so one calculus serves both.
+    """
+
+    name: str
+    log_density: sympy.Expr | None  # of Z; None for Dirac and for a bare characteristic function
+    entropy: sympy.Expr  # of theta
+    variance: sympy.Expr  # of Z
+    mgf: sympy.Expr | None  # E[exp(S*N)]
+    moment: Callable[[int], sympy.Expr] | None = field(default=None, compare=False)  # E[Z**k]
+    weight: sympy.Expr = MU + SIGMA * Z
+    support: tuple[sympy.Expr, sympy.Expr] = (-oo, oo)  # of Z
+    quantile: sympy.Expr | None = None  # of Z, in U
+    multiplicative: bool = False
+    # Smoothing by N makes any function analytic within this many sigma of the real line.
+    analytic_width: sympy.Expr = _0
+    smooth: bool = True  # whether the density has derivatives of every order
+    invertible: bool | None = True  # whether the characteristic function is never 0, if known
+    caveat: str = ""  # how it falls short of the theorem's assumption, if it does
+
+    @property
+    def has_scale(self) -> bool:
+        return self.entropy.has(SIGMA)
+
+    @property
+    def is_point(self) -> bool:
+        return self.weight == MU
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether N is, which the log-normal family shares."""
+        return self.mgf == GAUSSIAN.mgf
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+GAUSSIAN = Family(
+    "gaussian",
+    log_density=-(Z**2) / 2 - log(2 * pi) / 2,
+    entropy=log(SIGMA) + (1 + log(2 * pi)) / 2,
+    variance=_1,
+    mgf=exp(SIGMA**2 * S**2 / 2),
+    moment=moments.gaussian,
+    analytic_width=oo,
+)
+DIRAC = Family(
+    "dirac",
+    log_density=None,
+    entropy=_0,
+    variance=_0,
+    mgf=_1,
+    weight=MU,
+    support=(_0, _0),
+    quantile=_0,
+    smooth=False,
+    caveat="a point mass has no density, so its infinite entropy is left out as a constant",
+)
+LAPLACE = Family(
+    "laplace",
+    log_density=-abs(Z) - log(2),
+    entropy=log(SIGMA) + 1 + log(2),
+    variance=2 * _1,
+    mgf=1 / (1 - SIGMA**2 * S**2),
+    moment=moments.laplace,
+    quantile=sympy.sign(1 - 2 * U) * log(2 * sympy.Min(U, 1 - U, evaluate=False)),
+    smooth=False,
+    caveat="its density has a kink",
+)
+LOGISTIC = Family(
+    "logistic",
+    log_density=-abs(Z) - 2 * log(1 + exp(-abs(Z))),
+    entropy=log(SIGMA) + 2,
+    variance=pi**2 / 3,
+    mgf=pi * SIGMA * S / sympy.sin(pi * SIGMA * S),
+    moment=moments.logistic,
+    quantile=log(U) - log(1 - U),
+    analytic_width=pi,
+)
+UNIFORM = Family(
+    "uniform",
+    log_density=-log(2),
+    entropy=log(SIGMA) + log(2),
+    variance=_1 / 3,
+    mgf=sympy.sinh(SIGMA * S) / (SIGMA * S),
+    moment=moments.uniform,
+    support=(-_1, _1),
+    quantile=2 * U - 1,
+    smooth=False,
+    invertible=False,
+    caveat="its density has jumps and its characteristic function has zeros",
+)
+GUMBEL = Family(
+    "gumbel",
+    log_density=-(Z + EulerGamma) - exp(-(Z + EulerGamma)),
+    entropy=log(SIGMA) + 1 + EulerGamma,
+    variance=pi**2 / 6,
+    mgf=sympy.gamma(1 - SIGMA * S) * exp(-EulerGamma * SIGMA * S),
+    moment=moments.gumbel,
+    quantile=-log(-log(U)) - EulerGamma,
+    analytic_width=pi / 2,
+)
+LOGNORMAL = Family(
+    "lognormal",
+    log_density=GAUSSIAN.log_density,
+    entropy=GAUSSIAN.entropy + log(MU),
+    variance=_1,
+    mgf=GAUSSIAN.mgf,
+    moment=moments.gaussian,
+    weight=MU * exp(SIGMA * Z),
+    multiplicative=True,
+    analytic_width=oo,
+)
+
+
+def student_t(df: float) -> Family:
+    """theta = mu + sigma * z, with z Student-t. Only powers below `df` have an expectation."""
+    nu = _positive("df", df)
+    half, t = (nu + 1) / 2, -sympy.I * sympy.sqrt(nu) * SIGMA * S
+    log_beta = loggamma(nu / 2) - loggamma(half) + log(pi) / 2
+    digammas = polygamma(0, half) - polygamma(0, nu / 2)
+    return Family(
+        f"student-t({float(nu):g})",
+        log_density=-half * log(1 + Z**2 / nu) - log(nu) / 2 - log_beta,
+        entropy=log(SIGMA) + half * digammas + log(nu) / 2 + log_beta,
+        variance=nu / (nu - 2) if nu > 2 else oo,
+        mgf=moments.student_t_characteristic(nu, t) if nu <= 30 else None,
+        moment=functools.partial(moments.student_t, nu),
+        analytic_width=sympy.sqrt(nu),
+        caveat="its tails decay only as a power",
+    )
+
+
+def gamma(shape: float | None = None) -> Family:
+    """theta = mu * z, with z Gamma of mean 1.
+
+    Without a `shape`, sigma is z's standard deviation, so the shape is 1/sigma**2.
+    """
+    k = 1 / SIGMA**2 if shape is None else _positive("shape", shape)
+    return Family(
+        "gamma" if shape is None else f"gamma({float(k):g})",
+        log_density=k * log(k) - loggamma(k) + (k - 1) * log(Z) - k * Z,
+        entropy=log(MU) + k - log(k) + loggamma(k) + (1 - k) * polygamma(0, k),
+        variance=1 / k,
+        mgf=sympy.gamma(k + S) / (sympy.gamma(k) * k**S),
+        weight=MU * Z,
+        support=(_0, oo),
+        multiplicative=True,
+    )
+
+
+def _positive(name: str, value: float) -> sympy.Rational:
+    if not (isinstance(value, int | float) and math.isfinite(value) and 0 < value <= 1000):
+        raise ObjectiveError(f"{name} must be a number above 0 and up to 1000, not {value!r}.")
+    return rational(value)
+
+
+_NAMED = {f.name: f for f in (GAUSSIAN, DIRAC, LAPLACE, LOGISTIC, UNIFORM, GUMBEL, LOGNORMAL)}
+_ALIASES = {"normal": "gaussian", "log-normal": "lognormal", "map": "dirac"}
+_WITH_PARAMETER: dict[str, Callable[[float], Family]] = {"student-t": student_t, "gamma": gamma}
+FAMILY_NAMES = (*_NAMED, "student-t(DF)", "gamma", "gamma(SHAPE)")
+
+
+def get_family(family: str | Family) -> Family:
+    """A family from its name, such as "gaussian", "student-t(5)" or "gamma(3)"."""
+    if isinstance(family, Family):
+        return family
+    name = str(family).strip().lower().replace("_", "-")
+    name = _ALIASES.get(name, name)
+    if name in _NAMED:
+        return _NAMED[name]
+    if name == "gamma":
+        return gamma()
+    stem, _, parameter = name.removesuffix(")").partition("(")
+    if stem in _WITH_PARAMETER and parameter.replace(".", "", 1).isdecimal():
+        return _WITH_PARAMETER[stem](float(parameter))
+    nearest = difflib.get_close_matches(name, FAMILY_NAMES, 1)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    raise ObjectiveError(
+        f"Unknown family {family!r}.{hint} The families are {', '.join(FAMILY_NAMES)}."
+    )

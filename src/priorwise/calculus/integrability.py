@@ -1,0 +1,132 @@
+"""Whether exp(f) has a finite integral, decided at each end of the line and at each singularity."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import sympy
+
+from priorwise.calculus.deadline import within
+from priorwise.calculus.growth import LOGARITHM, Asymptotics, X
+from priorwise.calculus.numerics import FAILURES, precise, real_function
+from priorwise.calculus.pieces import crossings, in_order, inside, sign_of_range
+from priorwise.calculus.signs import Undecided, sign, witness
+
+_LIMIT_SECONDS = 1.0
+
+
+def singular_points(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
+    """The real points at which the formula may be infinite or stop being real."""
+    points = []
+    for node in expression.atoms(sympy.Pow, sympy.Function):
+        if not node.has(x):
+            continue
+        if node.is_Pow and not (node.exp.is_Integer and node.exp > 0):
+            if not (node.base.is_nonnegative and node.exp.is_positive):
+                points += crossings(node.base, x)
+        elif node.func in (sympy.log, sympy.expint):
+            points += crossings(node.args[-1], x)
+        elif node.func in (sympy.tan, sympy.gamma, sympy.loggamma, sympy.polygamma):
+            if node.func is sympy.tan or not node.args[-1].is_positive:
+                raise Undecided(f"{node.func.__name__} has poles without end")
+    return in_order(points)
+
+
+def intervals(expression: sympy.Expr, x: sympy.Symbol) -> list[tuple[sympy.Expr, sympy.Expr, bool]]:
+    """The intervals between singular points, each with whether the formula is real on it."""
+    low = sympy.S.Zero if x.is_positive else -sympy.oo
+    points = [p for p in singular_points(expression, x) if low != 0 or sign(p) > 0]
+    ends = itertools.pairwise([low, *points, sympy.oo])
+    return [(a, b, _is_real(expression.xreplace({x: inside(a, b)}))) for a, b in ends]
+
+
+def _is_real(value: sympy.Expr) -> bool:
+    point = {symbol: witness().get(symbol, 1) for symbol in value.free_symbols}
+    try:
+        return not precise(value)(point).imag
+    except FAILURES:
+        return True
+
+
+def approaches(low: sympy.Expr, high: sympy.Expr) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
+    """Paths to both ends of an interval as X grows, each with the logarithm of its speed."""
+    for end, inward in ((low, 1), (high, -1)):
+        if end.is_infinite:
+            yield -inward * X, sympy.S.Zero
+        else:
+            yield end + inward / X, -2 * sympy.log(X)
+
+
+def is_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
+    """Whether exp(log_density) has a finite integral over the points where it is real."""
+    try:
+        parts = intervals(log_density, x)
+    except Undecided:
+        if not x.is_positive and not all(converges(log_density.subs(x, s * X)) for s in (1, -1)):
+            return False
+        raise
+    paths = [path for low, high, real in parts if real for path in approaches(low, high)]
+    doubt = None
+    for path, log_speed in paths:
+        try:
+            if not converges(log_density.xreplace({x: path}) + log_speed):
+                return False
+        except Undecided as error:
+            doubt = error
+    if doubt:
+        raise doubt
+    return bool(paths)
+
+
+def converges(exponent: sympy.Expr) -> bool:
+    """Whether the integral of exp(exponent) converges as X tends to infinity."""
+    asymptotics = Asymptotics()
+    exponent = asymptotics.smooth(exponent)
+    try:
+        lead = asymptotics.leading(exponent)
+    except Undecided:
+        return _converges_by_limits(exponent)
+    order = asymptotics.compare(lead, LOGARITHM)
+    if order < 0:
+        return False
+    margin = lead.size + (1 if order == 0 else 0)
+    if margin.has(X):
+        return _swings_below_zero(margin)
+    if side := sign(margin, prefer=-1):
+        return side < 0
+    return _converges_by_limits(exponent)
+
+
+def _swings_below_zero(oscillation: sympy.Expr) -> bool:
+    if side := sign_of_range(oscillation, X):
+        return side < 0
+    waves = oscillation.atoms(sympy.sin, sympy.cos)
+    # Waves of constant frequency come back to every value that they take.
+    if oscillation.free_symbols == {X} and not any(w.args[0].diff(X).has(X) for w in waves):
+        value = real_function(oscillation, X)
+        if any(value(math.exp(k / 20)) > 1e-9 for k in range(300)):
+            return False
+    raise Undecided("the tail oscillates")
+
+
+def _converges_by_limits(exponent: sympy.Expr) -> bool:
+    """The comparison with 1/X, and then with 1/(X log X)."""
+    if any(wave.has(X) for wave in exponent.atoms(sympy.sin, sympy.cos, sympy.tan)):
+        raise Undecided("the tail oscillates")
+    for yardstick in (sympy.log(X), sympy.log(sympy.log(X))):
+        margin = limit(exponent / yardstick) + 1
+        if side := sign(margin, prefer=-1):
+            return side < 0
+        exponent += yardstick
+    raise Undecided("the tail is on the edge of integrability")
+
+
+def limit(expression: sympy.Expr) -> sympy.Expr:
+    """SymPy's general limit as X grows: slow, so it is the last resort."""
+    try:
+        value = within(_LIMIT_SECONDS, lambda: sympy.gruntz(expression, X, sympy.oo))
+    except (NotImplementedError, sympy.PoleError, RecursionError, *FAILURES) as error:
+        raise Undecided("a limit is unknown") from error
+    if value.has(X, sympy.nan, sympy.zoo, sympy.I, sympy.AccumBounds):
+        raise Undecided("a limit is unknown")
+    return value

@@ -1,0 +1,136 @@
+"""The logarithm of the integral of exp(log_prior)."""
+
+import math
+from collections.abc import Callable
+
+import sympy
+
+from priorwise.calculus.integrability import is_integrable
+from priorwise.calculus.numerics import real_function
+from priorwise.calculus.quadrature import integrate, landmarks
+from priorwise.calculus.rationals import without_floats
+from priorwise.calculus.signs import Undecided, assuming, sign
+from priorwise.calculus.symbols import THETA, constants_of
+from priorwise.errors import ObjectiveError
+
+POSITIVE_THETA = sympy.Symbol("theta", positive=True)
+_MOST_MODES = 6
+
+
+def log_normaliser(log_prior: sympy.Expr, positive: bool = False) -> sympy.Expr | None:
+    """log of the integral of exp(log_prior), or None if it is infinite.
+
+    The integral runs over the `theta` at which `log_prior` is real, or only the positive ones.
+
+    >>> log_normaliser(-abs(THETA))
+    log(2)
+    """
+    log_prior = without_floats(log_prior)
+    x = POSITIVE_THETA if positive else THETA
+    with assuming(constants_of(log_prior)):
+        log_prior = log_prior.xreplace({THETA: x})
+        try:
+            proper = is_integrable(log_prior, x)
+        except Undecided:
+            proper = log_prior.free_symbols == {x} and _seems_integrable(log_prior, x)
+        value = log_integral(log_prior, x) if proper else None
+    if proper and value is None:
+        raise ObjectiveError(f"{log_prior} has no known normaliser. Give its constants values.")
+    return value
+
+
+def log_integral(log_density: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
+    """For an integrable density: a closed form, else a Float, else None if symbols remain."""
+    constant, shape = sympy.expand_mul(log_density, deep=False).as_independent(x, as_Add=True)
+    try:
+        closed = _closed_form(shape, x)
+    except Undecided:
+        closed = None
+    if closed is not None:
+        return constant + closed
+    return constant + sympy.Float(_by_quadrature(shape, x)) if shape.free_symbols == {x} else None
+
+
+def _closed_form(shape: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
+    """Gaussian, Gamma-function and Beta-function integrals."""
+    if not x.is_positive and shape.is_polynomial(x) and sympy.degree(shape, x) == 2:
+        a, b, c = sympy.Poly(-shape, x).all_coeffs()
+        return sympy.log(sympy.pi / a) / 2 + sympy.expand(b**2 / (4 * a) - c)
+    y = sympy.Dummy(positive=True)
+    centres = [-n.subs(x, 0) / n.diff(x) for n in shape.atoms(sympy.Add) if _is_linear(n, x)]
+    centre = centres[0] if centres and not x.is_positive else 0
+    right, left = (sympy.expand(shape.xreplace({x: centre + s * y})) for s in (1, -1))
+    if x.is_positive or left.has(sympy.I):
+        return _half_line(right, y)
+    halves = [_half_line(side, y) for side in {right, left}]
+    if None in halves:
+        return None
+    if len(halves) == 1:
+        return sympy.log(2) + halves[0]
+    return sympy.log(sympy.Add(*map(sympy.exp, halves)))
+
+
+def _is_linear(node: sympy.Expr, x: sympy.Symbol) -> bool:
+    return node.has(x) and bool(node.is_polynomial(x)) and not node.diff(x).has(x)
+
+
+def _half_line(shape: sympy.Expr, y: sympy.Symbol) -> sympy.Expr | None:
+    """y**(k - 1) times exp(-a*y**p) or (b + a*y**p)**-n."""
+    constant, shape = shape.as_independent(y, as_Add=True)
+    k = 1 + shape.coeff(sympy.log(y))
+    if k.has(y):
+        return None
+    factor, rest = sympy.expand(shape - (k - 1) * sympy.log(y)).as_independent(y, as_Add=False)
+    b, monomial = (rest.args[0] if rest.func is sympy.log else rest).as_independent(y, as_Add=True)
+    a, p = monomial.as_coeff_exponent(y)
+    if a.has(y) or p == 0 or sign(p) < 0:
+        return None
+    common = constant + sympy.loggamma(k / p) - sympy.log(p)
+    if rest.func is not sympy.log:
+        return common - k / p * sympy.log(-factor * a)
+    if b == 0 or sign(a) < 0 or sign(b) < 0 or (factor.is_number and abs(factor) > 100):
+        return None
+    beta = sympy.loggamma(-factor - k / p) - sympy.loggamma(-factor)
+    return common + beta + factor * sympy.log(b) + k / p * sympy.log(b / a)
+
+
+def _by_quadrature(shape: sympy.Expr, x: sympy.Symbol) -> float:
+    log_density = real_function(shape, x)
+    marks = landmarks(shape, x)
+    anchors = [*marks, *_modes(log_density, [0.0, *marks], x.is_positive)]
+    # Next to an anchor rather than on it, where the density may be infinite.
+    nearby = (log_density(a + d * (1 + abs(a))) for a in anchors for d in (1e-11, -1e-11))
+    peak = max(value for value in nearby if math.isfinite(value))
+
+    def density(point: float) -> float:
+        value = log_density(point)
+        return 0.0 if math.isnan(value) else math.exp(min(value - peak, 700))
+
+    return peak + math.log(integrate(density, anchors, 0.0 if x.is_positive else -math.inf)[0])
+
+
+def _modes(function: Callable[[float], float], centres: list[float], positive: bool) -> list[float]:
+    """The highest local maxima on a geometric grid, sharpened by ternary search."""
+
+    def height(point: float) -> float:
+        value = function(point)
+        return value if math.isfinite(value) else -math.inf
+
+    steps = [s * 10 ** (k / 12) for k in range(-72, 97) for s in (1, -1)]
+    grid = sorted({c + step for c in centres for step in steps if not positive or c + step > 0})
+    heights = [height(point) for point in grid]
+    peaks = [i for i in range(1, len(grid) - 1) if heights[i - 1] < heights[i] >= heights[i + 1]]
+    modes = []
+    for i in sorted(peaks, key=lambda i: -heights[i])[:_MOST_MODES]:
+        low, high = grid[i - 1], grid[i + 1]
+        for _ in range(60):
+            a, b = (2 * low + high) / 3, (low + 2 * high) / 3
+            low, high = (a, high) if height(a) < height(b) else (low, b)
+        modes.append(next((c for c in centres if abs(c - low) < 1e-6), low))
+    return modes or [grid[heights.index(max(heights))]]
+
+
+def _seems_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
+    value = real_function(log_density, x)
+    far = [s * 1.7**k for k in range(20, 60) for s in ((1,) if x.is_positive else (1, -1))]
+    return not any(value(point) > -1.01 * math.log(abs(point)) for point in far)

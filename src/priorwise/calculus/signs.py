@@ -1,0 +1,113 @@
+"""The sign of a constant expression, assuming as little as possible about its symbols.
+
+Where the sign depends on symbolic constants, one possibility is chosen and recorded. The record
+becomes the conditions under which a verdict holds.
+"""
+
+import contextlib
+import contextvars
+import random
+from collections.abc import Callable, Iterator, Sequence
+
+import sympy
+
+from priorwise.calculus.numerics import FAILURES, significant
+
+Sign = Callable[[sympy.Expr], int]
+_WITNESSES = 64
+
+
+class Undecided(Exception):
+    """This route can neither show nor refute what it was asked. Another one may."""
+
+
+class Assumptions:
+    """Conditions on symbolic constants, and positive values of them that meet all of these."""
+
+    def __init__(self, constants: Sequence[sympy.Symbol]) -> None:
+        draw = random.Random(0)
+        self.conditions: list[sympy.Basic] = []
+        self.witnesses = [
+            {c: sympy.Rational(int(1009 * 2 ** draw.uniform(-n, n)) + 1, 1009) for c in constants}
+            for n in (0.5 + 9 * i / _WITNESSES for i in range(_WITNESSES))
+        ]
+
+    def choose(self, expression: sympy.Expr, prefer: int) -> int:
+        if not expression.free_symbols <= self.witnesses[0].keys():
+            raise Undecided(f"the sign of {expression} varies")
+        value = significant(expression)
+        signs = [_sign_at(value, witness) for witness in self.witnesses]
+        chosen = next((s for s in (prefer, -prefer, 0) if s in signs), None)
+        if chosen is None:
+            raise Undecided(f"{expression} is not real")
+        self.witnesses = [w for w, s in zip(self.witnesses, signs, strict=True) if s == chosen]
+        if chosen:
+            self.require(_positive(chosen * expression))
+        return chosen
+
+    def require(self, condition: sympy.Basic) -> None:
+        if condition is not sympy.true and condition not in self.conditions:
+            self.conditions.append(condition)
+
+
+_active: contextvars.ContextVar[Assumptions | None] = contextvars.ContextVar("signs", default=None)
+
+
+@contextlib.contextmanager
+def assuming(constants: Sequence[sympy.Symbol]) -> Iterator[Assumptions]:
+    assumptions = Assumptions(constants)
+    token = _active.set(assumptions)
+    try:
+        yield assumptions
+    finally:
+        _active.reset(token)
+
+
+def witness() -> dict[sympy.Symbol, sympy.Expr]:
+    """Values of the symbolic constants that meet every condition so far."""
+    assumptions = _active.get()
+    return assumptions.witnesses[0] if assumptions else {}
+
+
+def require(condition: sympy.Basic) -> None:
+    if assumptions := _active.get():
+        assumptions.require(condition)
+
+
+def sign(expression: sympy.Expr, prefer: int = 1) -> int:
+    """-1, 0 or 1. Where the constants allow either, it is `prefer`."""
+    for form in (expression, None):
+        form = sympy.expand(expression) if form is None else form
+        if form.is_zero:
+            return 0
+        if form.is_extended_positive:
+            return 1
+        if form.is_extended_negative:
+            return -1
+    if not expression.free_symbols:
+        if (found := _sign_at(significant(expression), {})) is not None:
+            return found
+    elif assumptions := _active.get():
+        return assumptions.choose(expression, prefer)
+    raise Undecided(f"the sign of {expression} is unknown")
+
+
+def _sign_at(value: Callable[..., float], point: dict[sympy.Symbol, sympy.Expr]) -> int | None:
+    try:
+        number = value(point)
+        return (number > 0) - (number < 0)
+    except FAILURES:
+        return None
+
+
+def _positive(expression: sympy.Expr) -> sympy.Basic:
+    """`expression > 0`, without the factors that are positive anyway."""
+    factors = sympy.Mul.make_args(sympy.factor_terms(sympy.together(expression)))
+    core = sympy.Mul(*(f for f in factors if not f.is_positive))
+    if core.is_Pow and core.exp.is_even:
+        return sympy.Ne(core.base, 0)
+    if core.is_Pow and core.exp.is_odd:
+        core = core.base
+    gains = [term for term in sympy.Add.make_args(core) if not term.could_extract_minus_sign()]
+    left = sympy.Add(*gains)
+    return sympy.Gt(left, left - core).canonical
