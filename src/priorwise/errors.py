@@ -1,5 +1,7 @@
 """The errors that priorwise raises. Each message names the cause and the remedy."""
 
+from typing import Any
+
 
 class PriorwiseError(ValueError):
     """Base of every error that a user can put right."""
@@ -23,3 +25,11 @@ class ModelError(PriorwiseError):
 
 class FileError(PriorwiseError):
     """A saved posterior cannot be read or written, or belongs to another model."""
+
+
+class DivergenceError(PriorwiseError, FloatingPointError):
+    """Training met NaN or infinity. `posterior` is the last good state."""
+
+    def __init__(self, message: str, posterior: Any = None) -> None:
+        super().__init__(message)
+        self.posterior = posterior

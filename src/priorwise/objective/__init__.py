@@ -1,0 +1,1 @@
+"""The three choices (loss, penalty, family) as torch objects."""

@@ -1,0 +1,52 @@
+"""A block of the posterior: what a penalty is given, and what a fit returns."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from priorwise.objective.families import Family
+
+
+@dataclass(frozen=True)
+class Site:
+    """One parameter tensor, with the centre and sd that the fan-in prior gives it."""
+
+    name: str
+    shape: tuple[int, ...]
+    centre: float = 0.0
+    spread: float = 1.0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The posterior of some weights, flattened and joined in the order of `sites`.
+
+    `mu` and `sigma` have one entry per weight. `extras` holds the family's other parameters.
+    """
+
+    family: "Family"
+    sites: tuple[Site, ...]
+    mu: Tensor
+    sigma: Tensor
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Cuts the last axis of `flat` into the parameters' own names and shapes."""
+        pieces = flat.split([site.size for site in self.sites], dim=-1)
+        return {
+            site.name: piece.reshape((*flat.shape[:-1], *site.shape))
+            for site, piece in zip(self.sites, pieces, strict=True)
+        }
+
+    def by_site(self) -> Iterator[tuple[Site, Tensor, Tensor]]:
+        """Each site with its `mu` and `sigma`, in the parameter's shape."""
+        mu, sigma = self.split(self.mu), self.split(self.sigma)
+        return ((site, mu[site.name], sigma[site.name]) for site in self.sites)

@@ -1,0 +1,74 @@
+"""The contract of a family."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from priorwise import calculus
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Block
+from priorwise.objective.checks import number
+from priorwise.objective.settings import short_repr
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Family(ABC):
+    """Distributions over a block of weights, each weight with its own `mu` and `sigma`.
+
+    `sigma` fixes every scale; `min_sigma` and `max_sigma` bound the learned ones.
+    """
+
+    sigma: float | None = None
+    min_sigma: float | None = None
+    max_sigma: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("sigma", "min_sigma", "max_sigma"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, number(name, getattr(self, name), above=0))
+        if self.sigma and (self.min_sigma or self.max_sigma):
+            raise ObjectiveError("A fixed sigma needs no bounds. Give sigma, or its bounds.")
+        if self.min_sigma and self.max_sigma and self.min_sigma > self.max_sigma:
+            raise ObjectiveError("min_sigma is above max_sigma. Swap them.")
+        if any(self.sigma_bounds) and not self.marginal.has_scale:
+            raise ObjectiveError(f"{type(self).__name__} has no sigma to set. Use Gaussian.")
+
+    @property
+    def sigma_bounds(self) -> tuple[float | None, float | None]:
+        return self.sigma or self.min_sigma, self.sigma or self.max_sigma
+
+    @property
+    @abstractmethod
+    def marginal(self) -> calculus.Family:
+        """One weight's distribution, as the calculus knows it."""
+
+    @abstractmethod
+    def noise(
+        self, q: Block, draws: int, generator: torch.Generator | None, antithetic: bool
+    ) -> Tensor:
+        """Standard noise, one row per draw. Antithetic rows 2k and 2k + 1 mirror each other."""
+
+    @abstractmethod
+    def draw(self, q: Block, noise: Tensor) -> Tensor:
+        """The weights for each row of noise, differentiable in the parameters of `q`."""
+
+    def start_extras(self, mu: Tensor) -> dict[str, Tensor]:
+        """Starting values of any parameters besides `mu` and `sigma`: unconstrained, about 1."""
+        return {}
+
+    @property
+    def control_variance(self) -> float | None:
+        """The variance of each weight's own noise, if training may use it to cancel noise."""
+        return None
+
+    def mean(self, q: Block) -> Tensor:
+        return q.mu
+
+    def std(self, q: Block) -> Tensor:
+        return q.sigma * float(self.marginal.variance) ** 0.5
+
+    def __repr__(self) -> str:
+        return short_repr(self) if dataclasses.is_dataclass(self) else type(self).__name__

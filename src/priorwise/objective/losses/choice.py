@@ -1,0 +1,38 @@
+"""From what a user passes as `loss` to a Loss."""
+
+from typing import Any
+
+from torch import Tensor
+
+from priorwise.errors import ObjectiveError
+from priorwise.objective.losses.base import Loss
+from priorwise.objective.losses.categorical import Categorical
+from priorwise.objective.losses.gaussian import Gaussian
+
+
+def as_loss(given: Any) -> Loss:
+    if isinstance(given, Loss):
+        return given
+    raise ObjectiveError(
+        f"{given!r} is not a loss. Use one of pw.losses, such as pw.losses.Categorical() or "
+        "pw.losses.Gaussian(noise=0.5)."
+    )
+
+
+def default_loss(output: Any, target: Tensor) -> Loss:
+    """Categorical for integers and Gaussian for floats, unless that could be a mistake."""
+    width = output.shape[-1] if isinstance(output, Tensor) and output.ndim > 1 else 1
+    if not target.is_floating_point():
+        if width > 1:
+            return Categorical()
+        doubt = "The targets are integers but the model has one output"
+    elif ((target == 0) | (target == 1)).all():
+        doubt = "The targets are floats that are all 0 or 1"
+    elif width > 1 and target.numel() == len(target) and (target % 1 == 0).all():
+        doubt = f"The targets are whole numbers stored as floats and the model has {width} outputs"
+    else:
+        return Gaussian()
+    raise ObjectiveError(
+        f"{doubt}, so they could be classes or quantities. Say which with `loss`: "
+        "pw.losses.Categorical(), with one output per class, or pw.losses.Gaussian()."
+    )

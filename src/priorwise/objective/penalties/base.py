@@ -1,0 +1,176 @@
+"""The contract of a penalty, and the penalties that users write down or combine."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from priorwise import calculus
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Block, Site
+from priorwise.objective.checks import number
+from priorwise.objective.families import Family
+from priorwise.objective.families.choice import as_family
+from priorwise.objective.penalties.form import Form
+
+
+class Penalty:
+    """A cost on the posterior. `Penalty(formula)` or `Penalty(function)` makes one.
+
+    A subclass defines `value`, which autograd trains. If it is a sum over single weights it
+    defines `form` instead, and trains on the fused path. Penalties add and scale.
+
+    >>> Penalty("mu**2 + sigma")(torch.tensor(3.0), torch.tensor(0.5))
+    tensor(9.5000)
+    """
+
+    def __new__(cls, *arguments: Any, **options: Any) -> "Penalty":
+        if cls is Penalty:
+            cls = Function if arguments and callable(arguments[0]) else Formula
+        return super().__new__(cls)
+
+    def form(self, family: Family, site: Site | None) -> Form | None:
+        """The penalty on each weight of one parameter, or None if it has no such formula."""
+        return None
+
+    def value(self, q: Block) -> Tensor:
+        """The penalty on a whole block, as a differentiable scalar."""
+        values = [
+            self._per_weight(q.family, site)(mu, sigma, q.family).sum()
+            for site, mu, sigma in q.by_site()
+        ]
+        return torch.stack(values).sum()
+
+    def __call__(
+        self, mu: Tensor | float, sigma: Tensor | float | None = None, family: Any = "gaussian"
+    ) -> Tensor:
+        """The penalty on each weight, differentiable in `mu` and `sigma`."""
+        family = as_family(family)
+        if sigma is None:
+            sigma = family.sigma if family.marginal.has_scale else 0.0
+        if sigma is None:
+            raise ObjectiveError(f"{family!r} needs a sigma. Give one, or use family='dirac'.")
+        mu, sigma = _as_floats(mu, sigma)
+        if (sigma < 0).any():
+            raise ObjectiveError("sigma is negative. Give the scale itself, not its logarithm.")
+        return self.each(mu, sigma, family)
+
+    def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        """`__call__`, on tensors of one shape."""
+        return self._per_weight(family, None)(mu, sigma, family)
+
+    def _per_weight(self, family: Family, site: Site | None) -> Form:
+        form = self.form(family, site)
+        if form is None:
+            raise ObjectiveError(f"{self!r} is not a sum over single weights. Use its `value`.")
+        return form
+
+    def is_proper_kl(self, site: Site) -> bool:
+        """Whether it is exactly the KL to a normalised prior, as an evidence bound needs."""
+        return False
+
+    def __add__(self, other: Any) -> "Penalty":
+        if isinstance(other, int) and other == 0:  # lets sum() start
+            return self
+        return Sum(*self.terms, *as_penalty(other).terms)
+
+    __radd__ = __add__
+
+    def __mul__(self, weight: float) -> "Penalty":
+        weight = number("A penalty's weight", weight, above=0)
+        return Sum(*((weight * own, term) for own, term in self.terms))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "Penalty":
+        return self * (1 / number("A penalty's divisor", divisor, above=0))
+
+    @property
+    def terms(self) -> tuple[tuple[float, "Penalty"], ...]:
+        """The weights and penalties that this is the sum of."""
+        return ((1.0, self),)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class Formula(Penalty):
+    """A formula in `mu` and `sigma`, summed over the weights."""
+
+    def __init__(
+        self, formula: str | sympy.Expr, constants: Mapping[str, float] | None = None
+    ) -> None:
+        if not isinstance(formula, str | sympy.Expr):
+            raise ObjectiveError(
+                f"{formula!r} is not a penalty. Give a formula such as 'mu**2/2', a function of "
+                "mu and sigma, or pw.KL(prior)."
+            )
+        if isinstance(formula, str):
+            formula = calculus.parse(formula, constants=constants)
+        self.expression: sympy.Expr = formula
+
+    def form(self, family: Family, site: Site | None) -> Form:
+        return Form(self.expression)
+
+    def __repr__(self) -> str:
+        return f"Penalty({calculus.to_text(self.expression)!r})"
+
+
+class Function(Penalty):
+    """A torch function of a block's `mu` and `sigma`. What it returns is summed."""
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.function = function
+
+    def value(self, q: Block) -> Tensor:
+        return self.function(q.mu, q.sigma).sum()
+
+    def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        return self.function(mu, sigma)
+
+    def __repr__(self) -> str:
+        return f"Penalty({getattr(self.function, '__name__', 'function')})"
+
+
+class Sum(Penalty):
+    """A weighted sum of penalties."""
+
+    def __init__(self, *terms: tuple[float, Penalty]) -> None:
+        self._terms = terms
+
+    @property
+    def terms(self) -> tuple[tuple[float, Penalty], ...]:
+        return self._terms
+
+    def form(self, family: Family, site: Site | None) -> Form | None:
+        total = None
+        for weight, term in self.terms:
+            form = term.form(family, site)
+            if form is None:
+                return None
+            form = form.scaled(sympy.Rational(repr(weight)))
+            total = form if total is None else total + form
+        return total
+
+    def value(self, q: Block) -> Tensor:
+        return torch.stack([weight * term.value(q) for weight, term in self.terms]).sum()
+
+    def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        values = [weight * term.each(mu, sigma, family) for weight, term in self.terms]
+        return torch.stack(values).sum(0)
+
+    def __repr__(self) -> str:
+        return " + ".join(repr(term) if w == 1 else f"{w:g} * {term!r}" for w, term in self.terms)
+
+
+def as_penalty(given: Any) -> Penalty:
+    return given if isinstance(given, Penalty) else Penalty(given)
+
+
+def _as_floats(mu: Tensor | float, sigma: Tensor | float) -> tuple[Tensor, ...]:
+    tensors = [x for x in (mu, sigma) if isinstance(x, Tensor) and x.is_floating_point()]
+    like = max(tensors, key=Tensor.element_size, default=torch.empty(0, dtype=torch.float64))
+    both = (torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in (mu, sigma))
+    return torch.broadcast_tensors(*both)

@@ -1,0 +1,87 @@
+"""A penalty on one weight, as a formula."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import sympy
+from torch import Tensor
+
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Site
+from priorwise.objective.families import Family
+from priorwise.objective.formulas import evaluate
+from priorwise.objective.quadrature import expectation
+
+_VARIABLES = {"mu", "sigma", "theta"}
+
+
+@dataclass(frozen=True)
+class Form:
+    """closed(mu, sigma) + E[remainder(theta)], finite while sigma is below `sigma_limit`.
+
+    Other symbols take `values`: numbers, or tensors that broadcast to the parameter.
+    """
+
+    closed: sympy.Expr
+    remainder: sympy.Expr = sympy.S.Zero
+    values: Mapping[str, float | Tensor] = field(default_factory=dict)
+    sigma_limit: sympy.Expr = sympy.oo
+
+    @property
+    def formulas(self) -> tuple[sympy.Expr, sympy.Expr, sympy.Expr]:
+        return self.closed, self.remainder, self.sigma_limit
+
+    def __call__(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        self.check(family)
+        value = evaluate(self.closed, {**self.values, "mu": mu, "sigma": sigma}, mu)
+        if self.remainder != 0:
+            value = value + expectation(self.remainder, self.values, mu, sigma, family.marginal)
+        return value
+
+    def check(self, family: Family, site: Site | None = None) -> None:
+        """Refuses a formula that has no value for this family, or for this parameter."""
+        names = {symbol.name for formula in self.formulas for symbol in formula.free_symbols}
+        if unknown := sorted(names - _VARIABLES - set(self.values)):
+            raise ObjectiveError(
+                f"The penalty's constant {unknown[0]!r} has no value. "
+                f"Give it one with constants={{{unknown[0]!r}: ...}}."
+            )
+        if "sigma" in names and not family.marginal.has_scale:
+            raise ObjectiveError(
+                f"The penalty is a formula in sigma, which {family!r} does not have. "
+                "Write it in mu alone, or as KL(prior), which suits every family."
+            )
+        for value in self.values.values():
+            if site and isinstance(value, Tensor) and not _broadcasts(value.shape, site.shape):
+                raise ObjectiveError(
+                    f"The prior has shape {tuple(value.shape)}, which does not fit {site.name!r} "
+                    f"of shape {site.shape}. Give each parameter its own: penalty={{name: ...}}."
+                )
+
+    def scaled(self, weight: sympy.Expr) -> "Form":
+        return Form(weight * self.closed, weight * self.remainder, self.values, self.sigma_limit)
+
+    def __add__(self, other: "Form") -> "Form":
+        # Both may have a `scale`, so the second's constants are renamed until they are new.
+        suffix = "'"
+        while any(name + suffix in self.values for name in other.values):
+            suffix += "'"
+        renamed = {
+            symbol: sympy.Symbol(symbol.name + suffix, **symbol.assumptions0)
+            for formula in other.formulas
+            for symbol in formula.free_symbols
+            if symbol.name in other.values
+        }
+        closed, remainder, limit = (formula.xreplace(renamed) for formula in other.formulas)
+        values = {**self.values, **{name + suffix: v for name, v in other.values.items()}}
+        return Form(
+            self.closed + closed,
+            self.remainder + remainder,
+            values,
+            sympy.Min(self.sigma_limit, limit),
+        )
+
+
+def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], onto[::-1], strict=False)
+    return len(shape) <= len(onto) and all(own in (1, wanted) for own, wanted in pairs)

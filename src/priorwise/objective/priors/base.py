@@ -1,0 +1,40 @@
+"""The contract of a prior."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import sympy
+from torch import Tensor
+
+from priorwise.calculus import THETA
+from priorwise.objective.block import Site
+
+LOC = sympy.Symbol("loc", real=True)
+SCALE = sympy.Symbol("scale", positive=True)
+
+
+@dataclass(frozen=True)
+class Density:
+    """A log-density in `theta`, normalised if `proper`.
+
+    Its other symbols take `values`: numbers, or tensors that broadcast to the parameter.
+    """
+
+    log_density: sympy.Expr
+    values: Mapping[str, float | Tensor] = field(default_factory=dict)
+    proper: bool = True
+
+
+class Prior(ABC):
+    """A prior under which the weights are independent."""
+
+    @abstractmethod
+    def at(self, site: Site | None) -> Density:
+        """The density of one parameter's weights. `site` is None outside a model."""
+
+
+def normal(loc: float | Tensor, scale: float | Tensor) -> Density:
+    exponent = -((THETA - LOC) ** 2) / (2 * SCALE**2)
+    log_density = exponent - sympy.log(SCALE) - sympy.log(2 * sympy.pi) / 2
+    return Density(log_density, {LOC.name: loc, SCALE.name: scale})

@@ -1,0 +1,25 @@
+"""From what a user passes as a prior to a Prior."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+from torch.distributions import Distribution
+
+from priorwise.errors import ObjectiveError
+from priorwise.objective.priors.base import Prior
+from priorwise.objective.priors.distribution import DistributionPrior
+from priorwise.objective.priors.formula import FormulaPrior
+
+
+def as_prior(given: Any, constants: Mapping[str, float] | None = None) -> Prior:
+    if isinstance(given, Prior):
+        return given
+    if isinstance(given, str | sympy.Expr):
+        return FormulaPrior(given, constants)
+    if isinstance(given, Distribution):
+        return DistributionPrior(given)
+    raise ObjectiveError(
+        f"{given!r} is not a prior. Give a log-density such as '-abs(theta)/0.1', "
+        "a torch distribution, or pw.FanIn()."
+    )
