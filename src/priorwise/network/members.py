@@ -1,0 +1,129 @@
+"""Runs one module at several sets of weights: in a loop, or all at once."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.network.batches import Batch
+from priorwise.network.replica import replicate, unwrap
+
+# Given the model's output and the weights that are not the model's, such as a loss's noise.
+Finish = Callable[[Any, dict[str, Tensor]], Tensor]
+
+_LARGEST_BATCHED_WORK = 2**21  # weights times examples; above it, a CPU gains nothing from vmap
+
+
+class Members:
+    """`model` at each row of `weights`, whose tensors have one leading axis more than usual.
+
+    The tensors are read in place at each run. Given `gradients`, backward adds into them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self._model, self._weights, self._gradients = model, weights, gradients
+        self._rows = len(next(iter(weights.values())))
+        self._replicas: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
+        self._stacked: dict[str, Tensor] = {}
+        self._slots: dict[str, str] = {}
+
+    @property
+    def batched(self) -> bool:
+        return bool(self._stacked)
+
+    def replica(self, row: int) -> nn.Module:
+        return self._row(0 if self.batched else row)[0]
+
+    def _row(self, row: int) -> tuple[nn.Module, dict[str, Tensor]]:
+        if row not in self._replicas:
+            weights = {name: tensor[row] for name, tensor in self._weights.items()}
+            replica = replicate(self._model, weights)
+            own = dict(replica.named_parameters())
+            others = {name: nn.Parameter(w) for name, w in weights.items() if name not in own}
+            for name, gradient in (self._gradients or {}).items():
+                (own | others)[name].grad = gradient[row]
+            self._replicas[row] = replica, dict(others)
+        return self._replicas[row]
+
+    def run(self, batch: Batch, finish: Finish) -> Iterator[Tensor]:
+        """`finish` of each row's output: one at a time, or all stacked when batched."""
+        if self.batched:
+            yield self._run_all(batch, finish)
+            return
+        for row in range(self._rows):
+            # A model may work in place on its input, so the last row alone gets the original.
+            own = batch if row == self._rows - 1 else batch.map(Tensor.clone)
+            replica, others = self._row(row)
+            yield finish(unwrap(replica(*own.args, **own.kwargs)), others)
+
+    def stack(self, batch: Batch, finish: Finish) -> Tensor:
+        results = list(self.run(batch, finish))
+        return results[0] if self.batched else torch.stack(results)
+
+    def _run_all(self, batch: Batch, finish: Finish) -> Tensor:
+        replica, others = self._row(0)
+
+        def one(weights: dict[str, Tensor]) -> Tensor:
+            # Each slot is named here, since torch's own tying corrupts a shared submodule.
+            slots = {slot: weights[name] for slot, name in self._slots.items()}
+            output = torch.func.functional_call(
+                replica, slots, batch.args, batch.kwargs, tie_weights=False
+            )
+            return finish(unwrap(output), {name: weights[name] for name in others})
+
+        return torch.vmap(one, randomness="different")(self._stacked)
+
+    def batch_if_faster(self, batch: Batch, finish: Finish) -> None:
+        """Switches to one vectorised pass, where that pays and a trial agrees with the loop."""
+        like = next(iter(self._weights.values()))
+        work = batch.rows * sum(tensor[0].numel() for tensor in self._weights.values())
+        if self._rows <= 2 or (like.is_cpu and work > _LARGEST_BATCHED_WORK):
+            return
+        replica = self.replica(0)
+        names = {id(p): name for name, p in replica.named_parameters() if name in self._weights}
+        self._slots = {
+            slot: names[id(parameter)]
+            for prefix, module in replica.named_modules()
+            for slot, parameter in module.named_parameters(prefix, False, remove_duplicate=False)
+            if id(parameter) in names
+        }
+        self._stacked = {name: nn.Parameter(tensor) for name, tensor in self._weights.items()}
+        if not self._trial_passes(batch, finish):
+            self._stacked = {}
+        for name, parameter in self._stacked.items():
+            parameter.grad = None
+            if self._gradients:  # as .grad, a buffer with gaps between its rows draws a warning
+                parameter.register_post_accumulate_grad_hook(_moving_to(self._gradients[name]))
+        self._replicas.clear()  # the trial may have moved their buffers
+
+    def _trial_passes(self, batch: Batch, finish: Finish) -> bool:
+        replica, others = self._row(0)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")  # vmap warns where it falls back to a slow loop
+                result = self._run_all(batch.map(Tensor.clone), finish)
+                if self._gradients:
+                    result.sum().backward()
+                if replica.training:  # without dropout, the two must agree
+                    replica.eval()
+                    result = self._run_all(batch.map(Tensor.clone), finish)
+                own = batch.map(Tensor.clone)
+                looped = finish(unwrap(replica(*own.args, **own.kwargs)), others)
+                return torch.allclose(result[0], looped, rtol=1e-3, atol=1e-4)
+        except Exception:  # whatever vmap cannot do, the loop can
+            return False
+
+
+def _moving_to(buffer: Tensor) -> Callable[[Any], None]:
+    def move(parameter: Any) -> None:
+        buffer.add_(parameter.grad)
+        parameter.grad = None
+
+    return move

@@ -1,0 +1,90 @@
+"""One trial pass before training, which finds mistakes early and tells what the model is."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.errors import DataError, ModelError
+from priorwise.network.batches import Batch
+from priorwise.network.replica import call, replicate, trainable
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`depth` counts the weight matrices in use; it is 1 when the output is linear in them."""
+
+    output: Any
+    used: frozenset[str]
+    depth: int
+
+
+def probe(model: nn.Module, batch: Batch) -> Probe:
+    originals = trainable(model)
+    weights = {name: parameter.detach().clone() for name, parameter in originals.items()}
+    replica = replicate(model, weights).eval()
+    output = call(replica, batch.map(Tensor.clone))
+    parts = _tensors_in(output)
+    reached = _leaves(parts)
+    for name, parameter in originals.items():
+        if id(parameter) in reached:
+            raise ModelError(
+                f"A copy of the model still uses the original's {name!r}, through a lambda, a "
+                "hook or a global. Reach layers through `self` in forward, so that a copy "
+                "uses its own."
+            )
+    used = frozenset(name for name, p in replica.named_parameters() if id(p) in reached)
+    if not used:
+        raise ModelError(
+            "The model's output does not depend on its trainable parameters. "
+            "Remove the detach, no_grad or argmax that cuts them off."
+        )
+    if not all(part.isfinite().all() for part in parts):
+        raise DataError(
+            "The model's output is NaN or infinite before any training. "
+            "Check its starting weights, and scale the inputs."
+        )
+    depth = sum(weights[name].ndim > 1 for name in used)
+    if depth > 1 and _is_linear(replica, weights, batch, parts):
+        depth = 1
+    return Probe(output.detach() if isinstance(output, Tensor) else output, used, depth)
+
+
+def _tensors_in(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output]
+    parts = output.values() if isinstance(output, dict) else output
+    if not isinstance(output, dict | tuple | list):
+        raise ModelError(f"The model returns {type(output).__name__}. Have it return a tensor.")
+    return [tensor for part in parts if part is not None for tensor in _tensors_in(part)]
+
+
+def _leaves(outputs: list[Tensor]) -> set[int]:
+    """The ids of the parameters that the outputs were computed from."""
+    leaves = {id(output) for output in outputs}
+    pending = [output.grad_fn for output in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            leaves.add(id(getattr(node, "variable", None)))
+            pending += [parent for parent, _ in node.next_functions]
+    return leaves
+
+
+@torch.no_grad()
+def _is_linear(
+    replica: nn.Module, weights: dict[str, Tensor], batch: Batch, start: list[Tensor]
+) -> bool:
+    """Whether two equal moves of the weights change the output equally, as a mixed model's."""
+    outputs = [torch.cat([part.flatten() for part in start])]
+    moves = [torch.randn_like(weight) * 0.1 for weight in weights.values()]
+    for _ in range(2):
+        for weight, move in zip(weights.values(), moves, strict=True):
+            weight += move
+        parts = _tensors_in(call(replica, batch.map(Tensor.clone)))
+        outputs.append(torch.cat([part.flatten() for part in parts]))
+    first, second = outputs[1] - outputs[0], outputs[2] - outputs[1]
+    return bool((first - second).norm() < 1e-3 * first.norm())

@@ -1,0 +1,95 @@
+"""A private copy of the user's module, so that the original is never changed."""
+
+import copy
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.errors import DataError, ModelError
+from priorwise.network.batches import Batch
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that get a posterior. A tied one appears once, under its first name."""
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    found = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if any(nn.parameter.is_lazy(p) for p in found.values()):
+        raise ModelError("The model has lazy layers. Call it once on a batch to give them shapes.")
+    found = {name: p for name, p in found.items() if p.numel()}
+    if not found:
+        raise ModelError("The model has no trainable parameter. Set requires_grad on at least one.")
+    kinds = {(p.dtype, p.device) for p in found.values()}
+    if len(kinds) > 1 or next(iter(kinds))[0] not in (torch.float32, torch.float64):
+        listed = ", ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+        raise ModelError(
+            f"The trainable parameters are {listed}. They must all be float32 or all float64, "
+            "on one device: call model.to(device, torch.float32)."
+        )
+    return found
+
+
+def aliases(model: nn.Module) -> dict[str, list[str]]:
+    """Every name of each trainable parameter."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return {name: names[id(parameter)] for name, parameter in trainable(model).items()}
+
+
+def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+    """A copy whose named parameters share memory with `weights`.
+
+    Ties survive, buffers are its own, and the other parameters are shared with `model`.
+    """
+    stand_ins: dict[int, Any] = {}
+    for name, parameter in model.named_parameters():
+        source = weights.get(name, parameter)
+        stand_ins[id(parameter)] = nn.Parameter(source.detach(), requires_grad=name in weights)
+    for module in model.modules():
+        # Results that a module keeps from its last pass cannot be copied with their graph.
+        for value in itertools.chain(vars(module).values(), module.buffers(recurse=False)):
+            if isinstance(value, Tensor) and not value.is_leaf:
+                stand_ins[id(value)] = value.detach().clone()
+    try:
+        replica = copy.deepcopy(model, stand_ins)
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be copied ({error}), and priorwise trains a copy. Remove the "
+            "attribute that copy.deepcopy fails on, such as an open file or a lock."
+        ) from error
+    for name, parameter in replica.named_parameters():
+        # TorchScript modules copy themselves without consulting the stand-ins.
+        if name in weights and parameter.data_ptr() != weights[name].data_ptr():
+            parameter.data = weights[name].detach()
+    for module in replica.modules():
+        if isinstance(module, nn.RNNBase):  # it would move the weights out of our memory
+            module.flatten_parameters = _stay  # type: ignore[method-assign]
+    return replica
+
+
+def _stay() -> None:
+    pass
+
+
+def unwrap(output: Any) -> Any:
+    """The logits of a Hugging Face output, and any other output as it is."""
+    return output if isinstance(output, Tensor) else getattr(output, "logits", output)
+
+
+def call(model: nn.Module, batch: Batch) -> Any:
+    """Calls the model on data that it has not seen before, explaining a mismatch."""
+    try:
+        return unwrap(model(*batch.args, **batch.kwargs))
+    except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        inputs = batch._replace(target=None, weight=None).named()
+        given = "; ".join(f"{name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in inputs)
+        raise DataError(
+            f"The model fails on a batch with {given or 'no input'}: {error}. "
+            "Check the data's shape and type against what the model expects."
+        ) from error

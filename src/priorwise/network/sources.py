@@ -1,0 +1,178 @@
+"""Arrays, Datasets and DataLoaders as one kind of thing: a source of batches."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from priorwise.errors import DataError
+from priorwise.network.batches import TARGET_KEYS, Batch, as_batch, as_tensor, check_finite
+
+_LARGEST_MOVED_BYTES = 2**30  # larger arrays reach the device one batch at a time
+_COUNTING_BATCH = 128
+
+
+class Source(ABC):
+    """Data that can be read again and again."""
+
+    targets_in_memory: Tensor | None = None
+
+    @property
+    @abstractmethod
+    def rows(self) -> int:
+        """The size of the data set, which the objective sums over."""
+
+    @abstractmethod
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        """One pass over the data, on the model's device."""
+
+    @abstractmethod
+    def epoch(self, size: int) -> tuple[int, int]:
+        """How many batches, and how many rows in all, one pass yields."""
+
+    @abstractmethod
+    def check_targets(self, check: Callable[[Tensor], None]) -> None:
+        """Has `check` see every target before the model does."""
+
+
+def as_source(
+    data: Any, like: Tensor, place: str, *, labelled: bool = True, weight: Any = None
+) -> Source:
+    """The user's data, for a model whose weights are `like`. Messages call it `place`."""
+    tensors = _tensors_of(data)
+    if tensors is not None:
+        data = tensors if labelled else _without_target(tensors)
+    elif isinstance(data, Dataset | DataLoader):
+        if weight is not None:
+            raise DataError("sample_weight needs the data as arrays or tensors, to match its rows.")
+        return _Loaded(data, like, place, labelled)
+    elif isinstance(data, Iterator):
+        raise DataError(f"{place.capitalize()} can be read only once. Wrap it in a DataLoader.")
+    batch = as_batch(data, like.dtype, labelled=labelled)
+    if weight is not None:
+        batch = batch._replace(weight=_weights(weight, batch.rows, like.dtype))
+    check_finite(batch, place)
+    return _InMemory(batch, like.device)
+
+
+def _weights(given: Any, rows: int, dtype: torch.dtype) -> Tensor:
+    weight = as_tensor(given, dtype).to(dtype)
+    if weight.shape != (rows,) or (weight < 0).any() or not weight.any():
+        raise DataError(
+            f"sample_weight must hold one number for each of the {rows} rows, "
+            "none negative and not all 0."
+        )
+    return weight
+
+
+def _tensors_of(data: Any) -> tuple[Tensor, ...] | None:
+    """The tensors behind a data set that only indexes them, which are faster to slice."""
+    if type(data) is TensorDataset:
+        return data.tensors
+    if type(data) is Subset and (tensors := _tensors_of(data.dataset)) is not None:
+        return tuple(tensor[torch.as_tensor(data.indices, dtype=torch.long)] for tensor in tensors)
+    return None
+
+
+def _without_target(item: Any) -> Any:
+    """The inputs of a data set's item, which may or may not end with a target."""
+    if isinstance(item, tuple | list):
+        return item[0] if len(item) <= 2 else tuple(item[:-1])
+    if isinstance(item, Mapping):
+        return {key: value for key, value in item.items() if key not in TARGET_KEYS}
+    return item
+
+
+def _tells_its_size(loader: DataLoader) -> bool:
+    return loader.batch_size is not None and isinstance(loader.sampler, Sized)
+
+
+class _InMemory(Source):
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        small = sum(tensor.nbytes for _, tensor in batch.named()) <= _LARGEST_MOVED_BYTES
+        self._device = device
+        self._home = device if small else next(batch.named())[1].device
+        self._all = batch.map(lambda tensor: tensor.to(self._home))
+        self.targets_in_memory = self._all.target
+
+    @property
+    def rows(self) -> int:
+        return self._all.rows
+
+    def epoch(self, size: int) -> tuple[int, int]:
+        return math.ceil(self.rows / size), self.rows
+
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        # Batches differ by one row at most, so none is left with a single, noisy example.
+        # They are copies, so a model that works in place cannot change the user's arrays.
+        order = torch.randperm if shuffle else torch.arange
+        for rows in order(self.rows, device=self._home).tensor_split(self.epoch(size)[0]):
+            yield self._select(rows)
+
+    def _select(self, rows: Tensor) -> Batch:
+        return self._all.map(lambda tensor: tensor.index_select(0, rows).to(self._device))
+
+    def check_targets(self, check: Callable[[Tensor], None]) -> None:
+        if self._all.target is not None:
+            check(self._all.target)
+
+
+class _Loaded(Source):
+    """A Dataset, or a DataLoader whose own batches and order are kept."""
+
+    def __init__(self, data: Dataset | DataLoader, like: Tensor, place: str, labelled: bool):
+        self._data, self._like, self._place, self._labelled = data, like, place, labelled
+        self._check: Callable[[Tensor], None] = lambda target: None
+        self._checked = False
+
+    def _loader(self, size: int, shuffle: bool) -> DataLoader:
+        if isinstance(self._data, DataLoader):
+            return self._data
+        shuffle = shuffle and not isinstance(self._data, IterableDataset)
+        return DataLoader(self._data, batch_size=size, shuffle=shuffle)
+
+    @functools.cached_property
+    def rows(self) -> int:
+        loader = self._loader(_COUNTING_BATCH, shuffle=False)
+        if _tells_its_size(loader):
+            return len(loader.sampler)  # type: ignore[arg-type]
+        return self.epoch(_COUNTING_BATCH)[1]
+
+    def epoch(self, size: int) -> tuple[int, int]:
+        loader = self._loader(size, shuffle=False)
+        if _tells_its_size(loader):
+            return len(loader), min(self.rows, len(loader) * (loader.batch_size or 1))
+        if loader is not self._data and size != _COUNTING_BATCH:
+            return math.ceil(self.rows / size), self.rows
+        return self._counted
+
+    @functools.cached_property
+    def _counted(self) -> tuple[int, int]:
+        sizes = [batch.rows for batch in self.batches(_COUNTING_BATCH)]
+        return len(sizes), sum(sizes)
+
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        seen = 0
+        for item in self._loader(size, shuffle):
+            item = item if self._labelled else _without_target(item)
+            batch = as_batch(item, self._like.dtype, labelled=self._labelled)
+            if not self._checked:
+                check_finite(batch, f"{self._place} (in the order that it was read)", seen)
+                if batch.target is not None:
+                    self._check(batch.target)
+            seen += batch.rows
+            yield batch.map(lambda tensor: tensor.to(self._like.device, non_blocking=True))
+        if not seen:
+            raise DataError(
+                f"{self._place.capitalize()} yielded no batch. Check that it is not empty, can "
+                "be read more than once, and does not drop its only batch (drop_last)."
+            )
+        self._checked = True
+
+    def check_targets(self, check: Callable[[Tensor], None]) -> None:
+        self._check, self._checked = check, False
