@@ -1,0 +1,61 @@
+"""Runs the model at draws from a posterior, holding a bounded number of them at a time."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.network.batches import Batch
+from priorwise.network.members import Finish, Members
+from priorwise.network.replica import call
+from priorwise.objective.block import Block
+
+_MOST_HELD_WEIGHTS = 2**25
+_MOST_HELD_DRAWS = 256
+
+
+def draw_weights(
+    blocks: Sequence[Block], draws: int, generator: torch.Generator, antithetic: bool = False
+) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for q in blocks:
+        weights |= q.split(q.family.draw(q, q.family.noise(q, draws, generator, antithetic)))
+    return weights
+
+
+class Draws:
+    """Every batch meets the same draws. With `count` None there is one: the model as it is."""
+
+    def __init__(self, model: nn.Module, blocks: Sequence[Block], count: int | None, seed: int):
+        self._model, self._blocks, self._count, self._seed = model, blocks, count, seed
+        self._members: Members | None = None
+        size = sum(len(q.mu) for q in blocks)
+        most = max(2, min(_MOST_HELD_DRAWS, _MOST_HELD_WEIGHTS // size))
+        self._rounds = math.ceil((count or 1) / most)
+        self._held = math.ceil((count or 1) / self._rounds)
+        self._weights: dict[str, Tensor] = {}
+
+    def _next(self, generator: torch.Generator) -> dict[str, Tensor]:
+        # Mirrored pairs cancel the first-order error of the predictive mean.
+        return draw_weights(self._blocks, self._held, generator, antithetic=True)
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch, finish: Finish) -> Tensor:
+        """`finish` of the output at each draw, stacked."""
+        if self._count is None:
+            return finish(call(self._model, batch), {})[None]
+        generator = torch.Generator(self._blocks[0].mu.device).manual_seed(self._seed)
+        results = []
+        for _ in range(self._rounds):
+            if self._members is None:
+                finish(call(self._model, batch.map(Tensor.clone)), {})  # explains a mismatch
+                drawn = self._next(generator)
+                self._weights = {name: value.contiguous() for name, value in drawn.items()}
+                self._members = Members(self._model, self._weights)
+                self._members.batch_if_faster(batch, finish)
+            elif self._rounds > 1:
+                for name, value in self._next(generator).items():
+                    self._weights[name].copy_(value)
+            results.append(self._members.stack(batch.map(Tensor.clone), finish))
+        return torch.cat(results)[: self._count]

@@ -1,0 +1,169 @@
+"""The file format: safetensors, with a versioned JSON header. See docs/files.md."""
+
+import dataclasses
+import json
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from priorwise.errors import FileError, PriorwiseError
+from priorwise.network.replica import replicate
+from priorwise.objective import families, losses
+from priorwise.objective.block import Block, Site
+from priorwise.objective.families.choice import as_family
+from priorwise.objective.losses.choice import as_loss
+from priorwise.objective.settings import Unavailable, describe, rebuild
+from priorwise.posterior.identity import difference, identity, saved_buffers
+from priorwise.posterior.record import Epoch, Record
+
+FORMAT_VERSION = 1
+_HEADER = "priorwise"
+
+
+class Saved(NamedTuple):
+    model: nn.Module
+    blocks: Sequence[Block]
+    loss: losses.Loss
+    learned: Mapping[str, Tensor]
+    record: Record
+
+
+def write(path: str | os.PathLike, saved: Saved) -> None:
+    tensors = {f"buffer/{name}": value for name, value in saved_buffers(saved.model).items()}
+    tensors |= {f"learned/{name}": value for name, value in saved.learned.items()}
+    for index, q in enumerate(saved.blocks):
+        tensors |= {f"extra/{index}/{name}": value for name, value in q.extras.items()}
+        for site, mu, sigma in q.by_site():
+            tensors[f"mu/{site.name}"] = mu
+            if q.family.marginal.has_scale:
+                tensors[f"sigma/{site.name}"] = sigma
+    header = {
+        "version": FORMAT_VERSION,
+        "model": identity(saved.model, {site.name for q in saved.blocks for site in q.sites}),
+        "blocks": [
+            {"family": describe(q.family, families), "sites": [*map(dataclasses.asdict, q.sites)]}
+            for q in saved.blocks
+        ],
+        "loss": describe(saved.loss, losses),
+        "record": dataclasses.asdict(saved.record),
+    }
+    own = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+    _replace(Path(path), safetensors.torch.save(own, {_HEADER: json.dumps(header)}))
+
+
+def _replace(path: Path, content: bytes) -> None:
+    target = path.expanduser().resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("xb") as file:
+            if target.is_file():
+                draft.chmod(target.stat().st_mode)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise FileError(
+            f"Cannot write {path}: {error.strerror}. Nothing there was changed. "
+            "Give a file's path in a folder that exists and has room."
+        ) from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Saved:
+    if not isinstance(model, nn.Module):
+        raise FileError("load takes a path and then the model, built as it was for the fit.")
+    try:
+        with safetensors.safe_open(os.path.expanduser(path), framework="pt") as file:
+            header = _header(path, file.metadata() or {})
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return _assemble(path, header, tensors, model, loss, family)
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error}. Check the path.") from error
+    except Unavailable as error:
+        raise FileError(
+            f"{path} was fitted with your own {error}, and files hold no code. "
+            "Pass it again: pw.load(path, model, loss=...) or family=..."
+        ) from None
+    except PriorwiseError:
+        raise
+    except (
+        safetensors.SafetensorError,
+        LookupError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+    ) as error:
+        raise FileError(
+            f"{path} is truncated, damaged or not a saved posterior ({error!r}). "
+            "Copy it again, or save the posterior again."
+        ) from error
+
+
+def _header(path: str | os.PathLike, metadata: dict[str, str]) -> dict[str, Any]:
+    if _HEADER not in metadata:
+        raise FileError(f"{path} holds tensors but no posterior. Give a file from Posterior.save.")
+    header = json.loads(metadata[_HEADER])
+    if header["version"] > FORMAT_VERSION:
+        raise FileError(
+            f"{path} has format version {header['version']}, and this priorwise reads up to "
+            f"{FORMAT_VERSION}. Upgrade priorwise."
+        )
+    return header
+
+
+def _assemble(
+    path: str | os.PathLike,
+    header: dict[str, Any],
+    tensors: dict[str, Tensor],
+    model: nn.Module,
+    loss: Any,
+    family: Any,
+) -> Saved:
+    trained = [site["name"] for block in header["blocks"] for site in block["sites"]]
+    if problem := difference(header["model"], identity(model, set(trained))):
+        raise FileError(
+            f"{path} is for another model: {problem}. Build the model as it was for the fit."
+        )
+    like = model.get_parameter(trained[0])
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        found = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+        if not all(tensor.isfinite().all() for tensor in found.values()):
+            raise ValueError(f"{prefix} holds values that are not finite")
+        return {name: tensor.to(like.device, like.dtype) for name, tensor in found.items()}
+
+    mu, sigma, blocks = under("mu/"), under("sigma/"), []
+    for index, block in enumerate(header["blocks"]):
+        own = family is not None and "custom" in block["family"]
+        kind = as_family(family) if own else rebuild(block["family"], families)
+        sites = tuple(Site(**site | {"shape": tuple(site["shape"])}) for site in block["sites"])
+        means = _joined(mu, sites)
+        scales = _joined(sigma, sites) if kind.marginal.has_scale else torch.zeros_like(means)
+        blocks.append(Block(kind, sites, means, scales, under(f"extra/{index}/")))
+
+    replica = replicate(model, {})
+    for name, buffer in saved_buffers(replica).items():
+        buffer.copy_(tensors[f"buffer/{name}"])
+    history = tuple(Epoch(*epoch) for epoch in header["record"]["history"])
+    return Saved(
+        replica,
+        blocks,
+        rebuild(header["loss"], losses) if loss is None else as_loss(loss),
+        under("learned/"),
+        Record(**header["record"] | {"history": history}),
+    )
+
+
+def _joined(tensors: Mapping[str, Tensor], sites: Sequence[Site]) -> Tensor:
+    return torch.cat([tensors[site.name].view(site.size) for site in sites])

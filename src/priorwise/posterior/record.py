@@ -1,0 +1,27 @@
+"""What a fit was asked, and how it went."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Epoch(NamedTuple):
+    """The mean training loss, and the validation score if there were validation data."""
+
+    epoch: int
+    loss: float
+    validation: float | None
+
+
+@dataclass(frozen=True)
+class Record:
+    """`ending` is "completed", "interrupted" or "diverged"."""
+
+    penalty: str
+    factor: float
+    rows: int
+    epochs: int
+    seed: int
+    target_axes: int  # predictions take the shape that the targets had
+    best_epoch: int = 0
+    history: tuple[Epoch, ...] = ()
+    ending: str = "completed"

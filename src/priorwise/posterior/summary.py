@@ -1,0 +1,73 @@
+"""A posterior in a few lines of text."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from priorwise.objective.block import Block
+from priorwise.objective.losses import Loss
+from priorwise.posterior.record import Record
+
+_MOST_LISTED_WEIGHTS = 24
+
+
+def summary(
+    blocks: Sequence[Block],
+    mean: Mapping[str, Tensor],
+    std: Mapping[str, Tensor],
+    loss: Loss,
+    learned: Mapping[str, Tensor],
+    record: Record,
+) -> str:
+    size = sum(len(q.mu) for q in blocks)
+    facts = [
+        ("loss", ", ".join([repr(loss), *(_learned(*item) for item in learned.items())])),
+        ("penalty", record.penalty),
+        ("factor", f"{record.factor:g}"),
+        ("family", ", ".join(dict.fromkeys(repr(q.family) for q in blocks))),
+        ("epoch", _epoch(record)),
+    ]
+    rows = _each_weight(mean, std) if size <= _MOST_LISTED_WEIGHTS else _each_tensor(mean, std)
+    title = f"Posterior over {size:,} weights, from {record.rows:,} examples"
+    return "\n".join([title, *(f"  {key:<8} {text}" for key, text in facts), "", *_aligned(rows)])
+
+
+def _learned(name: str, value: Tensor) -> str:
+    if name.startswith("log_"):
+        name, value = name.removeprefix("log_"), value.exp()
+    shown = " ".join(f"{number:.4g}" for number in value.flatten()[:4].tolist())
+    return f"learned {name} {shown}{' ...' if value.numel() > 4 else ''}"
+
+
+def _epoch(record: Record) -> str:
+    text = f"{record.best_epoch} of {record.epochs}"
+    for epoch in record.history:
+        if epoch.epoch == record.best_epoch and epoch.validation is not None:
+            text += f", the best on validation ({epoch.validation:.4f})"
+    return text if record.ending == "completed" else f"{text}; training {record.ending}"
+
+
+def _each_weight(mean: Mapping[str, Tensor], std: Mapping[str, Tensor]) -> list[list[str]]:
+    rows = [["parameter", "mean", "sd"]]
+    for name, values in mean.items():
+        for index in np.ndindex(*values.shape):
+            label = f"{name}{list(index)}" if values.numel() > 1 else name
+            rows.append([label, f"{values[index]:.4g}", f"{std[name][index]:.3g}"])
+    return rows
+
+
+def _each_tensor(mean: Mapping[str, Tensor], std: Mapping[str, Tensor]) -> list[list[str]]:
+    rows = [["parameter", "shape", "rms mean", "median sd", "|mean| > 2 sd"]]
+    for name, values in mean.items():
+        figures = [f"{values.square().mean().sqrt():.3g}", f"{std[name].median():.3g}"]
+        clear = (values.abs() > 2 * std[name]).float().mean()
+        rows.append([name, "x".join(map(str, values.shape)) or "1", *figures, f"{clear:.0%}"])
+    return rows
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+    ]
