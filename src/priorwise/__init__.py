@@ -1,0 +1,48 @@
+"""Translate between penalties and priors, and train any PyTorch model with them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from priorwise import errors as errors
+    from priorwise.objective import families as families
+    from priorwise.objective import losses as losses
+    from priorwise.objective.penalties import KL as KL
+    from priorwise.objective.penalties import Penalty as Penalty
+    from priorwise.objective.priors import FanIn as FanIn
+    from priorwise.posterior import Posterior as Posterior
+    from priorwise.posterior import load as load
+    from priorwise.training.fit import fit as fit
+
+# Names load on first use, so that the import is quick and the calculus runs without torch.
+_MODULES = {
+    "errors": "priorwise.errors",
+    "families": "priorwise.objective.families",
+    "losses": "priorwise.objective.losses",
+}
+_HOMES = {
+    "FanIn": "priorwise.objective.priors",
+    "KL": "priorwise.objective.penalties",
+    "Penalty": "priorwise.objective.penalties",
+    "Posterior": "priorwise.posterior",
+    "fit": "priorwise.training.fit",
+    "load": "priorwise.posterior",
+}
+__all__ = [*_MODULES, *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        value = importlib.import_module(_MODULES[name])
+    elif name in _HOMES:
+        value = getattr(importlib.import_module(_HOMES[name]), name)
+    elif name == "__version__":
+        value = importlib.import_module("importlib.metadata").version("priorwise")
+    else:
+        raise AttributeError(f"module 'priorwise' has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""The step, and `fit` around it."""

@@ -1,0 +1,80 @@
+"""A part whose whole update is one elementwise pass over flat buffers."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from priorwise.objective.block import Block
+from priorwise.objective.families import MeanField
+from priorwise.training.group import Group, Wiring
+from priorwise.training.lanes import WIDTH, Kernel, LaneOperations
+from priorwise.training.parts import Part, Start
+from priorwise.training.slopes import fused_pass
+from priorwise.training.tensor_kernel import TensorKernel
+
+_MOST_UNROLLED_DRAWS = 32
+
+
+def can_fuse(part: Part) -> bool:
+    return isinstance(part.family, MeanField) and part.forms is not None
+
+
+class FusedGroup(Group):
+    """`backend` is "lanes" (CPU only), "tensors", or "compiled" for tensors under torch.compile."""
+
+    def __init__(self, part: Part, starts: Sequence[Start], wiring: Wiring, backend: str) -> None:
+        super().__init__(part, starts, wiring)
+        assert part.forms is not None
+        self.tensors = self._state(starts) | self._constants(starts)
+        draws = wiring.weights.shape[1]
+        form = part.forms[0]
+        function = fused_pass(part.family, form.closed, form.remainder, draws, wiring.antithetic)
+        self.kernel: Callable[[int], None]
+        if (
+            backend == "lanes"
+            and draws <= _MOST_UNROLLED_DRAWS
+            and function.runs_on(LaneOperations)
+        ):
+            self.kernel = Kernel(function, self.tensors)
+        else:
+            self.kernel = TensorKernel(function, self.tensors, compiled=backend == "compiled")
+
+    def _state(self, starts: Sequence[Start]) -> dict[str, Tensor]:
+        wiring = self.wiring
+        members, draws, _ = wiring.weights.shape
+        grid = (members, wiring.layout.size // WIDTH, WIDTH)
+        state = {"location": wiring.layout.pack([s.location for s in starts]).expand(grid).clone()}
+        zeros = ["momentum", "square"]
+        if self.part.family.marginal.has_scale:
+            log_sigma = wiring.layout.pack([s.log_sigma for s in starts])
+            state["log_sigma"] = log_sigma.expand(grid).clone()
+            zeros += ["log_sigma_square", *(f"noise {draw}" for draw in range(draws))]
+        state |= {name: torch.zeros_like(state["location"]) for name in zeros}
+        for draw in range(draws):
+            state[f"weight {draw}"] = wiring.weights[:, draw].view(grid)
+            state[f"gradient {draw}"] = wiring.gradients[:, draw].view(grid)
+        return state
+
+    def _constants(self, starts: Sequence[Start]) -> dict[str, Tensor]:
+        pack, like, forms = self.wiring.layout.pack, self.wiring.weights, self.part.forms or ()
+        constants = {name: rate.view(1, 1, 1) for name, rate in self.wiring.rates.items()}
+        constants["factor"] = self.wiring.factors.view(-1, 1, 1)
+        for name in ("lowest", "highest", "unit"):
+            constants[name] = pack([getattr(start, name) for start in starts])
+        for name in forms[0].values:
+            values = [torch.as_tensor(f.values[name], dtype=like.dtype) for f in forms]
+            constants[f"value {name}"] = pack([value.to(like.device) for value in values])
+        return constants
+
+    def advance(self, key: int) -> None:
+        self.kernel(key)
+
+    def parameters(self) -> list[Tensor]:
+        return [self.tensors[name] for name in ("location", "log_sigma") if name in self.tensors]
+
+    def block(self, member: int) -> Block:
+        pieces = self.wiring.layout.pieces
+        mu, *log_sigma = (torch.cat(pieces(t[member].flatten())) for t in self.parameters())
+        sigma = log_sigma[0].exp() if log_sigma else torch.zeros_like(mu)
+        return Block(self.part.family, self.part.sites, mu, sigma)

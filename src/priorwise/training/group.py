@@ -1,0 +1,46 @@
+"""What the step asks of the state of one part."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from priorwise.objective.block import Block
+from priorwise.training.layout import Layout
+from priorwise.training.parts import Part, Start
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """A part's connection to the step.
+
+    `weights` and `gradients` are (members, draws, layout.size). `factors` has one entry per
+    member, and `rates` holds the schedule's current values.
+    """
+
+    layout: Layout
+    weights: Tensor
+    gradients: Tensor
+    factors: Tensor
+    rates: Mapping[str, Tensor]
+    antithetic: bool
+
+
+class Group(ABC):
+    """The variational parameters of one part, for all members."""
+
+    def __init__(self, part: Part, starts: Sequence[Start], wiring: Wiring) -> None:
+        self.part, self.wiring = part, wiring
+
+    @abstractmethod
+    def advance(self, key: int) -> None:
+        """Consumes the gradients, moves the parameters and writes the next draw's weights."""
+
+    @abstractmethod
+    def parameters(self) -> list[Tensor]:
+        """The tensors that determine the posterior."""
+
+    @abstractmethod
+    def block(self, member: int) -> Block:
+        """A copy of one member's posterior."""

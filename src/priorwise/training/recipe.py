@@ -1,0 +1,110 @@
+"""The defaults of a fit. They follow from the job's size and shape, never from a clock."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from priorwise.objective.block import Site
+from priorwise.training.rule import Rates
+
+BATCH_SIZE = 128
+_LARGEST_PLAIN_MODEL = 2_000  # weights
+_MOST_PLAIN_BATCHES = 100
+_FREE_WORK = 2**21  # multiplications that cost less than Python's overhead on a step
+_MOST_PLAIN_DRAWS = 16
+_DEFAULT_STEPS = 4_000
+_FEWEST_EPOCHS = 20
+_AVERAGED_SHARE = 0.6
+_SMALL_SIZE = 0.02  # the size assumed for a bias, or for weights that start at 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to search for the minimum. Nothing here changes the objective.
+
+    A *plain* model is small and has no hidden layer. Its users read the posterior itself, so
+    the search is precise: it finds weights of any size, then settles in units of `sigma`, and
+    averages its last steps. A network gets Adam on a cosine schedule.
+    """
+
+    plain: bool
+    depth: int
+    steps: int
+    loss_scale: float
+    draws: int = 1
+    antithetic: bool = False
+    lr: float | None = None
+    init_sigma: float | None = None
+
+    def _progress(self, step: int) -> float:
+        return min(1.0, (step - 0.5) / max(self.steps, 1))
+
+    def rates(self, step: int) -> Rates:
+        """For steps counted from 1."""
+        progress = self._progress(step)
+        cosine = (1 + math.cos(math.pi * progress)) / 2
+        # Memory grows with time, so large early gradients, which would stall sigma, soon fade.
+        averaging = (self.loss_scale, max(0.1, 1 / step), 1 / min(step, 10 + step / 10))
+        if not self.plain:
+            peak = self.lr or min(0.12, max(0.04, 5.5 / math.sqrt(self.steps + 1)))
+            warm_up = min(1.0, step / min(100, 1 + self.steps / 10))
+            return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, 0.01 * cosine)
+        log_sigma_step = 0.2 * 0.03**progress
+        if self.lr:
+            return Rates(*averaging, self.lr * cosine, 0.0, 0.0, log_sigma_step)
+        search = 1e-5 ** max(0.0, (progress - 0.1) / 0.9)
+        # A batch's gradient is sqrt(loss_scale) times as noisy as the posterior is wide.
+        settle = 0.5 * (0.7 / math.sqrt(self.loss_scale)) ** progress
+        return Rates(*averaging, 0.05 * search, 0.1 * search, settle, log_sigma_step)
+
+    def averaging_weight(self, step: int) -> float:
+        """How much the state after this step counts toward the final one. The window tapers,
+        so that part of an epoch at either end cannot favour some examples."""
+        if not self.plain:
+            return 0.0
+        left = (1 - self._progress(step)) / _AVERAGED_SHARE
+        return max(0.0, left * (1 - left))
+
+    def unit(self, site: Site) -> float:
+        """The length that this parameter's steps are measured in."""
+        if self.lr:
+            return 1.0
+        if self.plain:
+            return site.spread
+        return min(site.spread, 0.1 if len(site.shape) == 1 else 0.25)
+
+    def start_sigma(self, site: Site, start: Tensor, preferred: float) -> float:
+        """A scale at which the model still works, though the noise of all its layers adds up."""
+        if self.init_sigma:
+            return self.init_sigma
+        size = float(start.square().mean().sqrt()) if start.ndim > 1 else _SMALL_SIZE
+        share = 0.1 if self.plain else 2.6 / max(self.depth, 3)
+        return min(share * min(size or _SMALL_SIZE, site.spread), preferred)
+
+
+def is_plain(depth: int, weights: int) -> bool:
+    return depth <= 1 and weights <= _LARGEST_PLAIN_MODEL
+
+
+def default_batch_size(plain: bool, rows: int) -> int:
+    return max(BATCH_SIZE, math.ceil(rows / _MOST_PLAIN_BATCHES)) if plain else BATCH_SIZE
+
+
+def default_draws(plain: bool, work: int) -> int:
+    """For `work` multiplications per pass. A small model's draws run together, almost free."""
+    return 2 * max(1, min(_MOST_PLAIN_DRAWS, _FREE_WORK // work) // 2) if plain else 1
+
+
+def default_epochs(batches: int) -> int:
+    return max(_FEWEST_EPOCHS, math.ceil(_DEFAULT_STEPS / batches))
+
+
+def default_factor(depth: int, rows: int, weights: int, labels: bool) -> float:
+    """1 without hidden layers. With them, a mean-field posterior predicts best when tempered,
+    the more so the fewer examples there are per weight. Labels can take more tempering than
+    quantities, whose learned noise would shrink to fit the training data."""
+    if depth <= 1:
+        return 1.0
+    factor = 0.1 * rows / weights if labels else 0.35 * math.sqrt(rows / weights)
+    return float(f"{min(1.0, max(1e-3, factor)):.2g}")

@@ -1,0 +1,51 @@
+"""The optimiser: Adam, with a step that can follow each weight's own size and spread.
+
+It is written for any operations, so tensors and CPU lanes run the same lines.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from priorwise.objective.formulas import Operations
+
+_EPSILON = 1e-8
+_NEGLIGIBLE = 1e-30  # keeps decaying averages out of the slow, subnormal range
+
+
+class Rates(NamedTuple):
+    """What the schedule sets at each step.
+
+    A location moves by about `per_unit * unit + per_size * |location| + per_sigma * sigma`.
+    """
+
+    loss_scale: float = 0.0  # from a batch's summed loss to the whole data set's
+    momentum_rate: float = 0.0
+    square_rate: float = 0.0
+    per_unit: float = 0.0
+    per_size: float = 0.0
+    per_sigma: float = 0.0
+    log_sigma_step: float = 0.0
+
+
+def move_location(
+    ops: Operations, now: Mapping[str, Any], gradient: Any, sigma: Any
+) -> dict[str, Any]:
+    """The next `location`, `momentum` and `square`, from those and the rates in `now`."""
+    momentum = now["momentum"] + now["momentum_rate"] * (gradient + _NEGLIGIBLE - now["momentum"])
+    square = _average_square(now["square"], gradient, now["square_rate"])
+    step = now["per_unit"] * now["unit"] + now["per_size"] * ops.abs(now["location"])
+    step = step + now["per_sigma"] * sigma
+    location = now["location"] - step * momentum / (ops.sqrt(square) + _EPSILON)
+    return {"location": location, "momentum": momentum, "square": square}
+
+
+def move_log_sigma(ops: Operations, now: Mapping[str, Any], gradient: Any) -> dict[str, Any]:
+    """The next `log_sigma`, within its bounds. Its gradient is mostly noise: no momentum helps."""
+    square = _average_square(now["log_sigma_square"], gradient, now["square_rate"])
+    moved = now["log_sigma"] - now["log_sigma_step"] * gradient / (ops.sqrt(square) + _EPSILON)
+    bounded = ops.minimum(ops.maximum(moved, now["lowest"]), now["highest"])
+    return {"log_sigma": bounded, "log_sigma_square": square}
+
+
+def _average_square(average: Any, gradient: Any, rate: Any) -> Any:
+    return average + rate * (gradient * gradient + _NEGLIGIBLE - average)

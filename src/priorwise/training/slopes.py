@@ -1,0 +1,101 @@
+"""The fused pass: chain rule, penalty gradient, optimiser and next draw, for one weight.
+
+Everything here derives from the family's and the penalty's formulas, and runs on any
+operations. Autograd supplies only the loss's gradient in the drawn weights.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+
+from priorwise.calculus import MU, SIGMA, THETA, Z
+from priorwise.objective.families import MeanField
+from priorwise.objective.families.mean_field import inside_unit
+from priorwise.objective.formulas import Operations, Program, stabilise
+from priorwise.training.rule import move_location, move_log_sigma
+
+
+class FusedPass:
+    """Maps the tensors of a `FusedGroup`, by name, to the new values of those that change."""
+
+    def __init__(
+        self, family: MeanField, closed: sympy.Expr, remainder: sympy.Expr, draws: int, paired: bool
+    ) -> None:
+        self._draws, self._paired = draws, paired
+        self._has_scale = family.marginal.has_scale
+        self._noise_variance = family.control_variance if paired else None
+        weight = family.marginal.weight
+        self._penalty_slopes = Program(*_slopes(stabilise(closed)))
+        self._weight_slopes = Program(*_slopes(weight))
+        self._remainder_slope = Program(stabilise(remainder).diff(THETA))
+        self._weight = Program(weight)
+        self._noise = Program(*family.noise_formulas)
+
+    def runs_on(self, operations: type) -> bool:
+        programs = (self._penalty_slopes, self._remainder_slope, self._noise)
+        return all(program.runs_on(operations) for program in programs)
+
+    def __call__(
+        self, ops: Operations, uniform: Callable[[], Any], now: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        sigma = ops.exp(now["log_sigma"]) if self._has_scale else 0.0
+        along_location, along_log_sigma = self._gradient(ops, now, sigma)
+        new = move_location(ops, now, along_location, sigma)
+        if self._has_scale:
+            new.update(move_log_sigma(ops, now, along_log_sigma))
+            sigma = ops.exp(new["log_sigma"])
+        for draw in range(self._draws):
+            side = draw % 2 if self._paired else 0
+            if side == 0:
+                uniforms = {name: inside_unit(ops, uniform()) for name in self._noise.inputs}
+                pair = self._noise(ops, uniforms)
+            noise = pair[side]
+            at = {"mu": new["location"], "sigma": sigma, Z.name: noise}
+            new[f"weight {draw}"] = self._weight(ops, at)[0]
+            new[f"gradient {draw}"] = 0.0
+            if self._has_scale:
+                new[f"noise {draw}"] = noise
+        return new
+
+    def _gradient(self, ops: Operations, now: Mapping[str, Any], sigma: Any) -> tuple[Any, Any]:
+        """The objective's slopes in the location and in log(sigma)."""
+        at = {name[6:]: value for name, value in now.items() if name.startswith("value ")}
+        at.update({"mu": now["location"], "sigma": sigma})
+        along_location, along_log_sigma = self._penalty_slopes(ops, at)
+        along_location = now["factor"] * _zero_at_cusp(ops, along_location, at["mu"])
+        along_log_sigma = now["factor"] * along_log_sigma
+        share = 1 / self._draws
+        noises = [now[f"noise {k}"] if self._has_scale else 0.0 for k in range(self._draws)]
+        if self._noise_variance:
+            # At the optimum the loss's pull on sigma cancels the penalty's, but it comes weighted
+            # by z**2. The same weight here has mean 1, and cancels that noise too.
+            along_log_sigma *= sum([z * z for z in noises]) * (share / self._noise_variance)
+        for draw in range(self._draws):
+            at.update({"theta": now[f"weight {draw}"], Z.name: noises[draw]})
+            pull = now[f"gradient {draw}"] * (now["loss_scale"] * share)
+            if self._remainder_slope.inputs:
+                slope = _zero_at_cusp(ops, self._remainder_slope(ops, at)[0], at["theta"])
+                pull = pull + now["factor"] * share * slope
+            by_location, by_log_sigma = self._weight_slopes(ops, at)
+            along_location = along_location + pull * by_location
+            along_log_sigma = along_log_sigma + pull * by_log_sigma
+        return along_location, along_log_sigma
+
+
+@functools.lru_cache(maxsize=128)
+def fused_pass(*arguments: Any) -> FusedPass:
+    return FusedPass(*arguments)
+
+
+def _slopes(formula: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    terms = sympy.Add.make_args(formula.diff(SIGMA))
+    return formula.diff(MU), sympy.Add(*(SIGMA * term for term in terms))
+
+
+def _zero_at_cusp(ops: Operations, slope: Any, weight: Any) -> Any:
+    """sqrt(abs(mu)) has the slope 0/0 at 0, where biases often start."""
+    if isinstance(slope, float):
+        return slope
+    return ops.where((weight == 0) & ~(ops.abs(slope) < 1e30), 0.0, slope)
