@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint benchmark-setup
+
+demo: $(VENV)/.package
+	$(BIN)/priorwise demo
+
+test: $(VENV)/.tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# bayesian-torch asks for torchvision and TensorBoard, which its layers do not use.
+benchmark-setup: $(VENV)/.package
+	$(INSTALL) --editable '.[benchmark]'
+	$(INSTALL) --no-deps bayesian-torch
+
+$(VENV)/.package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.package
+	$(INSTALL) --editable '.[dev]'
+	touch $@

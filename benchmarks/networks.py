@@ -1,0 +1,51 @@
+"""The networks that the benchmarks train, with random data of the right shape."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+def dense(*widths: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def lenet() -> nn.Sequential:
+    features = [nn.Conv2d(3, 6, 5), nn.Tanh(), nn.MaxPool2d(2)]
+    features += [nn.Conv2d(6, 16, 5), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten()]
+    return nn.Sequential(*features, *dense(400, 120, 84, 10))
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], nn.Sequential]
+    shape: tuple[int, ...]
+    batch: int
+    batches: int  # in an epoch
+    epochs: int  # in a timed round
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.batches
+
+    @property
+    def steps(self) -> int:
+        return self.batches * self.epochs
+
+    def data(self, device: str) -> tuple[Tensor, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randn(self.rows, *self.shape, generator=generator)
+        return x.to(device), torch.randint(10, (self.rows,), generator=generator).to(device)
+
+
+WORKLOADS = {
+    "tiny": Workload(lambda: dense(8, 50, 10), (8,), 32, 300, 10),
+    "mlp": Workload(lambda: dense(784, 200, 100, 10), (784,), 128, 420, 2),
+    "wide": Workload(lambda: dense(784, 1024, 1024, 10), (784,), 128, 150, 1),
+    "lenet": Workload(lenet, (3, 32, 32), 128, 150, 1),
+}

@@ -1,0 +1,77 @@
+"""Milliseconds per training step: priorwise beside its peers, interleaved in one run.
+
+    make benchmark-setup
+    .venv/bin/python benchmarks/step.py [--networks mlp tiny] [--device cuda]
+
+priorwise is timed through whole calls to `fit`, so its figure includes checking the data and
+setting up. The peers' set-up is left out, and so is everyone's first round, which compiles.
+"""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+import torch
+from networks import WORKLOADS, Workload
+from peers import PEERS, Round
+from torch import Tensor
+
+import priorwise as pw
+
+
+def through_fit(work: Workload, x: Tensor, y: Tensor, **choices: Any) -> Round:
+    model = work.build().to(x.device)
+    return lambda: pw.fit(
+        model, (x, y), epochs=work.epochs, batch_size=work.batch, progress=False, **choices
+    )
+
+
+def variants() -> dict[str, dict[str, Any]]:
+    """Other objectives, to set beside the default's Gaussian KL."""
+    return {
+        "quartic + cosine prior": {"penalty": pw.KL("-(theta/0.2)**4 + cos(60*theta)")},
+        "Laplace prior": {"penalty": pw.KL("-abs(theta)/0.05")},
+    }
+
+
+def median_milliseconds(rounds: dict[str, Round], steps: int, repeats: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in rounds}
+    for _ in range(repeats + 1):
+        for name, train in rounds.items():
+            start = time.perf_counter()
+            train()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) * 1e3 / steps)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--networks", nargs="+", choices=WORKLOADS, default=["mlp"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--variants", action="store_true", help="time other objectives, not peers")
+    options = parser.parse_args()
+    torch.set_float32_matmul_precision("high" if options.device != "cpu" else "highest")  # as JAX
+    for network in options.networks:
+        work = WORKLOADS[network]
+        x, y = work.data(options.device)
+        rounds = {"priorwise": through_fit(work, x, y)}
+        if options.variants:
+            rounds |= {name: through_fit(work, x, y, **own) for name, own in variants().items()}
+        else:
+            rounds |= {name: peer(work, x, y) for name, peer in PEERS.items()}
+        results = median_milliseconds(rounds, work.steps, options.rounds)
+        print(
+            f"\n{network}, batch {work.batch}, {options.device}, {torch.get_num_threads()} threads"
+        )
+        for name, value in results.items():
+            print(f"  {name:<28} {value:8.3f} ms  {value / results['priorwise']:6.2f}x")
+
+
+if __name__ == "__main__":
+    main()
