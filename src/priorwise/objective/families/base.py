@@ -64,6 +64,10 @@ class Family(ABC):
         """The variance of each weight's own noise, if training may use it to cancel noise."""
         return None
 
+    def dependence(self, q: Block) -> Tensor | float:
+        """The entropy of the marginals less that of the whole: 0 for independent weights."""
+        return 0.0
+
     def mean(self, q: Block) -> Tensor:
         return q.mu
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import sympy
+from torch import Tensor
 
 from priorwise import calculus
-from priorwise.objective.block import Site
+from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Family
 from priorwise.objective.penalties.base import Penalty
 from priorwise.objective.penalties.form import Form
@@ -30,6 +31,9 @@ class KL(Penalty):
     def form(self, family: Family, site: Site | None) -> Form:
         density = self.prior.at(site)
         return Form(*_derived(density.log_density, family.marginal), density.values)
+
+    def value(self, q: Block) -> Tensor:
+        return super().value(q) + q.family.dependence(q)  # Remark 3 of Wolinski et al.
 
     def is_proper_kl(self, site: Site) -> bool:
         return self.prior.at(site).proper
