@@ -1,15 +1,16 @@
 """What the calculus has to say about a penalty."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import sympy
 
+from priorwise.calculus import report
 from priorwise.calculus.divergence import Divergence
 from priorwise.calculus.families import Family
+from priorwise.calculus.finding import Reason
 
 Verdict = Literal["bayesian", "improper", "tempered", "not-bayesian", "undecided"]
-Reason = Literal["grows-too-fast", "too-rough", "depends-on-scale", "not-integrable"]
 
 
 class Check(NamedTuple):
@@ -20,21 +21,66 @@ class Check(NamedTuple):
     detail: str
 
 
-@dataclass(frozen=True)
-class Analysis:
+@dataclass(frozen=True, repr=False)
+class Analysis(report.Report):
+    """penalty + E_q[remainder] + constant = temperature * KL(q, exp(log_prior) / normaliser)."""
+
     penalty: sympy.Expr
     family: Family
-    sigma: sympy.Expr | None
+    sigma: sympy.Expr | None  # None when the scale is free, or the family has none
     verdict: Verdict
     reason: Reason | None = None
-    log_prior: sympy.Expr | None = None
+    log_prior: sympy.Expr | None = None  # in theta, without its additive constant
     temperature: sympy.Expr | None = None
     repair_log_prior: sympy.Expr | None = None
     repair: Divergence | None = None
-    exact: bool = True
+    exact: bool = True  # whether the verdict is proved
     unique: bool | None = None
-    residual: float | None = None
-    conditions: tuple[sympy.Basic, ...] = ()
-    normaliser: sympy.Expr | None = None
-    constant: sympy.Expr | None = None
+    residual: float | None = None  # relative; what numerical evidence measured
+    conditions: tuple[sympy.Basic, ...] = ()  # on symbolic constants, for the verdict to hold
+    proper: bool | None = None
+    log_normaliser: sympy.Expr | None = None
+    constant: sympy.Expr | None = None  # the K of Corollary 1
     checks: tuple[Check, ...] = ()
+    remainder: sympy.Expr = sympy.S.Zero
+    block: tuple[int, ...] = ()  # the indices of the weights; empty for a single weight
+
+    @property
+    def normaliser(self) -> sympy.Expr | None:
+        """The integral of exp(log_prior), where it is finite and known."""
+        return None if self.log_normaliser is None else sympy.exp(self.log_normaliser)
+
+    def rows(self) -> list[report.Row]:
+        scale = "" if self.sigma is None else f", sigma = {float(self.sigma):g}"
+        size = f", {len(self.block)} weights" if self.block else ""
+        evidence = "proved" if self.exact else "numerical"
+        if self.residual is not None:
+            evidence += f", relative residual {self.residual:.1e}"
+        rows: list[report.Row] = [
+            ("penalty", Divergence(self.penalty, self.remainder)),
+            ("family", f"{self.family}{scale}{size}"),
+            ("verdict", self.verdict + (f" ({self.reason})" if self.reason else "")),
+            ("provided", self.conditions or None),
+            ("temperature", self.temperature if self.verdict == "tempered" else None),
+            ("log prior", self.log_prior),
+            (
+                "unique",
+                {True: None, False: "no", None: "unknown"}[self.unique]
+                if self.log_prior is not None
+                else None,
+            ),
+            ("normaliser", self.normaliser),
+            ("constant K", self.constant),
+            ("repair", self.repair and report.up_to_a_constant(self.repair)),
+            ("its log prior", self.repair_log_prior),
+            ("evidence", None if self.verdict == "undecided" else evidence),
+        ]
+        marks = {True: "holds", False: "fails", None: "open"}
+        return rows + [(c.name, f"{marks[c.holds]}: {c.detail}") for c in self.checks]
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict() | {"normaliser": report.plain(self.normaliser)}
+        for name in ("sigma", "temperature"):
+            if (value := getattr(self, name)) is not None and value.is_number:
+                fields[name] = float(value)
+        return fields | {"checks": [check._asdict() for check in self.checks]}

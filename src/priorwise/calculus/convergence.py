@@ -27,7 +27,7 @@ def has_expectation(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> 
     try:
         return _is_finite(function, family, sigma)
     except Undecided:  # a bound on every term will do, even where their leading parts cancel
-        parts = [term for _, term in terms(function, THETA)]
+        parts = [term for _, term in terms(sympy.expand_mul(function), THETA)]
         if len(parts) > 1 and all(_is_finite(term, family, sigma) for term in parts):
             return True
         raise
@@ -58,7 +58,8 @@ def _tail_is_finite(function: sympy.Expr, family: Family, sigma: sympy.Expr, sid
     if rate != 0 and sign(Asymptotics().leading(rate).size, prefer=-1) < 0:
         return True
     if family.log_density is None:
-        if rate == 0 and family.moment and not family.moment(max(0, int(power) + 1)).is_infinite:
+        order = 0 if power <= 0 else int(power) + 1
+        if rate == 0 and family.moment and not family.moment(order).is_infinite:
             return True
         raise Undecided("the family's tails are unknown")
     if family.multiplicative and not family.is_gaussian:  # Gamma, whose noise is log(Z)

@@ -3,12 +3,24 @@
 import contextvars
 import ctypes
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import sympy
+
+from priorwise.calculus.numerics import FAILURES
 from priorwise.calculus.signs import Undecided
+from priorwise.errors import PriorwiseError
 
 T = TypeVar("T")
+_GIVING_UP = (
+    *FAILURES,
+    NotImplementedError,
+    RecursionError,
+    sympy.PoleError,
+    sympy.BasePolynomialError,
+)
 
 
 class OutOfTime(Undecided):
@@ -20,7 +32,7 @@ class _Stop(BaseException):
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:
-    """The result of `work`, or OutOfTime.
+    """The result of `work`. Raises Undecided if time runs out or SymPy gives up.
 
     Signals reach only the main thread, so the work runs in a thread of its own, which is told
     to stop when time is up or when the caller is interrupted.
@@ -52,14 +64,17 @@ def within(seconds: float, work: Callable[[], T]) -> T:
                 ctypes.c_ulong(worker.ident or 0), ctypes.py_object(_Stop)
             )
         released.set()
+    if errors and isinstance(errors[0], _GIVING_UP) and not isinstance(errors[0], PriorwiseError):
+        raise Undecided("the algebra is beyond SymPy") from errors[0]
     if errors:
         raise errors[0]
     if not results:
-        raise OutOfTime(f"the time limit of {seconds:g} s ran out")
+        raise OutOfTime("the time limit ran out")
     return results[0]
 
 
-def _wait(event: threading.Event, seconds: float, step: float = 0.05) -> None:
+def _wait(event: threading.Event, seconds: float) -> None:
     """Waits in short steps, since a thread can only be stopped between them."""
-    while seconds > 0 and not event.wait(min(step, seconds)):
-        seconds -= step
+    end = time.monotonic() + seconds
+    while not event.is_set() and (left := end - time.monotonic()) > 0:
+        event.wait(min(left, 0.05))

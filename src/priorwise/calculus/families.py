@@ -40,6 +40,7 @@ class Family:
     analytic_width: sympy.Expr = _0
     smooth: bool = True  # whether the density has derivatives of every order
     invertible: bool | None = True  # whether the characteristic function is never 0, if known
+    entropy_is_known: bool = True  # or only up to a constant
     caveat: str = ""  # how it falls short of the theorem's assumption, if it does
 
     @property

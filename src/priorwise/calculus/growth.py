@@ -1,7 +1,7 @@
 """The leading term of a formula as its variable tends to infinity.
 
 One pass over the expression finds it in milliseconds, and it copes with sines, which SymPy's
-general limits do not. It gives up when leading terms cancel.
+general limits do not. Those are called only when leading terms cancel.
 """
 
 import functools
@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 
 import sympy
 
+from priorwise.calculus.deadline import within
 from priorwise.calculus.pieces import sign_of_range, without_kinks
 from priorwise.calculus.signs import Sign, Undecided, sign
 
 X = sympy.Dummy("x", positive=True)  # the variable that tends to infinity
+_LIMIT_SECONDS = 1.0
 _0, _1 = sympy.S.Zero, sympy.S.One
 _SLOPE_AT_ZERO = {
     **dict.fromkeys((sympy.sin, sympy.tan, sympy.sinh, sympy.tanh, sympy.asinh, sympy.atan), _1),
@@ -45,6 +47,14 @@ CONSTANT = Growth(_1)
 LOGARITHM = Growth(_1, powers=(_0, _1, _0))
 
 
+def limit(expression: sympy.Expr) -> sympy.Expr:
+    """SymPy's general limit as X grows: slow, so it is the last resort."""
+    value = within(_LIMIT_SECONDS, lambda: sympy.gruntz(expression, X, sympy.oo))
+    if value.has(X, sympy.nan, sympy.zoo, sympy.I, sympy.AccumBounds):
+        raise Undecided("a limit is unknown")
+    return value
+
+
 class Asymptotics:
     """Leading terms, with the signs of constants settled by `decide`."""
 
@@ -52,9 +62,9 @@ class Asymptotics:
         self._decide = decide
         self._known: dict[sympy.Expr, Growth] = {}
 
-    def smooth(self, expression: sympy.Expr) -> sympy.Expr:
-        """The expression beyond its last kink."""
-        return without_kinks(expression, X, lambda switch: self.sign(self.leading(switch)))
+    def smooth(self, expression: sympy.Expr, *others: sympy.Symbol) -> sympy.Expr:
+        """The expression beyond its last kink in X, and without its kinks in `others`."""
+        return without_kinks(expression, lambda s: self.sign(self.leading(s)), X, *others)
 
     def leading(self, expression: sympy.Expr) -> Growth:
         if expression not in self._known:
@@ -114,7 +124,13 @@ class Asymptotics:
             return replace(top, size=size)
         if (expanded := sympy.expand(node)) != node:
             return self.leading(expanded)
-        raise Undecided("leading terms cancel")
+        if node.free_symbols != {X} or any(w.has(X) for w in node.atoms(sympy.sin, sympy.cos)):
+            raise Undecided("leading terms cancel")
+        power = limit(sympy.log(node**2) / (2 * sympy.log(X)))
+        size = limit(node / X**power) if power.is_finite else _0
+        if size == 0 or not size.is_finite:
+            raise Undecided("leading terms cancel")
+        return Growth(size, powers=(power, _0, _0))
 
     def _exponential(self, argument: sympy.Expr) -> Growth:
         result = CONSTANT

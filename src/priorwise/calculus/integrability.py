@@ -6,13 +6,10 @@ from collections.abc import Iterator
 
 import sympy
 
-from priorwise.calculus.deadline import within
-from priorwise.calculus.growth import LOGARITHM, Asymptotics, X
+from priorwise.calculus.growth import LOGARITHM, Asymptotics, X, limit
 from priorwise.calculus.numerics import FAILURES, precise, real_function
 from priorwise.calculus.pieces import crossings, in_order, inside, sign_of_range
 from priorwise.calculus.signs import Undecided, sign, witness
-
-_LIMIT_SECONDS = 1.0
 
 
 def singular_points(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
@@ -119,14 +116,3 @@ def _converges_by_limits(exponent: sympy.Expr) -> bool:
             return side < 0
         exponent += yardstick
     raise Undecided("the tail is on the edge of integrability")
-
-
-def limit(expression: sympy.Expr) -> sympy.Expr:
-    """SymPy's general limit as X grows: slow, so it is the last resort."""
-    try:
-        value = within(_LIMIT_SECONDS, lambda: sympy.gruntz(expression, X, sympy.oo))
-    except (NotImplementedError, sympy.PoleError, RecursionError, *FAILURES) as error:
-        raise Undecided("a limit is unknown") from error
-    if value.has(X, sympy.nan, sympy.zoo, sympy.I, sympy.AccumBounds):
-        raise Undecided("a limit is unknown")
-    return value

@@ -8,6 +8,7 @@ MAX_DEPTH = 40
 MAX_EXPONENT = 100
 MAX_DIGITS = 300
 MAX_INDEX = 9_999
+MAX_SECONDS = 10.0
 _LARGEST_LOG = MAX_DIGITS * math.log(10)
 _EXPONENTIALS = (sympy.exp, sympy.sinh, sympy.cosh)
 _TOO_LONG = f"a number may have at most {MAX_DIGITS} digits"

@@ -1,23 +1,40 @@
 """The logarithm of the integral of exp(log_prior)."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import sympy
 
-from priorwise.calculus.integrability import is_integrable
+from priorwise.calculus.blocks import components, coordinates, in_coordinates
+from priorwise.calculus.deadline import within
+from priorwise.calculus.functions import loggamma
+from priorwise.calculus.growth import X
+from priorwise.calculus.integrability import converges, is_integrable
+from priorwise.calculus.joint_integral import as_radial, joint_integral
 from priorwise.calculus.numerics import real_function
+from priorwise.calculus.printer import to_text
 from priorwise.calculus.quadrature import integrate, landmarks
 from priorwise.calculus.rationals import without_floats
 from priorwise.calculus.signs import Undecided, assuming, sign
-from priorwise.calculus.symbols import THETA, constants_of
+from priorwise.calculus.symbols import THETA, as_scalar, constants_of, indexed, indices, is_block
 from priorwise.errors import ObjectiveError
 
 POSITIVE_THETA = sympy.Symbol("theta", positive=True)
 _MOST_MODES = 6
+_SECONDS = 20.0
 
 
-def log_normaliser(log_prior: sympy.Expr, positive: bool = False) -> sympy.Expr | None:
+class Normalisation(NamedTuple):
+    proper: bool
+    log_integral: sympy.Expr | None = None  # None also where it is finite but unknown
+    exact: bool = True  # whether `proper` is proved
+
+
+def log_normaliser(
+    log_prior: sympy.Expr, positive: bool = False, dimension: int | None = None
+) -> sympy.Expr | None:
     """log of the integral of exp(log_prior), or None if it is infinite.
 
     The integral runs over the `theta` at which `log_prior` is real, or only the positive ones.
@@ -25,18 +42,63 @@ def log_normaliser(log_prior: sympy.Expr, positive: bool = False) -> sympy.Expr 
     >>> log_normaliser(-abs(THETA))
     log(2)
     """
-    log_prior = without_floats(log_prior)
+    log_prior = without_floats(sympy.S.One * log_prior)
+    block = coordinates(log_prior, dimension) if is_block(log_prior) else []
+
+    def work() -> Normalisation:
+        with assuming(constants_of(log_prior)):
+            return normalise_over(in_coordinates(log_prior, block), block, positive)
+
+    try:
+        found = within(_SECONDS, work)
+    except Undecided as error:
+        raise ObjectiveError(f"{to_text(log_prior)} cannot be normalised: {error}.") from None
+    if found.proper and found.log_integral is None:
+        raise ObjectiveError(f"The normaliser of {to_text(log_prior)} has no known value.")
+    return found.log_integral
+
+
+def normalise_over(log_prior: sympy.Expr, block: list[int], positive: bool) -> Normalisation:
+    """For one weight or a block. Raises Undecided if it cannot tell whether there is an integral."""
+    if not block:
+        return _of_one_weight(log_prior, positive)
+    if indices(log_prior) != block:  # flat along some weight
+        return Normalisation(proper=False)
+    constant, groups = components(log_prior)
+    one = functools.cache(lambda part: _of_one_weight(part, positive))
+    parts = [
+        one(as_scalar(part, *own)) if len(own) == 1 else _of_block(part, own, positive)
+        for own, part in groups.items()
+    ]
+    if improper := next((part for part in parts if not part.proper), None):
+        return improper
+    logs = [part.log_integral for part in parts]
+    total = None if None in logs else constant + sympy.Add(*logs)
+    return Normalisation(True, total, all(part.exact for part in parts))
+
+
+def _of_one_weight(log_density: sympy.Expr, positive: bool) -> Normalisation:
     x = POSITIVE_THETA if positive else THETA
-    with assuming(constants_of(log_prior)):
-        log_prior = log_prior.xreplace({THETA: x})
-        try:
-            proper = is_integrable(log_prior, x)
-        except Undecided:
-            proper = log_prior.free_symbols == {x} and _seems_integrable(log_prior, x)
-        value = log_integral(log_prior, x) if proper else None
-    if proper and value is None:
-        raise ObjectiveError(f"{log_prior} has no known normaliser. Give its constants values.")
-    return value
+    log_density, exact = log_density.xreplace({THETA: x}), True
+    try:
+        proper = is_integrable(log_density, x)
+    except Undecided:
+        if log_density.free_symbols != {x}:
+            raise
+        proper, exact = _seems_integrable(log_density, x), False
+    return Normalisation(proper, log_integral(log_density, x) if proper else None, exact)
+
+
+def _of_block(log_density: sympy.Expr, block: tuple[int, ...], positive: bool) -> Normalisation:
+    if positive:
+        raise Undecided("coupled priors on positive weights are not covered")
+    weights = [indexed(THETA, index) for index in block]
+    if (radial := as_radial(log_density, weights, POSITIVE_THETA)) is not None:
+        half = sympy.Rational(len(block), 2)
+        sphere = sympy.log(2) + half * sympy.log(sympy.pi) - loggamma(half)
+        shell = radial + sphere + (len(block) - 1) * sympy.log(POSITIVE_THETA)
+        return _of_one_weight(shell, positive=True)
+    return Normalisation(*joint_integral(log_density, weights))
 
 
 def log_integral(log_density: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
@@ -85,12 +147,12 @@ def _half_line(shape: sympy.Expr, y: sympy.Symbol) -> sympy.Expr | None:
     a, p = monomial.as_coeff_exponent(y)
     if a.has(y) or p == 0 or sign(p) < 0:
         return None
-    common = constant + sympy.loggamma(k / p) - sympy.log(p)
+    common = constant + loggamma(k / p) - sympy.log(p)
     if rest.func is not sympy.log:
         return common - k / p * sympy.log(-factor * a)
     if b == 0 or sign(a) < 0 or sign(b) < 0 or (factor.is_number and abs(factor) > 100):
         return None
-    beta = sympy.loggamma(-factor - k / p) - sympy.loggamma(-factor)
+    beta = loggamma(-factor - k / p) - loggamma(-factor)
     return common + beta + factor * sympy.log(b) + k / p * sympy.log(b / a)
 
 
@@ -131,6 +193,15 @@ def _modes(function: Callable[[float], float], centres: list[float], positive: b
 
 
 def _seems_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
-    value = real_function(log_density, x)
-    far = [s * 1.7**k for k in range(20, 60) for s in ((1,) if x.is_positive else (1, -1))]
-    return not any(value(point) > -1.01 * math.log(abs(point)) for point in far)
+    """Numerical evidence, accepted only where it is far from the edge."""
+    value, sides = real_function(log_density, x), (1,) if x.is_positive else (1, -1)
+    slopes = [[value(side * 1.1**k) / math.log(1.1**k) for k in range(150, 250)] for side in sides]
+    if any(all(slope > -0.9 for slope in tail) for tail in slopes):
+        return False
+    calm = not any(call.has(x) for call in log_density.atoms(sympy.sin, sympy.cos, sympy.tan))
+    near = [value(side * (k + 0.37) / 50) for k in range(1000) for side in sides]
+    if calm and all(map(math.isfinite, near)) and all(s < -1.1 for tail in slopes for s in tail):
+        return True
+    if all(map(math.isfinite, near)) and all(converges(log_density.subs(x, s * X)) for s in sides):
+        return True
+    raise Undecided("whether the prior has a finite integral is unknown")

@@ -174,6 +174,31 @@ def real_function(expression: sympy.Expr, *variables: sympy.Symbol) -> Callable[
     return evaluate
 
 
+def array_function(expression: sympy.Expr, x: sympy.Symbol) -> Callable[[Any], Any]:
+    """Like `real_function`, over a NumPy array, for a formula without kinks."""
+    import numpy as np
+
+    table = {
+        **{name: np.vectorize(getattr(math, name)) for name in ("erf", "erfc")},
+        "Mul": _FLOAT["Mul"],
+        "Add": lambda *terms: sum(terms),
+        "Pow": np.power,
+        "asinh": np.arcsinh,
+        "atan": np.arctan,
+    }
+    fast = _compile(expression, _float, lambda n: table.get(n, getattr(np, n, lambda *_: np.nan)))
+    careful = real_function(expression, x)
+
+    def evaluate(points: Any) -> Any:
+        with np.errstate(all="ignore"):
+            values = fast({x: points}) + np.zeros_like(points)
+        lost = ~np.isfinite(values)
+        values[lost] = [careful(float(point)) for point in points[lost]]
+        return values
+
+    return evaluate
+
+
 def _float_sum(terms: tuple[float, ...]) -> float:
     total = sum(terms)
     if max(map(abs, terms)) > 1e5 * (1 + abs(total)):

@@ -10,8 +10,10 @@ from typing import NoReturn
 import sympy
 
 from priorwise.calculus import limits, symbols
+from priorwise.calculus.deadline import within
 from priorwise.calculus.functions import FUNCTIONS, NOT_REAL, NUMBERS
 from priorwise.calculus.rationals import rational, without_floats
+from priorwise.calculus.signs import Undecided
 from priorwise.calculus.source import Source
 from priorwise.errors import FormulaError
 
@@ -50,9 +52,12 @@ def parse(
     """
     source = Source(text)
     values = constant_values(constants, variables)
-    return _Reader(source, variables, values, free_constants, unknown_functions).value(
-        source.tree(), 0
-    )
+    reader = _Reader(source, variables, values, free_constants, unknown_functions)
+    tree = source.tree()
+    try:
+        return within(limits.MAX_SECONDS, lambda: reader.value(tree, 0))
+    except Undecided as error:
+        raise FormulaError(f"The formula is too intricate to read: {error}.") from None
 
 
 def constant_values(

@@ -25,23 +25,23 @@ def has_kinks(expression: sympy.Expr, x: sympy.Symbol) -> bool:
 
 def pieces(expression: sympy.Expr, x: sympy.Symbol) -> list[Piece]:
     """The smooth pieces of the expression along x, from left to right."""
-    return by_interval(lambda decide: without_kinks(expression, x, decide), x)
+    return by_interval(lambda decide: without_kinks(expression, decide, x), x)
 
 
-def without_kinks(node: sympy.Basic, x: sympy.Symbol, decide: Sign) -> sympy.Basic:
-    """The branch of every kink in x that is taken when signs are as `decide` says."""
-    if node.is_Atom or not node.has(x):
+def without_kinks(node: sympy.Basic, decide: Sign, *variables: sympy.Symbol) -> sympy.Basic:
+    """The branch of every kink in these variables that is taken when signs are as `decide` says."""
+    if node.is_Atom or not node.has(*variables):
         return node
     if node.func is sympy.Piecewise:
         cases = []
         for value, condition in node.args:
-            holds = without_kinks(condition, x, decide)
+            holds = without_kinks(condition, decide, *variables)
             if holds is not sympy.false:
-                cases.append((without_kinks(value, x, decide), holds))
+                cases.append((without_kinks(value, decide, *variables), holds))
             if holds is sympy.true:
                 break
         return sympy.Piecewise(*cases)
-    parts = [without_kinks(argument, x, decide) for argument in node.args]
+    parts = [without_kinks(argument, decide, *variables) for argument in node.args]
     if node.is_Relational:
         return node.func(decide(parts[0] - parts[1]), 0)
     if node.func is sympy.Abs:
@@ -169,6 +169,13 @@ def joined(parts: list[Piece], x: sympy.Symbol) -> sympy.Expr:
     """One formula for all the pieces, with `abs` where a single kink allows it."""
     if len(parts) == 1:
         return parts[0].formula
+    summands = [sympy.Add.make_args(sympy.expand_mul(part.formula)) for part in parts]
+    if shared := {term for term in summands[0] if term != 0}.intersection(*summands):
+        own = [
+            p._replace(formula=sympy.Add(*set(s) - shared))
+            for p, s in zip(parts, summands, strict=True)
+        ]
+        return sympy.Add(*shared) + joined(own, x)
     if all(part.formula.is_polynomial(x) for part in parts):
         total = sympy.expand((parts[0].formula + parts[-1].formula) / 2)
         for left, right in itertools.pairwise(parts):

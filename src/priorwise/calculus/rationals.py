@@ -1,8 +1,11 @@
 """Decimals as exact numbers, so that 0.1 and 1/10 are one formula."""
 
+import math
 from fractions import Fraction
 
 import sympy
+
+from priorwise.errors import ObjectiveError
 
 _FULL_PRECISION = 10**14  # a decimal this long is a rounded float, not something a person typed
 _SIMPLE_DENOMINATOR = 10**4
@@ -26,3 +29,16 @@ def without_floats(expression: sympy.Expr) -> sympy.Expr:
 def looks_rounded(expression: sympy.Expr) -> bool:
     """Whether it holds a number with so many digits that it stands for some other number."""
     return any(min(abs(r.p), r.q) > _LONG for r in expression.atoms(sympy.Rational))
+
+
+def fixed_scale(sigma: float) -> sympy.Rational:
+    try:
+        usable = not isinstance(sigma, str | bytes) and 0 < float(sigma) < math.inf
+    except (TypeError, ValueError):
+        usable = False
+    if not usable:
+        raise ObjectiveError(
+            f"A fixed sigma must be a positive number, not {sigma!r}. "
+            "For no spread at all, use the dirac family."
+        )
+    return rational(sigma)

@@ -22,15 +22,20 @@ class Undecided(Exception):
 
 
 class Assumptions:
-    """Conditions on symbolic constants, and positive values of them that meet all of these."""
+    """Conditions on symbolic constants, and values of them that meet all of these.
 
-    def __init__(self, constants: Sequence[sympy.Symbol]) -> None:
+    The values are positive, except that those of the `signed` constants take either sign.
+    """
+
+    def __init__(self, constants: Sequence[sympy.Symbol], signed: Sequence[sympy.Symbol]) -> None:
         draw = random.Random(0)
         self.conditions: list[sympy.Basic] = []
         self.witnesses = [
             {c: sympy.Rational(int(1009 * 2 ** draw.uniform(-n, n)) + 1, 1009) for c in constants}
             for n in (0.5 + 9 * i / _WITNESSES for i in range(_WITNESSES))
         ]
+        for values in self.witnesses:
+            values.update({c: values[c] * draw.choice((1, -1)) for c in constants if c in signed})
 
     def choose(self, expression: sympy.Expr, prefer: int) -> int:
         if not expression.free_symbols <= self.witnesses[0].keys():
@@ -54,8 +59,10 @@ _active: contextvars.ContextVar[Assumptions | None] = contextvars.ContextVar("si
 
 
 @contextlib.contextmanager
-def assuming(constants: Sequence[sympy.Symbol]) -> Iterator[Assumptions]:
-    assumptions = Assumptions(constants)
+def assuming(
+    constants: Sequence[sympy.Symbol], signed: Sequence[sympy.Symbol] = ()
+) -> Iterator[Assumptions]:
+    assumptions = Assumptions(constants, signed)
     token = _active.set(assumptions)
     try:
         yield assumptions

@@ -104,8 +104,10 @@ def _derivatives(wave: Wave, order: int, family: Family, sigma: sympy.Expr) -> l
     else:
         mgf = family.mgf.xreplace({SIGMA: sigma})
         one_sided = mgf.has(sympy.I)  # written for positive frequencies
-        if one_sided and (rate != 0 or sign(frequency) < 0):
-            raise Undecided("the family has no exponential moments")
+        if rate != 0 and (one_sided or family.log_density is None):
+            raise Undecided("the family has no known exponential moments")
+        if one_sided and sign(frequency) < 0:
+            raise Undecided("the frequency is negative")
         point = {S: rate + sympy.I * frequency}
         values = [mgf.diff(S, j).xreplace(point) for j in range(order + 1)]
         if family.multiplicative:

@@ -3,7 +3,6 @@
 import ast
 import keyword
 import re
-import warnings
 from typing import NoReturn
 
 from priorwise.errors import FormulaError
@@ -33,8 +32,7 @@ class Source:
     def tree(self) -> ast.expr:
         code = re.sub(r"[A-Za-z_]\w*", _disguise_keyword, self.text).replace("^", "**")
         try:
-            with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-                return ast.parse(code, mode="eval").body
+            return ast.parse(code, mode="eval").body
         except SyntaxError as error:
             column = min(error.offset - 1, len(code)) if error.offset else len(code)
             problem = error.msg.split(".")[0].split(";")[0]

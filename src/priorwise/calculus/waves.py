@@ -31,7 +31,7 @@ Waves = dict[Wave, sympy.Expr]
 
 def terms(expression: sympy.Expr, *variables: sympy.Symbol) -> Iterator[tuple[sympy.Expr, ...]]:
     """(coefficient, function) pairs that add up to the expression, without expanding powers."""
-    for term in sympy.Add.make_args(expression):
+    for term in sympy.Add.make_args(expression) if expression != 0 else ():
         coefficient, function = term.as_independent(*variables, as_Add=False)
         if function.func is sympy.log:
             function = sympy.expand_log(function, deep=False)

@@ -1,0 +1,197 @@
+"""Corollary 1 with the scale free: name the only candidate, push it forward and compare."""
+
+import contextlib
+import itertools
+import math
+
+import sympy
+
+from priorwise.calculus.convergence import has_expectation, is_real_everywhere
+from priorwise.calculus.expectation import expectation, on_the_line
+from priorwise.calculus.families import Family
+from priorwise.calculus.finding import DIVERGES, Finding, Prior, Refusal
+from priorwise.calculus.fixed_scale import NOT_REAL, obstacle, split_inverse
+from priorwise.calculus.identity import Constant, constant_value, require_nonzero
+from priorwise.calculus.numerics import FAILURES, real_function
+from priorwise.calculus.pieces import has_kinks
+from priorwise.calculus.printer import to_text
+from priorwise.calculus.quadrature import integrate, landmarks
+from priorwise.calculus.signs import Undecided, sign, witness
+from priorwise.calculus.small_scale import small_scale
+from priorwise.calculus.symbols import MU, SIGMA, THETA, Z
+from priorwise.calculus.waves import Y, decompose, terms
+
+_PROBED_SCALES = [sympy.Rational(*ratio) for ratio in ((1, 1), (1, 11), (11, 1), (1009, 1))]
+_LONGEST_QUOTE = 120
+NO_ENTROPY = Refusal(
+    "depends-on-scale",
+    "as sigma tends to 0 every KL grows like -log(sigma), and this penalty does not",
+)
+
+
+def at_free_scale(penalty: sympy.Expr, family: Family) -> Finding:
+    try:
+        finding = _by_limit(penalty, family)
+    except Undecided:
+        if not (family.is_gaussian and (refusal := by_heat_equation(penalty, family))):
+            raise
+        finding = refusal
+    if isinstance(finding, Refusal) and finding.reason == "depends-on-scale":
+        return rough_at_some_scale(penalty, family) or finding
+    return finding
+
+
+def candidate(shape: sympy.Expr, temperature: sympy.Expr, family: Family) -> sympy.Expr:
+    """The log-prior whose KL, times the temperature, tends to `shape` as sigma tends to 0."""
+    jacobian = sympy.log(THETA) if family.multiplicative else 0
+    return (
+        sympy.Add(*(-c / temperature * f for c, f in terms(shape.xreplace({MU: THETA}), THETA)))
+        - jacobian
+    )
+
+
+def _by_limit(penalty: sympy.Expr, family: Family) -> Finding:
+    shape, temperature = small_scale(penalty, family.multiplicative)
+    if shape is None:
+        return NO_ENTROPY
+    usable = temperature is not None and sign(temperature) > 0
+    log_prior = candidate(shape, temperature if usable else sympy.S.One, family)
+    try:
+        if family.support[0].is_infinite and not is_real_everywhere(log_prior, family):
+            return NOT_REAL
+        if not has_expectation(log_prior, family, SIGMA):
+            return DIVERGES
+        doubt = None
+    except Undecided as error:
+        doubt = error
+    if not usable:
+        return NO_ENTROPY
+    finding = verify(penalty, log_prior, temperature, family, SIGMA)
+    if doubt and isinstance(finding, Prior) and finding.residual is None:
+        raise doubt
+    return finding
+
+
+def verify(
+    penalty: sympy.Expr,
+    log_prior: sympy.Expr,
+    temperature: sympy.Expr,
+    family: Family,
+    sigma: sympy.Expr,
+) -> Finding:
+    """Compares the penalty with temperature * KL(q, exp(log_prior))."""
+    closed, rest = expectation(-log_prior, family, sigma, stable=False)
+    gap = penalty - temperature * (closed - family.entropy.xreplace({SIGMA: sigma}))
+    evidence = None
+    if rest == 0:
+        offset = constant_value(gap, family.multiplicative, beside=penalty)
+    elif sigma == SIGMA and _cannot_match(gap, rest, family):
+        offset = None
+    else:
+        offset, evidence = _by_quadrature(gap, temperature * rest, family, sigma)
+    if offset is not None:
+        return Prior(log_prior - offset.value / temperature, temperature, offset.residual)
+    if rest == 0:
+        require_nonzero(gap)
+    return mismatch(log_prior, gap if rest == 0 else None, evidence)
+
+
+def mismatch(log_prior: sympy.Expr, gap: sympy.Expr | None, evidence: float | None) -> Refusal:
+    def quote(expression: sympy.Expr) -> str:
+        variables = [s for s in expression.free_symbols if s not in witness()]
+        text = to_text(sympy.expand_mul(expression).as_independent(*variables, as_Add=True)[1])
+        return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+    detail = f"small scales call for the log-prior {quote(log_prior)}, but "
+    if gap is None:
+        return Refusal("depends-on-scale", detail + "larger ones do not", evidence)
+    return Refusal("depends-on-scale", detail + f"the penalty exceeds its KL by {quote(gap)}")
+
+
+def _cannot_match(gap: sympy.Expr, rest: sympy.Expr, family: Family) -> bool:
+    """Exact reasons why `gap` is not a multiple of E[rest] plus a constant."""
+    if family.is_gaussian and by_heat_equation(gap - sympy.log(SIGMA), family):
+        return True
+    if sympy.expand_mul(gap).has(SIGMA):
+        return False
+    line = on_the_line(rest, THETA, family).xreplace({THETA: MU})
+    return constant_value(line.xreplace({MU: MU + sympy.Rational(5, 7)}) - line) is None
+
+
+def by_heat_equation(penalty: sympy.Expr, family: Family) -> Refusal | None:
+    """A local test for Gaussian noise: sigma*(sigma*r'' - dr/dsigma) is the temperature."""
+    line = on_the_line(penalty, MU, family)
+    if has_kinks(line, MU) or has_kinks(line, SIGMA):
+        return None
+    temperature = SIGMA * (SIGMA * line.diff(MU, 2) - line.diff(SIGMA))
+    found = constant_value(temperature, beside=temperature)
+    if found is None:
+        require_nonzero(temperature)
+        return Refusal(
+            "depends-on-scale", "it fails the heat equation, which every Gaussian KL solves"
+        )
+    return None if sign(found.value) > 0 else NO_ENTROPY
+
+
+def _by_quadrature(
+    gap: sympy.Expr, rest: sympy.Expr, family: Family, sigma: sympy.Expr
+) -> tuple[Constant | None, float]:
+    """Whether gap - E[rest] is constant over a grid, and its relative variation there."""
+    if family.log_density is None or (gap + rest).free_symbols - {MU, SIGMA, THETA}:
+        raise Undecided("the candidate's KL has no closed form")
+    marks = landmarks(rest, THETA)
+    means = [0.37, -1.3, 3.1, *(mark + 0.11 for mark in marks[:4])]
+    scales = (0.6, 0.13, 2.3) if sigma == SIGMA else (float(sigma),)
+    closed, values, errors, size = real_function(gap, MU, SIGMA), [], [], 0.0
+    for mean, scale in itertools.product(means, scales):
+        mean = abs(mean) if family.multiplicative else mean
+        value, error = expected_value(rest, family, mean, scale)
+        values.append(closed(mean, scale) - value)
+        errors.append(error + 1e-14 * abs(values[-1]))
+        size = max(size, abs(value))
+    spread = max(values) - min(values)
+    if all(map(math.isfinite, values)) and size:
+        if spread > 1e-7 * size + 1e3 * max(errors):
+            return None, spread / size
+        if spread + max(errors) < 1e-9 * size:
+            return Constant(sympy.Float(values[0]), max(spread / size, 1e-16)), spread / size
+    raise Undecided("quadrature cannot tell the penalty from the candidate's KL")
+
+
+def expected_value(
+    function: sympy.Expr, family: Family, mu: float, sigma: float
+) -> tuple[float, float]:
+    """E_q[function(theta)] by quadrature, and an estimate of its error."""
+    value, weight = real_function(function, THETA), real_function(family.weight, MU, SIGMA, Z)
+    log_density = real_function(family.log_density, SIGMA, Z)
+
+    def integrand(z: float) -> float:
+        log_mass = log_density(sigma, z)
+        return math.exp(log_mass) * value(weight(mu, sigma, z)) if log_mass > -600 else 0.0
+
+    marks = [0.0, *landmarks(function, THETA)]
+    if not family.multiplicative:
+        anchors = [(mark - mu) / sigma for mark in marks]
+    elif family.is_gaussian:
+        anchors = [math.log(mark / mu) / sigma for mark in marks if mark > 0]
+    else:
+        anchors = [1.0, *(mark / mu for mark in marks)]
+    return integrate(
+        integrand, anchors + landmarks(family.log_density, Z), *map(float, family.support)
+    )
+
+
+def rough_at_some_scale(penalty: sympy.Expr, family: Family) -> Refusal | None:
+    """Condition (ii) must hold at every scale, and comes before Condition (iii)."""
+    line = on_the_line(penalty, MU, family).as_independent(MU, as_Add=True)[1]
+    with contextlib.suppress(Undecided):
+        waves = decompose(line.xreplace({MU: Y}))
+        if all(wave.edge == 1 and not wave.rate.diff(Y).has(Y) for wave in waves):
+            return None
+    for sigma in _PROBED_SCALES:
+        with contextlib.suppress(Undecided, NotImplementedError, *FAILURES):
+            rest = split_inverse(line.xreplace({SIGMA: sigma}), family, sigma)[1]
+            if (refusal := obstacle(rest, family, sigma)) and refusal.reason == "too-rough":
+                where = f"at sigma = {sigma}, " if line.has(SIGMA) or sigma != 1 else ""
+                return Refusal(refusal.reason, where + refusal.detail)
+    return None

@@ -1,0 +1,172 @@
+"""Whether an expression is constant: refuted by values in many digits, or proved by algebra."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import sympy
+
+from priorwise.calculus import blocks
+from priorwise.calculus.deadline import within
+from priorwise.calculus.numerics import FAILURES, Point, precise
+from priorwise.calculus.pieces import KINKS, pieces
+from priorwise.calculus.quadrature import landmarks
+from priorwise.calculus.rationals import looks_rounded, rational
+from priorwise.calculus.signs import Undecided, require, witness
+from priorwise.calculus.symbols import MU, SIGMA, constants_of
+from priorwise.calculus.waves import terms
+
+_DIGITS = 50
+_ROUNDING = 1e-9  # the relative mismatch that long decimals may account for
+_PROOF_SECONDS = 1.0
+_MEANS = (0.37, -0.83, 1.61, -2.9, 0.043, -0.011, 7.3, -19.0, 230.0, -4100.0)
+_SCALES = (0.71, 0.23, 1.9, 0.017, 6.1, 47.0, 1.3e-4, 2300.0, 1.1e-8, 1.7e7)
+
+
+class Constant(NamedTuple):
+    value: sympy.Expr
+    residual: float | None = None  # None when it is proved
+
+
+def constant_value(
+    expression: sympy.Expr, positive: bool = False, beside: sympy.Expr | None = None
+) -> Constant | None:
+    """The expression's value if it is the same at every mean and scale, and otherwise None.
+
+    With `positive`, only positive means count. A mismatch that is mere rounding next to the
+    terms of `beside` is forgiven, if long decimals can account for it.
+    """
+    variables = sorted(expression.free_symbols - {*constants_of(expression)}, key=str)
+    if not variables:
+        return Constant(expression)
+    value, rest = sympy.expand_mul(expression).as_independent(*variables, as_Add=True)
+    if rest == 0:
+        return Constant(value)
+    level, mismatch = _sampled(rest, positive, beside)
+    if mismatch:
+        forgiven = beside is not None and looks_rounded(rest + beside) and mismatch < _ROUNDING
+        return Constant(value + level, mismatch) if forgiven else None
+    with contextlib.suppress(Undecided):
+        reduced = within(_PROOF_SECONDS, lambda: _reduced(rest, variables, positive))
+        if not reduced.has(*variables):
+            return Constant(value + reduced)
+        if _sampled(reduced.as_independent(*variables, as_Add=True)[1], positive, None)[1]:
+            return None
+    return Constant(value + level, 10.0**-_DIGITS)
+
+
+def _sampled(
+    expression: sympy.Expr, positive: bool, beside: sympy.Expr | None
+) -> tuple[sympy.Expr, float]:
+    """Its first value, and its largest relative departure from that which is not rounding."""
+    first, second = precise(expression, _DIGITS, 1), precise(expression, _DIGITS, 2)
+    sizes = [precise(term, _DIGITS) for term in sympy.Add.make_args(beside or sympy.S.One)]
+    start, worst, usable = None, 0.0, 0
+    for point in sample_points(sympy.Tuple(expression, beside or 0), positive):
+        try:
+            a, b = first(point), second(point)
+            if a.imag or a != a:
+                continue
+            start = start or (a, b)
+            change, again = a - start[0], b - start[1]
+            usable += 1
+            if abs(change - again) < 1e-9 * abs(change):
+                size = sum(abs(term(point)) for term in sizes) + abs(change)
+                worst = max(worst, float(abs(change) / size), 1e-300)
+        except FAILURES:
+            continue
+        if worst > _ROUNDING:
+            break
+    if start is None or (usable < 5 and not worst):
+        raise Undecided("the formula has too few real values")
+    return sympy.Float(float(start[0])) if abs(start[0]) > 1e-30 else sympy.S.Zero, worst
+
+
+def sample_points(expression: sympy.Basic, positive: bool) -> Iterator[Point]:
+    """Means and scales of every size, then those around the places that the formula singles out."""
+    values = {c: witness().get(c, sympy.Rational(7, 9)) for c in constants_of(expression)}
+    variables = sorted(expression.free_symbols - values.keys(), key=str)
+    if set(variables) - {MU, SIGMA}:
+        yield from (values | point for point in _block_points(expression, variables, positive))
+        return
+    means = [*_MEANS, *_around(expression.xreplace(values), MU)]
+    scales = [*_SCALES, *(s for s in _around(expression.xreplace(values), SIGMA) if s > 0)]
+    pairs = itertools.product(
+        means if MU in variables else [1], scales[: 10 * (SIGMA in variables)] or [1]
+    )
+    extra = itertools.product(means[:3], scales[10:])
+    for mean, scale in itertools.chain(pairs, extra):
+        if mean or not positive:
+            yield values | {MU: rational(abs(mean) if positive else mean), SIGMA: rational(scale)}
+
+
+def _around(expression: sympy.Basic, x: sympy.Symbol) -> list[float]:
+    others = dict.fromkeys(expression.free_symbols - {x}, sympy.Rational(1, 64))
+    marks = landmarks(expression.xreplace(others), x)[:12]
+    between = [a + 0.47 * (b - a) for a, b in itertools.pairwise(marks)]
+    beyond = [mark + side * (0.013 + abs(mark) / 997) for mark in marks for side in (1, -1)]
+    thresholds = {abs(r) for kink in expression.atoms(*KINKS) for r in kink.atoms(sympy.Rational)}
+    far = [side * 1.7 * float(r) for r in sorted(thresholds)[-1:] for side in (1, -1)]
+    return between + beyond + far
+
+
+def _block_points(
+    expression: sympy.Basic, variables: list[sympy.Symbol], positive: bool
+) -> Iterator[dict[sympy.Symbol, sympy.Expr]]:
+    draw, correlations = random.Random(0), blocks.off_diagonal(expression)
+    for spread in (0.5,) * 8 + (2, 4, 8) * 6:
+        point = {v: 2 ** draw.uniform(-spread, spread) for v in variables}
+        smallest = min(point.values())
+        for variable in variables:
+            if variable in correlations:  # small enough for Sigma to stay positive definite
+                point[variable] = draw.uniform(-1, 1) * smallest**2 / len(variables)
+            elif not (positive or variable.is_positive):
+                point[variable] *= draw.choice((1, -1))
+        yield {variable: rational(value) for variable, value in point.items()}
+
+
+def _reduced(expression: sympy.Expr, variables: list[sympy.Symbol], positive: bool) -> sympy.Expr:
+    """A normal form in which the usual identities have cancelled."""
+    if positive and MU in variables:
+        mu = sympy.Dummy(positive=True)
+        return _reduced(expression.xreplace({MU: mu}), [mu, SIGMA], False).xreplace({mu: MU})
+    if expression.has(*KINKS) and variables in ([MU], [MU, SIGMA]):
+        forms = {_normal_form(piece.formula, variables) for piece in pieces(expression, MU)}
+        return forms.pop() if len(forms) == 1 else expression
+    return _normal_form(expression, variables)
+
+
+def _normal_form(expression: sympy.Expr, variables: list[sympy.Symbol]) -> sympy.Expr:
+    form = expression.replace(sympy.erfc, lambda u: 1 - sympy.erf(u))
+    for function in (sympy.log, sympy.exp, sympy.erf, sympy.sin, sympy.cos):
+        form = form.replace(function, lambda u, f=function: f(sympy.factor(u)))
+    form = form.replace(
+        lambda n: n.is_Pow and not n.exp.is_Integer, lambda n: sympy.factor(n.base) ** n.exp
+    )
+    form = sympy.expand(form)
+    if form.has(*variables):
+        waves = [sympy.sin, sympy.cos, sympy.tan, sympy.sinh, sympy.cosh, sympy.tanh]
+        form = sympy.expand(form.rewrite(waves, sympy.exp))
+    if form.has(*variables):
+        constant, rest = form.as_independent(*variables, as_Add=True)
+        form = constant + sympy.cancel(rest)
+    return expression if form.has(sympy.I) else form
+
+
+def require_nonzero(expression: sympy.Expr) -> None:
+    """Records that the symbolic constants must not be such that a varying expression is constant."""
+    constants = constants_of(expression)
+    if not constants:
+        return
+    variables = expression.free_symbols - set(constants)
+    sizes: dict[sympy.Expr, sympy.Expr] = {}
+    for size, term in terms(sympy.expand(expression), *variables):
+        if term != 1:
+            sizes[term] = sizes.get(term, sympy.S.Zero) + size
+    if any(term.has(*constants) for term in sizes):
+        require(sympy.Ne(sympy.Add(*(s * t for t, s in sizes.items())), 0, evaluate=False))
+    else:
+        numerators = (sympy.together(size).as_numer_denom()[0] for size in sizes.values())
+        require(sympy.Or(*(sympy.Ne(n.as_content_primitive()[1], 0).canonical for n in numerators)))

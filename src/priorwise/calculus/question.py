@@ -1,0 +1,103 @@
+"""A penalty, a family and a scale, read and checked against each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import sympy
+
+from priorwise.calculus import blocks, symbols
+from priorwise.calculus.divergence import require_gaussian
+from priorwise.calculus.families import Family, get_family
+from priorwise.calculus.parser import constant_values, parse
+from priorwise.calculus.rationals import fixed_scale, without_floats
+from priorwise.calculus.signs import Assumptions
+from priorwise.errors import FormulaError, ObjectiveError
+
+
+@dataclass(frozen=True)
+class Question:
+    penalty: sympy.Expr  # as the user gave it
+    remainder: sympy.Expr
+    family: Family
+    sigma: sympy.Expr | None  # None when the scale is free; 1 when the family has none
+    block: list[int]
+    full_covariance: bool
+    positives: dict[sympy.Symbol, sympy.Symbol]  # constants that only make sense when positive
+
+    def working(self, expression: sympy.Expr) -> sympy.Expr:
+        """In the form that the routes work on."""
+        expression = expression.xreplace(self.positives)
+        return blocks.in_coordinates(expression, self.block) if self.block else expression
+
+    def shown(self, expression: sympy.Expr) -> sympy.Expr:
+        """Back in the user's terms."""
+        if self.penalty.has(*symbols.NORMS) or self.remainder.has(*symbols.NORMS):
+            expression = blocks.with_norms(expression, self.block)
+        return expression.xreplace({new: old for old, new in self.positives.items()})
+
+    def conditions(self, assumptions: Assumptions) -> tuple[sympy.Basic, ...]:
+        """Everything that was assumed of the symbolic constants."""
+        found = [c > 0 for c in self.positives] + [*map(self.shown, assumptions.conditions)]
+        implied = {sympy.Ne(c.lhs, c.rhs) for c in found if c.func in (sympy.Gt, sympy.Lt)}
+        return tuple(c for c in dict.fromkeys(found) if c not in implied)
+
+
+def read(
+    formula: str | sympy.Expr,
+    variables: tuple[str, ...],
+    constants: Mapping[str, float] | None,
+    unknown_functions: bool = False,
+) -> sympy.Expr:
+    """Text is parsed. In an expression, symbols are matched to the variables by name."""
+    if isinstance(formula, str):
+        return parse(formula, variables, constants, True, unknown_functions)
+    if isinstance(formula, int | float):
+        formula = sympy.Number(formula)
+    if not isinstance(formula, sympy.Expr):
+        raise FormulaError(
+            f"A formula is text or a SymPy expression, not {type(formula).__name__}."
+        )
+    named = {name: symbols.VARIABLES[name] for name in variables} | constant_values(constants)
+    if stray := {s.name for s in formula.free_symbols} & {"mu", "sigma", "theta"} - {*variables}:
+        raise FormulaError(f"This formula is in {' and '.join(variables)}, not {min(stray)}.")
+    swap = {s: named[s.name] for s in formula.free_symbols if s.name in named}
+    swap |= {
+        s: sympy.Symbol(s.name, real=True)
+        for s in formula.free_symbols - swap.keys()
+        if not s.is_real
+    }
+    return without_floats(formula.xreplace(swap))
+
+
+def pose(
+    penalty: sympy.Expr,
+    remainder: sympy.Expr,
+    family: str | Family,
+    sigma: float | None,
+    dimension: int | None,
+) -> Question:
+    family, both = get_family(family), sympy.Tuple(penalty, remainder)
+    scales = symbols.indices(penalty, "sigma") or penalty.has(
+        symbols.SIGMA, symbols.norm(symbols.SIGMA)
+    )
+    full = blocks.has_covariance(penalty)
+    if full:
+        require_gaussian(family)
+    if not family.has_scale and (scales or sigma is not None):
+        raise ObjectiveError(
+            f"The {family} family has no sigma. Leave sigma out, or use a family with a scale."
+        )
+    block = blocks.coordinates(both, dimension) if symbols.is_block(both) else []
+    if dimension is not None and not block:
+        raise FormulaError("A dimension needs a formula in several weights, such as norm(mu).")
+    scale = fixed_scale(sigma) if sigma is not None else None if family.has_scale else sympy.S.One
+    return Question(penalty, remainder, family, scale, block, full, positive_constants(both))
+
+
+def positive_constants(formula: sympy.Basic) -> dict[sympy.Symbol, sympy.Symbol]:
+    """A constant that is divided by, or under a root or a logarithm, is taken to be positive."""
+    inside = [call.args[0] for call in formula.atoms(sympy.log)]
+    inside += [p.base for p in formula.atoms(sympy.Pow) if not (p.exp.is_Integer and p.exp > 0)]
+    bases = {factor.as_base_exp()[0] for part in inside for factor in sympy.Mul.make_args(part)}
+    chosen = (c for c in symbols.constants_of(formula) if c in bases and not c.is_positive)
+    return {constant: sympy.Symbol(constant.name, positive=True) for constant in chosen}

@@ -1,0 +1,170 @@
+"""Condition (ii): signs that a penalty is rougher than any function smoothed by the family."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import sympy
+
+from priorwise.calculus.convergence import has_expectation
+from priorwise.calculus.families import LAPLACE, Family
+from priorwise.calculus.finding import Refusal
+from priorwise.calculus.identity import constant_value, require_nonzero
+from priorwise.calculus.integrability import singular_points
+from priorwise.calculus.numerics import FAILURES, precise, real_function, significant
+from priorwise.calculus.pieces import KINKS, has_kinks, pieces, without_kinks
+from priorwise.calculus.quadrature import landmarks
+from priorwise.calculus.signs import Undecided, witness
+from priorwise.calculus.singularities import nearest_singularity, vertical_growth
+from priorwise.calculus.symbols import MU, THETA
+
+_NEAR = [sympy.Rational(1, 10**digits) for digits in (10, 20, 40)]
+_DEFECTS = ("a jump or an infinite value", "a kink", "a jump in a higher derivative")
+
+
+class Seam(NamedTuple):
+    """A real point, with the smooth formulas on either side of it."""
+
+    point: sympy.Expr
+    left: sympy.Expr
+    right: sympy.Expr
+
+
+def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal | None:
+    """The first obstacle found. The penalty is in the variable that the noise is added to."""
+    numeric = penalty.xreplace(witness())
+    name = "log(mu)" if family.multiplicative else "mu"
+    orders = 2 if family == LAPLACE else 5 if family.smooth else 1
+    for seam in _seams(numeric):
+        defect = next((_DEFECTS[min(k, 2)] for k in range(orders) if _breaks(seam, k)), None)
+        if not defect and family.analytic_width != 0 and _differ(seam):
+            defect = "a change of formula"
+        if defect:
+            _require_seam(penalty)
+            return Refusal(
+                "too-rough",
+                f"it has {defect} at {name} = {float(seam.point):.4g}, which smoothing by the "
+                f"{family} family would remove",
+            )
+    if family.analytic_width == 0:
+        return None
+    smooth = _beside(numeric, sympy.Rational(10, 27))
+    point = nearest_singularity(smooth, MU)
+    width = float(family.analytic_width * sigma)
+    if point is not None and abs(point.imag) < width * (1 - 1e-9):
+        require_nonzero(_varying_part(penalty, width == float("inf")))
+        place = f"{round(point.real, 4) + 0:g}" + (
+            f" ± {abs(point.imag):.4g}i" * (abs(point.imag) > 1e-12)
+        )
+        return Refusal(
+            "too-rough",
+            f"it has a pole or branch point at {name} = {place}, where any function smoothed by "
+            f"the {family} family is analytic",
+        )
+    if family.is_gaussian and (excess := excess_growth(smooth, family, sigma)) > 1.001:
+        return Refusal(
+            "too-rough",
+            "off the real line it outgrows exp(y**2/(2*sigma**2)), which bounds any Gaussian "
+            "smoothing",
+            residual=min(excess - 1, 1e300),
+        )
+    return None
+
+
+def excess_growth(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> float:
+    """Its growth away from the real line, over the most that Gaussian smoothing allows."""
+    try:  # slanted lines are bounded too, if it grows at most exponentially along the real one
+        tame = has_expectation(penalty.xreplace({MU: THETA}), LAPLACE, _NEAR[0])
+    except Undecided:
+        tame = False
+    try:
+        return vertical_growth(penalty, MU, slanted=tame) * 2 * float(sigma) ** 2
+    except FAILURES:
+        return float("nan")
+
+
+def _require_seam(penalty: sympy.Expr) -> None:
+    rough = [t for t in sympy.Add.make_args(penalty) if has_kinks(t, MU)]
+    if penalty.free_symbols - {MU}:
+        try:
+            parts = pieces(sympy.Add(*rough), MU)
+            require_nonzero(parts[-1].formula - parts[0].formula)
+        except Undecided:
+            require_nonzero(sympy.Add(*rough))
+
+
+def _varying_part(penalty: sympy.Expr, anywhere: bool) -> sympy.Expr:
+    """The terms that hold a singularity, if its place does not matter to the verdict."""
+    if not anywhere and penalty.free_symbols - {MU}:
+        raise Undecided("the verdict depends on where the constants put a singularity")
+    return sympy.Add(*(t for t in sympy.Add.make_args(penalty) if not t.is_polynomial(MU)))
+
+
+def _seams(penalty: sympy.Expr) -> Iterator[Seam]:
+    try:
+        points = [piece.low for piece in pieces(penalty, MU)[1:]]
+    except Undecided:
+        points = list(_scanned(penalty))
+    try:
+        points += singular_points(penalty, MU)
+    except Undecided:
+        pass
+    for point in dict.fromkeys(points):
+        yield Seam(point, _beside(penalty, point - _NEAR[2]), _beside(penalty, point + _NEAR[2]))
+
+
+def _beside(penalty: sympy.Expr, point: sympy.Expr) -> sympy.Expr:
+    def decide(switch: sympy.Expr) -> int:
+        value = significant(switch, 120)({MU: point})
+        return (value.real > 0) - (value.real < 0)
+
+    return without_kinks(penalty, decide, MU)
+
+
+def _scanned(penalty: sympy.Expr) -> Iterator[sympy.Expr]:
+    """Some kinks that have no formula, to 60 digits."""
+    switches = {r.lhs - r.rhs for r in penalty.atoms(sympy.Rel)}
+    for kink in penalty.atoms(*KINKS[:-1]):
+        if kink.func in (sympy.Min, sympy.Max):
+            switches |= {a - b for a, b in itertools.combinations(kink.args, 2)}
+        else:
+            switches.add(kink.args[0])
+    steps = [side * 1.13**k for k in range(-80, 120) for side in (1, -1)]
+    for switch in sympy.ordered(switches):
+        grid = sorted(c + step for c in (0, *landmarks(switch, MU)) for step in steps)
+        rough, fine = real_function(switch, MU), precise(switch, 70)
+        signs = [(a, b) for a, b in itertools.pairwise(grid) if rough(a) * rough(b) < 0]
+        for bracket in sorted(signs, key=lambda ends: abs(ends[0]))[:3]:
+            low, high = map(sympy.Rational, bracket)
+            rising = fine({MU: high}) > 0
+            for _ in range(210):
+                middle = (low + high) / 2
+                low, high = (low, middle) if (fine({MU: middle}) > 0) == rising else (middle, high)
+            yield low
+
+
+def _breaks(seam: Seam, order: int) -> bool:
+    """Whether this derivative jumps or is infinite at the seam."""
+    gap = sympy.Dummy(positive=True)
+    left, right = (
+        side.diff(MU, order).xreplace({MU: seam.point + direction * gap})
+        for side, direction in ((seam.left, -1), (seam.right, 1))
+    )
+    try:
+        jumps = [abs(significant(right - left, 150)({gap: near})) for near in _NEAR[1:]]
+        if jumps[1] and jumps[1] > 0.999999 * jumps[0]:
+            return True
+        for side in (left, right):
+            steps = [
+                abs(significant(side - side.xreplace({gap: gap**2}), 250)({gap: near}))
+                for near in _NEAR[:2]
+            ]
+            if steps[1] and steps[1] > steps[0]:
+                return True
+    except FAILURES:
+        pass
+    return False
+
+
+def _differ(seam: Seam) -> bool:
+    return seam.left != seam.right and constant_value(seam.left - seam.right) is None

@@ -1,0 +1,256 @@
+"""The calculus over a block. Parts that share no weight are settled apart (Proposition 1)."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import sympy
+
+from priorwise.calculus import blocks
+from priorwise.calculus.block_expectation import block_entropy, block_expectation, coordinatewise
+from priorwise.calculus.convergence import has_expectation
+from priorwise.calculus.expectation import off_the_line, on_the_line
+from priorwise.calculus.families import Family
+from priorwise.calculus.finding import DIVERGES, Finding, Prior, Refusal
+from priorwise.calculus.fixed_scale import at_fixed_scale, obstacle, split_inverse
+from priorwise.calculus.free_scale import (
+    NO_ENTROPY,
+    at_free_scale,
+    by_heat_equation,
+    candidate,
+    mismatch,
+    rough_at_some_scale,
+)
+from priorwise.calculus.functions import NOT_REAL
+from priorwise.calculus.identity import constant_value, require_nonzero
+from priorwise.calculus.signs import Undecided, require, sign
+from priorwise.calculus.small_scale import SmallScale, small_scale
+from priorwise.calculus.symbols import (
+    DETERMINANT,
+    MU,
+    SIGMA,
+    THETA,
+    as_scalar,
+    at_coordinate,
+    indexed,
+)
+
+_ORDER_OF_REASONS = ("grows-too-fast", "too-rough", "depends-on-scale")
+_LARGEST_DETERMINANT = 5
+_UNEQUAL = Refusal("depends-on-scale", "the weights' entropies enter with different temperatures")
+
+
+def over_block(
+    penalty: sympy.Expr, family: Family, sigma: sympy.Expr | None, block: list[int]
+) -> Finding:
+    """The penalty is in coordinates. A fixed `sigma` is that of every weight."""
+    independent = blocks.diagonal(penalty, block)
+    if sigma is not None:
+        independent = independent.xreplace({indexed(SIGMA, i): sigma for i in block})
+    constant, parts = blocks.components(independent)
+    present = {index for part in parts for index in part}
+    parts |= {(index,): sympy.S.Zero for index in block if index not in present}
+
+    @functools.cache
+    def one(part: sympy.Expr) -> Finding:
+        return at_free_scale(part, family) if sigma is None else at_fixed_scale(part, family, sigma)
+
+    priors, refusals, doubts = [], [], []
+    for own, part in parts.items():
+        try:
+            found = (
+                one(as_scalar(part, *own)) if len(own) == 1 else _coupled(part, family, sigma, own)
+            )
+        except Undecided as doubt:
+            doubts.append(doubt)
+            continue
+        if isinstance(found, Refusal):
+            names = ", ".join(map(str, own))
+            refusals.append(
+                Refusal(found.reason, f"in weight {names}, {found.detail}", found.residual)
+            )
+        else:
+            priors.append(
+                Prior(at_coordinate(found.log_prior, own[0]), found.temperature, found.residual)
+            )
+    if refusals:
+        return min(refusals, key=lambda refusal: _ORDER_OF_REASONS.index(refusal.reason))
+    if doubts:
+        raise doubts[0]
+    if not _all_equal([prior.temperature for prior in priors]):
+        return _UNEQUAL
+    temperature = priors[0].temperature
+    log_prior = sympy.Add(*(prior.log_prior for prior in priors)) - constant / temperature
+    residual = max((p.residual for p in priors if p.residual is not None), default=None)
+    return Prior(log_prior, temperature, residual)
+
+
+def with_covariance(penalty: sympy.Expr, family: Family, block: list[int]) -> Finding:
+    """A full covariance includes the diagonal ones, which already name the prior."""
+    found = over_block(penalty, family, None, block)
+    if isinstance(found, Refusal):
+        return found
+    return _verify(penalty, found.log_prior, found.temperature, family, block, full=True)
+
+
+def _all_equal(temperatures: list[sympy.Expr]) -> bool:
+    gaps = {sympy.cancel(temperature - temperatures[0]) for temperature in temperatures} - {0}
+    if gaps:
+        require(sympy.Or(*(sympy.Ne(gap, 0) for gap in gaps)))
+    return not gaps
+
+
+def _coupled(
+    penalty: sympy.Expr, family: Family, sigma: sympy.Expr | None, block: tuple[int, ...]
+) -> Finding:
+    if sigma is not None:
+        return _coupled_at_fixed_scale(penalty, family, sigma, block)
+    try:
+        found = _coupled_at_free_scale(penalty, family, block)
+    except Undecided:
+        heat = functools.partial(by_heat_equation, family=family)
+        refusal = _along_axes(penalty, block, family, heat) if family.is_gaussian else None
+        rough = functools.partial(rough_at_some_scale, family=family)
+        if not (refusal := _along_axes(penalty, block, family, rough) or refusal):
+            raise
+        return refusal
+    if isinstance(found, Refusal) and found.reason == "depends-on-scale":
+        return (
+            _along_axes(penalty, block, family, lambda r: rough_at_some_scale(r, family)) or found
+        )
+    return found
+
+
+def _coupled_at_free_scale(penalty: sympy.Expr, family: Family, block: tuple[int, ...]) -> Finding:
+    limits = coordinate_limits(penalty, family, list(block))
+    temperatures = [limits[(index,)].temperature for index in block]
+    if any(limit.shape is None for limit in limits.values()):
+        return NO_ENTROPY
+    for index in block:
+        if not has_expectation(limits[(index,)].shape.xreplace({MU: THETA}), family, SIGMA):
+            return DIVERGES
+    if any(t is None or sign(t) <= 0 for t in temperatures):
+        return NO_ENTROPY
+    if not _all_equal(temperatures):
+        return _UNEQUAL
+    log_prior = block_candidate(limits, temperatures[0], family)
+    return _verify(penalty, log_prior, temperatures[0], family, list(block), full=False)
+
+
+def coordinate_limits(
+    penalty: sympy.Expr, family: Family, block: list[int]
+) -> dict[tuple[int, ...], SmallScale]:
+    """The small-scale limit of each weight's own terms, in `mu`, and of the coupled terms."""
+    groups = {(index,): sympy.S.Zero for index in block} | blocks.by_indices(penalty)
+    one = functools.cache(lambda part: small_scale(part, family.multiplicative))
+    limits = {}
+    for own, part in groups.items():
+        if len(own) == 1:
+            limits[own] = one(as_scalar(part, *own))
+            continue
+        shape = part.xreplace({indexed(SIGMA, index): 0 for index in own})
+        divisors = (p.base for p in part.atoms(sympy.Pow) if not p.exp.is_positive)
+        vanishes = any(d.xreplace({indexed(SIGMA, i): 0 for i in own}) == 0 for d in divisors)
+        if vanishes or shape.has(*NOT_REAL):
+            raise Undecided("a coupled term is singular as the scales tend to 0")
+        limits[own] = SmallScale(shape, sympy.S.Zero)
+    return limits
+
+
+def block_candidate(
+    limits: dict[tuple[int, ...], SmallScale], temperature: sympy.Expr, family: Family
+) -> sympy.Expr:
+    return sympy.Add(
+        *(
+            at_coordinate(candidate(limit.shape, temperature, family), *own)
+            if len(own) == 1
+            else -limit.shape.xreplace({indexed(MU, i): indexed(THETA, i) for i in own})
+            / temperature
+            for own, limit in limits.items()
+        )
+    )
+
+
+def _verify(
+    penalty: sympy.Expr,
+    log_prior: sympy.Expr,
+    temperature: sympy.Expr,
+    family: Family,
+    block: list[int],
+    full: bool,
+) -> Finding:
+    closed, rest = block_expectation(-log_prior, family, full, stable=False)
+    if rest != 0:
+        raise Undecided("the candidate's KL has no closed form")
+    gap = sympy.expand_mul(
+        sympy.expand_log(penalty - temperature * (closed - block_entropy(family, block, full)))
+    )
+    if gap.has(DETERMINANT) and len(block) <= _LARGEST_DETERMINANT:
+        matrix = sympy.Matrix([[blocks.covariance_entry(i, j) for j in block] for i in block])
+        gap = gap.xreplace({DETERMINANT: sympy.expand(matrix.det(method="berkowitz"))})
+    elif gap.has(DETERMINANT) and not gap.is_polynomial(*blocks.off_diagonal(gap) or [MU]):
+        raise Undecided("write the determinant of so large a covariance as det(Sigma)")
+    if (offset := constant_value(gap, family.multiplicative, beside=penalty)) is None:
+        require_nonzero(gap)
+        return mismatch(log_prior, gap, None)
+    return Prior(log_prior - offset.value / temperature, temperature, offset.residual)
+
+
+def block_inverse(
+    function: sympy.Expr, family: Family, scale: Callable[[int], sympy.Expr]
+) -> sympy.Expr:
+    """The f in `theta[i]` with E[f] = function, for an exponential polynomial."""
+
+    def step(part: sympy.Expr, index: int) -> sympy.Expr:
+        inverse, rest = split_inverse(on_the_line(part, MU, family), family, scale(index))
+        if rest != 0:
+            raise Undecided("the coupled terms have no closed inverse")
+        return off_the_line(inverse, MU, family).xreplace({MU: THETA})
+
+    return coordinatewise(function, MU, THETA, step)
+
+
+def _coupled_at_fixed_scale(
+    penalty: sympy.Expr, family: Family, sigma: sympy.Expr, block: tuple[int, ...]
+) -> Finding:
+    def rough(line: sympy.Expr) -> Refusal | None:
+        rest = split_inverse(on_the_line(line, MU, family), family, sigma)[1]
+        return obstacle(rest, family, sigma)
+
+    groups = {(index,): sympy.S.Zero for index in block} | blocks.by_indices(penalty)
+    parts = []
+    try:
+        for own, part in groups.items():
+            if len(own) > 1:
+                parts.append(Prior(-block_inverse(part, family, lambda _: sigma)))
+            elif isinstance(found := at_fixed_scale(as_scalar(part, *own), family, sigma), Prior):
+                parts.append(Prior(at_coordinate(found.log_prior, *own), residual=found.residual))
+            else:
+                raise Undecided("one weight's own terms have no inverse")
+    except Undecided:
+        if refusal := _along_axes(penalty, block, family, rough):
+            return refusal
+        raise
+    residual = max((p.residual for p in parts if p.residual is not None), default=None)
+    return Prior(sympy.Add(*(part.log_prior for part in parts)), residual=residual)
+
+
+def _along_axes(
+    penalty: sympy.Expr,
+    block: tuple[int, ...],
+    family: Family,
+    test: Callable[[sympy.Expr], Refusal | None],
+) -> Refusal | None:
+    """With the other weights held still, a KL is a KL in the remaining one."""
+    seen = set()
+    for held in (sympy.S(int(family.multiplicative)), sympy.Rational(3, 7)):
+        for index in block:
+            still = {indexed(MU, i): held for i in block if i != index}
+            still |= {indexed(SIGMA, i): sympy.Rational(5, 7) for i in block if i != index}
+            line = as_scalar(penalty.xreplace(still), index)
+            if line not in seen and not line.has(*NOT_REAL):
+                seen.add(line)
+                with contextlib.suppress(Undecided):
+                    if refusal := test(line):
+                        return refusal
+    return None

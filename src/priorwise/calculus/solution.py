@@ -1,0 +1,304 @@
+"""A penalty with unknown functions of the scale: what they must be for it to be a KL.
+
+Equation 5 gives a log-prior for each scale. Condition (iii) says that the coefficient of each
+function of theta in it is constant, and these equations are solved from the top degree down.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import sympy
+from sympy.core.function import AppliedUndef
+
+from priorwise.calculus import blocks, report
+from priorwise.calculus.analysis import Verdict
+from priorwise.calculus.block_expectation import block_entropy, correlated
+from priorwise.calculus.deadline import within
+from priorwise.calculus.divergence import require_gaussian
+from priorwise.calculus.expectation import off_the_line, on_the_line
+from priorwise.calculus.explain import TIME_LIMIT, checked_time_limit
+from priorwise.calculus.families import Family, get_family
+from priorwise.calculus.finding import Reason
+from priorwise.calculus.fixed_scale import split_inverse
+from priorwise.calculus.free_scale import rough_at_some_scale
+from priorwise.calculus.identity import constant_value
+from priorwise.calculus.normaliser import normalise_over
+from priorwise.calculus.printer import to_text
+from priorwise.calculus.question import Question, pose, read
+from priorwise.calculus.several_weights import block_inverse
+from priorwise.calculus.signs import Undecided, assuming
+from priorwise.calculus.symbols import COVARIANCE, MU, SIGMA, THETA, constants_of, indexed
+from priorwise.calculus.waves import terms
+from priorwise.errors import FormulaError, ObjectiveError
+
+
+@dataclass(frozen=True, repr=False)
+class Solution(report.Report):
+    """With `functions` put in, the penalty is KL(q, exp(log_prior)) up to a constant."""
+
+    template: sympy.Expr
+    family: Family
+    verdict: Verdict  # `not-bayesian` when no choice of the functions will do
+    reason: Reason | None = None
+    functions: Mapping[str, sympy.Expr] = dataclasses.field(default_factory=dict)  # by name
+    constants: tuple[sympy.Symbol, ...] = ()  # the free constants that the solution brings in
+    penalty: sympy.Expr | None = None
+    log_prior: sympy.Expr | None = None
+    conditions: tuple[sympy.Basic, ...] = ()  # on the constants, for the verdict to hold
+    log_normaliser: sympy.Expr | None = None
+    detail: str | None = None
+
+    def rows(self) -> list[report.Row]:
+        calls = {call.name: to_text(call) for call in self.template.atoms(AppliedUndef)}
+        return [
+            ("template", self.template),
+            ("family", self.family.name),
+            ("verdict", self.verdict + (f" ({self.reason})" if self.reason else "")),
+            *((calls[name], value) for name, value in self.functions.items()),
+            ("for any", self.constants or None),
+            ("provided", self.conditions or None),
+            ("penalty", self.penalty),
+            ("log prior", self.log_prior),
+            ("normaliser", None if self.log_normaliser is None else sympy.exp(self.log_normaliser)),
+            ("note", self.detail),
+        ]
+
+
+class _Impossible(Exception):
+    def __init__(self, reason: Reason, detail: str) -> None:
+        self.reason, self.detail = reason, detail
+
+
+def solve(
+    template: str | sympy.Expr,
+    family: str | Family = "gaussian",
+    constants: Mapping[str, float] | None = None,
+    *,
+    dimension: int | None = None,
+    time_limit: float = TIME_LIMIT,
+) -> Solution:
+    """The functions of the scale that make a penalty a KL, and the prior that results.
+
+    >>> solve("a(sigma) - b(sigma)*cos(mu)").functions["b"]
+    b0*exp(-sigma**2/2)
+    """
+    formula = read(template, ("mu", "sigma"), constants, unknown_functions=True)
+    calls = sorted(formula.atoms(AppliedUndef), key=lambda call: call.name)
+    if not calls:
+        raise FormulaError(
+            "The formula has no unknown function, such as a(sigma), to solve for. Use explain."
+        )
+    if len({call.name for call in calls}) < len(calls):
+        raise FormulaError("Call each unknown function with the same arguments every time.")
+    if not get_family(family).has_scale:
+        raise ObjectiveError(f"The {family} family has no scale for a function to depend on.")
+    # A function of plain `sigma` may stand in a block too, for one of all the scales.
+    unknowns = {call: sympy.Symbol(f"{call.name}(.)", real=True) for call in calls}
+    question = pose(formula.xreplace(unknowns), sympy.S.Zero, family, None, dimension)
+    if any(blocks.has_covariance(call) for call in calls):
+        require_gaussian(question.family)
+        question = dataclasses.replace(question, full_covariance=bool(question.block))
+    blank = Solution(formula, question.family, "undecided")
+    try:
+        return within(checked_time_limit(time_limit), lambda: _solve(blank, question, unknowns))
+    except _Impossible as impossible:
+        return dataclasses.replace(
+            blank, verdict="not-bayesian", reason=impossible.reason, detail=impossible.detail
+        )
+    except Undecided as doubt:
+        return dataclasses.replace(blank, detail=str(doubt))
+
+
+def _solve(
+    blank: Solution, question: Question, unknowns: dict[sympy.Expr, sympy.Symbol]
+) -> Solution:
+    log_prior, must_vanish = _log_prior_at_each_scale(question, list(unknowns.values()))
+    weights = [indexed(THETA, index) for index in question.block] or [THETA]
+    sizes: dict[sympy.Expr, sympy.Expr] = {}
+    for size, term in terms(_expanded(log_prior), *weights):
+        sizes[term] = sizes.get(term, sympy.S.Zero) + size
+    if any(_has_scale(term) for term in sizes):
+        raise Undecided("the shape of the prior changes with the scale")
+    order = sorted(sizes, key=lambda term: (-_degree(term, weights), term == 1, str(term)))
+    system = _System(list(unknowns.values()), {s.name for s in blank.template.free_symbols})
+    for size in must_vanish:
+        system.fix(size, free=False)
+    for term in order:
+        system.fix(-sizes[term], free=True)
+    _check_arguments(system.values, unknowns, question)
+
+    def shown(expression: sympy.Expr) -> sympy.Expr:
+        expression = question.shown(expression.xreplace({v: k for k, v in unknowns.items()}))
+        return (
+            blocks.with_variances(expression, question.block)
+            if question.full_covariance
+            else expression
+        )
+
+    prior = sympy.Add(*(system.reduced(sizes[term]) * term for term in order if term != 1))
+    solved = dataclasses.replace(
+        blank,
+        functions={c.name: shown(system.values.get(u, u)) for c, u in unknowns.items()},
+        constants=tuple(sorted(system.constants, key=str)),
+        penalty=shown(question.working(question.penalty).xreplace(system.values)),
+        log_prior=shown(prior),
+        detail="whether the prior has a finite integral is unknown",
+    )
+    with (
+        contextlib.suppress(Undecided),
+        assuming(constants_of(prior), signed=system.constants) as found,
+    ):
+        proper, log_normaliser, _ = normalise_over(
+            prior, question.block, question.family.multiplicative
+        )
+        return dataclasses.replace(
+            solved,
+            verdict="bayesian" if proper else "improper",
+            reason=None if proper else "not-integrable",
+            conditions=question.conditions(found),
+            log_normaliser=None if log_normaliser is None else shown(log_normaliser),
+            detail=None,
+        )
+    return solved
+
+
+def _log_prior_at_each_scale(
+    question: Question, unknowns: list[sympy.Symbol]
+) -> tuple[sympy.Expr, list[sympy.Expr]]:
+    """Equation 5, and the coefficient of any term that is too rough to have an inverse."""
+    family, penalty = question.family, question.working(question.penalty)
+    if question.block:
+        function = penalty + block_entropy(family, question.block, question.full_covariance)
+        groups = list(blocks.by_indices(function).values())
+        if question.full_covariance:
+            groups = [correlated(group, MU, -1) for group in groups]
+        return -sympy.Add(
+            *(block_inverse(g, family, lambda i: indexed(SIGMA, i)) for g in groups)
+        ), []
+    inverse, rest = split_inverse(on_the_line(penalty + family.entropy, MU, family), family, SIGMA)
+    log_prior = -off_the_line(inverse, MU, family).xreplace({MU: THETA})
+    if rest == 0:
+        return log_prior, []
+    size, shape = sympy.factor_terms(rest).as_independent(MU, as_Add=False)
+    if shape.has(*unknowns) or not (
+        refusal := rough_at_some_scale(off_the_line(shape, MU, family), family)
+    ):
+        raise Undecided(f"{to_text(shape)} has no closed inverse")
+    if shape.has(SIGMA):
+        raise Undecided(f"{to_text(shape)} has no inverse at some scales")
+    if not size.has(*unknowns):
+        raise _Impossible(refusal.reason, refusal.detail)
+    return log_prior, [size]
+
+
+class _System:
+    """Equations saying that expressions in the unknown functions do not vary with the scale."""
+
+    def __init__(self, unknowns: list[sympy.Symbol], taken: set[str]) -> None:
+        self.unknowns, self.taken = unknowns, taken
+        self.values: dict[sympy.Symbol, sympy.Expr] = {}
+        self.constants: list[sympy.Symbol] = []
+
+    def reduced(self, expression: sympy.Expr) -> sympy.Expr:
+        expression = sympy.expand_mul(expression.xreplace(self.values))
+        return (
+            sympy.simplify(expression)
+            if _has_scale(expression) and not expression.has(*self.unknowns)
+            else expression
+        )
+
+    def fix(self, expression: sympy.Expr, free: bool) -> None:
+        """Makes the expression constant: any constant if `free`, otherwise 0."""
+        expression = self.reduced(expression)
+        present = [unknown for unknown in self.unknowns if expression.has(unknown)]
+        if not present:
+            self._constrain(expression)
+            return
+        linear = [u for u in present if not expression.diff(u).has(*present)]
+        if not linear:
+            raise Undecided("the unknown functions enter nonlinearly")
+        unknown = linear[0]
+        slope, offset = sympy.factor(expression.diff(unknown)), expression.xreplace({unknown: 0})
+        level = sympy.S.Zero
+        if free:  # named and scaled so that b(sigma) reads b0 times a function of sigma
+            name = unknown.name.removesuffix("(.)")
+            name += "_0" if name[-1].isdigit() else "0"
+            while name in self.taken:
+                name += "_"
+            self.constants.append(sympy.Symbol(name, real=True))
+            level = self.constants[-1] * slope.as_coeff_Mul()[0]
+        self._set(unknown, sympy.expand_mul((level - offset) / slope))
+
+    def _constrain(self, expression: sympy.Expr) -> None:
+        """No unknown is left to absorb the variation, so the free constants must remove it."""
+        scales = [s for s in expression.free_symbols if _has_scale(s)]
+        if not scales or constant_value(expression) is not None:
+            return
+        sizes: dict[sympy.Expr, sympy.Expr] = {}
+        for size, term in terms(sympy.expand(expression), *scales):
+            sizes[term] = sizes.get(term, sympy.S.Zero) + size
+        equations = [size for term, size in sizes.items() if term != 1]
+        answers = sympy.solve(equations, self.constants, dict=True) if self.constants else []
+        if len(answers) != 1 or any(sympy.expand(e.xreplace(answers[0])) != 0 for e in equations):
+            if set(constants_of(expression)) - set(self.constants):
+                raise Undecided(
+                    "there is a solution only for special values of the constants, if any"
+                )
+            raise _Impossible(
+                "depends-on-scale",
+                f"the log-prior keeps a coefficient {to_text(report.without_constant(-expression))}, "
+                "which varies with the scale",
+            )
+        for constant, value in answers[0].items():
+            self.constants.remove(constant)
+            self._set(constant, value)
+
+    def _set(self, symbol: sympy.Symbol, value: sympy.Expr) -> None:
+        self.values = {s: v.xreplace({symbol: value}) for s, v in self.values.items()}
+        self.values[symbol] = value
+
+
+def _check_arguments(
+    values: dict[sympy.Symbol, sympy.Expr],
+    unknowns: dict[sympy.Expr, sympy.Symbol],
+    question: Question,
+) -> None:
+    """A function of `sigma[0]` alone cannot be made to depend on `sigma[1]`."""
+    for call, unknown in unknowns.items():
+        needed = {s for s in values.get(unknown, unknown).free_symbols if _has_scale(s)}
+        given = question.working(call).free_symbols
+        if not (call.has(COVARIANCE, SIGMA) or needed <= given):
+            raise Undecided(f"{to_text(call)} would have to depend on more than its arguments")
+
+
+def _has_scale(expression: sympy.Expr) -> bool:
+    variables = expression.free_symbols - set(constants_of(expression))
+    return any("sigma" in variable.name.lower() for variable in variables)
+
+
+def _expanded(expression: sympy.Expr) -> sympy.Expr:
+    """A sum of products, each with the scale outside its functions of theta where it can be."""
+    expression = expression.replace(sympy.exp, lambda u: sympy.exp(sympy.cancel(u)))
+    return sympy.expand(
+        expression.replace(
+            lambda n: n.func in (sympy.sin, sympy.cos) and n.args[0].is_Add, _unshifted
+        ),
+        log=False,
+    )
+
+
+def _unshifted(wave: sympy.Expr) -> sympy.Expr:
+    weights = [s for s in wave.free_symbols if s.name.startswith("theta")]
+    shift, angle = wave.args[0].as_independent(*weights, as_Add=True)
+    return (
+        wave.func(angle) * sympy.cos(shift) + wave.func(angle + sympy.pi / 2) * sympy.sin(shift)
+        if weights
+        else wave
+    )
+
+
+def _degree(term: sympy.Expr, weights: list[sympy.Symbol]) -> int:
+    powers = term.as_powers_dict()
+    return sum(int(p) for w in weights if (p := sympy.S(powers.get(w, 0))).is_Integer)

@@ -1,0 +1,3 @@
+from priorwise.cli import main
+
+main()
