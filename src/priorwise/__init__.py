@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from priorwise import errors as errors
+    from priorwise.network.statistical import Model as Model
+    from priorwise.network.statistical import Positive as Positive
     from priorwise.objective import families as families
     from priorwise.objective import losses as losses
     from priorwise.objective.penalties import KL as KL
@@ -23,6 +25,8 @@ _MODULES = {
 _HOMES = {
     "FanIn": "priorwise.objective.priors",
     "KL": "priorwise.objective.penalties",
+    "Model": "priorwise.network.statistical",
+    "Positive": "priorwise.network.statistical",
     "Penalty": "priorwise.objective.penalties",
     "Posterior": "priorwise.posterior",
     "fit": "priorwise.training.fit",

@@ -49,10 +49,12 @@ def as_batch(item: Any, dtype: torch.dtype, *, labelled: bool) -> Batch:
     Without `labelled`, all of `item` is input. Floats take the model's `dtype`.
     """
     inputs, target = _split_target(item) if labelled else (item, None)
+    if inputs is None:
+        raise DataError("x is None. For a model with no inputs, pass the row numbers as x.")
     args, kwargs = (), {}
     if isinstance(inputs, Mapping):
         kwargs = dict(inputs)
-    elif inputs is not None:
+    else:
         args = tuple(inputs) if _is_group(inputs) else (inputs,)
     batch = Batch(args, kwargs, target).map(lambda values: as_tensor(values, dtype))
     lengths = {name: len(tensor) if tensor.ndim else None for name, tensor in batch.named()}

@@ -1,10 +1,11 @@
 """A block of the posterior: what a penalty is given, and what a fit returns."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -13,12 +14,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Site:
-    """One parameter tensor, with the centre and sd that the fan-in prior gives it."""
+    """One parameter tensor, with the centre and sd that the fan-in prior gives it.
+
+    A `positive` parameter is searched for through its logarithm.
+    """
 
     name: str
     shape: tuple[int, ...]
     centre: float = 0.0
     spread: float = 1.0
+    positive: bool = False
 
     @property
     def size(self) -> int:
@@ -50,3 +55,26 @@ class Block:
         """Each site with its `mu` and `sigma`, in the parameter's shape."""
         mu, sigma = self.split(self.mu), self.split(self.sigma)
         return ((site, mu[site.name], sigma[site.name]) for site in self.sites)
+
+    def marginals(self) -> Iterator["Block"]:
+        """Each site as a block of independent weights."""
+        for site, mu, sigma in self.by_site():
+            yield Block(self.family.at(site), (site,), mu.flatten(), sigma.flatten())
+
+    @property
+    def location(self) -> Tensor:
+        """`mu`, or its logarithm for a positive parameter."""
+        return map_positive(torch.log, self.mu, self.sites)
+
+    def from_location(self, location: Tensor) -> Tensor:
+        return map_positive(torch.exp, location, self.sites)
+
+
+def map_positive(
+    function: Callable[[Tensor], Tensor], flat: Tensor, sites: Sequence[Site]
+) -> Tensor:
+    """Applies `function` to the entries, in the last axis, that belong to positive sites."""
+    if not any(site.positive for site in sites):
+        return flat
+    pieces = zip(sites, flat.split([site.size for site in sites], dim=-1), strict=True)
+    return torch.cat([function(piece) if site.positive else piece for site, piece in pieces], -1)

@@ -25,10 +25,22 @@ def draw_weights(
 
 
 class Draws:
-    """Every batch meets the same draws. With `count` None there is one: the model as it is."""
+    """Every batch meets the same draws, unless they are `fresh` each time.
 
-    def __init__(self, model: nn.Module, blocks: Sequence[Block], count: int | None, seed: int):
-        self._model, self._blocks, self._count, self._seed = model, blocks, count, seed
+    With `count` None there is one draw: the model as it is.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[Block],
+        count: int | None,
+        seed: int,
+        fresh: bool = False,
+    ) -> None:
+        self._model, self._blocks, self._count = model, blocks, count
+        self._seed, self._fresh = seed % 2**64, fresh
+        self._generator = torch.Generator(blocks[0].mu.device).manual_seed(self._seed)
         self._members: Members | None = None
         size = sum(len(q.mu) for q in blocks)
         most = max(2, min(_MOST_HELD_DRAWS, _MOST_HELD_WEIGHTS // size))
@@ -36,26 +48,26 @@ class Draws:
         self._held = math.ceil((count or 1) / self._rounds)
         self._weights: dict[str, Tensor] = {}
 
-    def _next(self, generator: torch.Generator) -> dict[str, Tensor]:
+    def _next(self) -> dict[str, Tensor]:
         # Mirrored pairs cancel the first-order error of the predictive mean.
-        return draw_weights(self._blocks, self._held, generator, antithetic=True)
+        return draw_weights(self._blocks, self._held, self._generator, antithetic=True)
 
     @torch.no_grad()
     def __call__(self, batch: Batch, finish: Finish) -> Tensor:
         """`finish` of the output at each draw, stacked."""
         if self._count is None:
             return finish(call(self._model, batch), {})[None]
-        generator = torch.Generator(self._blocks[0].mu.device).manual_seed(self._seed)
+        if not self._fresh:
+            self._generator.manual_seed(self._seed)
         results = []
         for _ in range(self._rounds):
             if self._members is None:
                 finish(call(self._model, batch.map(Tensor.clone)), {})  # explains a mismatch
-                drawn = self._next(generator)
-                self._weights = {name: value.contiguous() for name, value in drawn.items()}
+                self._weights = {name: value.contiguous() for name, value in self._next().items()}
                 self._members = Members(self._model, self._weights)
                 self._members.batch_if_faster(batch, finish)
-            elif self._rounds > 1:
-                for name, value in self._next(generator).items():
+            elif self._rounds > 1 or self._fresh:
+                for name, value in self._next().items():
                     self._weights[name].copy_(value)
             results.append(self._members.stack(batch.map(Tensor.clone), finish))
         return torch.cat(results)[: self._count]

@@ -14,9 +14,12 @@ from priorwise.network.replica import replicate
 from priorwise.network.sources import Source, as_source
 from priorwise.objective.block import Block
 from priorwise.objective.checks import count, number
-from priorwise.objective.losses import Likelihood, Loss
+from priorwise.objective.losses import Loss
 from priorwise.objective.losses.base import single_tensor
+from priorwise.objective.priors import Prior
+from priorwise.objective.priors.fitted import FittedPrior
 from priorwise.posterior import files
+from priorwise.posterior.covariance import joint_covariance
 from priorwise.posterior.draws import Draws, draw_weights
 from priorwise.posterior.metrics import summarise
 from priorwise.posterior.prediction import Prediction, prediction
@@ -66,6 +69,26 @@ class Posterior:
     @property
     def history(self) -> tuple[Epoch, ...]:
         return self.record.history
+
+    @property
+    def elbo(self) -> float | None:
+        """A Monte Carlo estimate of the lower bound on the log evidence, in nats.
+
+        It is None unless the loss was a log-likelihood, every weight is random, and every
+        penalty was a KL to a proper prior: only then is there such a bound.
+        """
+        return self.record.elbo
+
+    def as_prior(self) -> Prior:
+        """This posterior as a prior for more data: `penalty=pw.KL(posterior.as_prior())`."""
+        return FittedPrior(self.blocks)
+
+    def covariance(self, *names: str) -> Tensor:
+        """The covariance matrix of these parameters, by default all, flattened in that order.
+
+        A log-normal parameter takes part through its logarithm.
+        """
+        return joint_covariance(self.blocks, names or tuple(self.mean))
 
     def sample(self, samples: int = 1, *, seed: int | None = None) -> dict[str, Tensor]:
         """Independent draws of each parameter, along a new first axis."""
@@ -128,7 +151,7 @@ class Posterior:
 
         def row_scores(batch: Batch) -> Tensor:
             losses = draws(batch, lambda output, _: self.loss(output, batch.target, **self.learned))
-            if isinstance(self.loss, Likelihood):
+            if self.loss.is_log_loss:
                 return math.log(len(losses)) - (-losses).logsumexp(0)
             return losses.mean(0)
 

@@ -25,3 +25,4 @@ class Record:
     best_epoch: int = 0
     history: tuple[Epoch, ...] = ()
     ending: str = "completed"
+    elbo: float | None = None

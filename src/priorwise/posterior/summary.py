@@ -28,6 +28,7 @@ def summary(
         ("family", ", ".join(dict.fromkeys(repr(q.family) for q in blocks))),
         ("epoch", _epoch(record)),
     ]
+    facts += [("elbo", f"{record.elbo:.2f}")] if record.elbo is not None else []
     rows = _each_weight(mean, std) if size <= _MOST_LISTED_WEIGHTS else _each_tensor(mean, std)
     title = f"Posterior over {size:,} weights, from {record.rows:,} examples"
     return "\n".join([title, *(f"  {key:<8} {text}" for key, text in facts), "", *_aligned(rows)])

@@ -3,111 +3,138 @@
 This serves any family and any penalty, and is the reference that the fused pass must match.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from priorwise.objective.block import Block
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Block, map_positive
 from priorwise.objective.formulas import TensorOperations
 from priorwise.training.group import Group, Wiring
 from priorwise.training.parts import Part, Start
-from priorwise.training.rule import move_location, move_log_sigma
+from priorwise.training.rule import move_location, move_log_sigma, within_bounds
+
+_MOST_HALVINGS = 30
+_WAY_BACK = 4.0  # in log(sigma), from a start that lies outside the penalty's domain
 
 
 class AutogradGroup(Group):
     def __init__(self, part: Part, starts: Sequence[Start], wiring: Wiring) -> None:
         super().__init__(part, starts, wiring)
-        self._ops = TensorOperations(wiring.weights.dtype, wiring.weights.device)
         flat = {
             name: torch.cat([getattr(s, name).expand(s.location.shape).flatten() for s in starts])
             for name in ("location", "log_sigma", "lowest", "highest", "unit")
         }
-        self.members = [_Member(part, flat) for _ in wiring.factors]
+        self.members = [Member(part, flat, wiring, index) for index in range(len(wiring.factors))]
 
     def advance(self, key: int) -> None:
-        wiring = self.wiring
-        for index, member in enumerate(self.members):
-            if member.noise is not None:
-                pull = torch.cat(wiring.layout.pieces(wiring.gradients[index]), dim=1)
-                self._move(member, self._gradients(member, pull, wiring.factors[index]))
-            q = member.block()
-            self.redraw(index, q.family.noise(q, wiring.weights.shape[1], None, wiring.antithetic))
-        wiring.gradients.zero_()
-
-    def redraw(self, index: int, noise: Tensor) -> None:
-        """Writes one member's weights for this noise."""
-        member = self.members[index]
-        member.noise = noise
-        q = member.block()
-        drawn = q.family.draw(q, noise).split([site.size for site in q.sites], dim=1)
-        pieces = self.wiring.layout.pieces(self.wiring.weights[index])
-        for piece, values in zip(pieces, drawn, strict=True):
-            piece.copy_(values)
-
-    @torch.enable_grad()
-    def _gradients(self, member: "_Member", pull: Tensor, factor: Tensor) -> list[Tensor]:
-        """The objective's gradient in each of the member's parameters."""
-        assert member.noise is not None
-        leaves = [parameter.detach().requires_grad_() for parameter in member.parameters()]
-        q = member.block(leaves)
-        loss = (q.family.draw(q, member.noise) * pull).sum(1).mean()
-        terms = (self.wiring.rates["loss_scale"] * loss, factor * self.part.penalty.value(q))
-        by_loss, by_penalty = (_gradient(term, leaves) for term in terms)
-        variance = q.family.control_variance
-        if self.wiring.antithetic and variance:  # see FusedPass
-            by_penalty[1] = by_penalty[1] * member.noise.square().mean(0) / variance
-        by_penalty[0] = torch.where((q.mu == 0) & ~by_penalty[0].isfinite(), 0.0, by_penalty[0])
-        return [a + b for a, b in zip(by_loss, by_penalty, strict=True)]
-
-    def _move(self, member: "_Member", gradients: list[Tensor]) -> None:
-        along_location, along_log_sigma, *along_extras = gradients
-        rates, state = self.wiring.rates, member.state
-        sigma = member.block().sigma
-        state |= move_location(self._ops, {**rates, **state}, along_location, sigma)
-        if self.part.family.marginal.has_scale:
-            state |= move_log_sigma(self._ops, {**rates, **state}, along_log_sigma)
-        for extra, gradient in zip(member.extras.values(), along_extras, strict=True):
-            own = {"per_unit": rates["log_sigma_step"], "per_size": 0.0, "unit": 1.0}
-            extra |= move_location(self._ops, {**rates, **own, **extra}, gradient, 0.0)
+        for member in self.members:
+            member.advance()
+        self.wiring.gradients.zero_()
 
     def parameters(self) -> list[Tensor]:
         return [parameter for member in self.members for parameter in member.parameters()]
 
     def block(self, member: int) -> Block:
-        own = self.members[member]
-        return own.block([parameter.clone() for parameter in own.parameters()])
+        q = self.members[member].block()
+        extras = {name: value.clone() for name, value in q.extras.items()}
+        return dataclasses.replace(q, mu=q.mu.clone(), extras=extras)
 
 
-class _Member:
-    """One member's parameters, with the optimiser's averages."""
+class Member:
+    """One member's parameters, with the optimiser's averages and the noise last drawn."""
 
-    def __init__(self, part: Part, start: dict[str, Tensor]) -> None:
-        self._part = part
-        self.state = (
-            start | _searching(start["location"]) | {"log_sigma": start["log_sigma"].clone()}
-        )
-        self.state["log_sigma_square"] = torch.zeros_like(start["location"])
-        extras = part.family.start_extras(start["location"])
-        self.extras = {name: _searching(value) for name, value in extras.items()}
-        self.noise: Tensor | None = None
+    def __init__(self, part: Part, start: dict[str, Tensor], wiring: Wiring, index: int) -> None:
+        self._part, self._wiring, self._index = part, wiring, index
+        location, log_sigma = start["location"].clone(), start["log_sigma"].clone()
+        self._ops = TensorOperations(location.dtype, location.device)
+        self._state = start | _averages(location) | {"location": location, "log_sigma": log_sigma}
+        self._state["log_sigma_square"] = torch.zeros_like(location)
+        self._extras = part.family.start_extras(location)
+        self._extra_averages = {name: _averages(value) for name, value in self._extras.items()}
+        self._noise: Tensor | None = None
+
+        narrow = torch.maximum(log_sigma - _WAY_BACK, start["lowest"])
+        self._stay_finite([location, narrow, *self._extras.values()])
+        if not (value := part.penalty.value(self.block())).isfinite():
+            raise ObjectiveError(
+                f"{part.penalty!r} is {float(value)} at the starting weights of "
+                f"{part.sites[0].name!r}, with {part.family!r}. Choose a prior that covers the "
+                "family's draws, or another family."
+            )
 
     def parameters(self) -> list[Tensor]:
-        extras = [extra["location"] for extra in self.extras.values()]
-        return [self.state["location"], self.state["log_sigma"], *extras]
+        return [self._state["location"], self._state["log_sigma"], *self._extras.values()]
 
-    def block(self, parameters: list[Tensor] | None = None) -> Block:
-        mu, log_sigma, *extras = parameters or self.parameters()
-        family = self._part.family
-        sigma = log_sigma.exp() if family.marginal.has_scale else torch.zeros_like(mu)
-        return Block(
-            family, self._part.sites, mu, sigma, dict(zip(self.extras, extras, strict=True))
-        )
+    def block(self, location: Tensor | None = None) -> Block:
+        family, sites = self._part.family, self._part.sites
+        location = self._state["location"] if location is None else location
+        sigma = self._state["log_sigma"].exp() * family.marginal.has_scale
+        return Block(family, sites, map_positive(torch.exp, location, sites), sigma, self._extras)
+
+    def advance(self) -> None:
+        if self._noise is not None:
+            before = self.parameters()
+            self._move(self._gradients(self._noise))
+            self._stay_finite(before)
+        draws, antithetic = self._wiring.weights.shape[1], self._wiring.antithetic
+        self.draw(self._part.family.noise(self.block(), draws, None, antithetic))
+
+    def draw(self, noise: Tensor) -> None:
+        """Writes the weights for this noise."""
+        self._noise, q = noise, self.block()
+        drawn = q.family.draw(q, noise).split([site.size for site in q.sites], dim=1)
+        pieces = self._wiring.layout.pieces(self._wiring.weights[self._index])
+        for piece, values in zip(pieces, drawn, strict=True):
+            piece.copy_(values)
+
+    @torch.enable_grad()
+    def _gradients(self, noise: Tensor) -> list[Tensor]:
+        """The objective's gradient in the location, and in a step of each other parameter."""
+        wiring, family = self._wiring, self._part.family
+        location, *others = self.parameters()
+        leaves = [x.requires_grad_() for x in (location.detach(), *map(torch.zeros_like, others))]
+        extras = dict(zip(self._extras, leaves[2:], strict=True))
+        q = family.moved(self.block(leaves[0]), leaves[1], extras)
+
+        pull = torch.cat(wiring.layout.pieces(wiring.gradients[self._index]), dim=1)
+        loss = wiring.rates["loss_scale"] * (family.draw(q, noise) * pull).sum(1).mean()
+        by_loss = _gradient(loss, leaves)
+        by_penalty = _gradient(wiring.factors[self._index] * self._part.penalty.value(q), leaves)
+        if wiring.antithetic:  # without pairs, a batch's own noise would swamp the gain
+            by_penalty[1:] = family.steadied(by_penalty[1:], noise)
+        by_penalty[0] = torch.where((q.mu == 0) & ~by_penalty[0].isfinite(), 0.0, by_penalty[0])
+        return [a + b for a, b in zip(by_loss, by_penalty, strict=True)]
+
+    def _move(self, gradients: list[Tensor]) -> None:
+        along_location, along_log_sigma, *along_extras = gradients
+        ops, q, now = self._ops, self.block(), {**self._wiring.rates, **self._state}
+        self._state |= move_location(ops, now, along_location, q.sigma)
+        if not q.family.marginal.has_scale:
+            return
+        step, self._state["log_sigma_square"] = move_log_sigma(ops, now, along_log_sigma)
+        from_zero = {"location": 0.0, "unit": 1.0, "per_unit": now["log_sigma_step"]}
+        steps = {}
+        for (name, averages), along in zip(self._extra_averages.items(), along_extras, strict=True):
+            averages |= move_location(ops, {**now, **averages, **from_zero}, along, 0.0)
+            steps[name] = averages.pop("location")
+        q = q.family.moved(q, step, steps)
+        self._state["log_sigma"] = within_bounds(ops, now, q.sigma.log())
+        self._extras = dict(q.extras)
+
+    def _stay_finite(self, safe: list[Tensor]) -> None:
+        """Halves the way from `safe` until the penalty is finite."""
+        for _ in range(_MOST_HALVINGS if self._part.penalty.has_barrier else 0):
+            if self._part.penalty.value(self.block()).isfinite():
+                return
+            for parameter, old in zip(self.parameters(), safe, strict=True):
+                parameter.copy_((parameter + old) / 2)
 
 
-def _searching(value: Tensor) -> dict[str, Tensor]:
-    zeros = torch.zeros_like(value)
-    return {"location": value.clone(), "momentum": zeros, "square": zeros}
+def _averages(like: Tensor) -> dict[str, Tensor]:
+    return dict.fromkeys(("momentum", "square"), torch.zeros_like(like))
 
 
 def _gradient(term: Tensor, leaves: list[Tensor]) -> list[Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from priorwise.objective.block import Block
+from priorwise.objective.block import Block, map_positive
 from priorwise.objective.families import MeanField
 from priorwise.training.group import Group, Wiring
 from priorwise.training.lanes import WIDTH, Kernel, LaneOperations
@@ -29,7 +29,10 @@ class FusedGroup(Group):
         self.tensors = self._state(starts) | self._constants(starts)
         draws = wiring.weights.shape[1]
         form = part.forms[0]
-        function = fused_pass(part.family, form.closed, form.remainder, draws, wiring.antithetic)
+        positive = part.sites[0].positive
+        function = fused_pass(
+            part.family, positive, form.closed, form.remainder, draws, wiring.antithetic
+        )
         self.kernel: Callable[[int], None]
         if (
             backend == "lanes"
@@ -75,6 +78,7 @@ class FusedGroup(Group):
 
     def block(self, member: int) -> Block:
         pieces = self.wiring.layout.pieces
-        mu, *log_sigma = (torch.cat(pieces(t[member].flatten())) for t in self.parameters())
+        location, *log_sigma = (torch.cat(pieces(t[member].flatten())) for t in self.parameters())
+        mu = map_positive(torch.exp, location, self.part.sites)
         sigma = log_sigma[0].exp() if log_sigma else torch.zeros_like(mu)
         return Block(self.part.family, self.part.sites, mu, sigma)

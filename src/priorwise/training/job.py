@@ -11,6 +11,7 @@ from priorwise.network.fan_in import fan_in_priors
 from priorwise.network.probe import probe
 from priorwise.network.replica import aliases, replicate, trainable
 from priorwise.network.sources import Source
+from priorwise.network.statistical import positive_parameters
 from priorwise.objective.block import Site
 from priorwise.objective.losses.choice import as_loss, default_loss
 from priorwise.posterior import Posterior
@@ -41,10 +42,14 @@ class Job:
     """Everything that can be refused is refused here, before any training."""
 
     def __init__(self, model: nn.Module, data: Source, choices: Choices) -> None:
-        self.data, self.model = data, _in_training_mode(model)
+        self.data, self.model, self.seed = data, _in_training_mode(model), choices.seed
         self.weights: dict[str, Any] = dict(trainable(model))
         priors = fan_in_priors(model)
-        sites = [Site(name, tuple(w.shape), *priors[name]) for name, w in self.weights.items()]
+        positive = positive_parameters(model)
+        sites = [
+            Site(name, tuple(weight.shape), *priors[name], positive=name in positive)
+            for name, weight in self.weights.items()
+        ]
         self.parts = split_into_parts(sites, aliases(model), choices.penalty, choices.family)
         self._random = any(part.family.marginal.has_scale for part in self.parts)
 
@@ -70,7 +75,8 @@ class Job:
         self.batch_size = choices.batch_size or recipe.default_batch_size(plain, self.data.rows)
         batches, rows_per_epoch = self.data.epoch(self.batch_size)
         self.epochs = recipe.default_epochs(batches) if choices.epochs is None else choices.epochs
-        work = _work_per_row(self.model, self.first) * rows_per_epoch // batches
+        self.work_per_row = _work_per_row(self.model, self.first)
+        work = self.work_per_row * rows_per_epoch // batches
         draws = (choices.draws or recipe.default_draws(plain, work)) if self._random else 1
         self.recipe = recipe.Recipe(
             plain,
@@ -123,7 +129,7 @@ class Job:
             self.loss,
             self.recipe,
             factors,
-            self._record.seed,
+            self.seed,
             backend,
         )
         step.prepare(self.first)

@@ -11,6 +11,7 @@ from priorwise.errors import DivergenceError
 from priorwise.network.sources import Source
 from priorwise.posterior import Posterior
 from priorwise.posterior.record import Epoch
+from priorwise.training.evidence import evidence_bound
 from priorwise.training.job import Job
 from priorwise.training.progress import Report, progress_report
 
@@ -38,9 +39,9 @@ class Loop:
                     if (job.epochs - self._epoch) % stride == 0:
                         self._checkpoint(loss)
                         report(job.step.count, self._note)
+            return self._result("completed", evidence_bound(job, self._best))
         except KeyboardInterrupt:
             return self._interrupted()
-        return self._result("completed")
 
     def _train_epoch(self, report: Report) -> float:
         job, step = self._job, self._job.step
@@ -104,11 +105,12 @@ class Loop:
         )
         return self._result("interrupted")
 
-    def _result(self, ending: str) -> Posterior:
+    def _result(self, ending: str, elbo: float | None = None) -> Posterior:
         self._best.record = dataclasses.replace(
             self._best.record,
             best_epoch=self._best_epoch,
             history=tuple(self._history),
             ending=ending,
+            elbo=elbo,
         )
         return self._best

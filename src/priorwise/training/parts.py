@@ -1,21 +1,24 @@
 """Splits the weights into parts that share a family and a penalty, and vets each pairing."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributions import LogNormal
 
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.families import Dirac, Family, Gaussian
+from priorwise.objective.families import Correlated, Dirac, Family, Gaussian
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.patterns import assign
 from priorwise.objective.penalties import KL, Form, Penalty
 from priorwise.objective.penalties.base import Formula, as_penalty
+from priorwise.objective.penalties.by_name import ByName
 from priorwise.objective.penalties.optimum import LARGEST_SIGMA, SMALLEST_SIGMA, preferred_sigma
 from priorwise.objective.priors import FanIn
 from priorwise.training.recipe import Recipe
@@ -38,7 +41,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Part:
-    """`forms` holds one formula per site, the same but for its values, if the penalty has one."""
+    """`forms` holds the penalty's formula on each site's single weights, if it has one."""
 
     family: Family
     penalty: Penalty
@@ -46,31 +49,48 @@ class Part:
     forms: tuple[Form, ...] | None
 
     def starts(self, weights: Mapping[str, Tensor], recipe: Recipe) -> list[Start]:
-        starts = []
-        preferences: dict[Any, float] = {}
-        for index, site in enumerate(self.sites):
-            weight = weights[site.name].detach()
-            low, high = self.family.sigma_bounds
-            lowest = weight.new_tensor(low or SMALLEST_SIGMA)
-            highest = weight.new_tensor(high or LARGEST_SIGMA)
-            preferred = math.inf
-            if self.forms:
-                form = self.forms[index]
-                key = tuple(form.values.values())  # tensors count by identity
-                if key not in preferences:
-                    preferences[key] = preferred_sigma(form, self.family, repr(self.penalty))
-                preferred = preferences[key]
-                limit = evaluate(form.sigma_limit, form.values, highest)
-                highest = torch.minimum(highest, _INSIDE_LIMIT * limit)
-            if (lowest > highest).any():
-                raise ObjectiveError(
-                    f"{self.penalty!r} is infinite for {site.name!r} once sigma reaches "
-                    f"{highest.min():.3g}, and {self.family!r} keeps it above. Lower sigma."
-                )
-            sigma = weight.new_tensor(recipe.start_sigma(site, weight, preferred))
-            logs = (x.log() for x in (sigma.clamp(lowest, highest), lowest, highest))
-            starts.append(Start(weight, *logs, weight.new_tensor(recipe.unit(site))))  # type: ignore[call-arg]
-        return starts
+        forms = self.forms or [None] * len(self.sites)
+        preferences: dict[Any, float] = {}  # layers of one fan-in share an answer
+        return [
+            self._start(site, form, weights[site.name].detach(), recipe, preferences)
+            for site, form in zip(self.sites, forms, strict=True)
+        ]
+
+    def _start(
+        self, site: Site, form: Form | None, weight: Tensor, recipe: Recipe, preferences: dict
+    ) -> Start:
+        if site.positive and not (weight > 0).all():
+            raise ObjectiveError(
+                f"{site.name!r} is a positive parameter, but starts at {weight.min():.3g}. "
+                "Start it above 0."
+            )
+        location = weight.log() if site.positive else weight
+        low, high = self.family.sigma_bounds
+        lowest = weight.new_tensor(low or SMALLEST_SIGMA)
+        highest = weight.new_tensor(high or LARGEST_SIGMA)
+        preferred = math.inf
+        if form is not None:
+            key = (form.formulas, *form.values.values())  # tensors count by identity
+            if key not in preferences:
+                family = self.family.at(site)
+                preferences[key] = preferred_sigma(form, family, site.positive, repr(self.penalty))
+            preferred = preferences[key]
+            limit = evaluate(form.sigma_limit, form.values, highest)
+            highest = torch.minimum(highest, _INSIDE_LIMIT * limit)
+        if (lowest > highest).any():
+            raise ObjectiveError(
+                f"{self.penalty!r} is infinite for {site.name!r} once sigma reaches "
+                f"{highest.min():.3g}, and {self.family!r} keeps it above. Lower sigma."
+            )
+        sigma = weight.new_tensor(recipe.start_sigma(site, location, preferred))
+        log_sigma, unit = sigma.clamp(lowest, highest).log(), weight.new_tensor(recipe.unit(site))
+        return Start(location, log_sigma, lowest.log(), highest.log(), unit)
+
+
+class _Pairing(NamedTuple):
+    site: Site
+    penalty: Penalty
+    form: Form | None
 
 
 def split_into_parts(
@@ -78,21 +98,39 @@ def split_into_parts(
 ) -> list[Part]:
     """`penalty` and `family` are as `fit` takes them. Parameters that no pattern names get
     the defaults: a KL to the fan-in prior, and the Gaussian family."""
-    penalties = _by_name(penalty, as_penalty, KL(FanIn()), aliases)
-    families = _by_name(family, as_family, Gaussian(), aliases)
-    groups: dict[Any, list[tuple[Site, Form | None]]] = {}
+    penalties = _by_name(penalty, as_penalty, aliases)
+    families = _by_name(family, as_family, aliases)
+    fan_in, gaussian = KL(FanIn()), Gaussian()
+    groups: dict[Any, list[_Pairing]] = {}
+    owners: dict[Any, Family] = {}
     for site in sites:
-        own_family, own_penalty = families[site.name], penalties[site.name]
-        form = own_penalty.form(own_family, site)
+        whole = families.get(site.name, gaussian)
+        site = dataclasses.replace(site, positive=site.positive or whole.marginal.multiplicative)
+        own = penalties.get(site.name) or (KL(LogNormal(0.0, 1.0)) if site.positive else fan_in)
+        alone = whole.at(site)
+        form = own.form(alone, site)
         if form is not None:
-            form.check(own_family, site)
-        key = (own_family, own_penalty, form and form.formulas)
-        groups.setdefault(key, []).append((site, form))
-    parts = []
-    for (own_family, own_penalty, formulas), found in groups.items():
-        own_sites, forms = zip(*found, strict=True)
-        parts.append(Part(own_family, own_penalty, own_sites, forms if formulas else None))
-    return parts
+            form.check(alone, site)
+        # Each mention of a correlated family is one block; independent weights group freely.
+        joint = isinstance(whole, Correlated)
+        key = id(whole) if joint else (alone, own, site.positive, form and form.formulas)
+        groups.setdefault(key, []).append(_Pairing(site, own, form))
+        owners[key] = whole if joint else alone
+    return [_part(owners[key], pairings) for key, pairings in groups.items()]
+
+
+def _part(family: Family, pairings: list[_Pairing]) -> Part:
+    sites, penalties, forms = zip(*pairings, strict=True)
+    family.check(sites)
+    penalty = penalties[0]
+    if len(set(penalties)) > 1:
+        penalty = ByName({pairing.site.name: pairing.penalty for pairing in pairings})
+    if isinstance(family, Correlated) and not penalty.sees_dependence:
+        raise ObjectiveError(
+            f"{penalty!r} looks at each weight alone, so nothing would keep the correlations of "
+            f"{family!r} from reaching 1. Use or add pw.KL(prior), or use a mean-field family."
+        )
+    return Part(family, penalty, sites, None if None in forms else forms)
 
 
 def unpenalised(sites: Sequence[Site]) -> Part:
@@ -101,8 +139,7 @@ def unpenalised(sites: Sequence[Site]) -> Part:
     return Part(Dirac(), nothing, tuple(sites), tuple(nothing.form(Dirac(), s) for s in sites))
 
 
-def _by_name(given: Any, convert: Any, default: T, aliases: Mapping[str, Any]) -> dict[str, T]:
-    if not isinstance(given, Mapping):
-        return dict.fromkeys(aliases, default if given is None else convert(given))
-    chosen = assign({pattern: convert(choice) for pattern, choice in given.items()}, aliases)
-    return dict.fromkeys(aliases, default) | chosen
+def _by_name(given: Any, convert: Callable[[Any], T], aliases: Mapping[str, Any]) -> dict[str, T]:
+    if isinstance(given, Mapping):
+        return assign({pattern: convert(choice) for pattern, choice in given.items()}, aliases)
+    return {} if given is None else dict.fromkeys(aliases, convert(given))

@@ -39,12 +39,17 @@ def move_location(
     return {"location": location, "momentum": momentum, "square": square}
 
 
-def move_log_sigma(ops: Operations, now: Mapping[str, Any], gradient: Any) -> dict[str, Any]:
-    """The next `log_sigma`, within its bounds. Its gradient is mostly noise: no momentum helps."""
+def move_log_sigma(ops: Operations, now: Mapping[str, Any], gradient: Any) -> tuple[Any, Any]:
+    """The step in log(sigma), and the next `log_sigma_square`.
+
+    This gradient is mostly noise, so momentum would cost memory and gain nothing.
+    """
     square = _average_square(now["log_sigma_square"], gradient, now["square_rate"])
-    moved = now["log_sigma"] - now["log_sigma_step"] * gradient / (ops.sqrt(square) + _EPSILON)
-    bounded = ops.minimum(ops.maximum(moved, now["lowest"]), now["highest"])
-    return {"log_sigma": bounded, "log_sigma_square": square}
+    return -(now["log_sigma_step"] * gradient / (ops.sqrt(square) + _EPSILON)), square
+
+
+def within_bounds(ops: Operations, now: Mapping[str, Any], log_sigma: Any) -> Any:
+    return ops.minimum(ops.maximum(log_sigma, now["lowest"]), now["highest"])
 
 
 def _average_square(average: Any, gradient: Any, rate: Any) -> Any:

@@ -14,21 +14,27 @@ from priorwise.calculus import MU, SIGMA, THETA, Z
 from priorwise.objective.families import MeanField
 from priorwise.objective.families.mean_field import inside_unit
 from priorwise.objective.formulas import Operations, Program, stabilise
-from priorwise.training.rule import move_location, move_log_sigma
+from priorwise.training.rule import move_location, move_log_sigma, within_bounds
 
 
 class FusedPass:
     """Maps the tensors of a `FusedGroup`, by name, to the new values of those that change."""
 
     def __init__(
-        self, family: MeanField, closed: sympy.Expr, remainder: sympy.Expr, draws: int, paired: bool
+        self,
+        family: MeanField,
+        positive: bool,
+        closed: sympy.Expr,
+        remainder: sympy.Expr,
+        draws: int,
+        paired: bool,
     ) -> None:
-        self._draws, self._paired = draws, paired
+        self._draws, self._paired, self._positive = draws, paired, positive
         self._has_scale = family.marginal.has_scale
-        self._noise_variance = family.control_variance if paired else None
+        self._noise_variance = family.noise_variance if paired else None
         weight = family.marginal.weight
-        self._penalty_slopes = Program(*_slopes(stabilise(closed)))
-        self._weight_slopes = Program(*_slopes(weight))
+        self._penalty_slopes = Program(*_slopes(stabilise(closed), positive))
+        self._weight_slopes = Program(*_slopes(weight, positive))
         self._remainder_slope = Program(stabilise(remainder).diff(THETA))
         self._weight = Program(weight)
         self._noise = Program(*family.noise_formulas)
@@ -44,33 +50,36 @@ class FusedPass:
         along_location, along_log_sigma = self._gradient(ops, now, sigma)
         new = move_location(ops, now, along_location, sigma)
         if self._has_scale:
-            new.update(move_log_sigma(ops, now, along_log_sigma))
+            step, new["log_sigma_square"] = move_log_sigma(ops, now, along_log_sigma)
+            new["log_sigma"] = within_bounds(ops, now, now["log_sigma"] + step)
             sigma = ops.exp(new["log_sigma"])
+        mu = self._mu(ops, new["location"])
         for draw in range(self._draws):
             side = draw % 2 if self._paired else 0
             if side == 0:
                 uniforms = {name: inside_unit(ops, uniform()) for name in self._noise.inputs}
                 pair = self._noise(ops, uniforms)
             noise = pair[side]
-            at = {"mu": new["location"], "sigma": sigma, Z.name: noise}
+            at = {"mu": mu, "sigma": sigma, Z.name: noise}
             new[f"weight {draw}"] = self._weight(ops, at)[0]
             new[f"gradient {draw}"] = 0.0
             if self._has_scale:
                 new[f"noise {draw}"] = noise
         return new
 
+    def _mu(self, ops: Operations, location: Any) -> Any:
+        return ops.exp(location) if self._positive else location
+
     def _gradient(self, ops: Operations, now: Mapping[str, Any], sigma: Any) -> tuple[Any, Any]:
         """The objective's slopes in the location and in log(sigma)."""
         at = {name[6:]: value for name, value in now.items() if name.startswith("value ")}
-        at.update({"mu": now["location"], "sigma": sigma})
+        at.update({"mu": self._mu(ops, now["location"]), "sigma": sigma})
         along_location, along_log_sigma = self._penalty_slopes(ops, at)
         along_location = now["factor"] * _zero_at_cusp(ops, along_location, at["mu"])
         along_log_sigma = now["factor"] * along_log_sigma
         share = 1 / self._draws
         noises = [now[f"noise {k}"] if self._has_scale else 0.0 for k in range(self._draws)]
-        if self._noise_variance:
-            # At the optimum the loss's pull on sigma cancels the penalty's, but it comes weighted
-            # by z**2. The same weight here has mean 1, and cancels that noise too.
+        if self._noise_variance:  # as Family.steadied
             along_log_sigma *= sum([z * z for z in noises]) * (share / self._noise_variance)
         for draw in range(self._draws):
             at.update({"theta": now[f"weight {draw}"], Z.name: noises[draw]})
@@ -89,9 +98,14 @@ def fused_pass(*arguments: Any) -> FusedPass:
     return FusedPass(*arguments)
 
 
-def _slopes(formula: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    terms = sympy.Add.make_args(formula.diff(SIGMA))
-    return formula.diff(MU), sympy.Add(*(SIGMA * term for term in terms))
+def _slopes(formula: sympy.Expr, positive: bool) -> tuple[sympy.Expr, sympy.Expr]:
+    """In the location, which is mu or its logarithm, and in log(sigma)."""
+    return _log_slope(formula, MU) if positive else formula.diff(MU), _log_slope(formula, SIGMA)
+
+
+def _log_slope(formula: sympy.Expr, variable: sympy.Symbol) -> sympy.Expr:
+    # Term by term, so that the entropy's 1/sigma cancels.
+    return sympy.Add(*(variable * term for term in sympy.Add.make_args(formula.diff(variable))))
 
 
 def _zero_at_cusp(ops: Operations, slope: Any, weight: Any) -> Any:

@@ -117,8 +117,7 @@ class Step:
     def _batch_loss(self, batch: Batch) -> Callable[[Any, dict[str, Tensor]], Tensor]:
         def finish(output: Any, others: dict[str, Tensor]) -> Tensor:
             learned = {name.removeprefix(LEARNED): value for name, value in others.items()}
-            losses = self._loss(output, batch.target, **learned)
-            return losses.sum() if batch.weight is None else losses @ batch.weight
+            return summed_loss(self._loss, output, batch, learned)
 
         return finish
 
@@ -144,6 +143,11 @@ class Step:
     def replica(self, member: int) -> nn.Module:
         """The copy of the model that holds this member's buffers."""
         return self.members.replica(member * self._recipe.draws)
+
+
+def summed_loss(loss: Loss, output: Any, batch: Batch, learned: Mapping[str, Tensor]) -> Tensor:
+    losses = loss(output, batch.target, **learned)
+    return losses.sum() if batch.weight is None else losses @ batch.weight
 
 
 def _backend(like: Tensor, steps: int, size: int) -> str:

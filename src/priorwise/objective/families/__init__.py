@@ -1,6 +1,24 @@
 """Families: the shapes that a posterior may take."""
 
 from priorwise.objective.families.base import Family
-from priorwise.objective.families.mean_field import Dirac, Gaussian, MeanField
+from priorwise.objective.families.correlated import Correlated, FullCovariance, LowRank
+from priorwise.objective.families.gamma import Gamma
+from priorwise.objective.families.mean_field import Dirac, Gaussian, LogNormal, MeanField
+from priorwise.objective.families.shapes import Gumbel, Laplace, Logistic, StudentT, Uniform
 
-__all__ = ["Dirac", "Family", "Gaussian", "MeanField"]
+__all__ = [
+    "Correlated",
+    "Dirac",
+    "Family",
+    "FullCovariance",
+    "Gamma",
+    "Gaussian",
+    "Gumbel",
+    "Laplace",
+    "LogNormal",
+    "Logistic",
+    "LowRank",
+    "MeanField",
+    "StudentT",
+    "Uniform",
+]

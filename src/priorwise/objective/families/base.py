@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.errors import ObjectiveError
-from priorwise.objective.block import Block
+from priorwise.objective.block import Block, Site
 from priorwise.objective.checks import number
+from priorwise.objective.covariance import Covariance, DiagonalPlusLowRank
 from priorwise.objective.settings import short_repr
 
 
@@ -55,18 +57,47 @@ class Family(ABC):
     def draw(self, q: Block, noise: Tensor) -> Tensor:
         """The weights for each row of noise, differentiable in the parameters of `q`."""
 
+    def at(self, site: Site | None) -> "Family":
+        """The family of one parameter's weights, each taken alone."""
+        if site and site.positive and self.marginal.has_scale and not self.marginal.multiplicative:
+            raise ObjectiveError(
+                f"{site.name!r} is positive, but {self!r} draws negative values too. "
+                f"Give it a family of its own: family={{{site.name!r}: 'lognormal'}}."
+            )
+        return self
+
+    def check(self, sites: Sequence[Site]) -> None:
+        """Refuses a block that this family cannot hold."""
+        return
+
     def start_extras(self, mu: Tensor) -> dict[str, Tensor]:
-        """Starting values of any parameters besides `mu` and `sigma`: unconstrained, about 1."""
+        """Starting values of any parameters besides `mu` and `sigma`."""
         return {}
 
-    @property
-    def control_variance(self) -> float | None:
-        """The variance of each weight's own noise, if training may use it to cancel noise."""
-        return None
+    def moved(self, q: Block, log_sigma: Tensor, extras: Mapping[str, Tensor]) -> Block:
+        """`q` after these steps, which the optimiser keeps well below 1.
+
+        A family can measure them along axes of its own, in which the search is better behaved.
+        """
+        moved = {name: value + extras[name] for name, value in q.extras.items()}
+        return dataclasses.replace(q, sigma=q.sigma * log_sigma.exp(), extras=moved)
+
+    def steadied(self, slopes: list[Tensor], noise: Tensor) -> list[Tensor]:
+        """The penalty's slopes in the steps of `moved`, given noise that cancels the loss's.
+
+        At the optimum the loss's pull on a scale cancels the penalty's, but it comes weighted by
+        the squared noise. The same weight on the penalty has mean 1, and cancels that too.
+        """
+        return slopes
 
     def dependence(self, q: Block) -> Tensor | float:
         """The entropy of the marginals less that of the whole: 0 for independent weights."""
         return 0.0
+
+    def covariance(self, q: Block) -> Covariance:
+        """The covariance of the weights, with logarithms standing in for log-normal ones."""
+        variances = q.sigma**2 * float(self.marginal.variance)
+        return DiagonalPlusLowRank(variances, q.mu.new_zeros(len(q.mu), 0))
 
     def mean(self, q: Block) -> Tensor:
         return q.mu
@@ -76,3 +107,8 @@ class Family(ABC):
 
     def __repr__(self) -> str:
         return short_repr(self) if dataclasses.is_dataclass(self) else type(self).__name__
+
+
+def paired(noise: Tensor, mirrored: Tensor, draws: int) -> Tensor:
+    """Each row followed by its mirror image."""
+    return torch.stack([noise, mirrored], 1).flatten(0, 1)[:draws]

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus import U
-from priorwise.objective.block import Block
-from priorwise.objective.families.base import Family
+from priorwise.objective.block import Block, Site
+from priorwise.objective.families.base import Family, paired
 from priorwise.objective.formulas import Operations, TensorOperations, program
 
 V = sympy.Symbol("v", positive=True)  # like U, uniform on (0, 1), and independent of it
-_EDGE = 2.0**-24  # in float32, 1 - U would round to 1 below this
+EDGE = 2.0**-24  # in float32, 1 - U would round to 1 below this
 
 
 class MeanField(Family):
@@ -29,16 +29,20 @@ class MeanField(Family):
         return quantile, quantile.subs(U, 1 - U)
 
     @property
-    def control_variance(self) -> float | None:
+    def noise_variance(self) -> float | None:
         variance = self.marginal.variance
         return float(variance) if self.marginal.has_scale and variance.is_finite else None
+
+    def steadied(self, slopes: list[Tensor], noise: Tensor) -> list[Tensor]:
+        variance = self.noise_variance
+        return [slopes[0] * noise.square().mean(0) / variance] if variance else slopes
 
     def noise(
         self, q: Block, draws: int, generator: torch.Generator | None, antithetic: bool
     ) -> Tensor:
         shape = ((draws + 1) // 2 if antithetic else draws, len(q.mu))
         pair = self._noise_pair(shape, q.mu, generator)
-        return torch.stack(pair, 1).flatten(0, 1)[:draws] if antithetic else pair[0]
+        return paired(pair[0], pair[1], draws) if antithetic else pair[0]
 
     def _noise_pair(
         self, shape: tuple[int, int], like: Tensor, generator: torch.Generator | None
@@ -59,17 +63,10 @@ class MeanField(Family):
 
 def inside_unit(ops: Operations, uniform: Tensor) -> Tensor:
     """Keeps a uniform number off 0 and 1, where quantiles are infinite."""
-    return ops.minimum(ops.maximum(uniform, _EDGE), 1 - _EDGE)
+    return ops.minimum(ops.maximum(uniform, EDGE), 1 - EDGE)
 
 
-@dataclass(frozen=True, repr=False)
-class Gaussian(MeanField):
-    """theta = mu + sigma * z, with z standard normal."""
-
-    @property
-    def marginal(self) -> calculus.Family:
-        return calculus.get_family("gaussian")
-
+class _NormalNoise(MeanField):
     @property
     def noise_formulas(self) -> tuple[sympy.Expr, sympy.Expr]:
         box_muller = sympy.sqrt(-2 * sympy.log(U), evaluate=False) * sympy.cos(2 * sympy.pi * V)
@@ -80,6 +77,35 @@ class Gaussian(MeanField):
     ) -> list[Tensor]:
         noise = like.new_empty(shape).normal_(generator=generator)
         return [noise, -noise]
+
+
+@dataclass(frozen=True, repr=False)
+class Gaussian(_NormalNoise):
+    """theta = mu + sigma * z, with z standard normal. On a positive parameter it is LogNormal."""
+
+    @property
+    def marginal(self) -> calculus.Family:
+        return calculus.get_family("gaussian")
+
+    def at(self, site: Site | None) -> Family:
+        if site is None or not site.positive:
+            return self
+        return LogNormal(sigma=self.sigma, min_sigma=self.min_sigma, max_sigma=self.max_sigma)
+
+
+@dataclass(frozen=True, repr=False)
+class LogNormal(_NormalNoise):
+    """theta = mu * exp(sigma * z), with z standard normal: for positive parameters."""
+
+    @property
+    def marginal(self) -> calculus.Family:
+        return calculus.get_family("lognormal")
+
+    def mean(self, q: Block) -> Tensor:
+        return q.mu * (q.sigma**2 / 2).exp()
+
+    def std(self, q: Block) -> Tensor:
+        return self.mean(q) * (q.sigma**2).expm1().sqrt()
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,11 +8,17 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from priorwise.errors import DataError, ModelError
+from priorwise.objective.losses import cdfs, integrals
 from priorwise.objective.settings import short_repr
 
 
 class Loss(ABC):
-    """The cost of each example. A fit minimises the sum of their expectations."""
+    """The cost of each example. A fit minimises the sum of their expectations.
+
+    `likelihood` is the model of the observations that predictions use, if the loss has one.
+    """
+
+    likelihood: "Likelihood | None" = None
 
     @abstractmethod
     def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
@@ -30,16 +36,19 @@ class Loss(ABC):
         return
 
     @property
-    def likelihood(self) -> "Likelihood | None":
-        """The model of the observations that predictions use, if the loss has one."""
-        return None
+    def is_log_loss(self) -> bool:
+        """Whether the value is exactly the negative log-likelihood."""
+        return False
 
     def __repr__(self) -> str:
         return short_repr(self) if dataclasses.is_dataclass(self) else f"{type(self).__name__}()"
 
 
 class Likelihood(Loss):
-    """The negative log-density of the target, under a distribution that the output sets."""
+    """The negative log-density of the target, under a distribution that the output sets.
+
+    A subclass needs only `distribution`.
+    """
 
     predicts_labels: ClassVar[bool] = False
 
@@ -52,14 +61,56 @@ class Likelihood(Loss):
         return in_shape(target, distribution.batch_shape + distribution.event_shape)
 
     def cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
-        return distribution.cdf(value)
+        """P(target <= value), for any real value. Intervals need it."""
+        return cdfs.cdf(distribution, value)
 
-    def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
-        distribution = self.distribution(output, **learned)
-        return -per_row(distribution.log_prob(self.observed(distribution, target)))
+    def log_power_integral(self, distribution: Distribution, c: float) -> Tensor:
+        """The log of the integral of p**(1 + c), in the batch shape. Robust losses need it."""
+        return integrals.log_power_integral(distribution, c)
+
+    def counted(self, observed: Tensor) -> Tensor | None:
+        """Which targets were really observed, if some are only padding."""
+        return None
+
+    def class_weights(self, observed: Tensor, like: Tensor) -> Tensor:
+        """How many times each target counts in training. It is asked only if `weighted`."""
+        raise NotImplementedError
 
     @property
-    def likelihood(self) -> "Likelihood":
+    def weighted(self) -> bool:
+        return False
+
+    def log_densities(self, distribution: Distribution, observed: Tensor) -> Tensor:
+        """Each target's log-density, unweighted, and 0 for padding."""
+        counted = self.counted(observed)
+        if counted is None:
+            return distribution.log_prob(observed)
+        return distribution.log_prob(observed.where(counted, 0)).where(counted, 0)
+
+    def read(
+        self, output: Any, target: Tensor, /, **learned: Tensor
+    ) -> tuple[Distribution, Tensor]:
+        """The distribution, and the target in the shape and type that it takes."""
+        distribution = self.distribution(output, **learned)
+        if isinstance(output, Tensor) and not self.predicts_labels:
+            target = target if target.is_floating_point() else target.to(output.dtype)
+        return distribution, self.observed(distribution, target)
+
+    def _costs(self, output: Any, target: Tensor, learned: dict[str, Tensor]) -> Tensor:
+        distribution, observed = self.read(output, target, **learned)
+        costs = -self.log_densities(distribution, observed)
+        return costs * self.class_weights(observed, costs) if self.weighted else costs
+
+    def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
+        return per_row(self._costs(output, target, learned))
+
+    @property
+    def is_log_loss(self) -> bool:
+        # A subclass with a call of its own, such as a focal loss, may compute anything.
+        return type(self).__call__ is Likelihood.__call__ and not self.weighted
+
+    @property
+    def likelihood(self) -> "Likelihood":  # type: ignore[override]
         return self
 
 
@@ -68,11 +119,15 @@ def per_row(values: Tensor) -> Tensor:
     return values if values.ndim == 1 else values.flatten(1).sum(1)
 
 
+def same_but_for_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    return [n for n in first if n != 1] == [n for n in second if n != 1]
+
+
 def in_shape(target: Tensor, shape: tuple[int, ...], hint: str = "") -> Tensor:
     """`target`, with axes of length 1 added or removed to give it `shape`."""
     if target.shape == shape:
         return target
-    if [n for n in target.shape if n != 1] != [n for n in shape if n != 1]:
+    if not same_but_for_ones(target.shape, shape):
         raise DataError(
             f"The targets of a batch have shape {tuple(target.shape)}, but the model's output "
             f"calls for {tuple(shape)}. {hint or 'Give the model one output per target.'}"

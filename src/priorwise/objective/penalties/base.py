@@ -38,7 +38,7 @@ class Penalty:
     def value(self, q: Block) -> Tensor:
         """The penalty on a whole block, as a differentiable scalar."""
         values = [
-            self._per_weight(q.family, site)(mu, sigma, q.family).sum()
+            self._per_weight(q.family.at(site), site)(mu, sigma, q.family.at(site)).sum()
             for site, mu, sigma in q.by_site()
         ]
         return torch.stack(values).sum()
@@ -47,7 +47,7 @@ class Penalty:
         self, mu: Tensor | float, sigma: Tensor | float | None = None, family: Any = "gaussian"
     ) -> Tensor:
         """The penalty on each weight, differentiable in `mu` and `sigma`."""
-        family = as_family(family)
+        family = as_family(family).at(None)
         if sigma is None:
             sigma = family.sigma if family.marginal.has_scale else 0.0
         if sigma is None:
@@ -66,6 +66,16 @@ class Penalty:
         if form is None:
             raise ObjectiveError(f"{self!r} is not a sum over single weights. Use its `value`.")
         return form
+
+    @property
+    def sees_dependence(self) -> bool:
+        """Whether `value` depends on correlations. If not, nothing keeps them from reaching 1."""
+        return type(self).value is not Penalty.value
+
+    @property
+    def has_barrier(self) -> bool:
+        """Whether `value` can be infinite. If so, a step that goes there is shortened."""
+        return False
 
     def is_proper_kl(self, site: Site) -> bool:
         """Whether it is exactly the KL to a normalised prior, as an evidence bound needs."""
@@ -130,6 +140,10 @@ class Function(Penalty):
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
         return self.function(mu, sigma)
 
+    @property
+    def sees_dependence(self) -> bool:
+        return False
+
     def __repr__(self) -> str:
         return f"Penalty({getattr(self.function, '__name__', 'function')})"
 
@@ -160,6 +174,14 @@ class Sum(Penalty):
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
         values = [weight * term.each(mu, sigma, family) for weight, term in self.terms]
         return torch.stack(values).sum(0)
+
+    @property
+    def sees_dependence(self) -> bool:
+        return any(term.sees_dependence for _, term in self.terms)
+
+    @property
+    def has_barrier(self) -> bool:
+        return any(term.has_barrier for _, term in self.terms)
 
     def __repr__(self) -> str:
         return " + ".join(repr(term) if w == 1 else f"{w:g} * {term!r}" for w, term in self.terms)

@@ -28,12 +28,16 @@ class KL(Penalty):
     def __init__(self, prior: Any, constants: Mapping[str, float] | None = None) -> None:
         self.prior = as_prior(prior, constants)
 
-    def form(self, family: Family, site: Site | None) -> Form:
+    def form(self, family: Family, site: Site | None) -> Form | None:
+        return None if self.prior.is_coupled(site) else self._per_weight(family, site)
+
+    def _per_weight(self, family: Family, site: Site | None) -> Form:
         density = self.prior.at(site)
         return Form(*_derived(density.log_density, family.marginal), density.values)
 
     def value(self, q: Block) -> Tensor:
-        return super().value(q) + q.family.dependence(q)  # Remark 3 of Wolinski et al.
+        # The marginals' KLs, and the dependence on each side (Remark 3 of Wolinski et al.).
+        return super().value(q) + q.family.dependence(q) + self.prior.coupling(q)
 
     def is_proper_kl(self, site: Site) -> bool:
         return self.prior.at(site).proper

@@ -15,7 +15,7 @@ from priorwise.objective.penalties.form import Form
 SMALLEST_SIGMA, LARGEST_SIGMA = 1e-15, 1e12  # their squares and inverses fit float32
 
 
-def preferred_sigma(form: Form, family: Family, name: str) -> float:
+def preferred_sigma(form: Form, family: Family, positive: bool, name: str) -> float:
     """The scale that minimises the penalty, over `mu` too. Refuses 0 and infinity.
 
     Where the prior differs from weight to weight, the first weight stands for all.
@@ -23,6 +23,7 @@ def preferred_sigma(form: Form, family: Family, name: str) -> float:
     values = {key: _first(value) for key, value in form.values.items()}
     form = dataclasses.replace(form, values=values)
     mu, sigma = _grid(form, family)
+    mu = mu[mu > 0] if positive else mu
     cost = form(mu[:, None].expand(-1, len(sigma)), sigma.expand(len(mu), -1), family)
     _check_defined(cost, mu, sigma, name)
     profile = cost.nan_to_num(math.inf, math.inf, -math.inf).amin(0)

@@ -8,7 +8,7 @@ import sympy
 from torch import Tensor
 
 from priorwise.calculus import THETA
-from priorwise.objective.block import Site
+from priorwise.objective.block import Block, Site
 
 LOC = sympy.Symbol("loc", real=True)
 SCALE = sympy.Symbol("scale", positive=True)
@@ -27,11 +27,19 @@ class Density:
 
 
 class Prior(ABC):
-    """A prior under which the weights are independent."""
+    """A prior, given by each weight's own density."""
 
     @abstractmethod
     def at(self, site: Site | None) -> Density:
         """The density of one parameter's weights. `site` is None outside a model."""
+
+    def is_coupled(self, site: Site | None) -> bool:
+        """Whether `at` gives only a marginal, to which `coupling` adds the dependence."""
+        return False
+
+    def coupling(self, q: Block) -> Tensor | float:
+        """E_q[log of the marginals - log of the whole prior]."""
+        return 0.0
 
 
 def normal(loc: float | Tensor, scale: float | Tensor) -> Density:

@@ -1,0 +1,59 @@
+"""A plain statistical model: a few named parameters and a function of them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.errors import ModelError
+
+
+class Positive(NamedTuple):
+    """Marks the starting value of a parameter that must stay above 0."""
+
+    start: Any
+
+
+class Model(nn.Module):
+    """A module that computes `function(x, **parameters)`, from the parameters' starting values.
+
+    If the function returns a tuple, such as a mean and a scale, its parts are broadcast to the
+    rows and stacked along a last axis.
+
+    >>> line = Model(lambda x, a, b, sd: (a + b * x, sd), a=0.0, b=1.0, sd=Positive(2.0))
+    >>> line(torch.tensor([3.0])).tolist()
+    [[3.0, 2.0]]
+    """
+
+    def __init__(self, function: Callable[..., Any], /, **parameters: Any) -> None:
+        super().__init__()
+        self._function = function
+        self._positive = [name for name, start in parameters.items() if isinstance(start, Positive)]
+        for name, start in parameters.items():
+            try:
+                value = torch.as_tensor(start.start if name in self._positive else start)
+                value = value.detach().to(torch.get_default_dtype(), copy=True)
+                self.register_parameter(name, nn.Parameter(value))
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                raise ModelError(
+                    f"The parameter {name!r} cannot be made ({error}). Give it a number or an "
+                    "array to start from, and a name that nn.Module does not use."
+                ) from None
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        output = self._function(*inputs, **dict(self.named_parameters(recurse=False)))
+        parts = output if isinstance(output, tuple) else (output,)
+        parts = torch.broadcast_tensors(*(torch.as_tensor(part) for part in parts))
+        output = torch.stack(parts, -1) if isinstance(output, tuple) else parts[0]
+        # What does not depend on x is the same for every row.
+        return output if parts[0].ndim else output.expand(len(inputs[0]), *output.shape)
+
+
+def positive_parameters(model: nn.Module) -> set[str]:
+    return {
+        f"{prefix}.{name}" if prefix else name
+        for prefix, module in model.named_modules()
+        if isinstance(module, Model)
+        for name in module._positive
+    }

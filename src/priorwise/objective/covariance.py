@@ -1,0 +1,75 @@
+"""Covariance matrices, in the forms that the families hold them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Covariance(ABC):
+    """diag(diagonal) + factor @ factor.T"""
+
+    diagonal: Tensor
+    factor: Tensor
+
+    def dense(self) -> Tensor:
+        return torch.diag(self.diagonal) + self.factor @ self.factor.T
+
+    def variances(self) -> Tensor:
+        return self.diagonal + self.factor.square().sum(1)
+
+    @abstractmethod
+    def log_det(self) -> Tensor: ...
+
+    @abstractmethod
+    def mahalanobis(self, columns: Tensor) -> Tensor:
+        """The sum of x.T @ self^-1 @ x over the columns x."""
+
+    @abstractmethod
+    def precisions(self) -> Tensor:
+        """The diagonal of the inverse."""
+
+
+class Cholesky(Covariance):
+    """`factor` is lower triangular, and `diagonal` is 0."""
+
+    @classmethod
+    def of(cls, lower: Tensor) -> "Cholesky":
+        return cls(lower.new_zeros(len(lower)), lower)
+
+    def log_det(self) -> Tensor:
+        return 2 * self.factor.diagonal().log().sum()
+
+    def _whiten(self, columns: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.factor, columns, upper=False)
+
+    def mahalanobis(self, columns: Tensor) -> Tensor:
+        return self._whiten(columns).square().sum()
+
+    def precisions(self) -> Tensor:
+        return self._whiten(torch.diag(self.diagonal + 1)).square().sum(0)
+
+
+class DiagonalPlusLowRank(Covariance):
+    """`factor` has few columns, or none. By Woodbury's identity, the cost is linear in its rows."""
+
+    def _capacitance(self) -> Tensor:
+        inner = self.factor.T @ (self.factor / self.diagonal[:, None])
+        return torch.linalg.cholesky(inner + torch.diag(inner.new_ones(len(inner))))
+
+    def _correction(self) -> Tensor:
+        """The inverse is diag(1 / diagonal) less this matrix's transpose times itself."""
+        scaled = self.factor.T / self.diagonal
+        return torch.linalg.solve_triangular(self._capacitance(), scaled, upper=False)
+
+    def log_det(self) -> Tensor:
+        return self.diagonal.log().sum() + 2 * self._capacitance().diagonal().log().sum()
+
+    def mahalanobis(self, columns: Tensor) -> Tensor:
+        plain = (columns.square() / self.diagonal[:, None]).sum()
+        return plain - (self._correction() @ columns).square().sum()
+
+    def precisions(self) -> Tensor:
+        return 1 / self.diagonal - self._correction().square().sum(0)

@@ -1,0 +1,143 @@
+"""Gaussian families whose weights are correlated."""
+
+import dataclasses
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from priorwise import calculus
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Block, Site
+from priorwise.objective.checks import count
+from priorwise.objective.covariance import Cholesky, Covariance, DiagonalPlusLowRank
+from priorwise.objective.families.base import Family, paired
+from priorwise.objective.families.mean_field import Gaussian
+
+_COPIES_IN_TRAINING = 20  # of a family's extras: averages, gradients and temporaries
+
+
+class Correlated(Family):
+    """One Gaussian over all the parameters that share this family.
+
+    `sigma` stays each weight's own sd; the extras set only the correlations. A positive
+    parameter takes part through its logarithm.
+    """
+
+    @property
+    def marginal(self) -> calculus.Family:
+        return calculus.get_family("gaussian")
+
+    def at(self, site: Site | None) -> Family:
+        bounds = {"sigma": self.sigma, "min_sigma": self.min_sigma, "max_sigma": self.max_sigma}
+        return Gaussian(**bounds).at(site)
+
+    @abstractmethod
+    def correlation(self, q: Block) -> Covariance: ...
+
+    def covariance(self, q: Block) -> Covariance:
+        unit = self.correlation(q)
+        return type(unit)(unit.diagonal * q.sigma**2, unit.factor * q.sigma[:, None])
+
+    def dependence(self, q: Block) -> Tensor:
+        return -self.correlation(q).log_det() / 2
+
+    def noise(
+        self, q: Block, draws: int, generator: torch.Generator | None, antithetic: bool
+    ) -> Tensor:
+        rows = (draws + 1) // 2 if antithetic else draws
+        noise = q.mu.new_empty(rows, self._noise_size(q)).normal_(generator=generator)
+        return paired(noise, -noise, draws) if antithetic else noise
+
+    @abstractmethod
+    def _noise_size(self, q: Block) -> int: ...
+
+    def draw(self, q: Block, noise: Tensor) -> Tensor:
+        covariance = self.covariance(q)
+        shared, own = noise.tensor_split([covariance.factor.shape[1]], dim=1)
+        offset = shared @ covariance.factor.T
+        if own.numel():
+            offset = offset + own * covariance.diagonal.sqrt()
+        return q.from_location(q.location + offset)
+
+    def mean(self, q: Block) -> Tensor:
+        return torch.cat([own.family.mean(own) for own in q.marginals()])
+
+    def std(self, q: Block) -> Tensor:
+        return torch.cat([own.family.std(own) for own in q.marginals()])
+
+
+@dataclass(frozen=True, repr=False)
+class FullCovariance(Correlated):
+    """Any covariance. Memory grows with the square of the number of weights and a step with its
+    cube, so `max_weights` limits it."""
+
+    max_weights: int = 4_096
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "max_weights", count("max_weights", self.max_weights))
+        if any(self.sigma_bounds):
+            raise ObjectiveError("A full covariance learns its scales. To bound them, use LowRank.")
+
+    def check(self, sites: Sequence[Site]) -> None:
+        size = sum(site.size for site in sites)
+        if size > self.max_weights:
+            gibibytes = 4 * _COPIES_IN_TRAINING * size**2 / 2**30
+            last_layer = sites[-1].name.rpartition(".")[0] or "head"
+            raise ObjectiveError(
+                f"A full covariance over {size:,} weights needs about {gibibytes:,.1f} GiB of "
+                f"memory, and max_weights is {self.max_weights:,}. Use pw.families.LowRank(rank), "
+                f"or keep it for the last layer: family={{{last_layer!r}: 'full'}}."
+            )
+
+    def start_extras(self, mu: Tensor) -> dict[str, Tensor]:
+        return {"cholesky": torch.diag(torch.ones_like(mu))}
+
+    def moved(self, q: Block, log_sigma: Tensor, extras: Mapping[str, Tensor]) -> Block:
+        # Multiplying on the right measures steps against the covariance itself, so strong
+        # correlations take no longer to find than weak ones.
+        step = torch.diag(log_sigma.exp()) + extras["cholesky"].tril(-1) / math.sqrt(len(q.mu))
+        lower = self.correlation(q).factor @ step
+        growth = lower.norm(dim=1)
+        cholesky = lower / growth[:, None]
+        return dataclasses.replace(q, sigma=q.sigma * growth, extras={"cholesky": cholesky})
+
+    def steadied(self, slopes: list[Tensor], noise: Tensor) -> list[Tensor]:
+        root = math.sqrt(noise.shape[1])
+        # A rotation on the right changes nothing, so the slope in a whole matrix is symmetric.
+        symmetric = torch.diag(slopes[0]) + root * (slopes[1] + slopes[1].T)
+        weighted = symmetric @ noise.T @ noise / len(noise)
+        return [weighted.diagonal(), weighted.tril(-1) / root]
+
+    def _noise_size(self, q: Block) -> int:
+        return len(q.mu)
+
+    def correlation(self, q: Block) -> Cholesky:
+        rows = q.extras["cholesky"]
+        return Cholesky.of(rows / rows.norm(dim=1, keepdim=True))
+
+
+@dataclass(frozen=True, repr=False)
+class LowRank(Correlated):
+    """A diagonal covariance plus `rank` directions that the weights move along together."""
+
+    rank: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "rank", count("rank", self.rank))
+
+    def start_extras(self, mu: Tensor) -> dict[str, Tensor]:
+        return {"loadings": mu.new_zeros(len(mu), min(self.rank, len(mu)))}
+
+    def _noise_size(self, q: Block) -> int:
+        return sum(q.extras["loadings"].shape)
+
+    def correlation(self, q: Block) -> DiagonalPlusLowRank:
+        loadings = q.extras["loadings"]
+        own = 1 / (1 + loadings.square().sum(1))
+        return DiagonalPlusLowRank(own, loadings * own.sqrt()[:, None])

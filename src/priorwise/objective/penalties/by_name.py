@@ -1,0 +1,46 @@
+"""Different penalties on the parameters of one correlated block."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Block, Site
+from priorwise.objective.penalties.base import Penalty
+from priorwise.objective.penalties.kl import KL
+
+
+class ByName(Penalty):
+    """KLs to independent priors join into one KL, to the product of those priors."""
+
+    def __init__(self, penalties: Mapping[str, Penalty]) -> None:
+        self._penalties = dict(penalties)
+        weights = {_entropy_weight(penalty) for penalty in penalties.values()}
+        if len(weights) > 1 or None in weights:
+            raise ObjectiveError(
+                f"The correlated parameters {', '.join(penalties)} have penalties that do not "
+                "join into one. Give them the same penalty, or KLs of equal weight."
+            )
+        self._entropy_weight = weights.pop() or 0.0
+
+    def value(self, q: Block) -> Tensor:
+        each = [self._penalties[own.sites[0].name].value(own) for own in q.marginals()]
+        return torch.stack(each).sum() + self._entropy_weight * q.family.dependence(q)
+
+    @property
+    def sees_dependence(self) -> bool:
+        return self._entropy_weight > 0
+
+    def is_proper_kl(self, site: Site) -> bool:
+        return self._penalties[site.name].is_proper_kl(site)
+
+    def __repr__(self) -> str:
+        return repr(self._penalties)
+
+
+def _entropy_weight(penalty: Penalty) -> float | None:
+    """The weight of its KL terms, or None if another term also depends on the correlations."""
+    if any(term.sees_dependence and not isinstance(term, KL) for _, term in penalty.terms):
+        return None
+    return sum(weight for weight, term in penalty.terms if isinstance(term, KL))

@@ -1,0 +1,88 @@
+"""A fitted posterior as the prior of the next fit."""
+
+from collections.abc import Sequence
+
+import sympy
+import torch
+from torch import Tensor
+
+from priorwise.calculus import MU, SIGMA, THETA, Z
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Block, Site
+from priorwise.objective.families import Correlated
+from priorwise.objective.priors.base import LOC, SCALE, Density, Prior, normal
+
+_MEDIAN = sympy.Symbol("loc", positive=True)
+
+
+class FittedPrior(Prior):
+    """Each parameter's prior is its posterior, found by name, with any correlations."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._blocks = tuple(blocks)
+        self._homes = {site.name: q for q in blocks for site in q.sites}
+
+    def _home(self, site: Site | None) -> Block:
+        if site is None or site.name not in self._homes:
+            missing = "outside a model" if site is None else f"for {site.name!r}"
+            raise ObjectiveError(
+                f"The earlier posterior has no value {missing}. Use it on its own parameters, "
+                "and give the others their own penalty: penalty={pattern: ...}."
+            )
+        return self._homes[site.name]
+
+    def at(self, site: Site | None) -> Density:
+        q = self._home(site)
+        own, mu, sigma = next(found for found in q.by_site() if site and found[0].name == site.name)
+        family = q.family.at(own).marginal
+        if site and own.shape != site.shape:
+            raise ObjectiveError(
+                f"{own.name!r} had shape {own.shape} in the earlier fit, and has {site.shape} "
+                "now. Use the same model."
+            )
+        if not family.has_scale or not family.support[1].is_infinite:
+            raise ObjectiveError(
+                f"{own.name!r} was fitted with {q.family!r}, which rules out all other values, so "
+                "it cannot be a prior. Fit it with 'gaussian', or give it another penalty."
+            )
+        if site and own.positive and not site.positive:
+            raise ObjectiveError(f"{own.name!r} was positive. Give it family='lognormal' again.")
+        if family.is_gaussian and not own.positive:
+            return normal(mu, sigma)
+        (z,) = sympy.solve(family.weight - THETA, Z, check=False)
+        log_density = family.log_density.subs(Z, z) + sympy.log(z.diff(THETA))
+        log_density = log_density.subs({MU: _MEDIAN if own.positive else LOC, SIGMA: SCALE})
+        return Density(sympy.expand_log(log_density, force=True), {"loc": mu, "scale": sigma})
+
+    def is_coupled(self, site: Site | None) -> bool:
+        return isinstance(self._home(site).family, Correlated)
+
+    def coupling(self, q: Block) -> Tensor | float:
+        coupled = [self._home(site) for site in q.sites if self.is_coupled(site)]
+        return sum(_coupling(q, home) for home in {id(home): home for home in coupled}.values())
+
+    def __repr__(self) -> str:
+        return "earlier posterior"
+
+
+def _coupling(q: Block, prior: Block) -> Tensor:
+    """E_q[log of the prior's marginals - log prior], for a prior that is a correlated Gaussian."""
+    places = q.split(torch.arange(len(q.mu), device=q.mu.device))
+    kinds = {site.name: site.positive for site in q.sites}
+    for site in prior.sites:
+        moments_known = not site.positive or q.family.marginal.is_gaussian or not q.sigma.any()
+        if kinds.get(site.name) != site.positive or not moments_known:
+            raise ObjectiveError(
+                f"The earlier posterior correlates {', '.join(s.name for s in prior.sites)}, so "
+                "they must share one penalty and one family again. Use the same family as before."
+            )
+    order = torch.cat([places[site.name].flatten() for site in prior.sites])
+    whole, earlier = q.family.covariance(q), prior.family.covariance(prior)
+    earlier = type(earlier)(earlier.diagonal.to(q.mu), earlier.factor.to(q.mu))
+    gap = q.location[order] - prior.location.to(q.mu)
+    joint = earlier.mahalanobis(torch.column_stack([gap, whole.factor[order]])) + earlier.log_det()
+    if whole.diagonal.any():
+        joint = joint + earlier.precisions() @ whole.diagonal[order]
+    variances = earlier.variances()
+    marginals = ((gap**2 + whole.variances()[order]) / variances + variances.log()).sum()
+    return (joint - marginals) / 2

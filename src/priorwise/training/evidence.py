@@ -1,0 +1,72 @@
+"""The evidence lower bound of a finished fit: E_q[log likelihood] - KL(q, prior)."""
+
+import dataclasses
+import math
+
+import torch
+
+from priorwise.network.batches import Batch
+from priorwise.objective.block import Block
+from priorwise.objective.formulas import evaluate
+from priorwise.objective.formulas.tensors import widest_dtype
+from priorwise.posterior import Posterior
+from priorwise.posterior.draws import Draws
+from priorwise.training.job import Job
+from priorwise.training.parts import Part
+from priorwise.training.step import summed_loss
+
+_BATCH_SIZE = 1024
+_PLAIN_WORK = 2**27  # multiplications spent on a plain model's expectation
+_MOST_DRAWS = 2**14
+_SHARE_OF_TRAINING = 0.05  # of the examples trained on, spent on a network's
+_MOST_INTEGRATED_WEIGHTS = 2_000
+
+
+@torch.no_grad()
+def evidence_bound(job: Job, posterior: Posterior) -> float | None:
+    """A Monte Carlo estimate, or None unless the loss is a log-likelihood, every weight is
+    random and every penalty is a KL to a proper prior. The factor plays no part in it."""
+    pairs = list(zip(job.parts, posterior.blocks, strict=False))  # the loss's own part is last
+    is_bound = job.loss.is_log_loss and all(
+        part.family.marginal.has_scale and all(map(part.penalty.is_proper_kl, part.sites))
+        for part, _ in pairs
+    )
+    if not is_bound:
+        return None
+    bound = -_expected_loss(job, posterior) - sum(_divergence(part, q) for part, q in pairs)
+    return bound if math.isfinite(bound) else None
+
+
+def _expected_loss(job: Job, posterior: Posterior) -> float:
+    rows, wanted, count = job.data.rows, math.inf, 2
+    if job.recipe.plain:
+        count = max(count, min(_MOST_DRAWS, _PLAIN_WORK // (rows * job.work_per_row)))
+    elif job.data.targets_in_memory is not None:  # only then is a part of a pass a fair sample
+        wanted = _SHARE_OF_TRAINING * rows * job.epochs / count
+    draws = Draws(posterior.mean_model(), posterior.blocks, count, job.seed, fresh=True)
+
+    def mean_loss(batch: Batch) -> float:
+        sums = draws(batch, lambda out, _: summed_loss(job.loss, out, batch, posterior.learned))
+        return float(sums.cpu().double().mean())
+
+    total, seen = 0.0, 0
+    for batch in job.data.batches(min(_BATCH_SIZE, 4 * job.batch_size), shuffle=True):
+        total, seen = total + mean_loss(batch), seen + batch.rows
+        if seen >= wanted:
+            break
+    return total * rows / seen
+
+
+def _divergence(part: Part, q: Block) -> float:
+    dtype = widest_dtype(q.mu)
+    extras = {name: value.to(dtype) for name, value in q.extras.items()}
+    q = dataclasses.replace(q, mu=q.mu.to(dtype), sigma=q.sigma.to(dtype), extras=extras)
+    if part.forms is None or len(q.mu) <= _MOST_INTEGRATED_WEIGHTS:
+        return float(part.penalty.value(q))
+    # Over so many weights, one draw of each stands in well for its integral.
+    drawn = q.split(q.family.draw(q, q.family.noise(q, 1, None, False))[0])
+    total = float(q.family.dependence(q))
+    for form, (site, mu, sigma) in zip(part.forms, q.by_site(), strict=True):
+        at = {**form.values, "mu": mu, "sigma": sigma, "theta": drawn[site.name]}
+        total += float(evaluate(form.closed + form.remainder, at, mu).sum())
+    return total
