@@ -1,5 +1,6 @@
 """One label among several classes."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,19 +8,39 @@ import torch
 from torch import Tensor, distributions
 from torch.nn import functional
 
-from priorwise.errors import DataError, ModelError
-from priorwise.objective.losses.base import Likelihood, in_shape, per_row, single_tensor
+from priorwise.errors import DataError, ModelError, ObjectiveError
+from priorwise.objective.losses.base import Likelihood, in_shape, single_tensor
+from priorwise.objective.losses.constants import check_length, constant, positive_numbers
+
+_TORCH_IGNORES = -100  # as a label it is refused, unless the user names it
 
 
 @dataclass(frozen=True, repr=False)
 class Categorical(Likelihood):
-    """Cross-entropy: -log softmax(output)[y], for labels 0 to C - 1.
+    """Cross-entropy: -class_weight[y] * log softmax(output)[y], for labels 0 to C - 1.
 
     `dim` is the output's axis of classes. Its other axes, such as time, are summed over.
+    A label equal to `ignore_index` is padding, and counts nowhere.
     """
 
     dim: int = -1
+    class_weight: Any = None
+    ignore_index: int | None = None
     predicts_labels = True
+
+    def __post_init__(self) -> None:
+        if type(self.dim) is not int or self.dim == 0:
+            raise ObjectiveError(
+                f"dim must be the output's axis of classes, such as 1 or -1, not {self.dim!r}. "
+                "Weights go by name: Categorical(class_weight=...)."
+            )
+        if self.ignore_index is not None and type(self.ignore_index) is not int:
+            raise ObjectiveError(f"ignore_index must be an int, not {self.ignore_index!r}.")
+        if self.class_weight is not None:
+            weights = positive_numbers("class_weight", self.class_weight, or_zero=True)
+            if not isinstance(weights, tuple):
+                raise ObjectiveError(f"class_weight must be one number per class, not {weights}.")
+            object.__setattr__(self, "class_weight", weights)
 
     def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Categorical:
         return distributions.Categorical(logits=output.movedim(self.dim, -1), validate_args=False)
@@ -27,17 +48,36 @@ class Categorical(Likelihood):
     def observed(self, distribution: distributions.Distribution, target: Tensor) -> Tensor:
         return _labels(target, distribution.batch_shape)
 
-    def __call__(self, output: Tensor, target: Tensor, /, **learned: Tensor) -> Tensor:
+    def counted(self, observed: Tensor) -> Tensor | None:
+        return None if self.ignore_index is None else observed != self.ignore_index
+
+    @property
+    def weighted(self) -> bool:
+        return self.class_weight is not None
+
+    def class_weights(self, observed: Tensor, like: Tensor) -> Tensor:
+        # Padding costs nothing, so any weight will do for it.
+        return constant(self.class_weight, like)[observed.clamp(0, len(self.class_weight) - 1)]
+
+    def _costs(self, output: Tensor, target: Tensor, learned: dict[str, Tensor]) -> Tensor:
         logits = output if output.ndim == 2 else output.movedim(self.dim, 1)
         labels = _labels(target, logits.shape[:1] + logits.shape[2:])
-        return per_row(functional.cross_entropy(logits, labels, reduction="none"))
+        padding = _TORCH_IGNORES if self.ignore_index is None else self.ignore_index
+        costs = functional.cross_entropy(logits, labels, ignore_index=padding, reduction="none")
+        return costs if self.class_weight is None else costs * self.class_weights(labels, costs)
 
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         output = single_tensor(output, self)
+        if abs(self.dim) >= max(output.ndim, 2):
+            raise ModelError(
+                f"The model's output has shape {tuple(output.shape)}, so dim={self.dim} is not "
+                "an axis of classes. Name an axis after the first, which holds the rows."
+            )
         if output.ndim < 2 or output.shape[self.dim] < 2:
             raise ModelError(
                 f"The model's output has shape {tuple(output.shape)}, but a categorical loss "
-                "needs one logit for each of at least two classes. Widen the last layer."
+                "needs one logit for each of at least two classes. Widen the last layer, or use "
+                "pw.losses.Bernoulli() for a single logit."
             )
         is_probability = (output >= 0).all() and (output.sum(self.dim) - 1).abs().max() < 1e-5
         if is_probability:
@@ -45,17 +85,20 @@ class Categorical(Likelihood):
                 "The model returns probabilities, but a categorical loss needs logits. "
                 "Remove the final softmax."
             )
+        check_length("class_weight", self.class_weight, output.shape[self.dim], "classes")
         return {}
 
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         classes = output.shape[self.dim]
         labels = target.to(torch.float64 if target.is_floating_point() else torch.long)
+        labels = labels if self.ignore_index is None else labels[labels != self.ignore_index]
         wrong = labels[(labels < 0) | (labels >= classes) | (labels % 1 != 0)]
         if len(wrong):
             raise DataError(
                 f"The label {float(wrong[0]):g} is out of range: the model has {classes} "
                 f"outputs, so labels must be whole numbers from 0 to {classes - 1}. "
-                "Renumber the classes, or widen the last layer."
+                "Renumber the classes, or widen the last layer. If it marks padding, say so: "
+                f"Categorical(ignore_index={math.floor(wrong[0])})."
             )
 
 

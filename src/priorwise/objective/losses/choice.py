@@ -7,15 +7,20 @@ from torch import Tensor
 from priorwise.errors import ObjectiveError
 from priorwise.objective.losses.base import Loss
 from priorwise.objective.losses.categorical import Categorical
-from priorwise.objective.losses.gaussian import Gaussian
+from priorwise.objective.losses.function import Function
+from priorwise.objective.losses.location_scale import Gaussian
 
 
 def as_loss(given: Any) -> Loss:
     if isinstance(given, Loss):
         return given
+    if isinstance(given, type):
+        raise ObjectiveError(f"{given.__name__} is a class. Make one: {given.__name__}(...).")
+    if callable(given):
+        return Function(given)
     raise ObjectiveError(
         f"{given!r} is not a loss. Use one of pw.losses, such as pw.losses.Categorical() or "
-        "pw.losses.Gaussian(noise=0.5)."
+        "pw.losses.Gaussian(noise=0.5), or a function of (output, target)."
     )
 
 
@@ -23,9 +28,12 @@ def default_loss(output: Any, target: Tensor) -> Loss:
     """Categorical for integers and Gaussian for floats, unless that could be a mistake."""
     width = output.shape[-1] if isinstance(output, Tensor) and output.ndim > 1 else 1
     if not target.is_floating_point():
-        if width > 1:
+        if width == 1:
+            doubt = "The targets are integers but the model has one output"
+        elif target.shape == output.shape:
+            doubt = "The targets are integers, one for each of the model's outputs"
+        else:
             return Categorical()
-        doubt = "The targets are integers but the model has one output"
     elif ((target == 0) | (target == 1)).all():
         doubt = "The targets are floats that are all 0 or 1"
     elif width > 1 and target.numel() == len(target) and (target % 1 == 0).all():
@@ -34,5 +42,7 @@ def default_loss(output: Any, target: Tensor) -> Loss:
         return Gaussian()
     raise ObjectiveError(
         f"{doubt}, so they could be classes or quantities. Say which with `loss`: "
-        "pw.losses.Categorical(), with one output per class, or pw.losses.Gaussian()."
+        "pw.losses.Categorical() for class numbers, with one output per class, "
+        "pw.losses.Bernoulli() for yes-or-no labels, pw.losses.Poisson() for counts, "
+        "or pw.losses.Gaussian()."
     )

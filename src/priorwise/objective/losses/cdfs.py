@@ -1,0 +1,86 @@
+"""Distribution functions on the whole real line, including those that torch lacks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from scipy import special
+from torch import Tensor
+from torch import distributions as d
+
+from priorwise.objective.losses.densities import SharedStudentT
+
+
+def support_of(distribution: d.Distribution) -> d.constraints.Constraint:
+    try:
+        return distribution.support or d.constraints.real
+    except NotImplementedError:
+        return d.constraints.real
+
+
+def cdf(distribution: d.Distribution, value: Tensor) -> Tensor:
+    """P(Y <= value) for each element of Y. It raises NotImplementedError if none is known."""
+    while isinstance(distribution, d.Independent):
+        distribution = distribution.base_dist
+    if isinstance(distribution, d.MultivariateNormal | d.LowRankMultivariateNormal):
+        distribution = d.Normal(distribution.mean, distribution.stddev)
+    if distribution.event_shape:
+        raise NotImplementedError
+    support = support_of(distribution)
+    value = value.floor() if support.is_discrete else value
+    inside = support.check(value)
+    if inside.all():
+        return _within_support(distribution, value)
+    possible = _possible_value(distribution, support).to(value)
+    found = _within_support(distribution, value.where(inside, possible))
+    return found.where(inside, (value > possible).to(found.dtype))
+
+
+def _possible_value(distribution: d.Distribution, support: Any) -> Tensor:
+    if support.is_discrete:
+        return torch.as_tensor(getattr(support, "lower_bound", 0))
+    support = getattr(support, "base_constraint", support)  # a mixture's is its components'
+    return d.transform_to(support)(torch.zeros(()))
+
+
+@functools.singledispatch
+def _within_support(distribution: d.Distribution, value: Tensor) -> Tensor:
+    return distribution.cdf(value)
+
+
+@_within_support.register(d.StudentT)
+@_within_support.register(SharedStudentT)
+def _student(t: Any, value: Tensor) -> Tensor:
+    return _by_scipy(special.stdtr, t.df, (value - t.loc) / t.scale)
+
+
+@_within_support.register
+def _poisson(p: d.Poisson, value: Tensor) -> Tensor:
+    return _by_scipy(special.pdtr, value, p.rate)
+
+
+@_within_support.register
+def _negative_binomial(p: d.NegativeBinomial, value: Tensor) -> Tensor:
+    return _by_scipy(special.betainc, p.total_count, value + 1, torch.sigmoid(-p.logits))
+
+
+@_within_support.register
+def _binomial(p: d.Binomial, value: Tensor) -> Tensor:
+    below = _by_scipy(special.betainc, p.total_count - value, value + 1, torch.sigmoid(-p.logits))
+    return below.where(value < p.total_count, 1.0)
+
+
+@_within_support.register
+def _geometric(p: d.Geometric, value: Tensor) -> Tensor:
+    return -torch.expm1((value + 1) * torch.log1p(-p.probs))
+
+
+@_within_support.register
+def _beta(p: d.Beta, value: Tensor) -> Tensor:
+    return _by_scipy(special.betainc, p.concentration1, p.concentration0, value)
+
+
+def _by_scipy(function: Callable, *arguments: Tensor) -> Tensor:
+    result = function(*(argument.detach().cpu().double().numpy() for argument in arguments))
+    return torch.as_tensor(result).to(arguments[-1])

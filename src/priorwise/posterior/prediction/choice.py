@@ -1,0 +1,24 @@
+"""From a loss to the kind of prediction that it supports."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, distributions
+
+from priorwise.objective.losses import Loss
+from priorwise.posterior.prediction.base import Prediction
+from priorwise.posterior.prediction.classes import Binary, Classes
+from priorwise.posterior.prediction.quantities import Quantities
+
+
+def prediction(
+    outputs: Tensor, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
+) -> Prediction:
+    likelihood = loss.likelihood
+    if likelihood is None:
+        return Prediction(outputs, loss, learned, target_axes)
+    distribution = likelihood.distribution(outputs[0], **learned)
+    if isinstance(distribution, distributions.Bernoulli):
+        return Binary(outputs, loss, learned, target_axes)
+    if likelihood.predicts_labels or isinstance(distribution, distributions.Categorical):
+        return Classes(outputs, loss, learned, target_axes)
+    return Quantities(outputs, loss, learned, target_axes)
