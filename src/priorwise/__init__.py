@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from priorwise import errors as errors
+    from priorwise.explanation import explain as explain
+    from priorwise.explanation import solve as solve
     from priorwise.network.statistical import Model as Model
     from priorwise.network.statistical import Positive as Positive
     from priorwise.objective import families as families
     from priorwise.objective import losses as losses
+    from priorwise.objective import priors as priors
     from priorwise.objective.penalties import KL as KL
     from priorwise.objective.penalties import Penalty as Penalty
     from priorwise.objective.priors import FanIn as FanIn
@@ -21,6 +24,7 @@ _MODULES = {
     "errors": "priorwise.errors",
     "families": "priorwise.objective.families",
     "losses": "priorwise.objective.losses",
+    "priors": "priorwise.objective.priors",
 }
 _HOMES = {
     "FanIn": "priorwise.objective.priors",
@@ -29,8 +33,10 @@ _HOMES = {
     "Positive": "priorwise.network.statistical",
     "Penalty": "priorwise.objective.penalties",
     "Posterior": "priorwise.posterior",
+    "explain": "priorwise.explanation",
     "fit": "priorwise.training.fit",
     "load": "priorwise.posterior",
+    "solve": "priorwise.explanation",
 }
 __all__ = [*_MODULES, *_HOMES]
 

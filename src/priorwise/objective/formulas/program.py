@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 
 from priorwise.errors import FormulaError
-from priorwise.objective.formulas.stable import LogAddExp, Sigmoid
+from priorwise.objective.formulas import special
 
 # An object with one method per function below, plus `where`, `guard` and `sqrt`, over values
 # that support Python's operators. There are two: for tensors, and for CPU vector lanes.
@@ -54,8 +54,17 @@ _FUNCTIONS = {
     sympy.loggamma: "loggamma",
     sympy.polygamma: "polygamma",
     sympy.Not: "~",
-    LogAddExp: "logaddexp",
-    Sigmoid: "sigmoid",
+    special.LogAddExp: "logaddexp",
+    special.Sigmoid: "sigmoid",
+    special.ScaledExpint: "scaled_expint",
+    special.LogErfc: "log_erfc",
+}
+# What SymPy turns a user's function into, such as tan(x + pi/2), by its reciprocal.
+_RECIPROCALS = {sympy.cot: "tan", sympy.coth: "tanh", sympy.sec: "cos", sympy.csc: "sin"}
+# Exact near 0 where the operations have them, and written out where they do not.
+_OPTIONAL: dict[str, Callable[..., Any]] = {
+    "log1p": lambda ops, x: ops.log(1.0 + x),
+    "expm1": lambda ops, x: ops.exp(x) + -1.0,
 }
 _LARGEST_MULTIPLIED_POWER = 64
 
@@ -77,15 +86,22 @@ class Program:
         return len(self.inputs) + len(self._steps) - 1
 
     def runs_on(self, operations: type) -> bool:
-        return all(name in _OPERATORS or hasattr(operations, name) for name, _ in self._steps)
+        needed = {name for name, _ in self._steps} - _OPERATORS.keys() - _OPTIONAL.keys()
+        return all(hasattr(operations, name) for name in needed)
 
     def __call__(self, ops: Operations, values: Mapping[str, Any]) -> list[Any]:
         """The outputs for these inputs. An output that is a constant comes as a float."""
         results = [values[name] for name in self.inputs]
         for name, arguments in self._steps:
-            function = _OPERATORS[name] if name in _OPERATORS else getattr(ops, name)
+            function = _function(ops, name)
             results.append(function(*[results[a] if isinstance(a, int) else a for a in arguments]))
         return [results[a] if isinstance(a, int) else a for a in self._outputs]
+
+
+def _function(ops: Operations, name: str) -> Callable[..., Any]:
+    if name in _OPTIONAL and not hasattr(ops, name):
+        return functools.partial(_OPTIONAL[name], ops)
+    return _OPERATORS[name] if name in _OPERATORS else getattr(ops, name)
 
 
 @functools.lru_cache(maxsize=512)
@@ -109,7 +125,7 @@ class _Scope:
     def _translate(self, node: Any) -> _Argument:
         if node.is_Symbol:
             return self._inputs[node.name]
-        if node.is_number and not node.has(LogAddExp, Sigmoid):
+        if node.is_number and not node.has(special.Special):
             return _real(node)
         if node.is_Mul:
             return self._product(node)
@@ -117,10 +133,24 @@ class _Scope:
             return self._power(node.base, node.exp)
         if node.is_Relational:
             return self._append(node.rel_op, self.emit(node.lhs), self.emit(node.rhs))
+        if node.func is sympy.log and node.args[0].as_coeff_Add()[0] == 1:
+            return self._append("log1p", self.emit(node.args[0] - 1))
+        if node.is_Add and len(node.args) == 2:
+            constant, rest = node.as_coeff_Add()
+            if constant and (call := -rest / constant).func is sympy.exp:
+                return self._append(
+                    "*", _real(-constant), self._append("expm1", self.emit(call.exp))
+                )
         if node.func in _FOLDED:
             return self._fold(_FOLDED[node.func], [self.emit(a) for a in node.args])
         if node.func in _FUNCTIONS:
             return self._append(_FUNCTIONS[node.func], *map(self.emit, node.args))
+        if node.func in _RECIPROCALS:
+            return self._append(
+                "/", 1.0, self._append(_RECIPROCALS[node.func], self.emit(*node.args))
+            )
+        if node.func is special.Real:
+            return self.emit(*node.args)
         if node.func is sympy.Piecewise:
             return self._branches(node.args)
         if node.func is sympy.Heaviside:

@@ -1,5 +1,6 @@
 """A program's operations on torch tensors."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from priorwise.objective.formulas.expint import scaled_expint
 from priorwise.objective.formulas.program import program
 from priorwise.objective.formulas.stable import stabilise
 
@@ -32,6 +34,8 @@ class TensorOperations:
 
     exp = _lifted(torch.exp)
     log = _lifted(torch.log)
+    log1p = _lifted(torch.log1p)
+    expm1 = _lifted(torch.expm1)
     sqrt = _lifted(torch.sqrt)
     pow = _lifted(torch.pow)
     sin = _lifted(torch.sin)
@@ -59,6 +63,12 @@ class TensorOperations:
 
     def polygamma(self, order: float, x: Tensor) -> Tensor:
         return torch.polygamma(int(order), x)
+
+    def scaled_expint(self, order: float, x: Tensor | float) -> Tensor:
+        return scaled_expint(int(order), self.lift(x))
+
+    def log_erfc(self, x: Tensor) -> Tensor:
+        return torch.special.log_ndtr(-math.sqrt(2) * x) + math.log(2)
 
     def guard(self, taken: Tensor, x: Any) -> Any:
         needed = isinstance(x, Tensor) and x.requires_grad

@@ -1,7 +1,8 @@
 """The contract of a prior."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import sympy
@@ -12,18 +13,28 @@ from priorwise.objective.block import Block, Site
 
 LOC = sympy.Symbol("loc", real=True)
 SCALE = sympy.Symbol("scale", positive=True)
+LINE, POSITIVES = (-math.inf, math.inf), (0.0, math.inf)
+OPAQUE = sympy.Function("log_prob", real=True)(THETA)
 
 
 @dataclass(frozen=True)
 class Density:
     """A log-density in `theta`, normalised if `proper`.
 
-    Its other symbols take `values`: numbers, or tensors that broadcast to the parameter.
+    Its other symbols take `values`: numbers, or tensors that broadcast to the parameter. Where
+    there is no formula, `log_density` is `OPAQUE` and `function(theta, **values)` computes it.
     """
 
     log_density: sympy.Expr
     values: Mapping[str, float | Tensor] = field(default_factory=dict)
     proper: bool = True
+    support: tuple[float, float] = LINE
+    function: Callable[..., Tensor] | None = None
+
+    @property
+    def integrand(self) -> sympy.Expr | Callable[..., Tensor]:
+        """The log-density in whichever form it has, as `expectation` takes it."""
+        return self.function or self.log_density
 
 
 class Prior(ABC):
@@ -32,6 +43,10 @@ class Prior(ABC):
     @abstractmethod
     def at(self, site: Site | None) -> Density:
         """The density of one parameter's weights. `site` is None outside a model."""
+
+    def for_positive_weights(self, site: Site | None) -> Density:
+        """`at`, for a family that has no negative weights."""
+        return self.at(site)
 
     def is_coupled(self, site: Site | None) -> bool:
         """Whether `at` gives only a marginal, to which `coupling` adds the dependence."""

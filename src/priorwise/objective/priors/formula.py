@@ -6,29 +6,57 @@ from collections.abc import Mapping
 import sympy
 
 from priorwise import calculus
+from priorwise.calculus.question import read
+from priorwise.calculus.symbols import constants_of, is_block
+from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.priors.base import Density, Prior
+from priorwise.objective.priors.base import LINE, POSITIVES, Density, Prior
 
 
 class FormulaPrior(Prior):
-    """exp(log_density), which need not be normalised or even integrable."""
+    """exp(log_density), which need not be normalised or even integrable.
+
+    With `positive`, it is a density on the positive numbers alone.
+    """
 
     def __init__(
-        self, log_density: str | sympy.Expr, constants: Mapping[str, float] | None = None
+        self,
+        log_density: str | sympy.Expr,
+        constants: Mapping[str, float] | None = None,
+        *,
+        positive: bool = False,
+        name: str | None = None,
     ) -> None:
         if isinstance(log_density, str):
             log_density = calculus.parse(log_density, variables=("theta",), constants=constants)
-        self.log_density: sympy.Expr = log_density
-
-    @functools.cached_property
-    def _density(self) -> Density:
-        log_normaliser = calculus.log_normaliser(self.log_density)
-        if log_normaliser is None:
-            return Density(self.log_density, proper=False)
-        return Density(self.log_density - log_normaliser)
+        self.log_density: sympy.Expr = read(log_density, ("theta",), constants)
+        self.positive = positive
+        self._name = name
 
     def at(self, site: Site | None) -> Density:
-        return self._density
+        if is_block(self.log_density):
+            raise ObjectiveError(
+                f"The prior {self!r} is about several weights at once. Say what a group is, as "
+                "in pw.Grouped(pw.KL(prior), 'rows')."
+            )
+        if unknown := constants_of(self.log_density):
+            raise ObjectiveError(
+                f"The prior's constant {unknown[0].name!r} has no value. "
+                f"Give it one with constants={{{unknown[0].name!r}: ...}}."
+            )
+        return _normalised(self.log_density, self.positive)
+
+    def for_positive_weights(self, site: Site | None) -> Density:
+        """A formula such as -theta is a density only there."""
+        whole = self.at(site)
+        return whole if whole.proper else _normalised(self.log_density, True)
 
     def __repr__(self) -> str:
-        return repr(calculus.to_text(self.log_density))
+        return self._name or repr(calculus.to_text(self.log_density))
+
+
+@functools.lru_cache(maxsize=256)
+def _normalised(log_density: sympy.Expr, positive: bool) -> Density:
+    log_normaliser = calculus.log_normaliser(log_density, positive)
+    support = POSITIVES if positive else LINE
+    return Density(log_density - (log_normaliser or 0), {}, log_normaliser is not None, support)

@@ -28,8 +28,9 @@ def integral(
     ]
     if sharp.any() and any(map(math.isfinite, noise.ends)):
         parts.append(_at_the_ends(sharp.nonzero()[:, 0], integrand, values, mu, scale, noise))
-    total = sum(per_weight(mass, owner, len(mu)) for owner, mass, _ in parts)
-    return sum(per_weight(mass * f, owner, len(mu)) for owner, mass, f in parts) / total
+    masses = [per_weight(mass, owner, len(mu)) for owner, mass, _ in parts]
+    sums = [per_weight(mass * height, owner, len(mu)) for owner, mass, height in parts]
+    return torch.stack(sums).sum(0) / torch.stack(masses).sum(0)
 
 
 _Terms = tuple[Tensor, Tensor, Tensor]  # each row's weight, and its nodes' masses and heights

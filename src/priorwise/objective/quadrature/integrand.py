@@ -1,6 +1,7 @@
 """A function of theta, given as a formula or as a torch callable."""
 
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import sympy
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from priorwise.objective.formulas import evaluate
 
 # A callable is elementwise, and gets the values by keyword: f(theta, **values).
-Integrand = sympy.Expr | Callable[..., Tensor]
+Integrand: TypeAlias = sympy.Expr | Callable[..., Tensor]
 Values = Mapping[str, float | Tensor]
 
 

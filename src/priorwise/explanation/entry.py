@@ -1,0 +1,93 @@
+"""`explain` and `solve`: the calculus, for everything that `fit` takes as a penalty."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+from torch.distributions import Distribution
+
+from priorwise import calculus
+from priorwise.errors import ObjectiveError
+from priorwise.explanation import results
+from priorwise.explanation.results import Explanation
+from priorwise.explanation.setting import read_setting
+from priorwise.explanation.symbolic import analyse_penalty
+from priorwise.objective.penalties import KL, Penalty
+from priorwise.objective.priors import Prior
+from priorwise.objective.priors.distribution import DistributionPrior
+
+
+def explain(
+    penalty: Any,
+    family: Any = "gaussian",
+    sigma: float | None = None,
+    constants: Mapping[str, float] | None = None,
+    *,
+    dimension: int | None = None,
+    time_limit: float = calculus.TIME_LIMIT,
+) -> Explanation:
+    """Whether a penalty is a KL divergence to some prior; if so to which, and if not, a repair.
+
+    `penalty` is a formula in `mu` and `sigma`, a `Penalty`, or a torch function `r(mu, sigma)`.
+    A `sigma` fixes the scale. Names without a value in `constants` stay symbolic. `dimension` is
+    the size of the block that `norm(mu)` is taken over (Wolinski et al., Theorem 1).
+
+    >>> explain("mu**2/2").repair
+    KL(Normal(0, 1))
+    >>> explain("mu**2/2", sigma=0.5).prior
+    Normal(loc: 0.0, scale: 1.0)
+    """
+    family, sigma = read_setting(family, sigma)
+    options: dict[str, Any] = {
+        "constants": constants,
+        "dimension": dimension,
+        "time_limit": time_limit,
+    }
+    if isinstance(penalty, str | sympy.Expr):
+        return Explanation(calculus.analyse(penalty, family, sigma, **options))
+    if isinstance(penalty, Distribution | Prior):
+        raise ObjectiveError(f"{penalty!r} is a prior. Its penalty is pw.KL(prior).")
+    if not callable(penalty):
+        raise ObjectiveError(
+            f"{penalty!r} is not a penalty. Give a formula such as 'mu**2/2', a function of mu "
+            "and sigma, or pw.KL(prior)."
+        )
+    if isinstance(penalty, Penalty) and (
+        found := analyse_penalty(penalty, family, sigma, **options)
+    ):
+        return Explanation(found, _given_prior(penalty, found))
+    raise ObjectiveError("This penalty has no formula.")
+
+
+def solve(
+    template: str | sympy.Expr,
+    family: Any = "gaussian",
+    constants: Mapping[str, float] | None = None,
+    *,
+    dimension: int | None = None,
+    time_limit: float = calculus.TIME_LIMIT,
+) -> results.Solution:
+    """What the unknown functions of `sigma` in a penalty must be for it to be a KL.
+
+    >>> solution = solve("a(sigma) + b(sigma)*mu**2/2")
+    >>> solution.functions["b"], solution.at(b0=4).prior
+    (b0, Normal(loc: 0.0, scale: 0.5))
+    """
+    marginal, sigma = read_setting(family, None)
+    if sigma:
+        raise ObjectiveError(f"{family!r} fixes sigma, so no function of it is left to solve for.")
+    found = calculus.solve(
+        template, marginal, constants, dimension=dimension, time_limit=time_limit
+    )
+    return results.Solution(found, dimension)
+
+
+def _given_prior(penalty: Penalty, found: calculus.Analysis) -> Distribution | None:
+    """The user's own distribution, if the penalty is a KL to it and that is the answer."""
+    (weight, term), *others = penalty.terms
+    if others or not found.proper or not isinstance(term, KL) or found.temperature is None:
+        return None
+    if not isinstance(term.prior, DistributionPrior) or float(found.temperature) != weight:
+        return None
+    halved = found.family.multiplicative and term.prior.at(None).support[0] < 0
+    return None if halved else term.prior.distribution
