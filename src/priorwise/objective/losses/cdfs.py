@@ -49,6 +49,17 @@ def _within_support(distribution: d.Distribution, value: Tensor) -> Tensor:
     return distribution.cdf(value)
 
 
+@_within_support.register
+def _transformed(p: d.TransformedDistribution, value: Tensor) -> Tensor:
+    if type(p).cdf is not d.TransformedDistribution.cdf:
+        return p.cdf(value)
+    # Torch's own raises where rounding takes a far value out of the base's support.
+    sign: Any = 1
+    for transform in reversed(p.transforms):
+        value, sign = transform.inv(value), sign * transform.sign
+    return 0.5 + sign * (cdf(p.base_dist, value) - 0.5)
+
+
 @_within_support.register(d.StudentT)
 @_within_support.register(SharedStudentT)
 def _student(t: Any, value: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ class Function(Loss):
     def _values(self, output: Any, target: Tensor) -> Tensor:
         # Torch's losses would broadcast (n, 1) against (n,). A user's own may expect either.
         if self._from_torch and same_but_for_ones(output.shape, target.shape):
-            target = target.reshape(output.shape).to(output.dtype)
+            indices = isinstance(self._function, torch.nn.MultiLabelMarginLoss)
+            target = target.reshape(output.shape).to(target.dtype if indices else output.dtype)
         return self._function(output, target)
 
     def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
