@@ -12,6 +12,15 @@ if TYPE_CHECKING:
     from priorwise.objective import families as families
     from priorwise.objective import losses as losses
     from priorwise.objective import priors as priors
+    from priorwise.objective.divergences import MMD as MMD
+    from priorwise.objective.divergences import Alpha as Alpha
+    from priorwise.objective.divergences import Beta as Beta
+    from priorwise.objective.divergences import Fisher as Fisher
+    from priorwise.objective.divergences import Gamma as Gamma
+    from priorwise.objective.divergences import Jeffreys as Jeffreys
+    from priorwise.objective.divergences import Renyi as Renyi
+    from priorwise.objective.divergences import ReverseKL as ReverseKL
+    from priorwise.objective.divergences import Wasserstein as Wasserstein
     from priorwise.objective.penalties import KL as KL
     from priorwise.objective.penalties import Penalty as Penalty
     from priorwise.objective.priors import FanIn as FanIn
@@ -27,6 +36,15 @@ _MODULES = {
     "priors": "priorwise.objective.priors",
 }
 _HOMES = {
+    "Alpha": "priorwise.objective.divergences",
+    "Beta": "priorwise.objective.divergences",
+    "Fisher": "priorwise.objective.divergences",
+    "Gamma": "priorwise.objective.divergences",
+    "Jeffreys": "priorwise.objective.divergences",
+    "MMD": "priorwise.objective.divergences",
+    "Renyi": "priorwise.objective.divergences",
+    "ReverseKL": "priorwise.objective.divergences",
+    "Wasserstein": "priorwise.objective.divergences",
     "FanIn": "priorwise.objective.priors",
     "KL": "priorwise.objective.penalties",
     "Model": "priorwise.network.statistical",

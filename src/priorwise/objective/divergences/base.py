@@ -1,0 +1,178 @@
+"""What every divergence shares: a closed form where there is one, and quadrature where not."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor
+
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Block, Site
+from priorwise.objective.divergences.target import Target, Value
+from priorwise.objective.families import Correlated, Family
+from priorwise.objective.formulas import evaluate
+from priorwise.objective.formulas.tensors import widest_dtype
+from priorwise.objective.penalties import Form, Penalty
+from priorwise.objective.priors import as_prior
+from priorwise.objective.quadrature.chunks import in_chunks
+
+_TRIAL_SCALES = (0.01, 0.3, 1.0, 4.0)  # of the prior's own
+
+
+class Plan(NamedTuple):
+    """How one parameter's divergence is computed: by `form`, or failing that by quadrature."""
+
+    target: Target
+    form: Form | None
+
+
+class Divergence(Penalty, ABC):
+    """A divergence from the posterior to `prior`, which is anything that `KL` takes."""
+
+    compares_densities = True  # so that a point mass is infinitely far from any prior
+    needs_proper_prior = True
+    remedy = ""  # for a prior and a family that make it infinite
+
+    def __init__(self, prior: Any, constants: Mapping[str, float] | None = None) -> None:
+        self.prior = as_prior(prior, constants)
+        self._plans: dict[Any, Plan] = {}
+
+    @abstractmethod
+    def _closed(self, family: Family, target: Target) -> Form | None:
+        """The formula for one weight, if there is one."""
+
+    @abstractmethod
+    def _integrated(
+        self, family: Family, target: Target, rows: Tensor, mu: Tensor, sigma: Tensor
+    ) -> Tensor:
+        """A column of values, for float64 columns of weights and their rows of `target`."""
+
+    def _joint(self, q: Block) -> Tensor:
+        """The value for a correlated Gaussian family."""
+        return self._of_marginals(q)
+
+    def form(self, family: Family, site: Site | None) -> Form | None:
+        return self._plan(family, site).form
+
+    def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        return self._at(None, mu, sigma, family)
+
+    def value(self, q: Block) -> Tensor:
+        if not (isinstance(q.family, Correlated) and self.sees_dependence):
+            return self._of_marginals(q)
+        dtype = widest_dtype(q.mu)
+        extras = {name: value.to(dtype) for name, value in q.extras.items()}
+        wide = dataclasses.replace(q, mu=q.mu.to(dtype), sigma=q.sigma.to(dtype), extras=extras)
+        return self._joint(wide).to(q.mu.dtype)
+
+    @property
+    def has_barrier(self) -> bool:
+        return self.compares_densities
+
+    def _of_marginals(self, q: Block) -> Tensor:
+        parts = [self._at(s, mu, sigma, q.family.at(s)).sum() for s, mu, sigma in q.by_site()]
+        return torch.stack(parts).sum()
+
+    def _at(self, site: Site | None, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        target, form = self._plan(family, site)
+        if form is None:
+            return self._by_quadrature(family, target, mu, sigma)
+        if form.sigma_limit.is_infinite:
+            return form(mu, sigma, family)
+        limit = evaluate(form.sigma_limit, form.values, sigma)
+        outside = sigma >= limit
+        return form(mu, sigma.where(~outside, limit / 2), family).masked_fill(outside, math.inf)
+
+    def _by_quadrature(self, family: Family, target: Target, mu: Tensor, sigma: Tensor) -> Tensor:
+        device = mu.device if widest_dtype(mu) == torch.float64 else torch.device("cpu")
+        rows = target.rows.view(target.shape).to(device)
+        inputs = torch.broadcast_tensors(rows, mu.to(device).double(), sigma.to(device).double())
+
+        def of_vectors(rows: Tensor, mu: Tensor, sigma: Tensor) -> Tensor:
+            return self._integrated(family, target, rows, mu[:, None], sigma[:, None])[:, 0]
+
+        if not inputs[0].numel():
+            return inputs[1].to(mu)
+        return in_chunks(of_vectors, *(x.flatten() for x in inputs)).view(inputs[0].shape).to(mu)
+
+    def _plan(self, family: Family, site: Site | None) -> Plan:
+        key = (family.marginal, site)
+        if key not in self._plans:
+            target = self._target(family, site)
+            form = self._closed(family, target)
+            if form is None or form.remainder != 0:
+                self._require_finite_somewhere(family, target)
+            self._plans[key] = Plan(target, form)
+        return self._plans[key]
+
+    def _target(self, family: Family, site: Site | None) -> Target:
+        if self.compares_densities and family.marginal.is_point:
+            raise ObjectiveError(
+                f"{self!r} compares densities, and {family!r} has none. For point estimates use "
+                "pw.KL, pw.Wasserstein or pw.MMD, or else use family='gaussian'."
+            )
+        if self.prior.is_coupled(site):
+            raise ObjectiveError(
+                f"{self!r} needs a prior whose weights are independent, and this one correlates "
+                "them. Use pw.KL(prior), or fit the earlier posterior with family='gaussian'."
+            )
+        positive = family.marginal.multiplicative or (site is not None and site.positive)
+        density = self.prior.for_positive_weights(site) if positive else self.prior.at(site)
+        if self.needs_proper_prior and not density.proper:
+            raise ObjectiveError(
+                f"{self!r} needs a proper prior, and this one has no finite integral. Add a term "
+                "that falls off, such as -theta**2/2, or use pw.KL or pw.Fisher, which need none."
+            )
+        Form(sympy.S.Zero, values=density.values).check(family, site)
+        return Target(density)
+
+    @torch.no_grad()
+    def _require_finite_somewhere(self, family: Family, target: Target) -> None:
+        """Tries members of the family that sit on the first weight's prior."""
+        rows = torch.zeros(len(_TRIAL_SCALES), dtype=torch.long)
+        law = target.law(rows)
+        if family.marginal.multiplicative:
+            law = law.on_logs()
+        mu, sigma = law.theta(law.centre), law.scale * law.scale.new_tensor(_TRIAL_SCALES)[:, None]
+        if law.logarithmic and not family.marginal.multiplicative:
+            sigma = sigma * mu
+        if not self._integrated(family, target, rows, mu, sigma).isfinite().any():
+            raise self._infinite(family)
+
+    def _infinite(self, family: Family) -> ObjectiveError:
+        return ObjectiveError(f"{self!r} is infinite for the family {family!r}. {self.remedy}")
+
+    def _normal_prior(self, q: Block, on_logs: bool) -> tuple[Tensor, Tensor]:
+        """Each weight's prior mean and sd. `on_logs` lets positive weights be log-normal."""
+        found = []
+        for site in q.sites:
+            normal = self._plan(q.family.at(site), site).target.normal(site.positive)
+            if normal is None or (site.positive and not on_logs):
+                wanted = "Gaussian or, if positive, log-normal" if on_logs else "Gaussian"
+                raise ObjectiveError(
+                    f"With {q.family!r}, {self!r} needs weights that are {wanted} under both prior "
+                    f"and posterior, and {site.name!r} is not. Give it a mean-field family, or use "
+                    "pw.KL, pw.ReverseKL or pw.Fisher."
+                )
+            found.append(normal)
+        loc, scale = zip(*found, strict=True)
+        return flattened(q, loc), flattened(q, scale)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_plans": {}}
+
+    def _settings(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.prior!r}{self._settings()})"
+
+
+def flattened(q: Block, values: tuple[Value, ...]) -> Tensor:
+    """One value per site, as one per weight."""
+    own = (torch.as_tensor(value, dtype=q.mu.dtype, device=q.mu.device) for value in values)
+    return torch.cat([v.expand(site.shape).flatten() for v, site in zip(own, q.sites, strict=True)])

@@ -1,0 +1,104 @@
+"""The KL in the other direction, and the sum of both directions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from priorwise.calculus import SIGMA
+from priorwise.objective.block import Block, Site
+from priorwise.objective.divergences.base import Divergence, flattened
+from priorwise.objective.divergences.gap import centres
+from priorwise.objective.divergences.law import member, on_one_line
+from priorwise.objective.divergences.target import Target, is_finite
+from priorwise.objective.families import Family
+from priorwise.objective.penalties import KL, Form
+from priorwise.objective.priors.base import SCALE
+
+_FLOOR = sympy.Symbol("floor", real=True)
+
+
+class ReverseKL(Divergence):
+    """KL(prior, q) = E_prior[log prior - log q], which makes the posterior cover the prior.
+
+    >>> ReverseKL("-theta**2/2")(1.0, 1.0)
+    tensor(0.5000, dtype=torch.float64)
+    """
+
+    remedy = (
+        "The prior has mass where the family has none, or too little. Use a prior with lighter "
+        "tails, a family with heavier ones such as 'student-t', or pw.Renyi(prior, alpha=0.5)."
+    )
+
+    def _closed(self, family: Family, target: Target) -> Form | None:
+        """A Gaussian family sees only the prior's mean and variance."""
+        logarithmic = family.marginal.multiplicative
+        if not family.marginal.is_gaussian:
+            return None
+        if logarithmic and target.density.support[0] < 0:
+            raise self._infinite(family)
+        loc, scale = target.moments(logarithmic)
+        if not is_finite(scale):
+            raise self._infinite(family)
+        own, prior, values = centres(loc, scale, logarithmic)
+        closed = ((own - prior) ** 2 + SCALE**2) / SIGMA**2 / 2 - sympy.S.Half
+        closed += sympy.log(SIGMA) - sympy.log(SCALE)
+        if target.normal(logarithmic):
+            return Form(closed, values=values)
+        mu, sigma = target.column(values[prior.free_symbols.pop().name]), target.column(scale)
+        floor = target.summary(lambda i: self._integrated(family, target, i, mu[i], sigma[i]))
+        return Form(closed + _FLOOR, values={**values, _FLOOR.name: floor})
+
+    def _integrated(
+        self, family: Family, target: Target, rows: Tensor, mu: Tensor, sigma: Tensor
+    ) -> Tensor:
+        q, prior = member(family.marginal, mu, sigma), target.law(rows)
+        covered = q.covers(prior)
+        q, prior = on_one_line(q, prior)
+        # A sharp posterior's log-density bends within a few sigma of its centre.
+        steps = q.scale * mu.new_tensor([-30.0, -4.0, 0.0, 4.0, 30.0])
+        bends = q.theta(q.centre + (steps.clamp(-100, 100) if q.logarithmic else steps))
+        domain = prior.cut_at(torch.cat([q.marks, bends], 1))
+        value = domain.mean(lambda x: prior.log_density(x) - q.log_density(x))
+        return value.where(covered, math.inf)
+
+    def _joint(self, q: Block) -> Tensor:
+        forms = [self._plan(q.family.at(site), site).form for site in q.sites]
+        known = [form.values for form in forms if form]
+        prior = flattened(q, tuple(v["median"] if "median" in v else v["loc"] for v in known))
+        gap = q.location - Block(q.family, q.sites, prior, q.sigma).location
+        variances = flattened(q, tuple(values[SCALE.name] for values in known)) ** 2
+        own = q.family.covariance(q)
+        joint = own.precisions() @ variances + own.mahalanobis(gap[:, None])
+        alone = ((variances + gap**2) / q.sigma**2).sum()
+        return self._of_marginals(q) + (joint - alone) / 2 - q.family.dependence(q)
+
+
+class Jeffreys(ReverseKL):
+    """KL(q, prior) + KL(prior, q).
+
+    >>> Jeffreys("-theta**2/2")(1.0, 1.0)
+    tensor(1., dtype=torch.float64)
+    """
+
+    remedy = (
+        "Each of the prior and the family must cover the other's support and tails. Use a prior "
+        "and a family of like tails, pw.KL(prior), or pw.Renyi(prior, alpha=0.5)."
+    )
+
+    def __init__(self, prior: Any, constants: Mapping[str, float] | None = None) -> None:
+        super().__init__(prior, constants)
+        self._forward = KL(self.prior)
+
+    def form(self, family: Family, site: Site | None) -> Form | None:
+        reverse, forward = super().form(family, site), self._forward.form(family, site)
+        return reverse + forward if reverse and forward else None
+
+    def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        return super().each(mu, sigma, family) + self._forward.each(mu, sigma, family)
+
+    def value(self, q: Block) -> Tensor:
+        return super().value(q) + self._forward.value(q)

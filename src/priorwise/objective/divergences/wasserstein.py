@@ -1,0 +1,138 @@
+"""The squared 2-Wasserstein distance."""
+
+import functools
+import math
+
+import sympy
+import torch
+from torch import Tensor
+
+from priorwise import calculus
+from priorwise.calculus import MU, SIGMA, THETA, U, Z
+from priorwise.objective.block import Block
+from priorwise.objective.covariance import Cholesky, Covariance
+from priorwise.objective.divergences.base import Divergence
+from priorwise.objective.divergences.law import Law, is_gamma
+from priorwise.objective.divergences.rule import FAR
+from priorwise.objective.divergences.scores import normal_scores
+from priorwise.objective.divergences.target import Target, is_finite
+from priorwise.objective.families import Family
+from priorwise.objective.formulas import evaluate
+from priorwise.objective.penalties import Form
+from priorwise.objective.priors import LogDensity
+from priorwise.objective.priors.base import LOC, SCALE
+
+_FLOOR = sympy.Symbol("floor", real=True)
+_EDGE = 1e-15  # of a level that float64 can tell from 1
+_LOG_STEP = 0.5  # the trapezoid rule's error is about exp(-pi**2 / step)
+
+
+class Wasserstein(Divergence):
+    """The least E[(theta - theta')**2] over all pairings of q with the prior.
+
+    It stays finite as `sigma` goes to 0, and for the Dirac family it is weight decay.
+
+    >>> Wasserstein("-theta**2/2")(2.0, 0.5)
+    tensor(4.2500, dtype=torch.float64)
+    """
+
+    compares_densities = False
+    remedy = (
+        "It needs the prior and the family to have a finite variance. Use lighter tails, or "
+        "pw.MMD(prior), which is finite for any two distributions."
+    )
+
+    def _closed(self, family: Family, target: Target) -> Form | None:
+        """In one dimension quantiles pair up, so any location-scale family gives a quadratic."""
+        marginal = family.marginal
+        mean, sd = target.moments()
+        if not is_finite(sd) or marginal.variance.is_infinite:
+            raise self._infinite(family)
+        if marginal.multiplicative:
+            return None
+        closed = (MU - LOC) ** 2
+        if marginal.is_point:
+            return Form(closed + SCALE**2, values={LOC.name: mean, SCALE.name: sd})
+        closed += marginal.variance * (SIGMA - SCALE) ** 2
+        if marginal.is_gaussian and target.normal(False):
+            return Form(closed, values={LOC.name: mean, SCALE.name: sd})
+
+        def best_sigma(rows: Tensor) -> Tensor:
+            theta, mass, scores = _ranked(target.law(rows))
+            products = mass * (theta - target.column(mean)[rows]) * _noise(marginal, scores)
+            return products.sum(1, keepdim=True) / float(marginal.variance)
+
+        scale = target.summary(best_sigma)
+        floor = abs(sd**2 - float(marginal.variance) * scale**2)
+        return Form(closed + _FLOOR, values={LOC.name: mean, SCALE.name: scale, "floor": floor})
+
+    def _integrated(
+        self, family: Family, target: Target, rows: Tensor, mu: Tensor, sigma: Tensor
+    ) -> Tensor:
+        """For scale families. Only the cross term needs the pairing, and its tails are lighter."""
+        distinct, place = rows.unique(return_inverse=True)
+        theta, mass, scores = (part[place] for part in _ranked(target.law(distinct)))
+        own = Block(family, (), mu, sigma)
+        if is_gamma(family.marginal):
+            drawn = family.draw(own, torch.special.ndtr(scores).clamp(1e-300, 1 - _EDGE))
+        else:
+            at = {"mu": mu, "sigma": sigma, Z.name: _noise(family.marginal, scores)}
+            drawn = evaluate(family.marginal.weight, at, theta)
+        cross = (mass * theta * (theta - 2 * drawn)).sum(1, keepdim=True)
+        return family.mean(own) ** 2 + family.std(own) ** 2 + cross
+
+    def _joint(self, q: Block) -> Tensor:
+        _, scale = self._normal_prior(q, on_logs=False)
+        own = q.family.covariance(q)
+        product = type(own)(own.diagonal * scale**2, own.factor * scale[:, None])
+        return self._of_marginals(q) - 2 * _root_trace_excess(product)
+
+
+@torch.no_grad()
+def _ranked(law: Law) -> tuple[Tensor, Tensor, Tensor]:
+    """Values of theta in order, their masses, and their normal scores."""
+    if not law.logarithmic:  # at a finite end, the scores run off to infinity
+        steps = law.scale * law.scale.new_tensor([1e-2, 1e-4, 1e-6, 1e-8])
+        ends = [law.low + steps] * bool(law.low.max() > -FAR)
+        ends += [law.high - steps] * bool(law.high.min() < FAR)
+        law = law.cut_at(torch.cat([steps[:, :0], *ends], 1))
+    centre = law.theta(law.centre)
+    unit = law.theta(law.centre + law.scale) - centre
+    rule = law.rule(
+        lambda x: law.log_density(x) + ((law.theta(x) - centre) / unit).square().log1p()
+    )
+    mass = rule.dx * law.log_density(rule.x).exp()
+    return law.theta(rule.x), mass, normal_scores(mass).where(mass > 0, 0.0)
+
+
+def _noise(family: calculus.Family, scores: Tensor) -> Tensor:
+    """The family's standard noise at these normal scores."""
+    if family.is_gaussian:
+        return scores
+    level = torch.special.ndtr(scores).clamp(_EDGE, 1 - _EDGE)
+    if family.quantile is not None:
+        return evaluate(family.quantile, {U.name: level}, level)
+    return _tabulated(family).icdf(level)
+
+
+@functools.lru_cache(maxsize=16)
+def _tabulated(family: calculus.Family) -> LogDensity:
+    assert family.log_density is not None
+    return LogDensity(family.log_density.xreplace({Z: THETA}))
+
+
+def _root_trace_excess(matrix: Covariance) -> Tensor:
+    """trace(sqrt(matrix)) less that of its diagonal, with finite slopes at equal eigenvalues."""
+    variances = matrix.variances()
+    if isinstance(matrix, Cholesky):
+        return torch.linalg.svdvals(matrix.factor).sum() - variances.sqrt().sum()
+    # The integral of log(1 + x / t**2) over t > 0 is pi * sqrt(x), and a low-rank determinant
+    # is cheap.
+    low, high = (math.log(x.item()) / 2 for x in (matrix.diagonal.min(), variances.sum()))
+    t = torch.arange(low - 16, high + 6, _LOG_STEP).to(variances).exp()
+    rank = matrix.factor.shape[1]
+    outer = (matrix.factor[:, :, None] * matrix.factor[:, None, :]).flatten(1)
+    inverse = 1 / (matrix.diagonal + t[:, None] ** 2)
+    inner = (inverse @ outer).view(-1, rank, rank) + torch.eye(rank).to(t)
+    alone = (inverse * matrix.factor.square().sum(1)).log1p().sum(1)
+    return _LOG_STEP / math.pi * t @ (inner.logdet() - alone)
