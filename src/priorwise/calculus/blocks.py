@@ -49,11 +49,23 @@ def in_coordinates(expression: sympy.Expr, block: list[int]) -> sympy.Expr:
     return expression.xreplace(swap)
 
 
+def as_radial(
+    function: sympy.Expr, weights: list[sympy.Symbol], radius: sympy.Symbol
+) -> sympy.Expr | None:
+    """The function in terms of the norm of the weights, if it depends on nothing else."""
+    others = sympy.Add(*(weight**2 for weight in weights[1:]))
+    if any(function.xreplace({w: -w}) != function for w in weights):
+        return None
+    radial = sympy.expand(function.xreplace({weights[0]: sympy.sqrt(radius**2 - others)}))
+    return None if radial.has(*weights) else radial
+
+
 def with_norms(expression: sympy.Expr, block: list[int]) -> sympy.Expr:
-    """With `norm(theta)` again, if the formula depends on nothing else."""
-    squares = sympy.Add(*(indexed(THETA, i) ** 2 for i in block))
-    contracted = expression.subs(squares, symbols.norm(THETA) ** 2)
-    return expression if indices(contracted) else contracted
+    """With `norm(theta)` again, if the weights enter through nothing else."""
+    if not indices(expression, "theta"):
+        return expression
+    radial = as_radial(expression, [indexed(THETA, i) for i in block], symbols.norm(THETA))
+    return expression if radial is None else radial
 
 
 def with_variances(expression: sympy.Expr, block: list[int]) -> sympy.Expr:

@@ -23,7 +23,7 @@ def has_expectation(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> 
         return True
     function = on_the_line(function, THETA, family)
     if function.is_polynomial(THETA) and family.moment:
-        return not family.moment(max(0, int(sympy.degree(function, THETA)))).is_infinite
+        return not family.moment(int(max(0, sympy.degree(function, THETA)))).is_infinite
     try:
         return _is_finite(function, family, sigma)
     except Undecided:  # a bound on every term will do, even where their leading parts cancel

@@ -66,6 +66,7 @@ def _has_inverse(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool
         return False
     if family.is_gaussian and not (
         all(part.is_polynomial(MU) for part in vanishing_parts(penalty, MU))
+        and all(call.args[-1].is_polynomial(MU) for call in penalty.atoms(sympy.Function))
         and excess_growth(penalty, family, sigma) < 0.99
     ):
         return False
@@ -82,13 +83,13 @@ def _smoothed(
     import numpy as np
 
     low, high = map(float, family.support)
+    log_density = real_function(family.log_density, Z)
     if np.isfinite(low) and np.isfinite(high):
         unit, weights = np.polynomial.legendre.leggauss(nodes // 2)
         z = (low + high + (high - low) * unit) / 2
     else:
-        u = np.linspace(-1, 1, nodes) * (4 if family.moment and family.moment(40).is_finite else 9)
+        u = np.linspace(-1, 1, nodes) * (4 if log_density(60.0) < -50 else 9)
         z, weights = 2 * np.sinh(u), np.cosh(u)
-    log_density = real_function(family.log_density, Z)
     weights = weights * np.exp([log_density(float(node)) for node in z])
     kept = weights > 1e-30
     return value(points[..., None] + float(sigma) * z[kept]) @ (weights[kept] / weights[kept].sum())

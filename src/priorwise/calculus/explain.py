@@ -18,6 +18,7 @@ from priorwise.calculus.families import Family, get_family
 from priorwise.calculus.finding import Finding, Prior, Refusal
 from priorwise.calculus.fixed_scale import at_fixed_scale
 from priorwise.calculus.free_scale import at_free_scale, by_heat_equation, candidate, verify
+from priorwise.calculus.identity import require_variation
 from priorwise.calculus.normaliser import normalise_over
 from priorwise.calculus.question import Question, pose, read
 from priorwise.calculus.report import without_constant
@@ -216,6 +217,8 @@ def _with_prior(
 
 def _with_refusal(blank: Analysis, question: Question, refusal: Refusal, end: float) -> Analysis:
     repair = None
+    with contextlib.suppress(Undecided):
+        within(end - time.monotonic(), lambda: require_variation(refusal.culprit))
     with contextlib.suppress(Undecided, ObjectiveError):
         repair = within(end - time.monotonic(), lambda: _repair(question))
     return dataclasses.replace(

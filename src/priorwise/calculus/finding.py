@@ -22,6 +22,7 @@ class Refusal:
     reason: Reason
     detail: str
     residual: float | None = None  # the size of the evidence, when that is only numerical
+    culprit: sympy.Expr = sympy.S.Zero  # the refusal stands unless constants make this constant
 
 
 Finding = Prior | Refusal

@@ -1,16 +1,18 @@
 """Theorem 1 at one scale: undo the family's smoothing of the penalty."""
 
 import contextlib
+import dataclasses
 import itertools
 
 import sympy
 
+from priorwise.calculus import algebra
 from priorwise.calculus.convergence import has_expectation, is_real_everywhere
 from priorwise.calculus.deconvolution import deconvolve
 from priorwise.calculus.expectation import expectation, off_the_line, on_the_line
 from priorwise.calculus.families import GAUSSIAN, LAPLACE, UNIFORM, Family
 from priorwise.calculus.finding import DIVERGES, Finding, Prior, Refusal
-from priorwise.calculus.identity import constant_value, require_nonzero
+from priorwise.calculus.identity import constant_value
 from priorwise.calculus.pieces import Piece, has_kinks, in_order, joined, pieces
 from priorwise.calculus.rationals import looks_rounded
 from priorwise.calculus.roughness import roughness
@@ -98,7 +100,7 @@ def _diverges(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
 def _slack(wave: Wave, sigma: sympy.Expr) -> int:
     """1, 0 or -1 as the wave's features are wider than the Gaussian, as wide, or narrower."""
     steepness = wave.edge.args[0].diff(Y) ** 2 if wave.edge != 1 else 0
-    slack = sympy.factor(1 + 2 * (coefficients(wave.rate, 2)[2] - steepness) * sigma**2)
+    slack = algebra.factor(1 + 2 * (coefficients(wave.rate, 2)[2] - steepness) * sigma**2)
     if slack.is_number and looks_rounded(slack + wave.rate + steepness) and 0 < abs(slack) < 1e-9:
         raise NotImplementedError("rounding decides the verdict")
     return sign(slack)
@@ -111,8 +113,7 @@ def _inverse_of_narrow(rest: sympy.Expr, sigma: sympy.Expr) -> sympy.Expr | Refu
         *(c * heat(w, sympy.S.Zero) for w, c in waves.items() if _slack(w, sigma) < 0)
     )
     if constant_value(narrow.xreplace({Y: MU})) is None:
-        require_nonzero(narrow.xreplace({Y: MU}))
-        return _NARROW
+        return dataclasses.replace(_NARROW, culprit=narrow.xreplace({Y: MU}))
     nearly = sympy.Add(*(c * heat(wave, SIGMA**2 - sigma**2) for wave, c in waves.items()))
     limit = small_scale(nearly.xreplace({Y: MU}))
     if limit.shape is None or limit.temperature != 0:
@@ -121,8 +122,7 @@ def _inverse_of_narrow(rest: sympy.Expr, sigma: sympy.Expr) -> sympy.Expr | Refu
     if left_over != 0:
         raise Undecided("the candidate's expectation has no closed form")
     if (gap := constant_value(rest - again)) is None:
-        require_nonzero(rest - again)
-        return _POINT_MASS
+        return dataclasses.replace(_POINT_MASS, culprit=rest - again)
     return limit.shape + gap.value
 
 
@@ -145,7 +145,11 @@ def _inverse_of_rest(rest: sympy.Expr, family: Family, sigma: sympy.Expr) -> sym
 
 
 def _second_derivative(formula: sympy.Expr) -> sympy.Expr:
-    return sympy.Add(*(size * sympy.factor(term.diff(MU, 2)) for size, term in terms(formula, MU)))
+    def tidy(derivative: sympy.Expr) -> sympy.Expr:
+        hyperbolic = derivative.has(sympy.sinh, sympy.cosh)
+        return algebra.simplify(derivative) if hyperbolic else algebra.factor(derivative)
+
+    return sympy.Add(*(size * tidy(term.diff(MU, 2)) for size, term in terms(formula, MU)))
 
 
 def _require_seamless(parts: list[Piece], orders: int) -> None:
@@ -153,7 +157,7 @@ def _require_seamless(parts: list[Piece], orders: int) -> None:
     for left, right in itertools.pairwise(parts):
         for order in range(orders):
             jump = (right.formula - left.formula).diff(MU, order).xreplace({MU: right.low})
-            if jump.free_symbols and sympy.simplify(jump) != 0:
+            if jump.free_symbols and algebra.simplify(jump) != 0:
                 raise Undecided("smoothness depends on the constants")
 
 

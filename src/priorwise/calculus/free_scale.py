@@ -1,6 +1,7 @@
 """Corollary 1 with the scale free: name the only candidate, push it forward and compare."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 
@@ -8,14 +9,16 @@ import sympy
 
 from priorwise.calculus.convergence import has_expectation, is_real_everywhere
 from priorwise.calculus.expectation import expectation, on_the_line
+from priorwise.calculus.extremes import extremes
 from priorwise.calculus.families import Family
 from priorwise.calculus.finding import DIVERGES, Finding, Prior, Refusal
 from priorwise.calculus.fixed_scale import NOT_REAL, obstacle, split_inverse
-from priorwise.calculus.identity import Constant, constant_value, require_nonzero
+from priorwise.calculus.identity import Constant, constant_value
 from priorwise.calculus.numerics import FAILURES, real_function
-from priorwise.calculus.pieces import has_kinks
+from priorwise.calculus.pieces import has_kinks, switches
 from priorwise.calculus.printer import to_text
 from priorwise.calculus.quadrature import integrate, landmarks
+from priorwise.calculus.report import without_constant
 from priorwise.calculus.signs import Undecided, sign, witness
 from priorwise.calculus.small_scale import small_scale
 from priorwise.calculus.symbols import MU, SIGMA, THETA, Z
@@ -30,15 +33,31 @@ NO_ENTROPY = Refusal(
 
 
 def at_free_scale(penalty: sympy.Expr, family: Family) -> Finding:
+    shape = None
     try:
-        finding = _by_limit(penalty, family)
+        shape, temperature = small_scale(penalty, family.multiplicative)
+        finding = NO_ENTROPY if shape is None else _by_limit(penalty, shape, temperature, family)
     except Undecided:
-        if not (family.is_gaussian and (refusal := by_heat_equation(penalty, family))):
+        refusal = by_heat_equation(penalty, family) if family.is_gaussian else None
+        if not (refusal := rough_at_some_scale(penalty, family) or refusal):
             raise
-        finding = refusal
-    if isinstance(finding, Refusal) and finding.reason == "depends-on-scale":
-        return rough_at_some_scale(penalty, family) or finding
-    return finding
+        return refusal
+    if isinstance(finding, Prior) or finding.reason != "depends-on-scale":
+        return finding
+    if shape is not None and _is_smoothing_of(shape, penalty, family):
+        return finding
+    return rough_at_some_scale(penalty, family) or finding
+
+
+def _is_smoothing_of(shape: sympy.Expr, penalty: sympy.Expr, family: Family) -> bool:
+    """Whether only its terms in sigma alone are amiss, so that it is rough at no scale."""
+    try:
+        closed, rest = expectation(shape.xreplace({MU: THETA}), family, SIGMA, stable=False)
+        gap = sympy.expand_mul(penalty - closed).as_independent(MU, as_Add=True)[1]
+        change = gap - gap.xreplace({MU: sympy.Rational(5, 13)})
+        return rest == 0 and constant_value(change, family.multiplicative) is not None
+    except Undecided:
+        return False
 
 
 def candidate(shape: sympy.Expr, temperature: sympy.Expr, family: Family) -> sympy.Expr:
@@ -50,10 +69,9 @@ def candidate(shape: sympy.Expr, temperature: sympy.Expr, family: Family) -> sym
     )
 
 
-def _by_limit(penalty: sympy.Expr, family: Family) -> Finding:
-    shape, temperature = small_scale(penalty, family.multiplicative)
-    if shape is None:
-        return NO_ENTROPY
+def _by_limit(
+    penalty: sympy.Expr, shape: sympy.Expr, temperature: sympy.Expr | None, family: Family
+) -> Finding:
     usable = temperature is not None and sign(temperature) > 0
     log_prior = candidate(shape, temperature if usable else sympy.S.One, family)
     try:
@@ -92,20 +110,22 @@ def verify(
     if offset is not None:
         return Prior(log_prior - offset.value / temperature, temperature, offset.residual)
     if rest == 0:
-        require_nonzero(gap)
-    return mismatch(log_prior, gap if rest == 0 else None, evidence)
+        return mismatch(log_prior, gap)
+    detail = f"only small scales agree with the log-prior {_quoted(log_prior)}"
+    return Refusal("depends-on-scale", detail, evidence, culprit=rest.xreplace({THETA: MU}))
 
 
-def mismatch(log_prior: sympy.Expr, gap: sympy.Expr | None, evidence: float | None) -> Refusal:
-    def quote(expression: sympy.Expr) -> str:
-        variables = [s for s in expression.free_symbols if s not in witness()]
-        text = to_text(sympy.expand_mul(expression).as_independent(*variables, as_Add=True)[1])
-        return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+def mismatch(log_prior: sympy.Expr, gap: sympy.Expr) -> Refusal:
+    detail = (
+        f"small scales call for the log-prior {_quoted(log_prior)}, but the penalty exceeds its "
+        f"KL by {_quoted(gap)}"
+    )
+    return Refusal("depends-on-scale", detail, culprit=gap)
 
-    detail = f"small scales call for the log-prior {quote(log_prior)}, but "
-    if gap is None:
-        return Refusal("depends-on-scale", detail + "larger ones do not", evidence)
-    return Refusal("depends-on-scale", detail + f"the penalty exceeds its KL by {quote(gap)}")
+
+def _quoted(expression: sympy.Expr) -> str:
+    text = to_text(without_constant(sympy.expand_mul(expression)))
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 
 
 def _cannot_match(gap: sympy.Expr, rest: sympy.Expr, family: Family) -> bool:
@@ -126,9 +146,10 @@ def by_heat_equation(penalty: sympy.Expr, family: Family) -> Refusal | None:
     temperature = SIGMA * (SIGMA * line.diff(MU, 2) - line.diff(SIGMA))
     found = constant_value(temperature, beside=temperature)
     if found is None:
-        require_nonzero(temperature)
         return Refusal(
-            "depends-on-scale", "it fails the heat equation, which every Gaussian KL solves"
+            "depends-on-scale",
+            "it fails the heat equation, which every Gaussian KL solves",
+            culprit=temperature,
         )
     return None if sign(found.value) > 0 else NO_ENTROPY
 
@@ -188,10 +209,14 @@ def rough_at_some_scale(penalty: sympy.Expr, family: Family) -> Refusal | None:
         waves = decompose(line.xreplace({MU: Y}))
         if all(wave.edge == 1 and not wave.rate.diff(Y).has(Y) for wave in waves):
             return None
-    for sigma in _PROBED_SCALES:
+    moving = any(switch.has(SIGMA) for switch in switches(line))
+    special = (
+        [point[SIGMA] for point in extremes(line.xreplace(witness()), False)] if moving else []
+    )
+    for sigma in itertools.chain(_PROBED_SCALES, (s for s in special if 1e-6 < s < 1e6)):
         with contextlib.suppress(Undecided, NotImplementedError, *FAILURES):
             rest = split_inverse(line.xreplace({SIGMA: sigma}), family, sigma)[1]
             if (refusal := obstacle(rest, family, sigma)) and refusal.reason == "too-rough":
-                where = f"at sigma = {sigma}, " if line.has(SIGMA) or sigma != 1 else ""
-                return Refusal(refusal.reason, where + refusal.detail)
+                where = f"at sigma = {float(sigma):.3g}, " if line.has(SIGMA) or sigma != 1 else ""
+                return dataclasses.replace(refusal, detail=where + refusal.detail, residual=None)
     return None

@@ -96,6 +96,7 @@ _WRITABLE = {
     *(sympy.Piecewise, sympy.Heaviside, sympy.gamma, sympy.loggamma, sympy.polygamma),
     *(sympy.zeta, sympy.expint),
 }
+GAMMAS = (sympy.gamma, sympy.loggamma, sympy.polygamma)
 NOT_REAL = (sympy.I, sympy.nan, sympy.zoo, sympy.oo, -sympy.oo)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import sympy
 
 from priorwise.calculus.deadline import within
-from priorwise.calculus.pieces import sign_of_range, without_kinks
+from priorwise.calculus.pieces import KINKS, sign_of_range, without_kinks
 from priorwise.calculus.signs import Sign, Undecided, sign
 
 X = sympy.Dummy("x", positive=True)  # the variable that tends to infinity
@@ -64,7 +64,16 @@ class Asymptotics:
 
     def smooth(self, expression: sympy.Expr, *others: sympy.Symbol) -> sympy.Expr:
         """The expression beyond its last kink in X, and without its kinks in `others`."""
-        return without_kinks(expression, lambda s: self.sign(self.leading(s)), X, *others)
+
+        def smooth_term(term: sympy.Expr) -> sympy.Expr:
+            try:
+                return without_kinks(term, lambda s: self.sign(self.leading(s)), X, *others)
+            except Undecided:  # kinks without end, as in abs(sin(X))
+                if others:
+                    raise
+                return term
+
+        return sympy.Add(*map(smooth_term, sympy.Add.make_args(expression)))
 
     def leading(self, expression: sympy.Expr) -> Growth:
         if expression not in self._known:
@@ -114,7 +123,20 @@ class Asymptotics:
             return self._exponential(node.args[0])
         if node.func is sympy.log:
             return self._logarithm(node.args[0])
+        if node.func in KINKS:
+            return self._endless_kink(node)
         return self._call(node)
+
+    def _endless_kink(self, node: sympy.Expr) -> Growth:
+        if node.func is sympy.Abs:
+            lead = self.leading(node.args[0])
+            return replace(lead, size=abs(lead.size))
+        values = [case.expr for case in node.args] if node.is_Piecewise else node.args
+        if node.func in (sympy.sign, sympy.Heaviside) or all(
+            self.compare(self.leading(value)) <= 0 for value in values
+        ):
+            return Growth(node)
+        raise Undecided("the formula switches branch for ever")
 
     def _sum(self, node: sympy.Expr) -> Growth:
         terms = [self.leading(term) for term in node.args]

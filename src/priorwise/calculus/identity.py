@@ -8,19 +8,22 @@ from typing import NamedTuple
 
 import sympy
 
-from priorwise.calculus import blocks
+from priorwise.calculus import algebra, blocks
 from priorwise.calculus.deadline import within
+from priorwise.calculus.extremes import extremes
+from priorwise.calculus.functions import is_writable
 from priorwise.calculus.numerics import FAILURES, Point, precise
-from priorwise.calculus.pieces import KINKS, pieces
+from priorwise.calculus.pieces import KINKS, pieces, switches
 from priorwise.calculus.quadrature import landmarks
 from priorwise.calculus.rationals import looks_rounded, rational
 from priorwise.calculus.signs import Undecided, require, witness
 from priorwise.calculus.symbols import MU, SIGMA, constants_of
-from priorwise.calculus.waves import terms
+from priorwise.calculus.waves import gathered
 
 _DIGITS = 50
 _ROUNDING = 1e-9  # the relative mismatch that long decimals may account for
 _PROOF_SECONDS = 1.0
+_FIRST_LOOK = 6  # points, which refute most candidates before any algebra is spent on them
 _MEANS = (0.37, -0.83, 1.61, -2.9, 0.043, -0.011, 7.3, -19.0, 230.0, -4100.0)
 _SCALES = (0.71, 0.23, 1.9, 0.017, 6.1, 47.0, 1.3e-4, 2300.0, 1.1e-8, 1.7e7)
 
@@ -44,27 +47,29 @@ def constant_value(
     value, rest = sympy.expand_mul(expression).as_independent(*variables, as_Add=True)
     if rest == 0:
         return Constant(value)
-    level, mismatch = _sampled(rest, positive, beside)
-    if mismatch:
-        forgiven = beside is not None and looks_rounded(rest + beside) and mismatch < _ROUNDING
-        return Constant(value + level, mismatch) if forgiven else None
+    forgiving = beside is not None and looks_rounded(rest + beside)
+    if _sampled(rest, positive, beside, _FIRST_LOOK)[1] > (_ROUNDING if forgiving else 0):
+        return None
     with contextlib.suppress(Undecided):
         reduced = within(_PROOF_SECONDS, lambda: _reduced(rest, variables, positive))
-        if not reduced.has(*variables):
-            return Constant(value + reduced)
-        if _sampled(reduced.as_independent(*variables, as_Add=True)[1], positive, None)[1]:
-            return None
-    return Constant(value + level, 10.0**-_DIGITS)
+        offset, rest = reduced.as_independent(*variables, as_Add=True)
+        value += offset
+    if rest == 0:
+        return Constant(value)
+    level, mismatch = _sampled(rest, positive, beside)
+    if mismatch > (_ROUNDING if forgiving else 0):
+        return None
+    return Constant(value + level, mismatch or 10.0**-_DIGITS)
 
 
 def _sampled(
-    expression: sympy.Expr, positive: bool, beside: sympy.Expr | None
+    expression: sympy.Expr, positive: bool, beside: sympy.Expr | None, most: int | None = None
 ) -> tuple[sympy.Expr, float]:
     """Its first value, and its largest relative departure from that which is not rounding."""
     first, second = precise(expression, _DIGITS, 1), precise(expression, _DIGITS, 2)
     sizes = [precise(term, _DIGITS) for term in sympy.Add.make_args(beside or sympy.S.One)]
     start, worst, usable = None, 0.0, 0
-    for point in sample_points(sympy.Tuple(expression, beside or 0), positive):
+    for point in itertools.islice(_points(sympy.Tuple(expression, beside or 0), positive), most):
         try:
             a, b = first(point), second(point)
             if a.imag or a != a:
@@ -79,32 +84,41 @@ def _sampled(
             continue
         if worst > _ROUNDING:
             break
-    if start is None or (usable < 5 and not worst):
+    if start is None and most:
+        return sympy.S.Zero, 0.0
+    if start is None or (usable < 5 and not (worst or most)):
         raise Undecided("the formula has too few real values")
     return sympy.Float(float(start[0])) if abs(start[0]) > 1e-30 else sympy.S.Zero, worst
 
 
-def sample_points(expression: sympy.Basic, positive: bool) -> Iterator[Point]:
+def _points(expression: sympy.Basic, positive: bool) -> Iterator[Point]:
     """Means and scales of every size, then those around the places that the formula singles out."""
     values = {c: witness().get(c, sympy.Rational(7, 9)) for c in constants_of(expression)}
     variables = sorted(expression.free_symbols - values.keys(), key=str)
+    numeric = expression.xreplace(values)
     if set(variables) - {MU, SIGMA}:
-        yield from (values | point for point in _block_points(expression, variables, positive))
-        return
-    means = [*_MEANS, *_around(expression.xreplace(values), MU)]
-    scales = [*_SCALES, *(s for s in _around(expression.xreplace(values), SIGMA) if s > 0)]
-    pairs = itertools.product(
-        means if MU in variables else [1], scales[: 10 * (SIGMA in variables)] or [1]
-    )
-    extra = itertools.product(means[:3], scales[10:])
-    for mean, scale in itertools.chain(pairs, extra):
-        if mean or not positive:
-            yield values | {MU: rational(abs(mean) if positive else mean), SIGMA: rational(scale)}
+        points = _block_points(expression, variables, positive)
+    else:
+        points = _plane_points(numeric, positive)
+    return (values | point for point in itertools.chain(points, extremes(numeric, positive)))
+
+
+def _plane_points(
+    expression: sympy.Basic, positive: bool
+) -> Iterator[dict[sympy.Symbol, sympy.Expr]]:
+    def point(mean: float, scale: float) -> dict[sympy.Symbol, sympy.Expr]:
+        return {MU: rational(abs(mean) if positive else mean), SIGMA: rational(scale)}
+
+    yield from map(point, _MEANS, _SCALES)
+    means = [*_MEANS, *filter(None, _around(expression, MU))] if expression.has(MU) else [1]
+    scales = [*_SCALES, *_around(expression, SIGMA)] if expression.has(SIGMA) else [1]
+    yield from (point(mean, scale) for mean in means for scale in scales if scale > 0)
 
 
 def _around(expression: sympy.Basic, x: sympy.Symbol) -> list[float]:
     others = dict.fromkeys(expression.free_symbols - {x}, sympy.Rational(1, 64))
-    marks = landmarks(expression.xreplace(others), x)[:12]
+    parts = (expression, *switches(expression))
+    marks = sorted({mark for part in parts for mark in landmarks(part.xreplace(others), x)})[:12]
     between = [a + 0.47 * (b - a) for a, b in itertools.pairwise(marks)]
     beyond = [mark + side * (0.013 + abs(mark) / 997) for mark in marks for side in (1, -1)]
     thresholds = {abs(r) for kink in expression.atoms(*KINKS) for r in kink.atoms(sympy.Rational)}
@@ -132,18 +146,19 @@ def _reduced(expression: sympy.Expr, variables: list[sympy.Symbol], positive: bo
     if positive and MU in variables:
         mu = sympy.Dummy(positive=True)
         return _reduced(expression.xreplace({MU: mu}), [mu, SIGMA], False).xreplace({mu: MU})
+    expression = sympy.expand(expression)
     if expression.has(*KINKS) and variables in ([MU], [MU, SIGMA]):
         forms = {_normal_form(piece.formula, variables) for piece in pieces(expression, MU)}
         return forms.pop() if len(forms) == 1 else expression
-    return _normal_form(expression, variables)
+    return _normal_form(expression, variables) if expression.has(*variables) else expression
 
 
 def _normal_form(expression: sympy.Expr, variables: list[sympy.Symbol]) -> sympy.Expr:
     form = expression.replace(sympy.erfc, lambda u: 1 - sympy.erf(u))
     for function in (sympy.log, sympy.exp, sympy.erf, sympy.sin, sympy.cos):
-        form = form.replace(function, lambda u, f=function: f(sympy.factor(u)))
+        form = form.replace(function, lambda u, f=function: f(algebra.factor(u)))
     form = form.replace(
-        lambda n: n.is_Pow and not n.exp.is_Integer, lambda n: sympy.factor(n.base) ** n.exp
+        lambda n: n.is_Pow and not n.exp.is_Integer, lambda n: algebra.factor(n.base) ** n.exp
     )
     form = sympy.expand(form)
     if form.has(*variables):
@@ -151,22 +166,35 @@ def _normal_form(expression: sympy.Expr, variables: list[sympy.Symbol]) -> sympy
         form = sympy.expand(form.rewrite(waves, sympy.exp))
     if form.has(*variables):
         constant, rest = form.as_independent(*variables, as_Add=True)
-        form = constant + sympy.cancel(rest)
+        form = constant + algebra.cancel(rest)
     return expression if form.has(sympy.I) else form
 
 
-def require_nonzero(expression: sympy.Expr) -> None:
-    """Records that the symbolic constants must not be such that a varying expression is constant."""
+def require_variation(expression: sympy.Expr) -> None:
+    """Records what the symbolic constants must meet for the expression not to be constant."""
     constants = constants_of(expression)
     if not constants:
         return
     variables = expression.free_symbols - set(constants)
-    sizes: dict[sympy.Expr, sympy.Expr] = {}
-    for size, term in terms(sympy.expand(expression), *variables):
-        if term != 1:
-            sizes[term] = sizes.get(term, sympy.S.Zero) + size
-    if any(term.has(*constants) for term in sizes):
-        require(sympy.Ne(sympy.Add(*(s * t for t, s in sizes.items())), 0, evaluate=False))
-    else:
-        numerators = (sympy.together(size).as_numer_denom()[0] for size in sizes.values())
-        require(sympy.Or(*(sympy.Ne(n.as_content_primitive()[1], 0).canonical for n in numerators)))
+    sizes = gathered(sympy.expand(expression), *variables)
+    sizes.pop(sympy.S.One, None)
+    for order in range(1, 5):  # functions that hold constants may coincide, but not their series
+        if len(sizes) <= 1 or not any(term.has(*constants) for term in sizes):
+            factors = [sympy.together(size).as_numer_denom()[0] for size in sizes.values()]
+            require(sympy.Or(*(_nonzero(factor) for factor in factors)) if factors else sympy.true)
+            return
+        slope = expression.diff(SIGMA, order).xreplace({SIGMA: 0})
+        if is_writable(slope) and not expression.has(*KINKS) and sympy.expand(slope) != 0:
+            sizes = gathered(sympy.expand(slope), *variables)
+    require(sympy.Ne(expression.as_independent(*variables, as_Add=True)[1], 0, evaluate=False))
+
+
+def _nonzero(expression: sympy.Expr) -> sympy.Basic:
+    conditions = []
+    for factor in sympy.Mul.make_args(algebra.factor(expression)):
+        base = factor.base if factor.is_Pow else factor
+        left = sympy.Add(
+            *(t for t in sympy.Add.make_args(base) if not t.could_extract_minus_sign())
+        )
+        conditions.append(sympy.Ne(left, left - base).canonical)
+    return sympy.And(*conditions)

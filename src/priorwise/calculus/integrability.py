@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import sympy
 
+from priorwise.calculus.functions import GAMMAS
 from priorwise.calculus.growth import LOGARITHM, Asymptotics, X, limit
 from priorwise.calculus.numerics import FAILURES, precise, real_function
 from priorwise.calculus.pieces import crossings, in_order, inside, sign_of_range
@@ -23,9 +24,8 @@ def singular_points(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]
                 points += crossings(node.base, x)
         elif node.func in (sympy.log, sympy.expint):
             points += crossings(node.args[-1], x)
-        elif node.func in (sympy.tan, sympy.gamma, sympy.loggamma, sympy.polygamma):
-            if node.func is sympy.tan or not node.args[-1].is_positive:
-                raise Undecided(f"{node.func.__name__} has poles without end")
+        elif node.func is sympy.tan or (node.func in GAMMAS and not node.args[-1].is_positive):
+            raise Undecided(f"{node.func.__name__} has poles without end")
     return in_order(points)
 
 

@@ -4,6 +4,7 @@ import random
 
 import sympy
 
+from priorwise.calculus import algebra
 from priorwise.calculus.growth import X
 from priorwise.calculus.integrability import is_integrable
 from priorwise.calculus.numerics import real_function
@@ -13,17 +14,6 @@ from priorwise.calculus.waves import terms
 
 _BOUNDED = (sympy.sin, sympy.cos, sympy.tanh, sympy.erf, sympy.atan, sympy.sign)
 _Answer = tuple[bool, sympy.Expr | None, bool]  # finite?, the integral's logarithm, proved?
-
-
-def as_radial(
-    function: sympy.Expr, weights: list[sympy.Symbol], radius: sympy.Symbol
-) -> sympy.Expr | None:
-    """The function in terms of the norm of the weights, if it depends on nothing else."""
-    others = sympy.Add(*(weight**2 for weight in weights[1:]))
-    if any(function.xreplace({w: -w}) != function for w in weights):
-        return None
-    radial = sympy.expand(function.xreplace({weights[0]: sympy.sqrt(radius**2 - others)}))
-    return None if radial.has(*weights) else radial
 
 
 def joint_integral(log_density: sympy.Expr, weights: list[sympy.Symbol]) -> _Answer:
@@ -61,7 +51,7 @@ def _gaussian(quadratic: sympy.Expr, weights: list[sympy.Symbol]) -> sympy.Expr 
     total, quadratic = sympy.S.Zero, sympy.expand(quadratic)
     for weight in weights:
         rest, own = quadratic.as_independent(weight, as_Add=True)
-        a, b = sympy.cancel(-own.coeff(weight, 2)), own.coeff(weight, 1)
+        a, b = algebra.cancel(-own.coeff(weight, 2)), own.coeff(weight, 1)
         if sign(a) <= 0:
             return None
         total += sympy.log(sympy.pi / a) / 2

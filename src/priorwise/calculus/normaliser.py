@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import sympy
 
-from priorwise.calculus.blocks import components, coordinates, in_coordinates
+from priorwise.calculus.blocks import as_radial, components, coordinates, in_coordinates
 from priorwise.calculus.deadline import within
 from priorwise.calculus.functions import loggamma
 from priorwise.calculus.growth import X
 from priorwise.calculus.integrability import converges, is_integrable
-from priorwise.calculus.joint_integral import as_radial, joint_integral
+from priorwise.calculus.joint_integral import joint_integral
 from priorwise.calculus.numerics import real_function
 from priorwise.calculus.printer import to_text
 from priorwise.calculus.quadrature import integrate, landmarks

@@ -103,9 +103,17 @@ def _many_digit_function(mp: Any, name: str) -> Callable[..., Any]:
             raise OverflowError
         if name == "polygamma":
             return apply(int(arguments[0]), arguments[1])
-        return apply(*arguments)
+        return apply(*(_balanced(mp, argument) for argument in arguments))
 
     return guarded
+
+
+def _balanced(mp: Any, z: Any) -> Any:
+    """Raises a negligible part of z, since mpmath may add the two parts exactly, bit by bit."""
+    if not (isinstance(z, mp.mpc) and z.real and z.imag):
+        return z
+    floor = mp.ldexp(1, max(mp.mag(z.real), mp.mag(z.imag)) - 3 * mp.prec)
+    return mp.mpc(*(mp.sign(part) * max(abs(part), floor) for part in (z.real, z.imag)))
 
 
 def _many_digit_number(mp: Any, number: Any) -> Any:

@@ -149,7 +149,8 @@ class _Reader:
                 return _LOGIC[type(node.op)](*both)
             case ast.UnaryOp(op=ast.Not()):
                 return sympy.Not(self._condition(node.operand, depth))
-        self.source.fail(node, "A formula has only numbers, names, + - * / ** and function calls.")
+            case _:
+                self.source.fail(node, "A formula has only numbers, names, + - * / ** and calls.")
 
     def _terms(self, node: ast.expr, depth: int) -> Iterator[sympy.Expr]:
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
@@ -197,9 +198,9 @@ class _Reader:
             self.source.fail(node, f"This formula is in {variables}, not {name}.{hint}")
         if name in FUNCTIONS and name not in ("gamma", "zeta"):
             self.source.fail(node, f"{name} is a function. Call it, as in {name}(...).")
-        if self.free_constants and not _is_slip(name, self.variables) and name[0] != "_":
-            return sympy.Symbol(name, real=True)
-        self._unknown(node, "name", self.names, "Give its value as a constant.")
+        if not self.free_constants or _is_slip(name, self.variables) or name[0] == "_":
+            self._unknown(node, "name", self.names, "Give its value as a constant.")
+        return sympy.Symbol(name, real=True)
 
     def _unknown(self, node: ast.expr, kind: str, known: Iterable[str], advice: str) -> NoReturn:
         name = self.source.typed(node)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import sympy
 
+from priorwise.calculus import algebra
 from priorwise.calculus.signs import Sign, Undecided, sign
 
 KINKS = (sympy.Abs, sympy.sign, sympy.Heaviside, sympy.Min, sympy.Max, sympy.Piecewise)
@@ -21,6 +22,15 @@ class Piece(NamedTuple):
 
 def has_kinks(expression: sympy.Expr, x: sympy.Symbol) -> bool:
     return any(kink.has(x) for kink in expression.atoms(*KINKS))
+
+
+def switches(expression: sympy.Basic) -> list[sympy.Expr]:
+    """The expressions whose signs choose between the branches of its kinks."""
+    found = {relation.lhs - relation.rhs for relation in expression.atoms(sympy.Rel)}
+    found |= {kink.args[0] for kink in expression.atoms(sympy.Abs, sympy.sign, sympy.Heaviside)}
+    for kink in expression.atoms(sympy.Min, sympy.Max):
+        found |= {a - b for a, b in itertools.combinations(kink.args, 2)}
+    return list(sympy.ordered(found))
 
 
 def pieces(expression: sympy.Expr, x: sympy.Symbol) -> list[Piece]:
@@ -145,7 +155,7 @@ def _real_roots(polynomial: sympy.Poly) -> list[sympy.Expr]:
         case [_]:
             return []
         case [a, b]:
-            return [sympy.cancel(-b / a)]
+            return [algebra.cancel(-b / a)]
         case [a, b, c]:
             gap = sympy.factor_terms(sympy.expand((b**2 - 4 * a * c) / (4 * a**2)))
             return [] if sign(gap) < 0 else [-b / (2 * a) + s * sympy.sqrt(gap) for s in (-1, 1)]

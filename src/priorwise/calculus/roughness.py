@@ -1,5 +1,6 @@
 """Condition (ii): signs that a penalty is rougher than any function smoothed by the family."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,10 +10,10 @@ import sympy
 from priorwise.calculus.convergence import has_expectation
 from priorwise.calculus.families import LAPLACE, Family
 from priorwise.calculus.finding import Refusal
-from priorwise.calculus.identity import constant_value, require_nonzero
+from priorwise.calculus.identity import constant_value
 from priorwise.calculus.integrability import singular_points
 from priorwise.calculus.numerics import FAILURES, precise, real_function, significant
-from priorwise.calculus.pieces import KINKS, has_kinks, pieces, without_kinks
+from priorwise.calculus.pieces import has_kinks, pieces, switches, without_kinks
 from priorwise.calculus.quadrature import landmarks
 from priorwise.calculus.signs import Undecided, witness
 from priorwise.calculus.singularities import nearest_singularity, vertical_growth
@@ -40,11 +41,11 @@ def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal
         if not defect and family.analytic_width != 0 and _differ(seam):
             defect = "a change of formula"
         if defect:
-            _require_seam(penalty)
             return Refusal(
                 "too-rough",
                 f"it has {defect} at {name} = {float(seam.point):.4g}, which smoothing by the "
                 f"{family} family would remove",
+                culprit=_change_of_formula(penalty),
             )
     if family.analytic_width == 0:
         return None
@@ -52,7 +53,6 @@ def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal
     point = nearest_singularity(smooth, MU)
     width = float(family.analytic_width * sigma)
     if point is not None and abs(point.imag) < width * (1 - 1e-9):
-        require_nonzero(_varying_part(penalty, width == float("inf")))
         place = f"{round(point.real, 4) + 0:g}" + (
             f" ± {abs(point.imag):.4g}i" * (abs(point.imag) > 1e-12)
         )
@@ -60,13 +60,15 @@ def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal
             "too-rough",
             f"it has a pole or branch point at {name} = {place}, where any function smoothed by "
             f"the {family} family is analytic",
+            culprit=_varying_part(penalty, width == float("inf")),
         )
     if family.is_gaussian and (excess := excess_growth(smooth, family, sigma)) > 1.001:
         return Refusal(
             "too-rough",
             "off the real line it outgrows exp(y**2/(2*sigma**2)), which bounds any Gaussian "
             "smoothing",
-            residual=min(excess - 1, 1e300),
+            residual=min(excess - 1, 1.0),
+            culprit=_varying_part(penalty, anywhere=excess > 1e6),
         )
     return None
 
@@ -83,20 +85,20 @@ def excess_growth(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> flo
         return float("nan")
 
 
-def _require_seam(penalty: sympy.Expr) -> None:
-    rough = [t for t in sympy.Add.make_args(penalty) if has_kinks(t, MU)]
+def _change_of_formula(penalty: sympy.Expr) -> sympy.Expr:
+    rough = sympy.Add(*(term for term in sympy.Add.make_args(penalty) if has_kinks(term, MU)))
     if penalty.free_symbols - {MU}:
-        try:
-            parts = pieces(sympy.Add(*rough), MU)
-            require_nonzero(parts[-1].formula - parts[0].formula)
-        except Undecided:
-            require_nonzero(sympy.Add(*rough))
+        with contextlib.suppress(Undecided):
+            left, right, *_ = pieces(rough, MU) * 2
+            return MU * (right.formula - left.formula)  # so that a plain jump varies too
+    return rough
 
 
 def _varying_part(penalty: sympy.Expr, anywhere: bool) -> sympy.Expr:
-    """The terms that hold a singularity, if its place does not matter to the verdict."""
-    if not anywhere and penalty.free_symbols - {MU}:
-        raise Undecided("the verdict depends on where the constants put a singularity")
+    """The terms at fault. Unless it may lie `anywhere`, no constant may move the fault."""
+    inner = (part for part in penalty.atoms(sympy.Function, sympy.Pow) if part.has(MU))
+    if not anywhere and any(part.free_symbols != {MU} for part in inner):
+        raise Undecided("the verdict depends on the values of the constants")
     return sympy.Add(*(t for t in sympy.Add.make_args(penalty) if not t.is_polynomial(MU)))
 
 
@@ -105,10 +107,8 @@ def _seams(penalty: sympy.Expr) -> Iterator[Seam]:
         points = [piece.low for piece in pieces(penalty, MU)[1:]]
     except Undecided:
         points = list(_scanned(penalty))
-    try:
+    with contextlib.suppress(Undecided):
         points += singular_points(penalty, MU)
-    except Undecided:
-        pass
     for point in dict.fromkeys(points):
         yield Seam(point, _beside(penalty, point - _NEAR[2]), _beside(penalty, point + _NEAR[2]))
 
@@ -123,14 +123,8 @@ def _beside(penalty: sympy.Expr, point: sympy.Expr) -> sympy.Expr:
 
 def _scanned(penalty: sympy.Expr) -> Iterator[sympy.Expr]:
     """Some kinks that have no formula, to 60 digits."""
-    switches = {r.lhs - r.rhs for r in penalty.atoms(sympy.Rel)}
-    for kink in penalty.atoms(*KINKS[:-1]):
-        if kink.func in (sympy.Min, sympy.Max):
-            switches |= {a - b for a, b in itertools.combinations(kink.args, 2)}
-        else:
-            switches.add(kink.args[0])
     steps = [side * 1.13**k for k in range(-80, 120) for side in (1, -1)]
-    for switch in sympy.ordered(switches):
+    for switch in switches(penalty):
         grid = sorted(c + step for c in (0, *landmarks(switch, MU)) for step in steps)
         rough, fine = real_function(switch, MU), precise(switch, 70)
         signs = [(a, b) for a, b in itertools.pairwise(grid) if rough(a) * rough(b) < 0]

@@ -1,12 +1,13 @@
 """The calculus over a block. Parts that share no weight are settled apart (Proposition 1)."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 
 import sympy
 
-from priorwise.calculus import blocks
+from priorwise.calculus import algebra, blocks
 from priorwise.calculus.block_expectation import block_entropy, block_expectation, coordinatewise
 from priorwise.calculus.convergence import has_expectation
 from priorwise.calculus.expectation import off_the_line, on_the_line
@@ -22,7 +23,7 @@ from priorwise.calculus.free_scale import (
     rough_at_some_scale,
 )
 from priorwise.calculus.functions import NOT_REAL
-from priorwise.calculus.identity import constant_value, require_nonzero
+from priorwise.calculus.identity import constant_value
 from priorwise.calculus.signs import Undecided, require, sign
 from priorwise.calculus.small_scale import SmallScale, small_scale
 from priorwise.calculus.symbols import (
@@ -44,6 +45,8 @@ def over_block(
     penalty: sympy.Expr, family: Family, sigma: sympy.Expr | None, block: list[int]
 ) -> Finding:
     """The penalty is in coordinates. A fixed `sigma` is that of every weight."""
+    if family.is_point:
+        return Prior(-penalty.xreplace({indexed(MU, i): indexed(THETA, i) for i in block}))
     independent = blocks.diagonal(penalty, block)
     if sigma is not None:
         independent = independent.xreplace({indexed(SIGMA, i): sigma for i in block})
@@ -66,9 +69,7 @@ def over_block(
             continue
         if isinstance(found, Refusal):
             names = ", ".join(map(str, own))
-            refusals.append(
-                Refusal(found.reason, f"in weight {names}, {found.detail}", found.residual)
-            )
+            refusals.append(dataclasses.replace(found, detail=f"in weight {names}, {found.detail}"))
         else:
             priors.append(
                 Prior(at_coordinate(found.log_prior, own[0]), found.temperature, found.residual)
@@ -94,7 +95,7 @@ def with_covariance(penalty: sympy.Expr, family: Family, block: list[int]) -> Fi
 
 
 def _all_equal(temperatures: list[sympy.Expr]) -> bool:
-    gaps = {sympy.cancel(temperature - temperatures[0]) for temperature in temperatures} - {0}
+    gaps = {algebra.cancel(temperature - temperatures[0]) for temperature in temperatures} - {0}
     if gaps:
         require(sympy.Or(*(sympy.Ne(gap, 0) for gap in gaps)))
     return not gaps
@@ -152,9 +153,22 @@ def coordinate_limits(
         divisors = (p.base for p in part.atoms(sympy.Pow) if not p.exp.is_positive)
         vanishes = any(d.xreplace({indexed(SIGMA, i): 0 for i in own}) == 0 for d in divisors)
         if vanishes or shape.has(*NOT_REAL):
-            raise Undecided("a coupled term is singular as the scales tend to 0")
+            shape = _limit_of_ridge(part, own)
         limits[own] = SmallScale(shape, sympy.S.Zero)
     return limits
+
+
+def _limit_of_ridge(part: sympy.Expr, block: tuple[int, ...]) -> sympy.Expr:
+    """For terms that depend on the means through one linear form, as a fused lasso's do."""
+    means = [indexed(MU, index) for index in block]
+    part = part.xreplace({indexed(SIGMA, index): SIGMA for index in block})
+    for line in sympy.ordered(part.atoms(sympy.Add)):
+        slopes = [line.diff(mean) for mean in means]
+        if not line.has(SIGMA) and all(slope.is_number and slope != 0 for slope in slopes):
+            ridge = sympy.expand(part.xreplace({means[0]: means[0] + (MU - line) / slopes[0]}))
+            if not ridge.has(*means) and (limit := small_scale(ridge)).temperature == 0:
+                return limit.shape.xreplace({MU: line})
+    raise Undecided("a coupled term is singular as the scales tend to 0")
 
 
 def block_candidate(
@@ -191,8 +205,7 @@ def _verify(
     elif gap.has(DETERMINANT) and not gap.is_polynomial(*blocks.off_diagonal(gap) or [MU]):
         raise Undecided("write the determinant of so large a covariance as det(Sigma)")
     if (offset := constant_value(gap, family.multiplicative, beside=penalty)) is None:
-        require_nonzero(gap)
-        return mismatch(log_prior, gap, None)
+        return mismatch(log_prior, gap)
     return Prior(log_prior - offset.value / temperature, temperature, offset.residual)
 
 

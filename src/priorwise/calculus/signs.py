@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import sympy
 
+from priorwise.calculus import algebra
 from priorwise.calculus.numerics import FAILURES, significant
 
 Sign = Callable[[sympy.Expr], int]
@@ -29,6 +30,7 @@ class Assumptions:
 
     def __init__(self, constants: Sequence[sympy.Symbol], signed: Sequence[sympy.Symbol]) -> None:
         draw = random.Random(0)
+        self.signed = set(signed)
         self.conditions: list[sympy.Basic] = []
         self.witnesses = [
             {c: sympy.Rational(int(1009 * 2 ** draw.uniform(-n, n)) + 1, 1009) for c in constants}
@@ -47,8 +49,28 @@ class Assumptions:
             raise Undecided(f"{expression} is not real")
         self.witnesses = [w for w, s in zip(self.witnesses, signs, strict=True) if s == chosen]
         if chosen:
-            self.require(_positive(chosen * expression))
+            for factor in sympy.Mul.make_args(algebra.factor(expression)):
+                self._record(factor)
         return chosen
+
+    def _record(self, factor: sympy.Expr) -> None:
+        """Keeps the sign that the factor has at the first witness."""
+        base, power = factor.as_base_exp()
+        if factor.is_positive or factor.is_negative:
+            return
+        if power.is_even:
+            self.require(sympy.Ne(base, 0))
+            return
+        core = base if power.is_Rational else factor
+        value = significant(core)
+        side = _sign_at(value, self.witnesses[0]) or 1
+        self.witnesses = [w for w in self.witnesses if _sign_at(value, w) == side] or self.witnesses
+        positives = {c: sympy.Dummy(positive=True) for c in core.free_symbols - self.signed}
+        if sympy.expand(side * core.xreplace(positives)).is_positive:
+            for constant in sorted(positives, key=str):
+                self.require(constant > 0)
+        else:
+            self.require(_positive(side * core))
 
     def require(self, condition: sympy.Basic) -> None:
         if condition is not sympy.true and condition not in self.conditions:
@@ -108,13 +130,7 @@ def _sign_at(value: Callable[..., float], point: dict[sympy.Symbol, sympy.Expr])
 
 
 def _positive(expression: sympy.Expr) -> sympy.Basic:
-    """`expression > 0`, without the factors that are positive anyway."""
-    factors = sympy.Mul.make_args(sympy.factor_terms(sympy.together(expression)))
-    core = sympy.Mul(*(f for f in factors if not f.is_positive))
-    if core.is_Pow and core.exp.is_even:
-        return sympy.Ne(core.base, 0)
-    if core.is_Pow and core.exp.is_odd:
-        core = core.base
-    gains = [term for term in sympy.Add.make_args(core) if not term.could_extract_minus_sign()]
-    left = sympy.Add(*gains)
-    return sympy.Gt(left, left - core).canonical
+    """`expression > 0`, with the negative terms on the other side."""
+    terms = sympy.Add.make_args(expression)
+    left = sympy.Add(*(term for term in terms if not term.could_extract_minus_sign()))
+    return sympy.Gt(left, left - expression).canonical

@@ -1,11 +1,14 @@
 """Poles and branch points of a formula, off the real line as well as on it."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import sympy
 
+from priorwise.calculus.functions import GAMMAS
 from priorwise.calculus.numerics import FAILURES, context, precise, significant
 from priorwise.calculus.quadrature import landmarks
 
@@ -26,7 +29,7 @@ def vanishing_parts(expression: sympy.Expr, x: sympy.Symbol) -> set[sympy.Expr]:
             sympy.expint,
         ):
             parts |= set(sympy.Mul.make_args(u))
-        elif node.func in (sympy.gamma, sympy.loggamma, sympy.polygamma):
+        elif node.func in GAMMAS:
             parts |= {u, u + 1}
         elif node.func in (sympy.atan, sympy.asinh):
             parts.add(1 + u**2)
@@ -118,17 +121,19 @@ def _blows_up(expression: sympy.Expr, x: sympy.Symbol, point: Any) -> bool:
 
 def vertical_growth(expression: sympy.Expr, x: sympy.Symbol, slanted: bool) -> float:
     """The c in |f(a + iy)| ~ exp(c * y**2), the largest over some vertical or slanted lines."""
-    size, rates = significant(expression), [0.0]
-    for slant in (0.0, 0.4, -0.4, 1.0, -1.0, 2.3, -2.3) if slanted else (0.0,):
-        for offset in (0.0, 0.37, -1.9):
-            try:
-                far = [size({x: complex(offset + slant * y, y)}) for y in (1e6, 1e9)]
-            except OverflowError:
-                far = [size({x: complex(offset + slant * y, y)}) for y in (1e1, 1e2)]
-                if abs(far[1]) > 1 and context(30).log(abs(far[1])) > 1e20:
-                    return math.inf
-                continue
-            if all(far):
-                logs = [context(30).log(abs(value)) for value in far]
-                rates.append(float(min(logs[0] / 1e12, logs[1] / 1e18)))
+    size, rates = significant(expression, 150), [0.0]
+
+    def rate(offset: float, slant: float, y: float) -> float:
+        value = size({x: complex(offset + slant * y, y)})
+        return float(context(30).log(abs(value)) / y**2) if value else 0.0
+
+    slants = (0.0, 0.4, -0.4, 1.0, -1.0, 2.3, -2.3) if slanted else (0.0,)
+    for offset, slant in itertools.product((0.0, 0.37, -1.9), slants):
+        try:
+            rates.append(min(rate(offset, slant, y) for y in (1e6, 1e9)))
+        except OverflowError:  # an exponential of an exponential, so nearer points will show it
+            for y in (4.0**k for k in range(-5, 10)):
+                with contextlib.suppress(OverflowError):
+                    if rate(offset, slant, y) * y**2 > 1e15:
+                        return math.inf
     return max(rates)

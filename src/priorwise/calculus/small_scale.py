@@ -4,20 +4,24 @@ Smoothing then does nothing, so T * KL tends to -T * (log(sigma) + log_prior(mu)
 only possible temperature and prior without any deconvolution.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import sympy
 
+from priorwise.calculus import algebra
 from priorwise.calculus.deadline import within
+from priorwise.calculus.functions import GAMMAS, NOT_REAL
 from priorwise.calculus.growth import LOGARITHM, Asymptotics, X
+from priorwise.calculus.numerics import FAILURES, significant
 from priorwise.calculus.pieces import by_interval, has_kinks, joined
-from priorwise.calculus.signs import Sign, Undecided
+from priorwise.calculus.signs import Sign, Undecided, witness
 from priorwise.calculus.symbols import MU, SIGMA
-from priorwise.calculus.waves import terms
+from priorwise.calculus.waves import gathered, terms
 
 _POSITIVE_MU = sympy.Dummy("mu", positive=True)
 _SERIES_SECONDS = 1.5
-_STIRLING_TERMS = 4
+_STIRLING_ORDER = 8
 
 
 class SmallScale(NamedTuple):
@@ -48,7 +52,26 @@ def small_scale(penalty: sympy.Expr, positive: bool = False) -> SmallScale:
         {mu: MU}
     )
     temperature = sympy.expand(divergences[0] / sympy.log(X))
-    return SmallScale(shape, None if temperature.has(X) else temperature)
+    limit = SmallScale(shape, None if temperature.has(X) else temperature)
+    if varying != 0 and not _is_approached(penalty, limit, positive):
+        raise Undecided("the limit as sigma tends to 0 is not borne out by numbers")
+    return limit
+
+
+def _is_approached(penalty: sympy.Expr, limit: SmallScale, positive: bool) -> bool:
+    """Every refusal rests on this limit, so values in many digits must confirm it."""
+    error = penalty - limit.shape
+    if limit.temperature is None:
+        error -= error.xreplace({MU: sympy.Rational(5, 13)})
+    else:
+        error += limit.temperature * sympy.log(SIGMA)
+    value = significant(error.xreplace(witness()), 200)
+    for mean in (sympy.Rational(3, 11), sympy.Rational(40 if positive else -40, 13)):
+        with contextlib.suppress(KeyError, *FAILURES):
+            near, nearer = (abs(value({MU: mean, SIGMA: sigma})) for sigma in (1e-12, 1e-24))
+            if nearer and nearer > 0.9999 * near:
+                return False
+    return True
 
 
 def _expansion(
@@ -63,10 +86,8 @@ def _expansion(
         plain += _hard_terms(hard, asymptotics, mu)
     constant, divergent = sympy.expand_mul(plain).as_independent(X, as_Add=True)
     if divergent.has(mu):  # unless the dependence is only apparent
-        sizes: dict[sympy.Expr, sympy.Expr] = {}
-        for size, term in terms(divergent, X):
-            sizes[term] = sizes.get(term, sympy.S.Zero) + size
-        divergent = sympy.Add(*(sympy.simplify(size) * term for term, size in sizes.items()))
+        sizes = gathered(divergent, X)
+        divergent = sympy.Add(*(algebra.simplify(size) * term for term, size in sizes.items()))
     return constant, divergent
 
 
@@ -107,7 +128,7 @@ def _hard_terms(total: sympy.Expr, asymptotics: Asymptotics, mu: sympy.Symbol) -
             raise NotImplementedError
     except Undecided:
         pass
-    total = _saturated(total, asymptotics)
+    total = _saturated(sympy.powsimp(total, combine="exp"), asymptotics)
     if has_kinks(total, X) or any(
         asymptotics.compare(asymptotics.leading(call.args[0])) > 0
         for call in total.atoms(sympy.sin, sympy.cos, sympy.tan)
@@ -134,28 +155,31 @@ def _saturated(total: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:
     saturating = (sympy.exp, sympy.erf, sympy.erfc, sympy.tanh)
     try:
         settled = total.replace(lambda n: n.func in saturating and n.has(X), settle)
+        leads = map(asymptotics.leading, total.atoms(sympy.exp, sympy.cosh, sympy.sinh))
+        magnified = any(lead.rate != 0 and asymptotics.compare(lead) > 0 for lead in leads)
     except Undecided:
         return total
-    calls = settled.atoms(sympy.exp, sympy.cosh, sympy.sinh)
-    magnified = any(asymptotics.leading(call).rate != 0 for call in calls)
-    return total if magnified or settled.has(sympy.zoo, sympy.nan, sympy.oo) else settled
+    return total if magnified or settled.has(*NOT_REAL) else settled
 
 
 def _stirling(expression: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:
-    """Gamma functions of large arguments, as in the Gamma family's entropy, by Stirling's series."""
+    """Gamma functions of large arguments, as in the Gamma family, by Stirling's series."""
     u = sympy.Dummy(positive=True)
 
     def expand(call: sympy.Expr) -> sympy.Expr:
-        lead = asymptotics.leading(call.args[-1])
+        shift, large = sympy.expand(call.args[-1]).as_independent(X, as_Add=True)
+        lead = asymptotics.leading(large)
         if asymptotics.compare(lead) <= 0 or asymptotics.sign(lead) < 0:
             return call
-        series = (u - sympy.S.Half) * sympy.log(u) - u + sympy.log(2 * sympy.pi) / 2
-        for n in range(2, 2 * _STIRLING_TERMS + 1, 2):
-            series += sympy.bernoulli(n) / (n * (n - 1) * u ** (n - 1))
+        series = (u + shift - sympy.S.Half) * sympy.log(u) - u + sympy.log(2 * sympy.pi) / 2
+        for n in range(2, _STIRLING_ORDER):
+            series += (-1) ** n * sympy.bernoulli(n, shift) / (n * (n - 1) * u ** (n - 1))
         if call.func is sympy.polygamma:
-            series = sympy.expand(series.diff(u, call.args[0] + 1))
-        series = series.xreplace({u: call.args[-1]})
+            series = series.diff(u, call.args[0] + 1)
+        series = sympy.expand(series.xreplace({u: large}))
         return sympy.exp(series) if call.func is sympy.gamma else series
 
-    gammas = (sympy.gamma, sympy.loggamma, sympy.polygamma)
-    return expression.replace(lambda n: n.func in gammas and n.has(X), expand)
+    if not expression.has(*GAMMAS):
+        return expression
+    expanded = expression.replace(lambda n: n.func in GAMMAS and n.has(X), expand)
+    return sympy.powsimp(sympy.expand(expanded), combine="exp")

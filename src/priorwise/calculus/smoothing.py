@@ -5,7 +5,7 @@ import math
 import sympy
 
 from priorwise.calculus.families import LAPLACE, LOGISTIC, UNIFORM, Family
-from priorwise.calculus.functions import is_writable
+from priorwise.calculus.functions import GAMMAS, is_writable
 from priorwise.calculus.numerics import real_function
 from priorwise.calculus.quadrature import integrate, landmarks
 from priorwise.calculus.rationals import rational
@@ -121,7 +121,7 @@ def _gamma_ratio(value: sympy.Expr) -> sympy.Expr:
     """Ratios of gamma functions as polynomials where they are, else through their logarithms."""
     value = value.replace(sympy.gamma, lambda u: sympy.expand_func(sympy.gamma(u)))
     value = value.replace(sympy.gamma, lambda u: sympy.exp(sympy.loggamma(u)))
-    return sympy.powsimp(sympy.expand_mul(value), combine="exp")
+    return sympy.powsimp(sympy.expand_mul(value), combine="exp", deep=True)
 
 
 def _by_quadrature(
@@ -167,10 +167,10 @@ def _parts(value: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """Real and imaginary parts. A number with no real formula is rounded."""
     if is_writable(value):
         return value, _0
-    if value.is_number and value.has(sympy.gamma, sympy.loggamma, sympy.polygamma, sympy.besselk):
+    if value.is_number and value.has(*GAMMAS, sympy.besselk):
         real, imaginary = value.evalf(20, chop=True).as_real_imag()
         return rational(float(real)), rational(float(imaginary))
-    if not value.has(sympy.gamma, sympy.loggamma, sympy.polygamma, sympy.besselk):
+    if not value.has(*GAMMAS, sympy.besselk):
         real, imaginary = value.as_real_imag()
         if is_writable(real) and is_writable(imaginary):
             return real, imaginary

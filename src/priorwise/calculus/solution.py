@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import sympy
 from sympy.core.function import AppliedUndef
 
-from priorwise.calculus import blocks, report
+from priorwise.calculus import algebra, blocks, report
 from priorwise.calculus.analysis import Verdict
 from priorwise.calculus.block_expectation import block_entropy, correlated
 from priorwise.calculus.deadline import within
@@ -30,7 +30,7 @@ from priorwise.calculus.question import Question, pose, read
 from priorwise.calculus.several_weights import block_inverse
 from priorwise.calculus.signs import Undecided, assuming
 from priorwise.calculus.symbols import COVARIANCE, MU, SIGMA, THETA, constants_of, indexed
-from priorwise.calculus.waves import terms
+from priorwise.calculus.waves import gathered
 from priorwise.errors import FormulaError, ObjectiveError
 
 
@@ -116,9 +116,7 @@ def _solve(
 ) -> Solution:
     log_prior, must_vanish = _log_prior_at_each_scale(question, list(unknowns.values()))
     weights = [indexed(THETA, index) for index in question.block] or [THETA]
-    sizes: dict[sympy.Expr, sympy.Expr] = {}
-    for size, term in terms(_expanded(log_prior), *weights):
-        sizes[term] = sizes.get(term, sympy.S.Zero) + size
+    sizes = gathered(_expanded(log_prior), *weights)
     if any(_has_scale(term) for term in sizes):
         raise Undecided("the shape of the prior changes with the scale")
     order = sorted(sizes, key=lambda term: (-_degree(term, weights), term == 1, str(term)))
@@ -204,7 +202,7 @@ class _System:
     def reduced(self, expression: sympy.Expr) -> sympy.Expr:
         expression = sympy.expand_mul(expression.xreplace(self.values))
         return (
-            sympy.simplify(expression)
+            algebra.simplify(expression)
             if _has_scale(expression) and not expression.has(*self.unknowns)
             else expression
         )
@@ -220,7 +218,7 @@ class _System:
         if not linear:
             raise Undecided("the unknown functions enter nonlinearly")
         unknown = linear[0]
-        slope, offset = sympy.factor(expression.diff(unknown)), expression.xreplace({unknown: 0})
+        slope, offset = algebra.factor(expression.diff(unknown)), expression.xreplace({unknown: 0})
         level = sympy.S.Zero
         if free:  # named and scaled so that b(sigma) reads b0 times a function of sigma
             name = unknown.name.removesuffix("(.)")
@@ -236,9 +234,7 @@ class _System:
         scales = [s for s in expression.free_symbols if _has_scale(s)]
         if not scales or constant_value(expression) is not None:
             return
-        sizes: dict[sympy.Expr, sympy.Expr] = {}
-        for size, term in terms(sympy.expand(expression), *scales):
-            sizes[term] = sizes.get(term, sympy.S.Zero) + size
+        sizes = gathered(sympy.expand(expression), *scales)
         equations = [size for term, size in sizes.items() if term != 1]
         answers = sympy.solve(equations, self.constants, dict=True) if self.constants else []
         if len(answers) != 1 or any(sympy.expand(e.xreplace(answers[0])) != 0 for e in equations):
@@ -280,7 +276,7 @@ def _has_scale(expression: sympy.Expr) -> bool:
 
 def _expanded(expression: sympy.Expr) -> sympy.Expr:
     """A sum of products, each with the scale outside its functions of theta where it can be."""
-    expression = expression.replace(sympy.exp, lambda u: sympy.exp(sympy.cancel(u)))
+    expression = expression.replace(sympy.exp, lambda u: sympy.exp(algebra.cancel(u)))
     return sympy.expand(
         expression.replace(
             lambda n: n.func in (sympy.sin, sympy.cos) and n.args[0].is_Add, _unshifted

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import sympy
 
+from priorwise.calculus import algebra
 from priorwise.calculus.signs import Undecided
 
 Y = sympy.Dummy("y", real=True)
@@ -41,12 +42,20 @@ def terms(expression: sympy.Expr, *variables: sympy.Symbol) -> Iterator[tuple[sy
             yield coefficient, function
 
 
+def gathered(expression: sympy.Expr, *variables: sympy.Symbol) -> dict[sympy.Expr, sympy.Expr]:
+    """Each distinct function of the variables, with its total coefficient."""
+    sizes = collections.defaultdict(list)
+    for size, term in terms(expression, *variables):
+        sizes[term].append(size)
+    return {term: sympy.Add(*summands) for term, summands in sizes.items()}
+
+
 def centre(function: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
     """The c for which the function is best written in x - c, so that nothing cancels."""
     sums = function.atoms(sympy.Add)
     lines = [s for s in sums if s.has(x) and s.is_polynomial(x) and not s.diff(x).has(x)]
     if len(lines) == 1 and not function.xreplace({lines[0]: Y}).has(x):
-        return sympy.cancel(-lines[0].xreplace({x: 0}) / lines[0].diff(x))
+        return algebra.cancel(-lines[0].xreplace({x: 0}) / lines[0].diff(x))
     return _0
 
 
