@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from priorwise.objective.divergences import Wasserstein as Wasserstein
     from priorwise.objective.penalties import KL as KL
     from priorwise.objective.penalties import Penalty as Penalty
+    from priorwise.objective.penalties.blocks import Grouped as Grouped
     from priorwise.objective.priors import FanIn as FanIn
     from priorwise.posterior import Posterior as Posterior
     from priorwise.posterior import load as load
@@ -46,6 +47,7 @@ _HOMES = {
     "ReverseKL": "priorwise.objective.divergences",
     "Wasserstein": "priorwise.objective.divergences",
     "FanIn": "priorwise.objective.priors",
+    "Grouped": "priorwise.objective.penalties.blocks",
     "KL": "priorwise.objective.penalties",
     "Model": "priorwise.network.statistical",
     "Positive": "priorwise.network.statistical",

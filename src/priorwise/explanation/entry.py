@@ -1,18 +1,25 @@
 """`explain` and `solve`: the calculus, for everything that `fit` takes as a penalty."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
+from torch import Tensor
 from torch.distributions import Distribution
 
 from priorwise import calculus
+from priorwise.calculus.explain import checked_time_limit
 from priorwise.errors import ObjectiveError
 from priorwise.explanation import results
+from priorwise.explanation.black_box import audit, audit_kls
 from priorwise.explanation.results import Explanation
-from priorwise.explanation.setting import read_setting
+from priorwise.explanation.setting import read_setting, trainable
 from priorwise.explanation.symbolic import analyse_penalty
+from priorwise.objective.block import Block, Site
+from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Penalty
+from priorwise.objective.penalties.base import Function
+from priorwise.objective.penalties.blocks import Grouped
 from priorwise.objective.priors import Prior
 from priorwise.objective.priors.distribution import DistributionPrior
 
@@ -52,11 +59,40 @@ def explain(
             f"{penalty!r} is not a penalty. Give a formula such as 'mu**2/2', a function of mu "
             "and sigma, or pw.KL(prior)."
         )
-    if isinstance(penalty, Penalty) and (
-        found := analyse_penalty(penalty, family, sigma, **options)
-    ):
+    if isinstance(penalty, Function):
+        penalty = penalty.function
+    if not isinstance(penalty, Penalty):
+        return audit(penalty, family, sigma, checked_time_limit(time_limit))
+    if isinstance(penalty, Grouped):
+        return _of_groups(penalty, family, sigma, options)
+    if found := analyse_penalty(penalty, family, sigma, **options):
         return Explanation(found, _given_prior(penalty, found))
-    raise ObjectiveError("This penalty has no formula.")
+    kls = [(weight, term) for weight, term in penalty.terms if isinstance(term, KL)]
+    if len(kls) == len(penalty.terms):
+        product = audit_kls(kls, family, sigma)
+        return Explanation(
+            product.analysis, _given_prior(penalty, product.analysis) or product.prior
+        )
+    return audit(_as_function(penalty, trainable(family)), family, sigma, time_limit)
+
+
+def _of_groups(
+    penalty: Grouped, family: calculus.Family, sigma: float | None, options: dict[str, Any]
+) -> Explanation:
+    """The analysis of one group, with a repair that is grouped in the same way."""
+    if isinstance(penalty.groups, int) and options["dimension"] is None:
+        options = options | {"dimension": penalty.groups}
+    found = explain(penalty.penalty, family, sigma, **options)
+    return Explanation(
+        found.analysis, repair=found.repair and Grouped(found.repair, penalty.groups)
+    )
+
+
+def _as_function(penalty: Penalty, family: Family) -> Callable[[Tensor, Tensor], Tensor]:
+    def function(mu: Tensor, sigma: Tensor) -> Tensor:
+        return penalty.value(Block(family, (Site("weights", tuple(mu.shape)),), mu, sigma))
+
+    return function
 
 
 def solve(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise.calculus.symbols import is_block
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
 from priorwise.objective.checks import number
@@ -122,6 +123,11 @@ class Formula(Penalty):
         self.expression: sympy.Expr = formula
 
     def form(self, family: Family, site: Site | None) -> Form:
+        if is_block(self.expression):
+            raise ObjectiveError(
+                f"{self!r} is about several weights at once. Say what a group is, as in "
+                "pw.Grouped(penalty, 'rows')."
+            )
         return Form(self.expression)
 
     def __repr__(self) -> str:

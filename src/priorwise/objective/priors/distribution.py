@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -120,17 +121,23 @@ def _log_prob(template: Distribution, theta: Tensor, **values: Tensor) -> Tensor
     return _map_tensors(template, fill).log_prob(theta)
 
 
-def _map_tensors(node: Any, change: Any) -> Any:
+def _map_tensors(root: Distribution, change: Callable[[Any], Any]) -> Distribution:
     """A copy of a distribution, unvalidated, with `change` applied to each tensor in it."""
-    if isinstance(node, Tensor | _Slot):
-        return change(node)
-    if isinstance(node, weakref.ref):  # a transform's cached inverse, which has the old tensors
-        return None
-    if type(node) in (list, tuple):
-        return type(node)(_map_tensors(part, change) for part in node)
-    if not isinstance(node, Distribution | distributions.Transform):
-        return node
-    changed = object.__new__(type(node))  # copy.copy would drop what an inverse transform inverts
-    vars(changed).update({name: _map_tensors(part, change) for name, part in vars(node).items()})
-    vars(changed)["_validate_args"] = False
-    return changed
+    copies: dict[int, Any] = {}  # a transform and its inverse refer to each other
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Tensor | _Slot):
+            return change(node)
+        if isinstance(node, weakref.ref):  # a cached inverse, which has the old tensors
+            return None
+        if type(node) in (list, tuple):
+            return type(node)(map(visit, node))
+        if not isinstance(node, Distribution | distributions.Transform):
+            return node
+        if id(node) not in copies:
+            fields = vars(copies.setdefault(id(node), object.__new__(type(node))))
+            fields.update({name: visit(part) for name, part in vars(node).items()})
+            fields["_validate_args"] = False
+        return copies[id(node)]
+
+    return visit(root)

@@ -7,14 +7,22 @@ from torch import Tensor
 from priorwise import calculus
 from priorwise.objective.quadrature.chunks import in_chunks
 from priorwise.objective.quadrature.integral import integral
-from priorwise.objective.quadrature.integrand import Integrand, Values, value_at
+from priorwise.objective.quadrature.integrand import Integrand, Values, rows_of, value_at
 from priorwise.objective.quadrature.noise import noise_of
+from priorwise.objective.quadrature.periodic import periodic_part
 
 _SMALLEST_SIGMA = 1e-100  # stands for 0
 
 
 def expectation(
-    integrand: Integrand, values: Values, mu: Tensor, sigma: Tensor, family: calculus.Family
+    integrand: Integrand,
+    values: Values,
+    mu: Tensor,
+    sigma: Tensor,
+    family: calculus.Family,
+    *,
+    precision: float = 2.0**-52,
+    strict: bool = False,
 ) -> Tensor:
     """E[integrand(theta)] for each weight, differentiable in `mu`, `sigma` and `values`.
 
@@ -23,10 +31,15 @@ def expectation(
 
     Panels are graded towards the integrand's `features`, then halved until each one's error
     estimate is below 1e-7 of the integrand's spread over the family. Values and gradients are
-    then right to about 1e-8 of that spread. There are three limits: a callable's spike is found
-    only if it is at 0 or wider than about 0.2% of its place; a wave that is not a periodic term
-    of a formula is followed for about 1,000 periods; and a scale family's weights are kept
-    within a factor exp(300) of `mu`.
+    then right to about 1e-8 of that spread, within three limits:
+
+    - A callable's spike is found only if it is at 0, or wider than about 0.2% of its place.
+    - A wave is followed for about 500 periods. A formula's periodic terms have no such limit,
+      except in the uniform family.
+    - A scale family's weights are kept within a factor exp(300) of `mu`.
+
+    With `strict`, the result is NaN where the tolerance was not met. `precision` is the
+    integrand's own relative rounding error.
 
     >>> one = torch.ones((), dtype=torch.float64)
     >>> expectation(abs(calculus.THETA), {}, 0 * one, one, calculus.get_family("gaussian"))
@@ -45,7 +58,18 @@ def expectation(
         own = numbers | {name: x[:, None] for name, x in zip(tensors, columns, strict=True)}
         if family.is_point or not len(mu):
             return value_at(integrand, own, mu[:, None])[:, 0]
-        return integral(integrand, own, mu, sigma.clamp(min=_SMALLEST_SIGMA), noise_of(family))
+        return of_formula(integrand, own, mu, sigma.clamp(min=_SMALLEST_SIGMA))
+
+    def of_formula(part: Integrand, own: Values, mu: Tensor, sigma: Tensor) -> Tensor:
+        waves = isinstance(part, sympy.Expr) and periodic_part(part, tuple(numbers.items()), family)
+        if not waves or not (wide := sigma >= waves.wide_from).any():
+            return integral(part, own, mu, sigma, noise_of(family), precision, strict)
+        rest = of_formula(waves.rest, rows_of(own, wide), mu[wide], sigma[wide])
+        result = torch.zeros_like(mu).masked_scatter(wide, rest + waves.mean(mu[wide], sigma[wide]))
+        if wide.all():
+            return result
+        narrow = of_formula(part, rows_of(own, ~wide), mu[~wide], sigma[~wide])
+        return result.masked_scatter(~wide, narrow)
 
     result = in_chunks(of_vectors, *(x.reshape(-1) for x in inputs))
     return result.reshape(inputs[0].shape).to(mu.dtype).to(mu.device)

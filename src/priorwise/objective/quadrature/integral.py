@@ -11,7 +11,13 @@ from priorwise.objective.quadrature.panels import Nodes, per_weight, place_nodes
 
 
 def integral(
-    integrand: Integrand, values: Values, mu: Tensor, sigma: Tensor, noise: Noise
+    integrand: Integrand,
+    values: Values,
+    mu: Tensor,
+    sigma: Tensor,
+    noise: Noise,
+    precision: float,
+    strict: bool,
 ) -> Tensor:
     """E[f] for a vector of weights, each tensor in `values` being a column.
 
@@ -20,7 +26,9 @@ def integral(
     which is right across jumps and poles, but would lose digits if f hardly varied.
     """
     scale = noise.scale(sigma)
-    nodes, sharp = place_nodes(integrand, values, mu.detach(), scale.detach(), noise)
+    nodes, sharp, doubtful = place_nodes(
+        integrand, values, mu.detach(), scale.detach(), noise, precision
+    )
     staying = sharp[nodes.owner]
     parts = [
         _moving(nodes.rows(~staying), integrand, values, mu, scale, noise),
@@ -30,7 +38,8 @@ def integral(
         parts.append(_at_the_ends(sharp.nonzero()[:, 0], integrand, values, mu, scale, noise))
     masses = [per_weight(mass, owner, len(mu)) for owner, mass, _ in parts]
     sums = [per_weight(mass * height, owner, len(mu)) for owner, mass, height in parts]
-    return torch.stack(sums).sum(0) / torch.stack(masses).sum(0)
+    mean = torch.stack(sums).sum(0) / torch.stack(masses).sum(0)
+    return mean.masked_fill(doubtful, math.nan) if strict else mean
 
 
 _Terms = tuple[Tensor, Tensor, Tensor]  # each row's weight, and its nodes' masses and heights

@@ -51,30 +51,34 @@ class _Panels(NamedTuple):
 
 @torch.no_grad()
 def place_nodes(
-    integrand: Integrand, values: Values, mu: Tensor, scale: Tensor, noise: Noise
-) -> tuple[Nodes, Tensor]:
-    """Nodes that resolve each weight's integral, and whether the integrand is sharp there."""
+    integrand: Integrand, values: Values, mu: Tensor, scale: Tensor, noise: Noise, precision: float
+) -> tuple[Nodes, Tensor, Tensor]:
+    """The nodes, whether the integrand is sharp at each weight, and whether they fall short."""
     edges = noise.edges(scale)
     panels, sharp = _first_panels(*sharp_places(integrand, values, mu), edges, mu, scale, noise)
     reach = edges[:, [0, -1]]
-    accepted = []
+    accepted, doubtful = [], torch.zeros_like(sharp)
     for round_ in range(_MOST_ROUNDS):
         nodes = _nodes(panels, integrand, values, scale, noise)
         owner = nodes.owner
         mass = nodes.dt * noise.log_density(nodes.t, scale[owner, None]).exp()
         if round_ == 0:
-            level, allowed = _level_and_tolerance(nodes, mass, mu, scale, noise)
+            level, allowed = _level_and_tolerance(nodes, mass, mu, scale, noise, precision)
         terms = mass * (nodes.height - level[owner, None])
         split = unresolved_mass(terms) > allowed[owner]
         crowded = torch.bincount(owner[split], minlength=len(mu)) > _MOST_ACTIVE
-        split &= ~crowded[owner] & (round_ < _MOST_ROUNDS - 1)
+        crowded |= round_ == _MOST_ROUNDS - 1
+        overflowed = (nodes.dt[:, 1:-1] == 0).any(1) & ~panels.graded
+        doubtful[owner[(split & crowded[owner]) | overflowed]] = True
+        split &= ~crowded[owner]
         sharp[owner[split]] = True
         accepted.append(nodes.rows(~split))
         tails = _longer_tails(nodes, terms, allowed, reach, mu, noise)
         panels = _Panels(*map(torch.cat, zip(*_halves(panels.rows(split)), *tails, strict=True)))
         if not len(panels.owner):
             break
-    return Nodes(*map(torch.cat, zip(*accepted, strict=True))), sharp
+    doubtful[panels.owner] = True
+    return Nodes(*map(torch.cat, zip(*accepted, strict=True))), sharp, doubtful
 
 
 def _first_panels(
@@ -122,7 +126,7 @@ def _nodes(
 
 
 def _level_and_tolerance(
-    nodes: Nodes, mass: Tensor, mu: Tensor, scale: Tensor, noise: Noise
+    nodes: Nodes, mass: Tensor, mu: Tensor, scale: Tensor, noise: Noise, precision: float
 ) -> tuple[Tensor, Tensor]:
     """Each weight's rough mean, and the error allowed: a share of the spread, or rounding."""
     total = per_weight(mass, nodes.owner, len(mu))
@@ -131,7 +135,7 @@ def _level_and_tolerance(
         mass * (nodes.height - level[nodes.owner, None]).abs(), nodes.owner, len(mu)
     )
     coarseness = (1.0 if noise.family.multiplicative else mu.abs()) / scale
-    rounding = 20 * torch.finfo(mu.dtype).eps * (total * (1 + level.abs()) + spread * coarseness)
+    rounding = 20 * precision * (total * (1 + level.abs()) + spread * coarseness)
     # Past a spread of 1 the tolerance grows slowly, so that a narrow feature still counts.
     return level, TOLERANCE * torch.minimum(spread, spread.sqrt()) + 1e-12 * spread + rounding
 

@@ -1,0 +1,224 @@
+"""The verdict that a black box's values support."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import Tensor
+
+from priorwise import calculus
+from priorwise.calculus import MU, SIGMA, THETA, Analysis, account
+from priorwise.calculus.finding import Refusal
+from priorwise.calculus.question import Question, pose
+from priorwise.calculus.rationals import rational
+from priorwise.calculus.signs import Undecided
+from priorwise.errors import PriorwiseError
+from priorwise.explanation.black_box import points, shape
+from priorwise.explanation.black_box.commutation import Outcome, commutation_test
+from priorwise.explanation.black_box.limit import Limit, limits
+from priorwise.explanation.black_box.probe import Probe
+from priorwise.objective.penalties import KL, Penalty
+from priorwise.objective.priors import LogDensity
+from priorwise.objective.priors.function import FunctionPrior
+
+UNWRITTEN = sympy.Function("r")(MU, SIGMA)
+_ILL_POSED = "at one scale, values alone cannot show that an inverse exists"
+_NO_ENTROPY = "as sigma tends to 0 every KL grows like -log(sigma), and this penalty does not"
+
+
+@dataclass(frozen=True)
+class Found:
+    """An analysis, with the prior and the repair for which it has no formula."""
+
+    analysis: Analysis
+    prior: LogDensity | None = None
+    repair: Penalty | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """`hints` are formulas for the limit of the penalty as sigma tends to 0, in theta."""
+
+    family: calculus.Family
+    sigma: float | None
+    hints: Sequence[sympy.Expr] = ()
+
+    @property
+    def question(self) -> Question:
+        return pose(sympy.S.Zero, sympy.S.Zero, self.family, self.sigma, None)
+
+    def undecided(self, doubt: Exception | str) -> Found:
+        scale = self.question.sigma if self.family.has_scale else None
+        checks = account.of_doubt(self.question, str(doubt))
+        return Found(
+            Analysis(UNWRITTEN, self.family, scale, "undecided", exact=False, checks=checks)
+        )
+
+    def with_prior(
+        self, log_prior: shape.Curve, temperature: float, residual: float, proper: bool | None
+    ) -> Found:
+        verdict = {True: "bayesian", False: "improper", None: "undecided"}[proper]
+        analysis = dataclasses.replace(
+            self.undecided("").analysis,
+            verdict=verdict if temperature == 1 else "tempered",  # type: ignore[arg-type]
+            reason="not-integrable" if proper is False else None,
+            temperature=rational(temperature),
+            unique=self.sigma is None or self.family.invertible,
+            residual=residual,
+            proper=proper,
+            checks=account.of_prior(self.question, False, proper),
+        )
+        positive = self.family.multiplicative
+        return Found(analysis, LogDensity(log_prior, positive=positive) if proper else None)
+
+
+def by_values(probe: Probe, case: Case) -> Found:
+    try:
+        if not case.family.has_scale:
+            return _without_scale(probe, case)
+        return (
+            _at_free_scale(probe, case)
+            if case.sigma is None
+            else _at_fixed_scale(probe, case, case.sigma)
+        )
+    except Undecided as doubt:
+        return case.undecided(doubt)
+
+
+def _without_scale(probe: Probe, case: Case) -> Found:
+    if not case.family.is_point:
+        return _by_polynomial(probe, case, 1.0)
+    limit = Limit(probe, case.family, 0.0, 1.0)
+    if limit(points.ordinary(case.family, 64)[0]).isnan().any():
+        raise Undecided("the function has no value at some ordinary weights")
+    return _accepted(limit, case, probe.precision)
+
+
+def _at_free_scale(probe: Probe, case: Case) -> Found:
+    outcome = commutation_test(probe, case.family)
+    temperature = outcome.temperature
+    if temperature is None:
+        mu, sigma = outcome.where
+        detail = f"no one prior fits; the test fails most at mu = {mu:.3g}, sigma = {sigma:.3g}"
+        return _refused(probe, case, detail, outcome.residual, [sigma, 1.0, 0.1])
+    if outcome.is_kl:
+        return _accepted(_confirmed(probe, case, _rounded(outcome)), case, outcome.residual)
+    values = probe(*points.ordinary(case.family, 64))
+    varies = (values - values.nanmedian()).abs().nanmedian()
+    if not outcome.is_resolved and values.any() and varies < 1e4 * outcome.uncertainty:
+        raise Undecided("any term in log(sigma) is lost in the function's rounding error")
+    return _refused(probe, case, _NO_ENTROPY, 1.0, [1.0])
+
+
+def _at_fixed_scale(probe: Probe, case: Case, sigma: float) -> Found:
+    """Deconvolution is ill-posed, so a small residual alone never settles it."""
+    if refusal := _obstacle(probe, case, [sigma]):
+        return _refusal(probe, case, refusal)
+    with contextlib.suppress(Undecided):
+        return _by_polynomial(probe, case, sigma)
+    outcome = commutation_test(probe, case.family)
+    if not outcome.is_kl:
+        raise Undecided(_ILL_POSED)
+    limit = dataclasses.replace(_confirmed(probe, case, _rounded(outcome)), temperature=1.0)
+    return _accepted(limit, case, outcome.residual)
+
+
+def _by_polynomial(probe: Probe, case: Case, sigma: float) -> Found:
+    theta = points.line(case.family)
+    error = probe.error(theta, torch.full_like(theta, sigma))
+    formula = shape.as_formula(theta, probe(theta, sigma), error)
+    if formula is None:
+        raise Undecided(_ILL_POSED)
+    found = calculus.analyse(formula.xreplace({THETA: MU}), case.family, case.sigma)
+    return Found(_as_evidence(found, probe.precision))
+
+
+def _rounded(outcome: Outcome) -> float:
+    """The temperature, in the fewest digits that the measurement allows."""
+    measured = outcome.temperature or 0.0
+    allowed = 3 * outcome.uncertainty + 1e-7 * measured
+    shortest = (float(f"{measured:.{digits}g}") for digits in range(1, 18))
+    return next(short for short in shortest if abs(short - measured) <= allowed)
+
+
+def _confirmed(probe: Probe, case: Case, temperature: float) -> Limit:
+    for limit in limits(probe, case.family, temperature):
+        if limit.gives_the_penalty_back():
+            return limit
+    raise Undecided("its scales agree, but it tends to no log-prior as sigma tends to 0")
+
+
+def _formula_of(limit: Limit, case: Case) -> sympy.Expr | None:
+    theta = points.line(case.family)
+    log_weight = sympy.log(THETA) if case.family.multiplicative else 0
+    hints = [-hint / rational(limit.temperature) - log_weight for hint in case.hints]
+    values = limit(theta)
+    rounding = 1e-7 * (values - values[len(theta) // 2]).abs() * bool(hints)
+    return shape.as_formula(theta, values, limit.error(theta) + rounding, hints)
+
+
+def _accepted(limit: Limit, case: Case, residual: float) -> Found:
+    if (log_prior := _formula_of(limit, case)) is not None:
+        with contextlib.suppress(PriorwiseError):
+            found = calculus.analyse_kl(
+                log_prior, case.family, case.sigma, temperature=limit.temperature
+            )
+            return Found(_as_evidence(found, residual))
+    proper = shape.is_integrable(limit, case.family.multiplicative)
+    return case.with_prior(limit, limit.temperature, residual, proper)
+
+
+def _as_evidence(found: Analysis, residual: float) -> Analysis:
+    return dataclasses.replace(
+        found,
+        penalty=UNWRITTEN,
+        remainder=sympy.S.Zero,
+        constant=None,
+        exact=False,
+        residual=residual,
+    )
+
+
+def _obstacle(probe: Probe, case: Case, scales: list[float]) -> Refusal | None:
+    for sigma in scales:
+        curve = functools.partial(probe, sigma=sigma)
+
+        def error(theta: Tensor, sigma: float = sigma) -> Tensor:
+            return probe.error(theta, torch.full_like(theta, sigma))
+
+        if (place := shape.roughness(curve, error, sigma, case.family)) is not None:
+            return Refusal("too-rough", f"it has a kink or a jump at mu = {place:.6g}", 1.0)
+    return None
+
+
+def _refused(probe: Probe, case: Case, detail: str, residual: float, scales: list[float]) -> Found:
+    """The verdict is settled. This looks for the first reason that holds."""
+    refusal = _obstacle(probe, case, scales) or Refusal("depends-on-scale", detail)
+    if shape.outgrows(functools.partial(probe, sigma=1e-3), case.family):
+        refusal = Refusal("grows-too-fast", "its limit as sigma tends to 0 has no expectation")
+    return _refusal(probe, case, dataclasses.replace(refusal, residual=residual))
+
+
+def _refusal(probe: Probe, case: Case, refusal: Refusal) -> Found:
+    analysis = dataclasses.replace(
+        case.undecided("").analysis,
+        verdict="not-bayesian",
+        reason=refusal.reason,
+        residual=refusal.residual,
+        checks=account.of_refusal(case.question, refusal),
+    )
+    limit = next(limits(probe, case.family, 1.0), None)
+    if limit is None or refusal.reason == "grows-too-fast":
+        return Found(analysis)
+    if (log_prior := _formula_of(limit, case)) is not None:
+        with contextlib.suppress(PriorwiseError):
+            repair = calculus.kl(log_prior, case.family)
+            return Found(dataclasses.replace(analysis, repair=repair, repair_log_prior=log_prior))
+    positive = case.family.multiplicative
+    if shape.is_integrable(limit, positive):
+        return Found(analysis, repair=KL(LogDensity(limit, positive=positive)))
+    return Found(analysis, repair=KL(FunctionPrior(limit, positive)))

@@ -1,0 +1,170 @@
+"""The formula that a torch function computes, read off the operations that it performs.
+
+Some verdicts are beyond any test on values: a tiny term, or a pole off the real axis.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from priorwise import calculus
+from priorwise.calculus import FUNCTIONS, MU, SIGMA, limits
+from priorwise.calculus.functions import is_writable
+from priorwise.calculus.rationals import rational
+from priorwise.errors import PriorwiseError
+from priorwise.explanation.black_box import points
+from priorwise.explanation.black_box.probe import Probe
+from priorwise.explanation.symbolic import as_typed
+from priorwise.objective.formulas import evaluate
+
+_MOST_STEPS = 300
+
+
+def _power(base: sympy.Expr, exponent: sympy.Expr) -> sympy.Expr:
+    limits.check_power(base, exponent)
+    return base**exponent
+
+
+def _clamp(x: sympy.Expr, min: Any = None, max: Any = None) -> sympy.Expr:
+    x = x if min is None else sympy.Max(x, min)
+    return x if max is None else sympy.Min(x, max)
+
+
+def _softplus(x: sympy.Expr, beta: Any = 1, threshold: Any = None) -> sympy.Expr:
+    return sympy.log(1 + sympy.exp(beta * x)) / beta
+
+
+_UNCHANGED = (
+    "sum mean all is_all_true reshape view view_as flatten squeeze unsqueeze expand expand_as "
+    "contiguous clone detach to float double type_as cpu as_tensor pos"
+)
+_OF_ONE = "exp log log1p expm1 sqrt abs sign sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid"
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: FUNCTIONS[name].build for name in _OF_ONE.split()},
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")
+    },
+    **dict.fromkeys(("div", "truediv"), operator.truediv),
+    **dict.fromkeys(("rdiv", "rtruediv"), lambda a, b: b / a),
+    **dict.fromkeys(("max", "maximum", "clamp_min"), sympy.Max),
+    **dict.fromkeys(("min", "minimum", "clamp_max"), sympy.Min),
+    **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), sympy.Abs),
+    **dict.fromkeys(("clamp", "clip"), _clamp),
+    "radd": operator.add,
+    "rmul": operator.mul,
+    "rsub": lambda a, b: b - a,
+    "pow": _power,
+    "rpow": lambda a, b: _power(b, a),
+    "square": lambda x: x**2,
+    "rsqrt": lambda x: 1 / sympy.sqrt(x),
+    "reciprocal": lambda x: 1 / x,
+    "eq": sympy.Eq,
+    "relu": lambda x, inplace=None: sympy.Max(x, 0),
+    "softplus": _softplus,
+    "log_sigmoid": lambda x: -_softplus(-x),
+    "logaddexp": lambda a, b: sympy.log(sympy.exp(a) + sympy.exp(b)),
+    "lgamma": sympy.loggamma,
+    "digamma": sympy.digamma,
+    "where": lambda condition, a, b: sympy.Piecewise((a, condition), (b, True)),
+}
+_ESCAPES = {"item", "tolist", "numpy", "array", "int", "bool"}
+
+
+class _Recorder(TorchFunctionMode):
+    """Follows tensors of one element. What an unknown operation makes has the formula None."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.formulas: dict[int, sympy.Basic | None] = {}
+        self.escaped = False
+        self._alive: list[Tensor] = []  # so that no id is used twice
+
+    def follow(self, tensor: Any, formula: sympy.Basic | None) -> None:
+        if isinstance(tensor, Tensor):
+            self._alive.append(tensor)
+            usable = tensor.numel() == 1 and len(self._alive) < _MOST_STEPS
+            self.formulas[id(tensor)] = formula if usable else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = [
+            x
+            for a in (*args, *kwargs.values())
+            for x in (a if isinstance(a, list | tuple) else [a])
+        ]
+        full_name = getattr(func, "__name__", "")
+        name = full_name.strip("_").removeprefix("special_")
+        name = name[1:] if name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow") else name
+        if not any(id(x) in self.formulas for x in given) or name.endswith("_like"):
+            return func(*args, **kwargs)
+        if name in _ESCAPES or full_name == "__float__":
+            # Python may now branch on the value, unless it is a check that always passes.
+            self.escaped |= self.formulas.get(id(args[0])) is not sympy.true
+            return func(*args, **kwargs)
+        formulas: list[Any] = []
+        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
+            formulas = self._translate(name, args, kwargs)
+        result = func(*args, **kwargs)
+        for index, part in enumerate(result if isinstance(result, list | tuple) else [result]):
+            self.follow(part, formulas[index] if index < len(formulas) else None)
+        return result
+
+    def _translate(self, name: str, args: Any, kwargs: Any) -> list[sympy.Basic]:
+        if name == "broadcast_tensors":
+            return [self._formula(x) for x in args]
+        if name in _UNCHANGED.split():
+            return [self._formula(args[0])]
+        if name.endswith("norm"):
+            args, kwargs = args[:1], {}
+        options = {key: self._formula(x) for key, x in kwargs.items() if x is not None}
+        return [_OPERATIONS[name](*(x if x is None else self._formula(x) for x in args), **options)]
+
+    def _formula(self, x: Any) -> sympy.Basic:
+        if id(x) not in self.formulas:
+            return _number(x)
+        if (formula := self.formulas[id(x)]) is None:
+            raise LookupError
+        return formula
+
+
+def _number(x: Any) -> sympy.Expr:
+    """1 / (2 * 0.1**2) is 50, whatever its last digits say."""
+    if isinstance(x, Tensor) and x.numel() != 1:
+        raise LookupError
+    exact = as_typed(x)
+    nearby = (exact.limit_denominator(10**4), rational(f"{float(exact):.14g}"), exact)
+    return min((x for x in nearby if abs(x - exact) <= 1e-14 * abs(exact)), key=lambda x: x.q)
+
+
+def trace(probe: Probe, family: calculus.Family) -> tuple[sympy.Expr, float] | None:
+    """The formula and its relative distance from the function, if the two agree everywhere."""
+    mu, sigma = points.ordinary(family, 60 if probe.is_slow else 400)
+    arguments, recorder = probe.arguments(mu[:1], sigma[:1]), _Recorder()
+    for tensor, symbol in zip(arguments, (MU, SIGMA), strict=True):
+        recorder.follow(tensor, symbol)
+    with recorder:
+        result = probe.raw(*arguments)
+    formula = recorder.formulas.get(id(result))
+    if recorder.escaped or not isinstance(formula, sympy.Expr) or not is_writable(formula):
+        return None
+    mu, sigma = map(torch.cat, zip((mu, sigma), points.wide(family, len(mu)), strict=True))
+    try:
+        claimed = evaluate(formula, {"mu": mu, "sigma": sigma}, mu)
+    except PriorwiseError:
+        return None
+    values = probe(mu, sigma)
+    size, miss = values.abs() + probe.size, (claimed - values).abs()
+    comparable = miss.isfinite()
+    if (
+        comparable.sum() < len(mu) / 4
+        or (miss > 1e-6 * size + 10 * probe.error(mu, sigma))[comparable].any()
+    ):
+        return None
+    return formula, float((miss / size)[comparable].median())
