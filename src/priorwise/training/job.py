@@ -81,11 +81,13 @@ class Job:
         self.recipe = recipe.Recipe(
             plain,
             self._depth,
-            steps=self.epochs * batches,
+            self.epochs,
+            batches,
             # Every example weighs the same, even in a short last batch.
             loss_scale=batches * self.data.rows / rows_per_epoch,
             draws=draws,
             antithetic=choices.antithetic and draws % 2 == 0,
+            anchored=recipe.is_anchored(plain, batches, work),
             lr=choices.lr,
             init_sigma=choices.init_sigma,
         )

@@ -19,7 +19,7 @@ from priorwise.objective.patterns import assign
 from priorwise.objective.penalties import KL, Form, Penalty
 from priorwise.objective.penalties.base import Formula, as_penalty
 from priorwise.objective.penalties.by_name import ByName
-from priorwise.objective.penalties.optimum import LARGEST_SIGMA, SMALLEST_SIGMA, preferred_sigma
+from priorwise.objective.penalties.optimum import preferred_sigma
 from priorwise.objective.priors import FanIn
 from priorwise.training.recipe import Recipe
 
@@ -66,8 +66,8 @@ class Part:
             )
         location = weight.log() if site.positive else weight
         low, high = self.family.sigma_bounds
-        lowest = weight.new_tensor(low or SMALLEST_SIGMA)
-        highest = weight.new_tensor(high or LARGEST_SIGMA)
+        lowest = weight.new_tensor(low or self.family.sigma_range[0])
+        highest = weight.new_tensor(high or self.family.sigma_range[1])
         preferred = math.inf
         if form is not None:
             key = (form.formulas, *form.values.values())  # tensors count by identity

@@ -30,12 +30,18 @@ class Recipe:
 
     plain: bool
     depth: int
-    steps: int
+    epochs: int
+    batches: int
     loss_scale: float
     draws: int = 1
     antithetic: bool = False
+    anchored: bool = False
     lr: float | None = None
     init_sigma: float | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.batches
 
     def _progress(self, step: int) -> float:
         return min(1.0, (step - 0.5) / max(self.steps, 1))
@@ -53,7 +59,7 @@ class Recipe:
         log_sigma_step = 0.2 * 0.03**progress
         if self.lr:
             return Rates(*averaging, self.lr * cosine, 0.0, 0.0, log_sigma_step)
-        search = 1e-5 ** max(0.0, (progress - 0.1) / 0.9)
+        search = 1e-5**progress**2
         # A batch's gradient is sqrt(loss_scale) times as noisy as the posterior is wide.
         settle = 0.5 * (0.7 / math.sqrt(self.loss_scale)) ** progress
         return Rates(*averaging, 0.05 * search, 0.1 * search, settle, log_sigma_step)
@@ -65,6 +71,9 @@ class Recipe:
             return 0.0
         left = (1 - self._progress(step)) / _AVERAGED_SHARE
         return max(0.0, left * (1 - left))
+
+    def trusts_anchors(self, step: int) -> bool:
+        return self._progress(step) > 0.25
 
     def unit(self, site: Site) -> float:
         """The length that this parameter's steps are measured in."""
@@ -94,6 +103,10 @@ def default_batch_size(plain: bool, rows: int) -> int:
 def default_draws(plain: bool, work: int) -> int:
     """For `work` multiplications per pass. A small model's draws run together, almost free."""
     return 2 * max(1, min(_MOST_PLAIN_DRAWS, _FREE_WORK // work) // 2) if plain else 1
+
+
+def is_anchored(plain: bool, batches: int, work: int) -> bool:
+    return plain and batches > 1 and work <= _FREE_WORK
 
 
 def default_epochs(batches: int) -> int:

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from priorwise.network.batches import Batch
 from priorwise.network.members import Members
 from priorwise.objective.block import Block
-from priorwise.objective.formulas.tensors import widest_dtype
 from priorwise.objective.losses import Loss
+from priorwise.training.anchors import ANCHORS, Anchors
 from priorwise.training.autograd import AutogradGroup
+from priorwise.training.averaging import Average
 from priorwise.training.fused import FusedGroup, can_fuse
 from priorwise.training.graphs import CudaRecorder, Replayed
 from priorwise.training.group import Group, Wiring
 from priorwise.training.layout import Layout
-from priorwise.training.parts import Part
+from priorwise.training.parts import Part, Start
 from priorwise.training.recipe import Recipe
 from priorwise.training.rule import Rates
 
@@ -51,34 +52,34 @@ class Step:
         self._rates_to_set = self._rates_on_host.numpy()
         rates = dict(zip(Rates._fields, self._rates, strict=True))
 
-        layouts = [Layout(part.sites) for part in parts]
-        backend = backend or _backend(like, recipe.steps, sum(own.size for own in layouts))
+        self._rows = recipe.draws + ANCHORS * recipe.anchored  # of weights, for each member
+        backend = backend or _backend(like, recipe.steps, sum(map(Tensor.numel, weights.values())))
         self.groups: list[Group] = []
+        self._anchors: list[Anchors] = []
+        self._gradients: list[Tensor] = []
         drawn: dict[str, Tensor] = {}
-        gradients: dict[str, Tensor] = {}
-        for part, layout in zip(parts, layouts, strict=True):
-            shape = (len(factors), recipe.draws, layout.size)
+        pulls: dict[str, Tensor] = {}
+        for part in parts:
+            layout = Layout(part.sites)
+            own, gradients = (like.new_zeros(len(factors), self._rows, layout.size) for _ in "wg")
             wiring = Wiring(
                 layout,
-                weights=like.new_zeros(shape),
-                gradients=like.new_zeros(shape),
+                weights=own[:, : recipe.draws],
+                gradients=gradients[:, : recipe.draws],
                 factors=like.new_tensor(factors),
                 rates=rates,
                 antithetic=recipe.antithetic,
             )
-            starts = part.starts(weights, recipe)
-            fuse = can_fuse(part) and backend != "autograd"
-            self.groups.append(
-                FusedGroup(part, starts, wiring, backend)
-                if fuse
-                else AutogradGroup(part, starts, wiring)
-            )
-            drawn |= layout.views(wiring.weights.flatten(0, 1))
-            gradients |= layout.views(wiring.gradients.flatten(0, 1))
+            self.groups.append(_group(part, part.starts(weights, recipe), wiring, backend))
+            self._anchors += [Anchors(own, gradients)] if recipe.anchored else []
+            self._gradients.append(gradients)
+            drawn |= layout.views(own.flatten(0, 1))
+            pulls |= layout.views(gradients.flatten(0, 1))
         self._advance()  # with all rates at 0, this only draws
-        self.members = Members(model, drawn, gradients)
-        self._averages: list[Tensor] = []
-        self._averaged = 0.0
+        for anchors in self._anchors * ANCHORS:  # places both at the start
+            anchors.renew(recipe.batches, trusted=False)
+        self.members = Members(model, drawn, pulls)
+        self._average = Average()
         self._run: Callable[[Batch], Any] = self._forward_backward_advance
         if like.is_cuda and all(isinstance(group, FusedGroup) for group in self.groups):
             self._run = Replayed(self._run, CudaRecorder(like.device))
@@ -86,8 +87,8 @@ class Step:
     def prepare(self, batch: Batch) -> None:
         """Picks the faster way to run the members, by a trial on this batch."""
         self.members.batch_if_faster(batch, self._batch_loss(batch))
-        for group in self.groups:
-            group.wiring.gradients.zero_()
+        for gradients in self._gradients:
+            gradients.zero_()
 
     def __call__(self, batch: Batch) -> Tensor | float:
         """Returns the batch's loss, summed over examples, draws and members.
@@ -95,22 +96,36 @@ class Step:
         On an accelerator it is a tensor, valid until the next call, so that nothing waits.
         """
         self.count += 1
-        self._rates_to_set[:] = self._recipe.rates(self.count)
+        recipe = self._recipe
+        self._rates_to_set[:] = recipe.rates(self.count)
         if not self._on_cpu:
             self._rates.copy_(self._rates_on_host, non_blocking=True)
         loss = self._run(batch)
-        if weight := self._recipe.averaging_weight(self.count):
-            self._average(weight)
+        if self.count % recipe.batches == 0:
+            for anchors in self._anchors:
+                anchors.renew(recipe.batches, recipe.trusts_anchors(self.count))
+        if weight := recipe.averaging_weight(self.count):
+            parameters = [tensor for group in self.groups for tensor in group.parameters()]
+            self._average.add(parameters, weight)
+            if self.count == recipe.steps:
+                self._average.write_into(parameters)
         return loss
 
     def _forward_backward_advance(self, batch: Batch) -> Tensor | float:
         total: Any = 0.0
-        for loss in self.members.run(batch, self._batch_loss(batch)):
-            loss = loss.sum() if loss.ndim else loss
-            loss.backward()
-            total = total + (loss.item() if self._on_cpu else loss.detach())
+        draws = self._recipe.draws
+        for row, loss in enumerate(self.members.run(batch, self._batch_loss(batch))):
+            if self.members.batched:
+                loss.sum().backward()
+                loss = loss.detach().view(-1, self._rows)[:, :draws].sum()
+            else:
+                loss.backward()
+            if row % self._rows < draws:
+                total = total + (loss.item() if self._on_cpu else loss.detach())
         # Stopping short keeps the weights that caused a divergence for the message about it.
         if not self._on_cpu or math.isfinite(total):
+            for anchors in self._anchors:
+                anchors.correct()
             self._advance()
         return total
 
@@ -127,22 +142,18 @@ class Step:
             number = self.count * len(self.groups) + index
             group.advance((self._seed * 0x9E3779B97F4A7C15 + number) % 2**64)
 
-    def _average(self, weight: float) -> None:
-        current = [tensor for group in self.groups for tensor in group.parameters()]
-        self._averaged += weight
-        if not self._averages:
-            self._averages = [tensor.to(widest_dtype(tensor), copy=True) for tensor in current]
-        for average, tensor in zip(self._averages, current, strict=True):
-            average.lerp_(tensor.to(average.dtype), weight / self._averaged)
-            if self.count == self._recipe.steps:
-                tensor.copy_(average)
-
     def blocks(self, member: int) -> list[Block]:
         return [group.block(member) for group in self.groups]
 
     def replica(self, member: int) -> nn.Module:
         """The copy of the model that holds this member's buffers."""
-        return self.members.replica(member * self._recipe.draws)
+        return self.members.replica(member * self._rows)
+
+
+def _group(part: Part, starts: Sequence[Start], wiring: Wiring, backend: str) -> Group:
+    if can_fuse(part) and backend != "autograd":
+        return FusedGroup(part, starts, wiring, backend)
+    return AutogradGroup(part, starts, wiring)
 
 
 def summed_loss(loss: Loss, output: Any, batch: Batch, learned: Mapping[str, Tensor]) -> Tensor:

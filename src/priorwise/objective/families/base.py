@@ -4,6 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ class Family(ABC):
     sigma: float | None = None
     min_sigma: float | None = None
     max_sigma: float | None = None
+    # Where its formulas are accurate. The default's squares and their inverses fit float32.
+    sigma_range: ClassVar[tuple[float, float]] = (1e-12, 1e10)
 
     def __post_init__(self) -> None:
         for name in ("sigma", "min_sigma", "max_sigma"):

@@ -10,6 +10,8 @@ from priorwise.calculus import U
 from priorwise.objective.checks import number
 from priorwise.objective.families.mean_field import MeanField, V
 
+_student_t = functools.lru_cache(maxsize=32)(calculus.student_t)
+
 
 @dataclass(frozen=True, repr=False)
 class Laplace(MeanField):
@@ -57,9 +59,9 @@ class StudentT(MeanField):
         object.__setattr__(self, "df", number("df", self.df, above=2, below=1000))
         super().__post_init__()
 
-    @functools.cached_property
+    @property
     def marginal(self) -> calculus.Family:
-        return calculus.student_t(self.df)
+        return _student_t(self.df)
 
     @property
     def noise_formulas(self) -> tuple[sympy.Expr, sympy.Expr]:

@@ -12,7 +12,7 @@ from priorwise.objective.families import Family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.penalties.form import Form
 
-SMALLEST_SIGMA, LARGEST_SIGMA = 1e-15, 1e12  # their squares and inverses fit float32
+_SCALES = 45
 
 
 def preferred_sigma(form: Form, family: Family, positive: bool, name: str) -> float:
@@ -48,7 +48,8 @@ def _grid(form: Form, family: Family) -> tuple[Tensor, Tensor]:
         return mu, mu.new_zeros(1)
     low, high = family.sigma_bounds
     limit = 0.99 * float(evaluate(form.sigma_limit, form.values, mu[0]))
-    sigma = torch.logspace(-12, 10, 45, dtype=torch.float64)
+    first, last = map(math.log10, family.sigma_range)
+    sigma = torch.logspace(first, last, _SCALES, dtype=torch.float64)
     return mu, sigma.clamp(low, min(high or math.inf, limit))
 
 

@@ -40,7 +40,7 @@ class FittedPrior(Prior):
                 f"{own.name!r} had shape {own.shape} in the earlier fit, and has {site.shape} "
                 "now. Use the same model."
             )
-        if not family.has_scale or not family.support[1].is_infinite:
+        if family.log_density is None or not family.support[1].is_infinite:
             raise ObjectiveError(
                 f"{own.name!r} was fitted with {q.family!r}, which rules out all other values, so "
                 "it cannot be a prior. Fit it with 'gaussian', or give it another penalty."

@@ -197,14 +197,3 @@ class LaneOperations:
 
     def logaddexp(self, a: Value, b: Value) -> Lanes:
         return self.maximum(a, b) + self._log1p(self.exp(-self.abs(self.lift(a) - b)))
-
-    def floor(self, x: Lanes) -> Lanes:
-        return self._intrinsic("floor", x)
-
-    def take(self, table: ir.Value, index: Lanes) -> Lanes:
-        """`table[index]`, for whole numbers that the caller keeps within the table."""
-        indices, result = index.cast("fptosi", INT32).value, index.value
-        for lane in map(INT32, range(WIDTH)):
-            address = self._builder.gep(table, [self._builder.extract_element(indices, lane)])
-            result = self._builder.insert_element(result, self._builder.load(address), lane)
-        return index.wrap(result)

@@ -23,20 +23,15 @@ _KEY, _MEMBERS, _ROWS, _TENSORS = range(4)  # the frame's slots; a tensor takes 
 
 
 class Kernel:
-    """Applies an elementwise function to tensors in place.
-
-    Tensors of three axes broadcast to (members, rows, WIDTH). Those of one axis are tables,
-    which the function can `take` from.
-    """
+    """Applies an elementwise function, in place, to tensors that broadcast to
+    (members, rows, WIDTH)."""
 
     def __init__(self, function: Elementwise, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors  # the frame holds their addresses
-        grids = [tensor for tensor in tensors.values() if tensor.ndim == 3]
-        members, rows, _ = np.broadcast_shapes(*(tensor.shape for tensor in grids))
+        members, rows, _ = np.broadcast_shapes(*(tensor.shape for tensor in tensors.values()))
         slots = [0, members, rows]
         for tensor in tensors.values():
-            strides = tensor.expand(members, rows, -1).stride()[:2] if tensor.ndim == 3 else (0, 0)
-            slots += [tensor.data_ptr(), *strides]
+            slots += [tensor.data_ptr(), *tensor.expand(members, rows, -1).stride()[:2]]
         self._frame = (ctypes.c_uint64 * len(slots))(*slots)
         self._threads = min(torch.get_num_threads(), members * rows // _ROWS_PER_THREAD)
         self._code = machine_code(str(_module(function, tensors)))
@@ -82,9 +77,7 @@ def _emit_share(share: ir.Function, function: Elementwise, tensors: Mapping[str,
         for index, (name, tensor) in enumerate(tensors.items()):
             address, member_stride, row_stride = slot[_TENSORS + 3 * index :][:3]
             base = b.gep(b.inttoptr(address, element.as_pointer()), [b.mul(member, member_stride)])
-            if tensor.ndim == 1:
-                inputs[name] = base
-            elif tensor.shape[1:] == (1, 1):
+            if tensor.shape[1:] == (1, 1):
                 inputs[name] = Lanes.splat(b, b.load(base))
             else:
                 moving[name] = base, row_stride

@@ -1,0 +1,184 @@
+"""Every kind of module runs unchanged, trains, and is left as it was."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from problems import fit, mlp
+from torch import nn
+
+import priorwise as pw
+from priorwise.errors import ModelError
+from priorwise.network.fan_in import fan_in_priors
+
+
+class Wrapped(nn.Module):
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self.run = forward
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def lstm():
+    def forward(m, x):
+        m.rnn.flatten_parameters()
+        return m.head(m.rnn(x)[0][:, -1])
+
+    return Wrapped(forward, rnn=nn.LSTM(4, 8, 2, batch_first=True), head=nn.Linear(8, 2))
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2)
+    return Wrapped(lambda m, x: m.head(m.encoder(x).mean(1)), encoder=encoder, head=nn.Linear(4, 2))
+
+
+def tied():
+    first, second = nn.Linear(12, 12), nn.Linear(12, 12)
+    second.weight = first.weight
+    return nn.Sequential(nn.Flatten(), first, nn.Tanh(), second, nn.Linear(12, 2))
+
+
+def shared_module():
+    layer = nn.Linear(12, 12)
+    return nn.Sequential(nn.Flatten(), layer, nn.Tanh(), layer, nn.Linear(12, 2))
+
+
+def embedding():
+    def forward(m, x):
+        return m.table((x.flatten(1) > 0) + 2 * torch.arange(12)).sum(1)
+
+    return Wrapped(forward, table=nn.Embedding(24, 2, sparse=True))
+
+
+def head(*layers, width):
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, 2))
+
+
+MODELS = {
+    "lstm": lstm,
+    "transformer": transformer,
+    "tied": tied,
+    "shared module": shared_module,
+    "sparse embedding": embedding,
+    "batch norm": lambda: head(nn.Conv1d(3, 5, 1), nn.BatchNorm1d(5), nn.ReLU(), width=20),
+    "1x3 convolution": lambda: head(nn.Unflatten(1, (1, 3)), nn.Conv2d(1, 2, (1, 3)), width=12),
+    "bare parameter": lambda: Wrapped(
+        lambda m, x: x.flatten(1) @ m.w, w=nn.Parameter(torch.randn(12, 2) / 9)
+    ),
+    "in place": lambda: head(
+        nn.LeakyReLU(0.5, inplace=True), nn.Dropout(0.1, inplace=True), width=12
+    ),
+    "weight norm": lambda: head(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), width=12),
+    "branching": lambda: Wrapped(lambda m, x: m.a(x) if x.sum() > -1e9 else 0, a=head(width=12)),
+}
+
+
+@pytest.fixture
+def sequences():
+    torch.manual_seed(0)
+    x = torch.randn(128, 3, 4)
+    return x, (x[:, :, 0].sum(1) > 0).long()
+
+
+@pytest.mark.parametrize("samples", [2, 8], ids=["looped", "batched where possible"])
+@pytest.mark.parametrize("name", MODELS)
+def test_with_no_spread_predictions_are_the_models_own(name, samples, sequences):
+    model = MODELS[name]()
+    model(sequences[0].clone())  # moves any running statistics off their defaults
+    posterior = fit(model, sequences, family=pw.families.Gaussian(sigma=1e-9), epochs=0)
+    expected = model.eval()(sequences[0].clone()).softmax(1).detach()
+    torch.testing.assert_close(posterior.predict(sequences[0], samples).probs, expected)
+    assert list(posterior.mean) == [name for name, _ in model.named_parameters()]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_trains_and_the_original_is_untouched(name, sequences):
+    model, x = MODELS[name](), sequences[0].clone()
+    before = copy.deepcopy(model.state_dict())
+    posterior = fit(model, sequences, epochs=50, batch_size=32, draws=2)
+    assert posterior.evaluate(sequences)["accuracy"] > 0.8
+    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert model.training
+    assert torch.equal(sequences[0], x)
+
+
+def test_batch_norm_statistics_belong_to_the_posterior(sequences):
+    model = head(nn.BatchNorm1d(3), width=12).eval()
+    posterior = fit(model, (sequences[0] + 5, sequences[1]), epochs=60)
+    assert posterior.mean_model()[0].running_mean == pytest.approx([5, 5, 5], abs=0.2)
+    assert not model[0].running_mean.any()
+    assert not model.training
+
+
+def test_a_layer_that_the_user_put_in_eval_mode_stays_in_it(sequences):
+    model = head(nn.BatchNorm1d(3).eval(), width=12)
+    assert not fit(model, sequences, epochs=3).mean_model()[0].running_mean.any()
+
+
+def test_frozen_parameters_stay_and_unused_ones_do_no_harm(sequences):
+    body = nn.Sequential(nn.Flatten(), *mlp(12, 64, 8, 2))
+    body[1].requires_grad_(False)
+    model = Wrapped(lambda m, x: m.body(x), body=body, spare=nn.Linear(300, 300))
+    posterior = fit(model, sequences, epochs=150, batch_size=16)
+    assert "body.1.weight" not in posterior.mean
+    assert torch.equal(posterior.mean_model().body[1].weight, body[1].weight)
+    assert posterior.factor == fit(body, sequences, epochs=0).factor
+    assert posterior.evaluate(sequences)["accuracy"] > 0.85
+    assert posterior.std["spare.weight"].median() == pytest.approx(300**-0.5, rel=0.5)
+
+
+def test_several_inputs(sequences):
+    x, y = sequences
+    model = nn.Bilinear(4, 4, 2)
+    posterior = fit(model, (x[:, 0], x[:, 1], y), epochs=2)
+    by_name = posterior.predict({"input2": x[:, 1], "input1": x[:, 0]})
+    assert torch.equal(posterior.predict((x[:, 0], x[:, 1])).probs, by_name.probs)
+
+
+def test_the_fan_in_prior_knows_each_layer():
+    layers = {
+        "dense": nn.Linear(25, 3),
+        "conv": nn.Conv2d(8, 6, (1, 3), groups=2),
+        "up": nn.ConvTranspose2d(9, 5, 4, stride=2),
+        "table": nn.Embedding(50, 7),
+        "attention": nn.MultiheadAttention(16, 2),
+        "norm": nn.LayerNorm((3, 4)),
+    }
+    priors = fan_in_priors(nn.ModuleDict(layers))
+    variances = {"dense.weight": 1 / 25, "conv.weight": 1 / 12, "up.weight": 1 / 36}
+    variances |= {"attention.in_proj_weight": 1 / 16, "attention.out_proj.weight": 1 / 16}
+    for name, variance in (
+        variances | {"table.weight": 1, "dense.bias": 1, "norm.bias": 1}
+    ).items():
+        assert priors[name] == pytest.approx((0, variance**0.5))
+    assert priors["norm.weight"] == (1, 0.5)
+
+
+def escaping():
+    layer = head(width=12)
+    return Wrapped(lambda m, x: layer(x), layer=layer)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: len, "must be a torch.nn.Module"),
+        (nn.Flatten, "no trainable parameter"),
+        (lambda: nn.LazyLinear(2), "lazy layers"),
+        (lambda: head(width=12).half(), "float16"),
+        (escaping, "still uses the original's 'layer.1.weight'"),
+        (lambda: Wrapped(lambda m, x: m.a(x).detach(), a=head(width=12)), "does not depend"),
+        (lambda: Wrapped(lambda m, x: m.a(x), a=head(width=12), lock=threading.Lock()), "copied"),
+        (lambda: nn.Sequential(head(width=12), nn.Softmax(1)), "softmax"),
+    ],
+)
+def test_a_model_that_cannot_train_is_refused(build, message, sequences):
+    with pytest.raises(ModelError, match=message):
+        fit(build(), sequences)

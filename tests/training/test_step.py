@@ -1,0 +1,168 @@
+"""The fused step against plain autograd, and its members against each other."""
+
+import copy
+
+import pytest
+import torch
+from problems import blobs, mlp
+from torch import nn
+from torch.distributions import Laplace, LogNormal, Normal
+
+import priorwise as pw
+from priorwise.network.sources import as_source
+from priorwise.objective.families.choice import as_family
+from priorwise.training.fused import FusedGroup
+from priorwise.training.job import Choices, Job
+from priorwise.training.lanes import Kernel
+
+PRIOR = Normal(0.1, 0.7)
+PENALTIES = {
+    "fan-in": lambda: None,
+    "quartic and cosine": lambda: pw.KL("-theta**4 + cos(3*theta)"),
+    "laplace": lambda: pw.KL(Laplace(0.0, 0.3)),
+    "formula": lambda: "log(cosh(mu)) + sigma**1.5 + where(mu > 0, sqrt(mu), 0) - log(sigma)",
+    "by name": lambda: {"*.bias": pw.KL(PRIOR), "0": 2 * pw.KL("-theta**2")},
+    "by weight": lambda: {"2.weight": pw.KL(Normal(torch.randn(3, 5), torch.rand(5) + 0.2))},
+    "sum": lambda: 0.5 * pw.KL(PRIOR) + pw.KL(Normal(0.0, 2.0)) + "abs(mu)",
+}
+FAMILIES = [
+    "laplace",
+    "logistic",
+    "uniform",
+    "gumbel",
+    "student-t",
+    pw.families.Gaussian(sigma=0.1),
+]
+
+
+def job_for(model, dtype=torch.float64, **choices):
+    torch.manual_seed(0)
+    model = model.to(dtype)
+    data = as_source(blobs(32), next(model.parameters()), "the data")
+    return Job(model, data, Choices(epochs=40, **choices))
+
+
+def give_same_noise(fused, reference):
+    for source, target in zip(fused.groups, reference.groups, strict=True):
+        assert isinstance(source, FusedGroup)
+        draws = source.wiring.weights.shape[1]
+        zeros = torch.zeros_like(source.tensors["location"])
+        noise = torch.stack([source.tensors.get(f"noise {k}", zeros) for k in range(draws)], 1)
+        noise = torch.cat(source.wiring.layout.pieces(noise.flatten(2)), dim=2)
+        for member, own in zip(target.members, noise, strict=True):
+            member.draw(own)
+
+
+def assert_same_steps(job, backend, tolerance, factors=(0.3,), steps=6):
+    fused, reference = (job.new_step(list(factors), kind) for kind in (backend, "autograd"))
+    start = fused.blocks(0)[0].mu
+    for _ in range(steps):
+        give_same_noise(fused, reference)
+        assert fused(job.first) == pytest.approx(reference(job.first), rel=tolerance)
+    for member in range(len(factors)):
+        for own, exact in zip(fused.blocks(member), reference.blocks(member), strict=True):
+            torch.testing.assert_close(own.mu, exact.mu, rtol=tolerance, atol=tolerance)
+            torch.testing.assert_close(own.sigma, exact.sigma, rtol=tolerance, atol=0)
+    assert (fused.blocks(0)[0].mu - start).abs().max() > 0.01
+    return fused
+
+
+@pytest.mark.parametrize("backend", ["lanes", "tensors"])
+@pytest.mark.parametrize("penalty", PENALTIES)
+def test_penalties_match_autograd(penalty, backend):
+    job = job_for(mlp(4, 5, 3), penalty=PENALTIES[penalty]())
+    fused = assert_same_steps(job, backend, 1e-8)
+    assert all(isinstance(group.kernel, Kernel) == (backend == "lanes") for group in fused.groups)
+
+
+@pytest.mark.parametrize("penalty", PENALTIES)
+def test_float32_polynomials_match_autograd(penalty):
+    job = job_for(mlp(4, 5, 3), torch.float32, penalty=PENALTIES[penalty]())
+    assert_same_steps(job, "lanes", 2e-4)
+
+
+@pytest.mark.parametrize("draws", [1, 2])
+@pytest.mark.parametrize("family", [*FAMILIES, "dirac"], ids=str)
+def test_families_match_autograd(family, draws):
+    assert_same_steps(job_for(mlp(4, 5, 3), family=family, draws=draws), "lanes", 1e-8)
+
+
+@pytest.mark.parametrize("family", ["lognormal", "dirac"])
+def test_positive_parameters_match_autograd(family):
+    model = pw.Model(lambda x, w: x @ w, w=pw.Positive(torch.rand(4, 3) + 0.5))
+    job = job_for(model, family=family, penalty=pw.KL(LogNormal(0.0, 0.5)), draws=2)
+    assert_same_steps(job, "lanes", 1e-8)
+
+
+@pytest.mark.parametrize(("draws", "antithetic"), [(1, True), (3, True), (4, True), (4, False)])
+def test_members_and_draws_match_autograd(draws, antithetic):
+    job = job_for(mlp(4, 5, 3), draws=draws, antithetic=antithetic)
+    assert assert_same_steps(job, "lanes", 1e-8, factors=(0.01, 1.0, 30.0)).members.batched
+
+
+def test_the_reference_descends_the_objective_as_written():
+    """Adam's first step has the sign of the gradient, which is taken here from scratch."""
+    model = mlp(4, 5, 3).double()
+    job = job_for(model, penalty=pw.KL(PRIOR))
+    step = job.new_step([7.0], "autograd")
+    (q,), noise = step.blocks(0), torch.randn(1, 43, dtype=torch.float64)
+    step.groups[0].members[0].draw(noise)
+    mu, sigma = q.mu.requires_grad_(), q.sigma.requires_grad_()
+    output = torch.func.functional_call(model, q.split(mu + sigma * noise[0]), job.first.args)
+    objective = nn.functional.cross_entropy(output, job.first.target, reduction="sum")
+    (objective + 7 * torch.distributions.kl_divergence(Normal(mu, sigma), PRIOR).sum()).backward()
+    step(job.first)
+    (moved,) = step.blocks(0)
+    assert torch.equal((moved.mu - mu).sign(), -mu.grad.sign())
+    assert torch.equal((moved.sigma - sigma).sign(), -sigma.grad.sign())
+
+
+def test_a_member_trains_as_it_would_alone():
+    model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 3))
+    job = job_for(model, family="dirac")
+    together, alone = job.new_step([0.1, 5.0, 50.0]), job.new_step([5.0])
+    for _ in range(5):
+        together(job.first), alone(job.first)
+    assert not together.members.batched
+    torch.testing.assert_close(together.blocks(1)[0].mu, alone.blocks(0)[0].mu)
+    torch.testing.assert_close(
+        together.replica(1)[1].running_mean, alone.replica(0)[1].running_mean
+    )
+
+
+def test_the_compiled_pass_matches_autograd():
+    job = job_for(mlp(4, 5, 3), torch.float32)
+    assert_same_steps(job, "compiled", 2e-4)
+
+
+def test_training_goes_on_when_compiling_fails(monkeypatch):
+    def no_compiler():
+        raise RuntimeError("no working C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda *arguments, **options: no_compiler)
+    fused = assert_same_steps(job_for(mlp(4, 5, 3)), "compiled", 1e-8)
+    assert not fused.groups[0].kernel.compiled
+
+
+def test_a_function_that_lanes_lack_still_trains():
+    job = job_for(mlp(4, 5, 3), penalty="loggamma(2 + mu**2 + sigma) - log(sigma)")
+    assert not isinstance(assert_same_steps(job, "lanes", 1e-8).groups[0].kernel, Kernel)
+
+
+def test_a_step_calls_the_model_once_and_compiles_nothing_new():
+    from priorwise.training.lanes.machine import machine_code
+
+    calls = []
+    model = mlp(4, 5, 3)
+    model.register_forward_hook(lambda *arguments: calls.append(1))
+    job_for(copy.deepcopy(model))
+    compiled = machine_code.cache_info().misses
+    job = job_for(model)
+    calls.clear()
+    for _ in range(5):
+        job.step(job.first)
+    assert (len(calls), machine_code.cache_info().misses) == (5, compiled)
+
+
+def test_names_of_families():
+    assert as_family("Student_T(7)") == pw.families.StudentT(df=7)
