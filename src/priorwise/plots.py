@@ -49,7 +49,7 @@ def plot_analysis(
     figure.suptitle(f"{analysis.verdict}{reason}, {family} family")
     with np.errstate(all="ignore"):
         low, high = _view(log_prior, marks, family.multiplicative)
-        width = 1.0 if family.multiplicative else (high - low) / 8
+        width = 0.6 if family.multiplicative else (high - low) / 8
         mu = np.linspace(low, high, 241)
         sigma = float(f"{width / 2:.1g}" if analysis.sigma is None else analysis.sigma)
         along_mu = {name: curve(mu, sigma) for name, curve in curves.items()}
@@ -139,13 +139,18 @@ def _penalty_curve(
     integrand, log_density = _curve(rest, THETA), _curve(family.log_density, Z, SIGMA)
     weight = _curve(family.weight, MU, SIGMA, Z)
 
-    def mean(mu: float, sigma: float) -> float:
-        z = _nodes(family, sigma)
-        masses = np.exp(log_density(z, sigma)) * np.gradient(z)
-        z, masses = z[masses > 1e-9], masses[masses > 1e-9]
-        return float(integrand(weight(mu, sigma, z)) @ masses / masses.sum())
+    def curve(mu: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        means, scales = np.broadcast_arrays(mu, sigma)
+        z = np.array([_nodes(family, scale) for scale in scales])
+        masses = np.exp(log_density(z, scales[:, None])) * np.gradient(z, axis=1)
+        kept = masses > 1e-9
+        theta = weight(means[:, None], scales[:, None], z)[kept]
+        known = np.unique(np.quantile(theta, np.linspace(0, 1, 1500)))  # E1 and the like are slow
+        heights = np.zeros_like(z)
+        heights[kept] = np.interp(theta, known, integrand(known))
+        return closed(mu, sigma) + np.average(heights, 1, np.where(kept, masses, 0))
 
-    return lambda mu, sigma: closed(mu, sigma) + np.vectorize(mean)(mu, sigma)
+    return curve
 
 
 def _nodes(family: calculus.Family, sigma: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`explain` and `solve`: the calculus, for everything that `fit` takes as a penalty."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -70,9 +71,9 @@ def explain(
     kls = [(weight, term) for weight, term in penalty.terms if isinstance(term, KL)]
     if len(kls) == len(penalty.terms):
         product = audit_kls(kls, family, sigma)
-        return Explanation(
-            product.analysis, _given_prior(penalty, product.analysis) or product.prior
-        )
+        prior = _given_prior(penalty, product.analysis) or product.prior
+        each = functools.partial(penalty.each, family=trainable(family))
+        return Explanation(product.analysis, prior, function=each)
     return audit(_as_function(penalty, trainable(family)), family, sigma, time_limit)
 
 

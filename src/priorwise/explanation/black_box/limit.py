@@ -1,7 +1,7 @@
 """The log-prior that a black box tends to as its scale tends to 0."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from priorwise.explanation.black_box import points
 from priorwise.explanation.black_box.probe import Probe
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.quadrature import expectation, features
+
+_ANY_WEIGHT = 0.3719
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,18 @@ class Limit:
         """It grows with the weight, so that adding it to the weight still changes something."""
         return self.sigma * (theta.abs() * (not self.family.multiplicative)).clamp(min=1)
 
-    def _at(self, theta: Tensor, sigma: Tensor | None = None) -> Tensor:
-        sigma = self._scale(theta) if sigma is None else sigma
-        entropy = evaluate(self.family.entropy, {"mu": theta, "sigma": sigma}, theta)
-        return -self.probe(theta, sigma) / self.temperature - entropy
+    def _at(self, theta: Tensor) -> Tensor:
+        scale = self._scale(theta)
+        value, grown = self._negated(theta, scale), scale != self.sigma
+        if grown.any():  # the terms in sigma alone are put back to what they are elsewhere
+            scales = torch.cat([scale[grown], scale.new_tensor([self.sigma])])
+            alone = self._negated(torch.full_like(scales, _ANY_WEIGHT), scales)
+            value[grown] += alone[-1] - alone[:-1]
+        return value
+
+    def _negated(self, mu: Tensor, sigma: Tensor) -> Tensor:
+        entropy = evaluate(self.family.entropy, {"mu": mu, "sigma": sigma}, mu)
+        return -self.probe(mu, sigma) / self.temperature - entropy
 
     def error(self, theta: Tensor) -> Tensor:
         return self.probe.error(theta, self._scale(theta)) / self.temperature
@@ -50,7 +60,8 @@ class Limit:
     def has_settled(self) -> bool:
         """Whether a smaller scale would give the same function, up to a constant."""
         theta = points.ordinary(self.family, 64)[0]
-        now, change = self(theta), self(theta) - self._at(theta, 3 * self._scale(theta))
+        coarser = replace(self, sigma=3 * self.sigma)
+        now, change = self(theta), self(theta) - coarser(theta)
         spread = (now - now.nanmedian()).abs().nanmedian()
         drift = (change - change.nanmedian()).abs().nanmedian()
         error = self.error(theta).nanmedian()
@@ -59,12 +70,12 @@ class Limit:
         # A peak that keeps its area as it narrows is a point mass, which no function has.
         places = torch.tensor(features(self, {}), dtype=torch.float64)[:, None]
         theta = places + self._scale(places) * torch.tensor([-1.1, 0.1, 0.9])
-        change = (self(theta) - self._at(theta, 3 * self._scale(theta)) - change.nanmedian()).abs()
+        change = (self(theta) - coarser(theta) - change.nanmedian()).abs()
         return not (change > 0.01 / self.sigma**0.5 + 1e-4 * self(theta).abs()).any()
 
     def gives_the_penalty_back(self) -> bool:
         mu, sigma = points.ordinary(self.family, 8 if self.probe.is_slow else 48)
-        wanted = self._at(mu, sigma)
+        wanted = self._negated(mu, sigma)
         found = expectation(self, {}, mu, sigma, self.family, precision=30 * self.probe.precision)
         gap = (found - wanted)[found.isfinite()]
         allowed = 1e-3 * (1 + wanted.abs()[found.isfinite()])
