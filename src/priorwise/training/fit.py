@@ -53,7 +53,8 @@ def fit(
         epochs: passes over the data. By default at least 20, and enough for 4,000 steps.
         batch_size: the most rows in a batch, by default 128, or 1% of a plain model's data if
             that is more. A DataLoader keeps its own.
-        lr: Adam's step for the means, which by default suits each layer.
+        lr: Adam's largest step, for the means and a network's log-scales. By default each
+            layer gets its own.
         init_sigma: the starting scale of every weight, which by default suits each layer.
         draws: draws of the weights per step: 1 for a network, up to 16 for a plain model.
         antithetic: whether an even number of draws comes in mirrored pairs.

@@ -55,7 +55,7 @@ class Recipe:
         if not self.plain:
             peak = self.lr or min(0.12, max(0.04, 5.5 / math.sqrt(self.steps + 1)))
             warm_up = min(1.0, step / min(100, 1 + self.steps / 10))
-            return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, 0.01 * cosine)
+            return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, (self.lr or 0.01) * cosine)
         log_sigma_step = 0.2 * 0.03**progress
         if self.lr:
             return Rates(*averaging, self.lr * cosine, 0.0, 0.0, log_sigma_step)
