@@ -80,7 +80,8 @@ class FusedPass:
         share = 1 / self._draws
         noises = [now[f"noise {k}"] if self._has_scale else 0.0 for k in range(self._draws)]
         if self._noise_variance:  # as Family.steadied
-            along_log_sigma *= sum([z * z for z in noises]) * (share / self._noise_variance)
+            squares = sum([z * z for z in noises]) * (share / self._noise_variance)
+            along_log_sigma = along_log_sigma * squares
         for draw in range(self._draws):
             at.update({"theta": now[f"weight {draw}"], Z.name: noises[draw]})
             pull = now[f"gradient {draw}"] * (now["loss_scale"] * share)
