@@ -1,5 +1,6 @@
 """Expectations by SciPy's quadrature and distributions, which share no code with the calculus."""
 
+import itertools
 import math
 
 import numpy as np
@@ -58,7 +59,7 @@ def value(penalty, mu, sigma):
 def log_integral(log_density, low=-math.inf):
     density = function(sympy.exp(log_density), THETA)
     edges = [low, *(edge for edge in (-30, -3, -1, 0, 1, 3, 30) if edge > low), math.inf]
-    parts = (integrate.quad(density, a, b, limit=200)[0] for a, b in zip(edges, edges[1:]))
+    parts = (integrate.quad(density, a, b, limit=200)[0] for a, b in itertools.pairwise(edges))
     return math.log(sum(parts))
 
 

@@ -16,11 +16,12 @@ from priorwise.calculus.quadrature import landmarks
 from priorwise.calculus.rationals import rational
 from priorwise.calculus.roughness import excess_growth
 from priorwise.calculus.signs import Undecided
-from priorwise.calculus.singularities import nearest_singularity, vanishing_parts
+from priorwise.calculus.singularities import singularity_within, vanishing_parts
 from priorwise.calculus.symbols import MU, Z
 
-TOLERANCE = 1e-6
-_HALF_WIDTHS = (2, 4, 7, 12)
+TOLERANCE = 1e-5
+# Copies on each side, and their spacing in standard deviations of the noise.
+_FILTERS = ((2, 1 / 2), (4, 1 / 2), (7, 1 / 2), (12, 1 / 2), (12, 1 / 4), (20, 1 / 5))
 
 
 def deconvolve(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> tuple[sympy.Expr, float]:
@@ -30,11 +31,12 @@ def deconvolve(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> tuple[
     import numpy as np
 
     value = array_function(penalty, MU)
-    spacing = rational(float(f"{float(sigma * sympy.sqrt(family.variance)) / 2:.2g}"))
+    deviation = float(sigma * sympy.sqrt(family.variance))
     marks = np.array([0.0, *landmarks(penalty, MU)[:3]])[:, None]
     reach = np.sinh(np.linspace(-4, 4, 81)) * max(1, float(sigma)) / 2
     fitted, held_out = (marks + reach + 0.0123).ravel(), (marks + 1.07 * reach - 0.031).ravel()
-    for n in _HALF_WIDTHS:
+    for n, fraction in _FILTERS:
+        spacing = rational(float(f"{deviation * fraction:.2g}"))
         steps = np.arange(-n, n + 1)
         shifts = steps * float(spacing)
         design = _smoothed(value, fitted[:, None] + shifts, family, sigma, 161)
@@ -50,7 +52,7 @@ def deconvolve(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> tuple[
         # Relative to what smoothing changes, so that doing nothing cannot pass.
         change = np.abs(check[:, n] - value(held_out)).max()
         residual = float(np.abs(check @ weights - value(held_out)).max() / change)
-        if residual < TOLERANCE * 100 and (residual < TOLERANCE or n == _HALF_WIDTHS[-1]):
+        if residual < TOLERANCE:
             exact = {k: rational(w) for k, w in zip(steps.tolist(), weights, strict=True) if k}
             exact[0] = 1 - sum(exact.values())
             copies = (w * penalty.xreplace({MU: MU + k * spacing}) for k, w in exact.items())
@@ -72,8 +74,8 @@ def _has_inverse(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool
         return False
     if family.analytic_width == 0 and family.invertible is not False:
         return False
-    point = nearest_singularity(penalty, MU)
-    return point is None or abs(point.imag) > 1.01 * float(family.analytic_width * sigma) + 1e-9
+    width = 1.01 * float(family.analytic_width * sigma) + 1e-9
+    return singularity_within(penalty, MU, width) is None
 
 
 def _smoothed(

@@ -9,7 +9,7 @@ from priorwise.calculus.functions import is_writable
 from priorwise.calculus.pieces import has_kinks, pieces
 from priorwise.calculus.signs import Undecided
 from priorwise.calculus.smoothing import STEP, smooth
-from priorwise.calculus.symbols import MU, THETA
+from priorwise.calculus.symbols import MU, SIGMA, THETA
 from priorwise.calculus.waves import Y, centre, decompose, terms
 
 LOG_WEIGHT = sympy.Dummy("w", real=True)
@@ -75,12 +75,15 @@ def _of_term(term: sympy.Expr, family: Family, sigma: sympy.Expr, stable: bool) 
             value = smooth(wave._replace(edge=wave.edge * edge), family, sigma)
             total.append(size * value.xreplace({Y: MU - origin}))
     result = sympy.Add(*total)
-    if not is_writable(result):
+    overflows = any(
+        call.has(sympy.loggamma) and call.has(SIGMA) for call in result.atoms(sympy.exp)
+    )
+    if not is_writable(result) or (stable and overflows):
         raise Undecided("no real closed form")
-    return _without_overflow(result) if stable else result
+    return without_overflow(result) if stable else result
 
 
-def _without_overflow(expression: sympy.Expr) -> sympy.Expr:
+def without_overflow(expression: sympy.Expr) -> sympy.Expr:
     """Division by sinh, as in the logistic family, in terms that decay instead of overflowing."""
     for power in expression.atoms(sympy.Pow):
         if power.base.func is sympy.sinh and power.exp.is_negative:

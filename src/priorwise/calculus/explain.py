@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from priorwise.calculus.finding import Finding, Prior, Refusal
 from priorwise.calculus.fixed_scale import at_fixed_scale
 from priorwise.calculus.free_scale import at_free_scale, by_heat_equation, candidate, verify
 from priorwise.calculus.identity import require_variation
-from priorwise.calculus.normaliser import normalise_over
+from priorwise.calculus.normaliser import Normalisation, normalise_over
 from priorwise.calculus.question import Question, pose, read
 from priorwise.calculus.report import without_constant
 from priorwise.calculus.several_weights import (
@@ -35,6 +36,8 @@ from priorwise.calculus.waves import terms
 from priorwise.errors import ObjectiveError
 
 TIME_LIMIT = 4.5
+_GRACE = 0.3  # seconds, to write down a prior whose integral used up the limit
+_WEIGHTS_PER_LIMIT = 50  # a larger block gets more time in proportion
 _SYMBOLIC_SHARE = 0.7  # of the time limit. The rest is for the numerical route and the repair.
 
 
@@ -106,7 +109,8 @@ def checked_time_limit(seconds: float) -> float:
 
 
 def _answer(question: Question, time_limit: float) -> Analysis:
-    end = time.monotonic() + checked_time_limit(time_limit)
+    time_limit = checked_time_limit(time_limit) * max(1, len(question.block) / _WEIGHTS_PER_LIMIT)
+    end = time.monotonic() + time_limit
     penalty, remainder = question.working(question.penalty), question.working(question.remainder)
     blank = Analysis(
         question.penalty,
@@ -119,14 +123,14 @@ def _answer(question: Question, time_limit: float) -> Analysis:
     with assuming(constants_of(sympy.Tuple(penalty, remainder))) as assumptions:
         try:
             finding = _find_in_time(question, penalty, time_limit * _SYMBOLIC_SHARE, end)
+            if isinstance(finding, Refusal):
+                result = _with_refusal(blank, question, finding, end)
+            else:
+                finish = functools.partial(_with_prior, blank, question, finding, remainder, end)
+                result = within(end + _GRACE - time.monotonic(), finish)
         except Undecided as doubt:
-            return dataclasses.replace(
-                blank, exact=False, checks=account.of_doubt(question, str(doubt))
-            )
-        if isinstance(finding, Prior):
-            result = _with_prior(blank, question, finding, remainder, end)
-        else:
-            result = _with_refusal(blank, question, finding, end)
+            checks = account.of_doubt(question, str(doubt))
+            return dataclasses.replace(blank, exact=False, checks=checks)
     return dataclasses.replace(result, conditions=question.conditions(assumptions))
 
 
@@ -175,13 +179,7 @@ def _with_prior(
     temperature = finding.temperature
     exact_log_prior = _tidy(finding.log_prior - remainder / temperature)
     log_prior = without_constant(exact_log_prior)
-    try:
-        integral = within(
-            end - time.monotonic(),
-            lambda: normalise_over(log_prior, question.block, question.family.multiplicative),
-        )
-    except Undecided:
-        integral = None
+    integral = _integral(log_prior, question, end)
     proper = None if integral is None else integral.proper
     tempered = sympy.expand(temperature - 1) != 0 and (
         not temperature.is_number or sign(temperature - 1)
@@ -213,6 +211,19 @@ def _with_prior(
         constant=constant if question.family.entropy_is_known else None,
         checks=account.of_prior(question, finding.residual is None, proper),
     )
+
+
+def _integral(log_prior: sympy.Expr, question: Question, end: float) -> Normalisation | None:
+    """With the normaliser if there is time for it, since the verdict needs only its finiteness."""
+    work = functools.partial(
+        normalise_over, log_prior, question.block, question.family.multiplicative
+    )
+    with contextlib.suppress(Undecided):
+        try:
+            return within(0.8 * (end - time.monotonic()), work)
+        except OutOfTime:
+            return within(end - time.monotonic(), lambda: work(value=False))
+    return None
 
 
 def _with_refusal(blank: Analysis, question: Question, refusal: Refusal, end: float) -> Analysis:

@@ -13,7 +13,7 @@ from priorwise.calculus.expectation import expectation, off_the_line, on_the_lin
 from priorwise.calculus.families import GAUSSIAN, LAPLACE, UNIFORM, Family
 from priorwise.calculus.finding import DIVERGES, Finding, Prior, Refusal
 from priorwise.calculus.identity import constant_value
-from priorwise.calculus.pieces import Piece, has_kinks, in_order, joined, pieces
+from priorwise.calculus.pieces import Piece, has_kinks, in_order, joined, pieces, without_idle_kinks
 from priorwise.calculus.rationals import looks_rounded
 from priorwise.calculus.roughness import roughness
 from priorwise.calculus.signs import Undecided, sign
@@ -34,7 +34,8 @@ def at_fixed_scale(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Fi
     cross_entropy = penalty + family.entropy.xreplace({SIGMA: sigma})
     if family.is_point:
         return Prior(-cross_entropy.xreplace({MU: THETA}))
-    inverse, rest = split_inverse(on_the_line(cross_entropy, MU, family), family, sigma)
+    line = without_idle_kinks(on_the_line(cross_entropy, MU, family), MU)
+    inverse, rest = split_inverse(line, family, sigma)
     if refusal := obstacle(rest, family, sigma):
         return refusal
     residual = None

@@ -1,5 +1,6 @@
 """Whether an expression is constant: refuted by values in many digits, or proved by algebra."""
 
+import collections
 import contextlib
 import itertools
 import random
@@ -10,6 +11,7 @@ import sympy
 
 from priorwise.calculus import algebra, blocks
 from priorwise.calculus.deadline import within
+from priorwise.calculus.expectation import without_overflow
 from priorwise.calculus.extremes import extremes
 from priorwise.calculus.functions import is_writable
 from priorwise.calculus.numerics import FAILURES, Point, precise
@@ -146,7 +148,7 @@ def _reduced(expression: sympy.Expr, variables: list[sympy.Symbol], positive: bo
     if positive and MU in variables:
         mu = sympy.Dummy(positive=True)
         return _reduced(expression.xreplace({MU: mu}), [mu, SIGMA], False).xreplace({mu: MU})
-    expression = sympy.expand(expression)
+    expression = sympy.expand(without_overflow(expression))
     if expression.has(*KINKS) and variables in ([MU], [MU, SIGMA]):
         forms = {_normal_form(piece.formula, variables) for piece in pieces(expression, MU)}
         return forms.pop() if len(forms) == 1 else expression
@@ -154,13 +156,16 @@ def _reduced(expression: sympy.Expr, variables: list[sympy.Symbol], positive: bo
 
 
 def _normal_form(expression: sympy.Expr, variables: list[sympy.Symbol]) -> sympy.Expr:
-    form = expression.replace(sympy.erfc, lambda u: 1 - sympy.erf(u))
-    for function in (sympy.log, sympy.exp, sympy.erf, sympy.sin, sympy.cos):
-        form = form.replace(function, lambda u, f=function: f(algebra.factor(u)))
-    form = form.replace(
-        lambda n: n.is_Pow and not n.exp.is_Integer, lambda n: algebra.factor(n.base) ** n.exp
-    )
-    form = sympy.expand(form)
+    if expression.has(sympy.Piecewise):  # SymPy's algebra would rewrite its conditions
+        return expression
+    sizes = collections.defaultdict(list)
+    for term in sympy.Add.make_args(
+        sympy.expand(expression.replace(sympy.erfc, lambda u: 1 - sympy.erf(u)))
+    ):
+        for part in sympy.Add.make_args(_with_canonical_arguments(term)):
+            calls = [f for f in sympy.Mul.make_args(part) if f.atoms(sympy.Function)]
+            sizes[sympy.Mul(*calls)].append(part / sympy.Mul(*calls))
+    form = sympy.Add(*(algebra.cancel(sympy.Add(*s)) * calls for calls, s in sizes.items()))
     if form.has(*variables):
         waves = [sympy.sin, sympy.cos, sympy.tan, sympy.sinh, sympy.cosh, sympy.tanh]
         form = sympy.expand(form.rewrite(waves, sympy.exp))
@@ -168,6 +173,16 @@ def _normal_form(expression: sympy.Expr, variables: list[sympy.Symbol]) -> sympy
         constant, rest = form.as_independent(*variables, as_Add=True)
         form = constant + algebra.cancel(rest)
     return expression if form.has(sympy.I) else form
+
+
+def _with_canonical_arguments(term: sympy.Expr) -> sympy.Expr:
+    term = sympy.powsimp(sympy.factor_terms(term), combine="exp")
+    term = term.replace(
+        lambda n: n.is_Pow and not n.exp.is_Integer, lambda n: algebra.factor(n.base) ** n.exp
+    )
+    for function in (sympy.log, sympy.exp, sympy.erf, sympy.sin, sympy.cos):
+        term = term.replace(function, lambda u, f=function: f(algebra.factor(u)))
+    return sympy.expand_log(term)
 
 
 def require_variation(expression: sympy.Expr) -> None:

@@ -95,6 +95,8 @@ def converges(exponent: sympy.Expr) -> bool:
 
 
 def _swings_below_zero(oscillation: sympy.Expr) -> bool:
+    size, oscillation = oscillation.as_independent(X, as_Add=False)
+    oscillation *= sign(size, prefer=-1)
     if side := sign_of_range(oscillation, X):
         return side < 0
     waves = oscillation.atoms(sympy.sin, sympy.cos)

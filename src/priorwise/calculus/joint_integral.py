@@ -47,7 +47,7 @@ def _is_bounded(term: sympy.Expr, weights: list[sympy.Symbol]) -> bool:
 
 
 def _gaussian(quadratic: sympy.Expr, weights: list[sympy.Symbol]) -> sympy.Expr | None:
-    """Integrates the weights out one by one. Every pivot of a positive definite form is positive."""
+    """Integrates the weights out one by one. A positive definite form has positive pivots."""
     total, quadratic = sympy.S.Zero, sympy.expand(quadratic)
     for weight in weights:
         rest, own = quadratic.as_independent(weight, as_Add=True)

@@ -58,14 +58,19 @@ def log_normaliser(
     return found.log_integral
 
 
-def normalise_over(log_prior: sympy.Expr, block: list[int], positive: bool) -> Normalisation:
-    """For one weight or a block. Raises Undecided if it cannot tell whether there is an integral."""
+def normalise_over(
+    log_prior: sympy.Expr, block: list[int], positive: bool, value: bool = True
+) -> Normalisation:
+    """For one weight or a block. Raises Undecided if it cannot tell whether it is proper.
+
+    Without `value`, no time is spent on quadrature.
+    """
     if not block:
-        return _of_one_weight(log_prior, positive)
+        return _of_one_weight(log_prior, positive, value)
     if indices(log_prior) != block:  # flat along some weight
         return Normalisation(proper=False)
     constant, groups = components(log_prior)
-    one = functools.cache(lambda part: _of_one_weight(part, positive))
+    one = functools.cache(lambda part: _of_one_weight(part, positive, value))
     parts = [
         one(as_scalar(part, *own)) if len(own) == 1 else _of_block(part, own, positive)
         for own, part in groups.items()
@@ -77,7 +82,7 @@ def normalise_over(log_prior: sympy.Expr, block: list[int], positive: bool) -> N
     return Normalisation(True, total, all(part.exact for part in parts))
 
 
-def _of_one_weight(log_density: sympy.Expr, positive: bool) -> Normalisation:
+def _of_one_weight(log_density: sympy.Expr, positive: bool, value: bool = True) -> Normalisation:
     x = POSITIVE_THETA if positive else THETA
     log_density, exact = log_density.xreplace({THETA: x}), True
     try:
@@ -86,7 +91,7 @@ def _of_one_weight(log_density: sympy.Expr, positive: bool) -> Normalisation:
         if log_density.free_symbols != {x}:
             raise
         proper, exact = _seems_integrable(log_density, x), False
-    return Normalisation(proper, log_integral(log_density, x) if proper else None, exact)
+    return Normalisation(proper, log_integral(log_density, x) if proper and value else None, exact)
 
 
 def _of_block(log_density: sympy.Expr, block: tuple[int, ...], positive: bool) -> Normalisation:

@@ -102,7 +102,7 @@ def _caveat(smooth: bool, light: bool, invertible: bool | None) -> str:
 
 
 def _integral(function: sympy.Expr, support: _Support) -> sympy.Rational:
-    """By quadrature. A value that is a simple fraction to 11 digits is taken to be that fraction."""
+    """By quadrature. A value that is a simple fraction to 11 digits is taken to be exact."""
     value = real_function(function, Z)
 
     def integrand(z: float) -> float:

@@ -149,8 +149,7 @@ class _Reader:
                 return _LOGIC[type(node.op)](*both)
             case ast.UnaryOp(op=ast.Not()):
                 return sympy.Not(self._condition(node.operand, depth))
-            case _:
-                self.source.fail(node, "A formula has only numbers, names, + - * / ** and calls.")
+        return self.source.fail(node, "A formula has only numbers, names, + - * / ** and calls.")
 
     def _terms(self, node: ast.expr, depth: int) -> Iterator[sympy.Expr]:
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):

@@ -1,5 +1,6 @@
 """A formula with kinks and jumps, as smooth formulas on intervals."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable
@@ -36,6 +37,16 @@ def switches(expression: sympy.Basic) -> list[sympy.Expr]:
 def pieces(expression: sympy.Expr, x: sympy.Symbol) -> list[Piece]:
     """The smooth pieces of the expression along x, from left to right."""
     return by_interval(lambda decide: without_kinks(expression, decide, x), x)
+
+
+def without_idle_kinks(expression: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
+    """One smooth formula if its kinks cancel or are never reached, as in abs(x**2 + x + 1)."""
+    if has_kinks(expression, x):
+        with contextlib.suppress(Undecided):
+            first, *others = (piece.formula for piece in pieces(expression, x))
+            if all(sympy.expand(other - first) == 0 for other in others):
+                return first
+    return expression
 
 
 def without_kinks(node: sympy.Basic, decide: Sign, *variables: sympy.Symbol) -> sympy.Basic:
@@ -108,8 +119,11 @@ def _is_before(a: sympy.Expr, b: sympy.Expr) -> bool:
 
 def in_order(points: Iterable[sympy.Expr]) -> list[sympy.Expr]:
     """Distinct points, from left to right."""
-    by_position = functools.cmp_to_key(lambda a, b: sign(a - b))
-    ordered = sorted(sympy.ordered(set(points)), key=by_position)
+
+    def compare(a: sympy.Expr, b: sympy.Expr) -> int:
+        return sign(a - b)
+
+    ordered = sorted(sympy.ordered(set(points)), key=functools.cmp_to_key(compare))
     return [p for i, p in enumerate(ordered) if i == 0 or sign(p - ordered[i - 1])]
 
 

@@ -7,7 +7,7 @@ from sympy.printing.str import StrPrinter
 
 from priorwise.calculus.rationals import rational
 
-_LONGEST_FRACTION = 10**4  # beyond this, a number that was typed as a decimal is shown as one
+_LONGEST_FRACTION = 100  # beyond this, a number that was typed as a decimal is shown as one
 
 
 def to_text(expression: sympy.Basic) -> str:
@@ -36,7 +36,9 @@ def _latex_name(name: str) -> str:
 
 
 def _decimal(number: sympy.Expr) -> str | None:
-    if number.is_Rational and _LONGEST_FRACTION < min(abs(number.p), number.q) < 10**30:
+    if not number.is_Rational or max(abs(number.p), number.q) > 10**300:
+        return None
+    if min(abs(number.p), number.q) > _LONGEST_FRACTION or number.q > _LONGEST_FRACTION**3:
         text = repr(float(number))
         if rational(text) == number:
             return text
@@ -56,7 +58,8 @@ class _Printer(StrPrinter):
     def _print_Mul(self, product: sympy.Mul) -> str:
         number, rest = product.as_coeff_Mul()
         if decimal := _decimal(number):
-            return f"{decimal}*{self.parenthesize(rest, 50, strict=True)}"
+            others = self.parenthesize(rest, 50, strict=True)
+            return decimal + (others[1:] if others.startswith("1/") else f"*{others}")
         return super()._print_Mul(product)
 
     def _print_Exp1(self, _: sympy.Expr) -> str:

@@ -75,7 +75,13 @@ def plain(value: Any) -> Any:
 def _text(value: Any) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(to_text, value))
-    return to_text(value) if isinstance(value, sympy.Basic) else str(value)
+    return to_text(_rounded(value)) if isinstance(value, sympy.Basic) else str(value)
+
+
+def _rounded(expression: sympy.Basic) -> sympy.Basic:
+    """Floats come from quadrature, so their last digits mean nothing."""
+    floats = expression.atoms(sympy.Float)
+    return expression.xreplace({f: sympy.Float(f"{f:.8g}", 20) for f in floats})
 
 
 def _latex(value: Any) -> str:
@@ -84,7 +90,7 @@ def _latex(value: Any) -> str:
     if isinstance(value, Divergence):
         rest = rf" + \mathbb{{E}}_q\left[{to_latex(value.remainder)}\right]"
         return to_latex(value.closed) + (rest if value.remainder != 0 else "")
-    return _words(value) if isinstance(value, str) else to_latex(value)
+    return _words(value) if isinstance(value, str) else to_latex(_rounded(value))
 
 
 def _words(text: str) -> str:

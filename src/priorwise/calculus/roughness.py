@@ -16,7 +16,7 @@ from priorwise.calculus.numerics import FAILURES, precise, real_function, signif
 from priorwise.calculus.pieces import has_kinks, pieces, switches, without_kinks
 from priorwise.calculus.quadrature import landmarks
 from priorwise.calculus.signs import Undecided, witness
-from priorwise.calculus.singularities import nearest_singularity, vertical_growth
+from priorwise.calculus.singularities import singularity_within, vertical_growth
 from priorwise.calculus.symbols import MU, THETA
 
 _NEAR = [sympy.Rational(1, 10**digits) for digits in (10, 20, 40)]
@@ -50,11 +50,10 @@ def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal
     if family.analytic_width == 0:
         return None
     smooth = _beside(numeric, sympy.Rational(10, 27))
-    point = nearest_singularity(smooth, MU)
     width = float(family.analytic_width * sigma)
-    if point is not None and abs(point.imag) < width * (1 - 1e-9):
+    if (point := singularity_within(smooth, MU, width * (1 - 1e-9))) is not None:
         place = f"{round(point.real, 4) + 0:g}" + (
-            f" ± {abs(point.imag):.4g}i" * (abs(point.imag) > 1e-12)
+            f" +/- {abs(point.imag):.4g}i" * (abs(point.imag) > 1e-12)
         )
         return Refusal(
             "too-rough",

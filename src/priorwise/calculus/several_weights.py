@@ -69,7 +69,11 @@ def over_block(
             continue
         if isinstance(found, Refusal):
             names = ", ".join(map(str, own))
-            refusals.append(dataclasses.replace(found, detail=f"in weight {names}, {found.detail}"))
+            refusals.append(
+                dataclasses.replace(
+                    found, detail=f"in weight{'s' * (len(own) > 1)} {names}, {found.detail}"
+                )
+            )
         else:
             priors.append(
                 Prior(at_coordinate(found.log_prior, own[0]), found.temperature, found.residual)
@@ -128,7 +132,8 @@ def _coupled_at_free_scale(penalty: sympy.Expr, family: Family, block: tuple[int
     if any(limit.shape is None for limit in limits.values()):
         return NO_ENTROPY
     for index in block:
-        if not has_expectation(limits[(index,)].shape.xreplace({MU: THETA}), family, SIGMA):
+        shape: sympy.Expr = limits[(index,)].shape
+        if not has_expectation(shape.xreplace({MU: THETA}), family, SIGMA):
             return DIVERGES
     if any(t is None or sign(t) <= 0 for t in temperatures):
         return NO_ENTROPY
@@ -144,7 +149,7 @@ def coordinate_limits(
     """The small-scale limit of each weight's own terms, in `mu`, and of the coupled terms."""
     groups = {(index,): sympy.S.Zero for index in block} | blocks.by_indices(penalty)
     one = functools.cache(lambda part: small_scale(part, family.multiplicative))
-    limits = {}
+    limits: dict[tuple[int, ...], SmallScale] = {}
     for own, part in groups.items():
         if len(own) == 1:
             limits[own] = one(as_scalar(part, *own))
@@ -166,23 +171,26 @@ def _limit_of_ridge(part: sympy.Expr, block: tuple[int, ...]) -> sympy.Expr:
         slopes = [line.diff(mean) for mean in means]
         if not line.has(SIGMA) and all(slope.is_number and slope != 0 for slope in slopes):
             ridge = sympy.expand(part.xreplace({means[0]: means[0] + (MU - line) / slopes[0]}))
-            if not ridge.has(*means) and (limit := small_scale(ridge)).temperature == 0:
-                return limit.shape.xreplace({MU: line})
+            if not ridge.has(*means):
+                shape, temperature = small_scale(ridge)
+                if shape is not None and temperature == 0:
+                    return shape.xreplace({MU: line})
     raise Undecided("a coupled term is singular as the scales tend to 0")
 
 
 def block_candidate(
     limits: dict[tuple[int, ...], SmallScale], temperature: sympy.Expr, family: Family
 ) -> sympy.Expr:
-    return sympy.Add(
-        *(
-            at_coordinate(candidate(limit.shape, temperature, family), *own)
-            if len(own) == 1
-            else -limit.shape.xreplace({indexed(MU, i): indexed(THETA, i) for i in own})
-            / temperature
-            for own, limit in limits.items()
-        )
-    )
+    """`candidate` for a block, all of whose limits exist."""
+    parts = []
+    for own, limit in limits.items():
+        shape: sympy.Expr = limit.shape
+        if len(own) == 1:
+            parts.append(at_coordinate(candidate(shape, temperature, family), *own))
+        else:
+            weights = {indexed(MU, index): indexed(THETA, index) for index in own}
+            parts.append(-shape.xreplace(weights) / temperature)
+    return sympy.Add(*parts)
 
 
 def _verify(

@@ -38,13 +38,11 @@ def vanishing_parts(expression: sympy.Expr, x: sympy.Symbol) -> set[sympy.Expr]:
     return {part for part in parts if part.has(x) and part.func is not sympy.exp}
 
 
-def nearest_singularity(expression: sympy.Expr, x: sympy.Symbol) -> complex | None:
-    """The closest to the real line that is found. The formula has no kinks and no other symbols."""
-    parts = sympy.ordered(vanishing_parts(expression, x))
-    candidates = [zero for part in parts for zero in _zeros(part, x)]
-    candidates.sort(key=lambda zero: (round(float(abs(zero.imag)), 9), abs(zero.real)))
-    singular = (z for z in candidates[:_MOST_CANDIDATES] if _blows_up(expression, x, z))
-    return next(map(complex, singular), None)
+def singularity_within(expression: sympy.Expr, x: sympy.Symbol, width: float) -> complex | None:
+    """One that is closer than `width` to the real line. The formula has no kinks or constants."""
+    zeros = (z for part in sympy.ordered(vanishing_parts(expression, x)) for z in _zeros(part, x))
+    near = itertools.islice((z for z in zeros if abs(z.imag) < width), _MOST_CANDIDATES)
+    return next((complex(z) for z in near if _blows_up(expression, x, z)), None)
 
 
 def _zeros(part: sympy.Expr, x: sympy.Symbol) -> Iterator[Any]:
@@ -57,9 +55,10 @@ def _zeros(part: sympy.Expr, x: sympy.Symbol) -> Iterator[Any]:
         sizes = [precise(c, 60)({}) for c in simple.all_coeffs()]
         mp = context(60)
         try:
-            yield from map(mp.mpc, mp.polyroots(sizes, maxsteps=300, extraprec=300))
+            roots = [*map(mp.mpc, mp.polyroots(sizes, maxsteps=300, extraprec=300))]
         except FAILURES:
             return
+        yield from sorted(roots, key=lambda root: round(float(abs(root.imag)), 9))
     else:
         yield from _by_newton(part, x)
 
@@ -77,7 +76,7 @@ def _by_newton(part: sympy.Expr, x: sympy.Symbol) -> Iterator[Any]:
         for centre in centres
     ]
     found: list[Any] = []
-    for start in starts[:30]:
+    for start in [*_balances(part, x), *starts][:30]:
         z = context(90).mpc(start)
         try:
             for _ in range(25):
@@ -88,10 +87,18 @@ def _by_newton(part: sympy.Expr, x: sympy.Symbol) -> Iterator[Any]:
                     break
                 if abs(step) < 1e-30:
                     found.append(z)
+                    yield z
                     break
         except FAILURES:
             continue
-    yield from found
+
+
+def _balances(part: sympy.Expr, x: sympy.Symbol) -> Iterator[Any]:
+    """Where two of its exponential terms cancel, as a mixture's spike does against its slab."""
+    for a, b in itertools.combinations(sympy.Add.make_args(part), 2):
+        size, ratio = sympy.powsimp(-a / b).as_independent(x, as_Add=False)
+        if ratio.func is sympy.exp and ratio.args[0].is_polynomial(x):
+            yield from _zeros(sympy.expand(ratio.args[0]) + sympy.log(size).evalf(60), x)
 
 
 def _blows_up(expression: sympy.Expr, x: sympy.Symbol, point: Any) -> bool:

@@ -8,7 +8,7 @@ from priorwise.calculus.families import LAPLACE, LOGISTIC, UNIFORM, Family
 from priorwise.calculus.functions import GAMMAS, is_writable
 from priorwise.calculus.numerics import real_function
 from priorwise.calculus.quadrature import integrate, landmarks
-from priorwise.calculus.rationals import rational
+from priorwise.calculus.rationals import looks_rounded, rational
 from priorwise.calculus.signs import Undecided, sign
 from priorwise.calculus.symbols import SIGMA, S, Z
 from priorwise.calculus.waves import Wave, Y, coefficients
@@ -49,7 +49,8 @@ def heat(wave: Wave, variance: sympy.Expr) -> sympy.Expr:
             raise Undecided("an edge times a wave needs a complex error function")
         return size * _heat_of_edge(wave, variance).xreplace({Y: mean})
     # Moments of a Gaussian whose mean is mean + i*frequency*variance.
-    real, imaginary = [], []
+    real: list[sympy.Expr] = []
+    imaginary: list[sympy.Expr] = []
     for j in range(0, wave.power + 1, 2):
         moment = math.comb(wave.power, j) * math.prod(range(1, j, 2)) * variance ** (j // 2)
         n = wave.power - j
@@ -165,9 +166,10 @@ def _apply(wave: Wave, derivatives: list[sympy.Expr], integrated: bool = False) 
 
 def _parts(value: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """Real and imaginary parts. A number with no real formula is rounded."""
-    if is_writable(value):
+    rounded = value.is_number and looks_rounded(value)
+    if is_writable(value) and not rounded:
         return value, _0
-    if value.is_number and value.has(*GAMMAS, sympy.besselk):
+    if rounded or (value.is_number and value.has(*GAMMAS, sympy.besselk)):
         real, imaginary = value.evalf(20, chop=True).as_real_imag()
         return rational(float(real)), rational(float(imaginary))
     if not value.has(*GAMMAS, sympy.besselk):

@@ -97,6 +97,8 @@ def solve(
     # A function of plain `sigma` may stand in a block too, for one of all the scales.
     unknowns = {call: sympy.Symbol(f"{call.name}(.)", real=True) for call in calls}
     question = pose(formula.xreplace(unknowns), sympy.S.Zero, family, None, dimension)
+    positives = {c: p for c, p in question.positives.items() if c not in unknowns.values()}
+    question = dataclasses.replace(question, positives=positives)
     if any(blocks.has_covariance(call) for call in calls):
         require_gaussian(question.family)
         question = dataclasses.replace(question, full_covariance=bool(question.block))
@@ -117,7 +119,7 @@ def _solve(
     log_prior, must_vanish = _log_prior_at_each_scale(question, list(unknowns.values()))
     weights = [indexed(THETA, index) for index in question.block] or [THETA]
     sizes = gathered(_expanded(log_prior), *weights)
-    if any(_has_scale(term) for term in sizes):
+    if any(_has_scale(term) or term.has(*unknowns.values()) for term in sizes):
         raise Undecided("the shape of the prior changes with the scale")
     order = sorted(sizes, key=lambda term: (-_degree(term, weights), term == 1, str(term)))
     system = _System(list(unknowns.values()), {s.name for s in blank.template.free_symbols})
@@ -214,20 +216,30 @@ class _System:
         if not present:
             self._constrain(expression)
             return
+        if (
+            free
+            and len(present) == 1
+            and not _has_scale(expression)
+            and expression.diff(present[0]).has(*present)
+        ):
+            self._set(present[0], self._new_constant(present[0]))
+            return
         linear = [u for u in present if not expression.diff(u).has(*present)]
         if not linear:
             raise Undecided("the unknown functions enter nonlinearly")
         unknown = linear[0]
         slope, offset = algebra.factor(expression.diff(unknown)), expression.xreplace({unknown: 0})
-        level = sympy.S.Zero
-        if free:  # named and scaled so that b(sigma) reads b0 times a function of sigma
-            name = unknown.name.removesuffix("(.)")
-            name += "_0" if name[-1].isdigit() else "0"
-            while name in self.taken:
-                name += "_"
-            self.constants.append(sympy.Symbol(name, real=True))
-            level = self.constants[-1] * slope.as_coeff_Mul()[0]
+        # Scaled so that b(sigma) reads b0 times a function of sigma.
+        level = self._new_constant(unknown) * slope.as_coeff_Mul()[0] if free else 0
         self._set(unknown, sympy.expand_mul((level - offset) / slope))
+
+    def _new_constant(self, unknown: sympy.Symbol) -> sympy.Symbol:
+        name = unknown.name.removesuffix("(.)")
+        name += "_0" if name[-1].isdigit() else "0"
+        while name in self.taken:
+            name += "_"
+        self.constants.append(sympy.Symbol(name, real=True))
+        return self.constants[-1]
 
     def _constrain(self, expression: sympy.Expr) -> None:
         """No unknown is left to absorb the variation, so the free constants must remove it."""
@@ -242,10 +254,10 @@ class _System:
                 raise Undecided(
                     "there is a solution only for special values of the constants, if any"
                 )
+            varying = report.without_constant(-expression)
             raise _Impossible(
                 "depends-on-scale",
-                f"the log-prior keeps a coefficient {to_text(report.without_constant(-expression))}, "
-                "which varies with the scale",
+                f"the log-prior keeps a coefficient {to_text(varying)}, which varies with scale",
             )
         for constant, value in answers[0].items():
             self.constants.remove(constant)

@@ -1,0 +1,27 @@
+import doctest
+import importlib
+import pkgutil
+import runpy
+from pathlib import Path
+
+from priorwise import calculus
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_gallery_is_current():
+    generator = runpy.run_path(str(DOCS / "make_gallery.py"))
+    page = generator["PAGE"].read_text(encoding="utf-8")
+    assert page == generator["render"](), "run python docs/make_gallery.py"
+
+
+def test_every_function_is_in_the_manual():
+    page = (DOCS / "formulas.md").read_text(encoding="utf-8")
+    assert [n for n in calculus.FUNCTIONS if f"`{n}`" not in page and f"`{n}(" not in page] == []
+
+
+def test_examples_in_docstrings_hold():
+    names = (module.name for module in pkgutil.iter_modules(calculus.__path__))
+    results = [doctest.testmod(importlib.import_module(f"priorwise.calculus.{n}")) for n in names]
+    assert sum(result.attempted for result in results) > 5
+    assert sum(result.failed for result in results) == 0
