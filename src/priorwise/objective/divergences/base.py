@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from priorwise.objective.priors import as_prior
 from priorwise.objective.quadrature.chunks import in_chunks
 
 _TRIAL_SCALES = (0.01, 0.3, 1.0, 4.0)  # of the prior's own
+_MOST_QUICKLY_INTEGRATED = 2_000  # weights
 
 
 class Plan(NamedTuple):
@@ -106,6 +108,13 @@ class Divergence(Penalty, ABC):
             form = self._closed(family, target)
             if form is None or form.remainder != 0:
                 self._require_finite_somewhere(family, target)
+            if form is None and site is not None and site.size > _MOST_QUICKLY_INTEGRATED:
+                warnings.warn(
+                    f"{self!r} has no closed form for {family!r}, so each step integrates the "
+                    f"{site.size:,} weights of {site.name!r} one by one, which is slow. A Gaussian "
+                    "prior and family have a closed form.",
+                    stacklevel=2,
+                )
             self._plans[key] = Plan(target, form)
         return self._plans[key]
 

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, THETA
-from priorwise.objective.block import Block, map_positive
-from priorwise.objective.divergences.base import Divergence
+from priorwise.calculus.convergence import has_expectation
+from priorwise.calculus.expectation import expectation
+from priorwise.objective.block import Block
+from priorwise.objective.divergences.base import Divergence, flattened
 from priorwise.objective.divergences.law import member, on_one_line
 from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Family
@@ -34,11 +36,8 @@ class Fisher(Divergence):
     def _closed(self, family: Family, target: Target) -> Form | None:
         """By parts, it is the family's information plus E[score**2 + 2 score'] of the prior."""
         marginal, density = family.marginal, target.density
-        if marginal.multiplicative:
-            jumps = False
-        else:
-            jumps = any(end.is_finite for end in marginal.support)
-        if jumps or target.has_pole(lambda law, x: (law.score(x) * law.scale).square().log1p()):
+        steep = target.has_pole(lambda law, x: (law.score(x) * law.scale).square().log1p())
+        if steep or (not marginal.multiplicative and _information(marginal).is_infinite):
             raise self._infinite(family)
         if marginal.multiplicative or density.function or density.support != LINE:
             return None
@@ -50,7 +49,11 @@ class Fisher(Divergence):
         # A kink would put a point mass into score', and a mixture's is too spiky to sample.
         if not score.is_rational_function(THETA):
             return None
-        return Form(own, score**2 + 2 * score.diff(THETA), density.values)
+        rest = score**2 + 2 * score.diff(THETA)
+        if rest.is_polynomial(THETA) and has_expectation(rest, marginal, SIGMA):
+            closed, rest = expectation(sympy.expand(rest), marginal, SIGMA)
+            own += closed
+        return Form(own, rest, density.values)
 
     def _integrated(
         self, family: Family, target: Target, rows: Tensor, mu: Tensor, sigma: Tensor
@@ -73,8 +76,8 @@ class Fisher(Divergence):
     def _joint(self, q: Block) -> Tensor:
         # A weight's joint score is its marginal score plus independent noise of this variance.
         extra = q.family.covariance(q).precisions() - q.sigma**-2
-        exponent = 2 * (q.sigma**2 - q.location)
-        positive = map_positive(torch.ones_like, torch.zeros_like(q.mu), q.sites)
+        exponent = 2 * (q.sigma**2 - q.location)  # log E[theta**-2], for a positive weight
+        positive = flattened(q, tuple(float(site.positive) for site in q.sites))
         return self._of_marginals(q) + extra @ (positive * exponent).exp()
 
 
@@ -84,6 +87,11 @@ def _information(family: calculus.Family) -> sympy.Expr:
     """The mean squared score of the family's standard noise."""
     one = torch.ones(1, 1, dtype=torch.float64)
     law = member(family, 0 * one, one)
+    for end, inward in zip(family.support, (1, -1), strict=True):
+        if end.is_finite:  # the density must leave its end faster than a straight line does
+            near, nearer = (law.log_density(float(end) + inward * h * one) for h in (1e-3, 1e-5))
+            if near - nearer < 1.01 * math.log(100):
+                return sympy.oo
     found = float(law.mean(lambda z: law.score(z) ** 2))
     simple = sympy.Rational(found).limit_denominator(1000)
     return simple if abs(simple - found) < 1e-9 else sympy.Rational(repr(found))

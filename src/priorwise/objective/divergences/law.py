@@ -33,6 +33,7 @@ class Law:
     high: Tensor
     marks: Tensor
     logarithmic: bool
+    slope: Callable[[Tensor], Tensor] | None = None  # of `log_density`, if it is known
 
     def theta(self, x: Tensor) -> Tensor:
         return x.exp() if self.logarithmic else x
@@ -51,6 +52,7 @@ class Law:
             centre=middle.log(),
             scale=self.scale / middle,
             logarithmic=True,
+            slope=lambda x: self.score(x.exp()) * x.exp() + 1,
         )
 
     def within(self, other: "Law") -> "Law":
@@ -75,6 +77,8 @@ class Law:
 
     def score(self, x: Tensor) -> Tensor:
         """The slope of the log-density, itself differentiable."""
+        if self.slope:
+            return self.slope(x)
         wanted = torch.is_grad_enabled()
         with torch.enable_grad():
             at = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
@@ -117,8 +121,7 @@ def is_gamma(family: calculus.Family) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _kinks(family: calculus.Family) -> tuple[float, ...]:
-    """Other than at 0, where every rule is cut."""
-    return tuple(z for z in map(float, landmarks(family.log_density, calculus.Z)) if z)
+    return () if family.smooth else tuple({0.0, *landmarks(family.log_density, calculus.Z)})
 
 
 def _gamma(mu: Tensor, shape: Tensor) -> Law:

@@ -137,7 +137,7 @@ def _mean_kernel(
         around = (sharp[:, :, None] + width[:, :, None] * width.new_tensor(_REACH)).flatten(1)
     rule = law.cut_at(torch.cat([second.marks.detach(), around], 1)).rule(law.log_density)
     mass = rule.dx * law.log_density(rule.x).exp()
-    matters = mass.detach() > 1e-14
+    matters = rule.live & ((mass > 1e-14) | (rule.dx == 0))  # an empty panel still has a slope
 
     def inner(*vectors: Tensor) -> Tensor:
         at, width, *own = (vector[:, None] for vector in vectors)

@@ -19,6 +19,7 @@ from priorwise.objective.divergences.law import member
 from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import Form
+from priorwise.objective.priors.base import SCALE
 
 _0, _1 = sympy.S.Zero, sympy.S.One
 _Term = tuple[sympy.Expr, sympy.Expr, sympy.Expr]  # a weight, and the powers a and b
@@ -56,9 +57,8 @@ class _Powers(Divergence):
         logarithmic = family.marginal.multiplicative
         normal = target.normal(logarithmic)
         if normal is None or not family.marginal.is_gaussian:
-            for power in (float(b) for _, _, b in self._parts):
-                if target.has_pole(lambda law, x, b=power: b * law.log_density(x)):  # type: ignore[misc]
-                    raise self._infinite(family)
+            if any(_power_has_pole(target, float(b)) for _, _, b in self._parts):
+                raise self._infinite(family)
             return None
         own, prior, values = centres(*normal, logarithmic)
         closed, limit = _0, sympy.oo
@@ -66,6 +66,12 @@ class _Powers(Divergence):
             log_j = overlaps.normal_overlap(a, b, own, prior, logarithmic)
             closed += weight * (log_j if self.in_logs else sympy.exp(log_j) - 1)
             limit = sympy.Min(limit, overlaps.normal_limit(a, b))
+        # A fractional power of the scale would cost a log and an exp per weight and step.
+        for power in sympy.ordered(closed.atoms(sympy.Pow)):
+            if power.base == SCALE and not (2 * power.exp).is_Integer:
+                name = f"scale_power_{len(values)}"
+                values[name] = values[SCALE.name] ** float(power.exp)
+                closed = closed.xreplace({power: sympy.Symbol(name, positive=True)})
         return Form(closed, values=values, sigma_limit=limit)
 
     def _integrated(
@@ -95,6 +101,10 @@ class _Powers(Divergence):
 
     def _settings(self) -> str:
         return f", {self.order_name}={self.order:g}"
+
+
+def _power_has_pole(target: Target, power: float) -> bool:
+    return target.has_pole(lambda law, x: power * law.log_density(x))
 
 
 class Renyi(_Powers):

@@ -48,7 +48,9 @@ class ReverseKL(Divergence):
         closed += sympy.log(SIGMA) - sympy.log(SCALE)
         if target.normal(logarithmic):
             return Form(closed, values=values)
-        mu, sigma = target.column(values[prior.free_symbols.pop().name]), target.column(scale)
+        # What is left at the Gaussian with those moments.
+        mu, sigma = target.column(loc), target.column(scale)
+        mu = mu.exp() if logarithmic else mu
         floor = target.summary(lambda i: self._integrated(family, target, i, mu[i], sigma[i]))
         return Form(closed + _FLOOR, values={**values, _FLOOR.name: floor})
 
@@ -66,11 +68,9 @@ class ReverseKL(Divergence):
         return value.where(covered, math.inf)
 
     def _joint(self, q: Block) -> Tensor:
-        forms = [self._plan(q.family.at(site), site).form for site in q.sites]
-        known = [form.values for form in forms if form]
-        prior = flattened(q, tuple(v["median"] if "median" in v else v["loc"] for v in known))
-        gap = q.location - Block(q.family, q.sites, prior, q.sigma).location
-        variances = flattened(q, tuple(values[SCALE.name] for values in known)) ** 2
+        targets = ((self._plan(q.family.at(site), site).target, site) for site in q.sites)
+        loc, scale = zip(*(target.moments(site.positive) for target, site in targets), strict=True)
+        gap, variances = q.location - flattened(q, loc), flattened(q, scale) ** 2
         own = q.family.covariance(q)
         joint = own.precisions() @ variances + own.mahalanobis(gap[:, None])
         alone = ((variances + gap**2) / q.sigma**2).sum()

@@ -15,6 +15,7 @@ from priorwise.objective.quadrature.rule import ORDER, lobatto, unresolved_mass
 
 FAR = 1e200  # stands for an infinite end, whose gradient would be NaN
 _LADDER = (1.7, 2.9, 4.5, 9.0, 18.0, 45.0, 120.0)  # in asinh of standard units
+_OFF_CENTRE = 0.137  # weights start on the prior's cusp, where a moving edge would spoil slopes
 _TOLERANCE = 1e-7  # for a panel's last Legendre terms; a smooth panel's error is far smaller
 _MOST_ROUNDS = 24
 _SPLIT_PER_ROUND = 4
@@ -23,10 +24,14 @@ _TAIL_MARGIN = 10.0
 
 
 class Rule(NamedTuple):
-    """Nodes in increasing order, their weights, and whether each row's integral converges."""
+    """Nodes, their weights, and whether each row's integral converges.
+
+    The `live` nodes are in increasing order. The others are padding, with no weight.
+    """
 
     x: Tensor
     dx: Tensor
+    live: Tensor
     converges: Tensor
 
     def integral(self, log_weight: Tensor, factor: Tensor | float = 1.0) -> Tensor:
@@ -52,7 +57,7 @@ def resolve(
     """
     cuts = ((cuts - centre) / scale).asinh()
     low, high = cuts[:, :1], cuts[:, 1:2].maximum(cuts[:, :1])
-    ladder = cuts.new_tensor([0.0, *_LADDER, *(-step for step in _LADDER)])
+    ladder = cuts.new_tensor([_OFF_CENTRE, *_LADDER, *(-step for step in _LADDER)])
     edges = torch.cat([cuts.clamp(-_LADDER[-1], _LADDER[-1]), ladder.expand(len(cuts), -1)], 1)
     edges = edges.clamp(low, high).sort(1).values
 
@@ -86,7 +91,8 @@ def resolve(
     needed = live.view(len(x), -1, ORDER).any(2).any(0)
     needed[0] |= ~needed.any()
     kept = needed.repeat_interleave(ORDER)
-    return Rule(x.where(live, harmless)[:, kept], (dw * stretch * live)[:, kept], converges)
+    x, dx = x.where(live, harmless), dw * stretch * live
+    return Rule(x[:, kept], dx[:, kept], live[:, kept], converges)
 
 
 def _flat_pairs(ends: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,8 @@ from priorwise.errors import ObjectiveError
 from priorwise.objective.divergences.law import Law
 from priorwise.objective.divergences.rule import FAR
 from priorwise.objective.divergences.scores import quantiles
-from priorwise.objective.formulas import evaluate
+from priorwise.objective.divergences.support import with_own_support
+from priorwise.objective.formulas import evaluate, stabilise
 from priorwise.objective.priors.base import LINE, POSITIVES, Density
 from priorwise.objective.quadrature.chunks import CHUNK
 from priorwise.objective.quadrature.integrand import Integrand, rows_of, value_at
@@ -27,10 +28,11 @@ class Target:
     """A prior's density, with one row for each distinct place in its parameters' shape."""
 
     def __init__(self, density: Density) -> None:
-        self.density = density
+        self.density = density = with_own_support(density)
         self.logarithmic = density.support == POSITIVES
         tensors = {n: v for n, v in density.values.items() if isinstance(v, Tensor) and v.ndim}
         self.shape = torch.broadcast_shapes(*(value.shape for value in tensors.values()))
+        self._moments: dict[bool, tuple[Value, Value]] = {}
         self.rows = torch.arange(self.shape.numel())
         self._values: dict[str, Value] = {
             name: self.column(value) if name in tensors else float(value)
@@ -85,13 +87,18 @@ class Target:
         }
         low, high = (min(max(end, -FAR), FAR) for end in self.density.support)
 
-        def log_density(x: Tensor) -> Tensor:
+        def at(function: Integrand, x: Tensor) -> Tensor:
             if not self.logarithmic and self.density.support != LINE:  # nodes round onto the ends
                 x = x.clamp(math.nextafter(low, high), math.nextafter(high, low))
-            return value_at(self._log_density, values, x)
+            if x.requires_grad and not self.logarithmic:  # and onto cusps, which have no slope
+                x = x.detach().where((x[:, :, None] == marks[:, None]).any(2), x)
+            return value_at(function, values, x)
 
+        # Autograd's second derivative of a mixture overflows, and the formula's does not.
+        slope = None if self.density.function else functools.partial(at, _slope(self._log_density))
         ends = torch.full_like(centre, low), torch.full_like(centre, high)
-        return Law(log_density, centre, scale, *ends, marks, self.logarithmic)
+        log_density = functools.partial(at, self._log_density)
+        return Law(log_density, centre, scale, *ends, marks, self.logarithmic, slope)
 
     def features(self, rows: Tensor) -> Tensor:
         """The values of theta at which the density may have a kink, a pole or a spike."""
@@ -141,8 +148,11 @@ class Target:
 
         if normal := self.normal(logarithmic):
             return normal
-        mean = self.summary(lambda rows: moment(rows, None))
-        return mean, self.summary(lambda rows: moment(rows, self.column(mean)))
+        if logarithmic not in self._moments:
+            mean = self.summary(lambda rows: moment(rows, None))
+            sd = self.summary(lambda rows: moment(rows, self.column(mean)))
+            self._moments[logarithmic] = mean, sd
+        return self._moments[logarithmic]
 
     @torch.no_grad()
     def has_pole(self, log_size: Callable[[Law, Tensor], Tensor]) -> bool:
@@ -161,6 +171,11 @@ class Target:
             if (inside & (nearer > near - 0.01)).any():
                 return True
         return False
+
+
+@functools.lru_cache(maxsize=256)
+def _slope(formula: sympy.Expr) -> sympy.Expr:
+    return stabilise(formula).diff(THETA)
 
 
 def is_finite(value: Value) -> bool:

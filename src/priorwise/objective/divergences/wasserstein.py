@@ -1,25 +1,26 @@
 """The squared 2-Wasserstein distance."""
 
+import dataclasses
 import functools
 import math
+from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
 from priorwise import calculus
-from priorwise.calculus import MU, SIGMA, THETA, U, Z
+from priorwise.calculus import MU, SIGMA, U, Z
 from priorwise.objective.block import Block
 from priorwise.objective.covariance import Cholesky, Covariance
 from priorwise.objective.divergences.base import Divergence
-from priorwise.objective.divergences.law import Law, is_gamma
+from priorwise.objective.divergences.law import Law, is_gamma, member
 from priorwise.objective.divergences.rule import FAR
 from priorwise.objective.divergences.scores import normal_scores
 from priorwise.objective.divergences.target import Target, is_finite
 from priorwise.objective.families import Family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.penalties import Form
-from priorwise.objective.priors import LogDensity
 from priorwise.objective.priors.base import LOC, SCALE
 
 _FLOOR = sympy.Symbol("floor", real=True)
@@ -63,7 +64,7 @@ class Wasserstein(Divergence):
             return products.sum(1, keepdim=True) / float(marginal.variance)
 
         scale = target.summary(best_sigma)
-        floor = abs(sd**2 - float(marginal.variance) * scale**2)
+        floor = sd**2 - float(marginal.variance) * scale**2  # what no sigma can remove
         return Form(closed + _FLOOR, values={LOC.name: mean, SCALE.name: scale, "floor": floor})
 
     def _integrated(
@@ -92,7 +93,7 @@ class Wasserstein(Divergence):
 def _ranked(law: Law) -> tuple[Tensor, Tensor, Tensor]:
     """Values of theta in order, their masses, and their normal scores."""
     if not law.logarithmic:  # at a finite end, the scores run off to infinity
-        steps = law.scale * law.scale.new_tensor([1e-2, 1e-4, 1e-6, 1e-8])
+        steps = law.scale * 5.0 ** -torch.arange(1, 13).to(law.scale)
         ends = [law.low + steps] * bool(law.low.max() > -FAR)
         ends += [law.high - steps] * bool(law.high.min() < FAR)
         law = law.cut_at(torch.cat([steps[:, :0], *ends], 1))
@@ -109,16 +110,26 @@ def _noise(family: calculus.Family, scores: Tensor) -> Tensor:
     """The family's standard noise at these normal scores."""
     if family.is_gaussian:
         return scores
-    level = torch.special.ndtr(scores).clamp(_EDGE, 1 - _EDGE)
     if family.quantile is not None:
+        level = torch.special.ndtr(scores).clamp(_EDGE, 1 - _EDGE)
         return evaluate(family.quantile, {U.name: level}, level)
-    return _tabulated(family).icdf(level)
+    spline = _quantile_spline(family)
+    inside = scores.cpu().clamp(spline.x[0], spline.x[-1]).numpy()
+    return torch.from_numpy(spline(inside)).sinh().to(scores)
 
 
 @functools.lru_cache(maxsize=16)
-def _tabulated(family: calculus.Family) -> LogDensity:
-    assert family.log_density is not None
-    return LogDensity(family.log_density.xreplace({Z: THETA}))
+def _quantile_spline(family: calculus.Family) -> Any:
+    """From a normal score to asinh of the standard noise."""
+    from scipy.interpolate import CubicSpline
+
+    one = torch.ones(1, 1, dtype=torch.float64)
+    standard = member(dataclasses.replace(family, multiplicative=False), 0 * one, one)
+    cuts = torch.linspace(-12, 12, 49, dtype=torch.float64).sinh()[None]
+    z, mass, scores = _ranked(standard.cut_at(cuts))
+    z, scores = z[mass > 0], scores[mass > 0]
+    rising = scores[1:] > scores.cummax(0).values[:-1] + 1e-6  # panels share their end nodes
+    return CubicSpline(scores[1:][rising].numpy(), z[1:][rising].asinh().numpy())
 
 
 def _root_trace_excess(matrix: Covariance) -> Tensor:
@@ -128,8 +139,8 @@ def _root_trace_excess(matrix: Covariance) -> Tensor:
         return torch.linalg.svdvals(matrix.factor).sum() - variances.sqrt().sum()
     # The integral of log(1 + x / t**2) over t > 0 is pi * sqrt(x), and a low-rank determinant
     # is cheap.
-    low, high = (math.log(x.item()) / 2 for x in (matrix.diagonal.min(), variances.sum()))
-    t = torch.arange(low - 16, high + 6, _LOG_STEP).to(variances).exp()
+    low, high = (round(math.log(x.item()) / 2) for x in (matrix.diagonal.min(), variances.sum()))
+    t = torch.arange(low - 20, high + 8, _LOG_STEP).to(variances).exp()
     rank = matrix.factor.shape[1]
     outer = (matrix.factor[:, :, None] * matrix.factor[:, None, :]).flatten(1)
     inverse = 1 / (matrix.diagonal + t[:, None] ** 2)
