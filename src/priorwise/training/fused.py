@@ -10,6 +10,7 @@ from priorwise.objective.families import MeanField
 from priorwise.training.group import Group, Wiring
 from priorwise.training.lanes import WIDTH, Kernel, LaneOperations
 from priorwise.training.parts import Part, Start
+from priorwise.training.remainder import feature_places
 from priorwise.training.slopes import fused_pass
 from priorwise.training.tensor_kernel import TensorKernel
 
@@ -27,11 +28,22 @@ class FusedGroup(Group):
         super().__init__(part, starts, wiring)
         assert part.forms is not None
         self.tensors = self._state(starts) | self._constants(starts)
+        places = feature_places(part.forms)
+        for index, by_site in enumerate(places):
+            self.tensors[f"feature {index}"] = wiring.layout.pack(
+                [*wiring.weights.new_tensor(by_site)]
+            )
         draws = wiring.weights.shape[1]
         form = part.forms[0]
         positive = part.sites[0].positive
         function = fused_pass(
-            part.family, positive, form.closed, form.remainder, draws, wiring.antithetic
+            part.family,
+            positive,
+            form.closed,
+            form.remainder,
+            len(places),
+            draws,
+            wiring.antithetic,
         )
         self.kernel: Callable[[int], None]
         if (

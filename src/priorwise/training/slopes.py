@@ -10,10 +10,11 @@ from typing import Any
 
 import sympy
 
-from priorwise.calculus import MU, SIGMA, THETA, Z
+from priorwise.calculus import MU, SIGMA, Z
 from priorwise.objective.families import MeanField
 from priorwise.objective.families.mean_field import inside_unit
 from priorwise.objective.formulas import Operations, Program, stabilise
+from priorwise.training.remainder import FINITE, Remainder
 from priorwise.training.rule import move_location, move_log_sigma, within_bounds
 
 
@@ -26,6 +27,7 @@ class FusedPass:
         positive: bool,
         closed: sympy.Expr,
         remainder: sympy.Expr,
+        features: int,
         draws: int,
         paired: bool,
     ) -> None:
@@ -35,12 +37,15 @@ class FusedPass:
         weight = family.marginal.weight
         self._penalty_slopes = Program(*_slopes(stabilise(closed), positive))
         self._weight_slopes = Program(*_slopes(weight, positive))
-        self._remainder_slope = Program(stabilise(remainder).diff(THETA))
+        self._remainder = (
+            None if remainder == 0 else Remainder(remainder, family.marginal, features)
+        )
         self._weight = Program(weight)
         self._noise = Program(*family.noise_formulas)
 
     def runs_on(self, operations: type) -> bool:
-        programs = (self._penalty_slopes, self._remainder_slope, self._noise)
+        programs = [self._penalty_slopes, self._noise]
+        programs += self._remainder.programs if self._remainder else []
         return all(program.runs_on(operations) for program in programs)
 
     def __call__(
@@ -85,12 +90,13 @@ class FusedPass:
         for draw in range(self._draws):
             at.update({"theta": now[f"weight {draw}"], Z.name: noises[draw]})
             pull = now[f"gradient {draw}"] * (now["loss_scale"] * share)
-            if self._remainder_slope.inputs:
-                slope = _zero_at_cusp(ops, self._remainder_slope(ops, at)[0], at["theta"])
-                pull = pull + now["factor"] * share * slope
-            by_location, by_log_sigma = self._weight_slopes(ops, at)
-            along_location = along_location + pull * by_location
-            along_log_sigma = along_log_sigma + pull * by_log_sigma
+            chain = self._weight_slopes(ops, at)
+            along_location = along_location + pull * chain[0]
+            along_log_sigma = along_log_sigma + pull * chain[1]
+            if self._remainder is not None:
+                slopes = self._remainder.slopes(ops, now, at, chain)
+                along_location = along_location + now["factor"] * share * slopes[0]
+                along_log_sigma = along_log_sigma + now["factor"] * share * slopes[1]
         return along_location, along_log_sigma
 
 
@@ -113,4 +119,4 @@ def _zero_at_cusp(ops: Operations, slope: Any, weight: Any) -> Any:
     """sqrt(abs(mu)) has the slope 0/0 at 0, where biases often start."""
     if isinstance(slope, float):
         return slope
-    return ops.where((weight == 0) & ~(ops.abs(slope) < 1e30), 0.0, slope)
+    return ops.where((weight == 0) & ~(ops.abs(slope) < FINITE), 0.0, slope)
