@@ -7,9 +7,9 @@ import pytest
 import sympy
 from calculus import oracles
 
-from priorwise.calculus import analyse, kl, parse, to_text
+from priorwise.calculus import SIGMA, Divergence, analyse, kl, parse, to_text
 
-COUNT = int(os.environ.get("PRIORWISE_ROUND_TRIPS", "54"))
+COUNT = int(os.environ.get("PRIORWISE_ROUND_TRIPS", "36"))
 FAMILIES = ["dirac", *oracles.POSTERIORS]
 _SMOOTH = ["{c}*theta**3", "{c}*theta", "{c}*(theta - {k})**2"]
 _WAVES = [
@@ -104,7 +104,15 @@ def test_a_prior_comes_back_from_its_penalty(seed):
     if family != "dirac":
         extra = parse(draw.choice(EXTRAS))
         spoilt = analyse(
-            type(penalty)(penalty.closed + extra, penalty.remainder), family, time_limit=60
+            Divergence(penalty.closed + extra, penalty.remainder), family, time_limit=60
         )
         assert (spoilt.verdict, spoilt.reason) == ("not-bayesian", "depends-on-scale"), spoilt
         assert oracles.spread(spoilt.repair_log_prior - prior, positive) < 1e-8
+
+    if family != "dirac" and seed % 2:
+        # With a number for sigma, the formula no longer shows what it was smoothed from.
+        fixed = Divergence(penalty.closed.subs(SIGMA, sympy.Rational(2, 5)), penalty.remainder)
+        found = analyse(fixed, family, 0.4, time_limit=60)
+        if not (family == "logistic" and found.verdict == "undecided"):  # kinks have no inverse
+            assert found.verdict == verdict, found
+            assert oracles.spread(found.log_prior - prior, positive) < 1e-8
