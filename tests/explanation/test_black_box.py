@@ -37,6 +37,7 @@ VERDICTS = {
     "beta-VAE": (lambda m, s: 4 * kl(m, s), "tempered", None),
     "cold": (lambda m, s: 1e-6 * kl(m, s).float(), "tempered", None),
     "narrow": (lambda m, s: kl(1e4 * m.float(), 1e4 * s.float()), "bayesian", None),
+    "far off": (lambda m, s: kl((m.float() - 42) / 0.04, s.float() / 0.04), "bayesian", None),
     "Laplace": (lambda m, s: mean_abs(m - 0.37, s) - s.log(), "bayesian", None),
     "Gumbel": (lambda m, s: torch.exp(m + s**2 / 2) - m - s.log(), "bayesian", None),
     "waves": (
@@ -55,6 +56,11 @@ VERDICTS = {
     "small term": (lambda m, s: kl(m, s) + 1e-4 * m**2, "not-bayesian", "depends-on-scale"),
     "L1": (lambda m, s: (m - 1.234).abs(), "not-bayesian", "too-rough"),
     "free bits": (lambda m, s: kl(m, s).clamp(min=0.02), "not-bayesian", "too-rough"),
+    "few free bits": (
+        lambda m, s: kl((m - 0.7) / 0.01, s / 0.01).clamp(min=1e-3),
+        "not-bayesian",
+        "too-rough",
+    ),
     "explosive": (lambda m, s: torch.exp(m**4) - s.log(), "not-bayesian", "grows-too-fast"),
     "laplace": (lambda m, s: m**2 / 2 + s**2 - s.log(), "bayesian", None, "laplace"),
     "wrong family": (kl, "not-bayesian", "depends-on-scale", "laplace"),

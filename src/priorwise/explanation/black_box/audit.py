@@ -14,7 +14,8 @@ from priorwise.calculus.report import without_constant
 from priorwise.calculus.signs import Undecided
 from priorwise.errors import PriorwiseError
 from priorwise.explanation.black_box import shape
-from priorwise.explanation.black_box.numerical import Case, Found, by_values
+from priorwise.explanation.black_box.case import Case, Found
+from priorwise.explanation.black_box.numerical import by_values
 from priorwise.explanation.black_box.probe import DOUBLE, Probe
 from priorwise.explanation.black_box.tracing import trace
 from priorwise.explanation.results import Explanation

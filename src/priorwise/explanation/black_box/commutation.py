@@ -48,7 +48,7 @@ def commutation_test(probe: Probe, family: calculus.Family) -> Outcome:
     count = 40 if probe.is_slow else 900
     usual = points.ordinary(family, count)
     mu, sigma = map(torch.cat, zip(usual, points.wide(family, count * 3 // 2), strict=True))
-    low = points.near_minimum(probe, mu, sigma, family)
+    low = points.near_minimum(probe, family, count)
     mu, sigma = torch.cat([mu, low[0]]), torch.cat([sigma, low[1]])
 
     def entropy(mu: Tensor, sigma: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def commutation_test(probe: Probe, family: calculus.Family) -> Outcome:
         x[valid] for x in (mu, sigma, readings, bounds, variation)
     )
 
-    sharpest = bounds.argsort()[: max(9, len(bounds) // 8)]
+    sharpest = bounds.argsort()[: max(9, len(bounds) // 16)]
     temperature, uncertainty = readings[sharpest].median(), bounds[sharpest].median()
     miss = (readings - temperature).abs()
     bounds = bounds + uncertainty + _QUADRATURE_ERROR * temperature.abs()

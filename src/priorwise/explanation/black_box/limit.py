@@ -1,5 +1,7 @@
 """The log-prior that a black box tends to as its scale tends to 0."""
 
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,6 +11,7 @@ from torch import Tensor
 from priorwise import calculus
 from priorwise.explanation.black_box import points
 from priorwise.explanation.black_box.probe import Probe
+from priorwise.explanation.black_box.shape import is_integrable
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.quadrature import expectation, features
 
@@ -43,12 +46,20 @@ class Limit:
 
     def _at(self, theta: Tensor) -> Tensor:
         scale = self._scale(theta)
-        value, grown = self._negated(theta, scale), scale != self.sigma
-        if grown.any():  # the terms in sigma alone are put back to what they are elsewhere
-            scales = torch.cat([scale[grown], scale.new_tensor([self.sigma])])
-            alone = self._negated(torch.full_like(scales, _ANY_WEIGHT), scales)
-            value[grown] += alone[-1] - alone[:-1]
-        return value
+        if not self.sigma:
+            return self._negated(theta, scale)
+        return self._negated(theta, scale) - self._drift * (scale / self.sigma).log()
+
+    @functools.cached_property
+    def _drift(self) -> float:
+        """The slope in log(sigma), which is 0 unless the temperature is not the function's own."""
+        sigma = self.sigma * torch.tensor([1.0, 10.0], dtype=torch.float64)
+        change = self._negated(torch.full_like(sigma, _ANY_WEIGHT), sigma).diff()
+        return float(change.nan_to_num(0, 0, 0)) / math.log(10)
+
+    def is_proper(self) -> bool | None:
+        """Judged on weights at which the scale is still small."""
+        return is_integrable(self, self.family.multiplicative, 1 / max(self.sigma, 1e-14))
 
     def _negated(self, mu: Tensor, sigma: Tensor) -> Tensor:
         entropy = evaluate(self.family.entropy, {"mu": mu, "sigma": sigma}, mu)

@@ -3,77 +3,28 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import sympy
 import torch
 from torch import Tensor
 
 from priorwise import calculus
-from priorwise.calculus import MU, SIGMA, THETA, Analysis, account
+from priorwise.calculus import MU, THETA, Analysis, account
 from priorwise.calculus.finding import Refusal
-from priorwise.calculus.question import Question, pose
 from priorwise.calculus.rationals import rational
 from priorwise.calculus.signs import Undecided
 from priorwise.errors import PriorwiseError
 from priorwise.explanation.black_box import points, shape
+from priorwise.explanation.black_box.case import UNWRITTEN, Case, Found
 from priorwise.explanation.black_box.commutation import Outcome, commutation_test
 from priorwise.explanation.black_box.limit import Limit, limits
 from priorwise.explanation.black_box.probe import Probe
-from priorwise.objective.penalties import KL, Penalty
+from priorwise.objective.penalties import KL
 from priorwise.objective.priors import LogDensity
 from priorwise.objective.priors.function import FunctionPrior
 
-UNWRITTEN = sympy.Function("r")(MU, SIGMA)
 _ILL_POSED = "at one scale, values alone cannot show that an inverse exists"
 _NO_ENTROPY = "as sigma tends to 0 every KL grows like -log(sigma), and this penalty does not"
-
-
-@dataclass(frozen=True)
-class Found:
-    """An analysis, with the prior and the repair for which it has no formula."""
-
-    analysis: Analysis
-    prior: LogDensity | None = None
-    repair: Penalty | None = None
-
-
-@dataclass(frozen=True)
-class Case:
-    """`hints` are formulas for the limit of the penalty as sigma tends to 0, in theta."""
-
-    family: calculus.Family
-    sigma: float | None
-    hints: Sequence[sympy.Expr] = ()
-
-    @property
-    def question(self) -> Question:
-        return pose(sympy.S.Zero, sympy.S.Zero, self.family, self.sigma, None)
-
-    def undecided(self, doubt: Exception | str) -> Found:
-        scale = self.question.sigma if self.family.has_scale else None
-        checks = account.of_doubt(self.question, str(doubt))
-        return Found(
-            Analysis(UNWRITTEN, self.family, scale, "undecided", exact=False, checks=checks)
-        )
-
-    def with_prior(
-        self, log_prior: shape.Curve, temperature: float, residual: float, proper: bool | None
-    ) -> Found:
-        verdict = {True: "bayesian", False: "improper", None: "undecided"}[proper]
-        analysis = dataclasses.replace(
-            self.undecided("").analysis,
-            verdict=verdict if temperature == 1 else "tempered",  # type: ignore[arg-type]
-            reason="not-integrable" if proper is False else None,
-            temperature=rational(temperature),
-            unique=self.sigma is None or self.family.invertible,
-            residual=residual,
-            proper=proper,
-            checks=account.of_prior(self.question, False, proper),
-        )
-        positive = self.family.multiplicative
-        return Found(analysis, LogDensity(log_prior, positive=positive) if proper else None)
 
 
 def by_values(probe: Probe, case: Case) -> Found:
@@ -108,8 +59,8 @@ def _at_free_scale(probe: Probe, case: Case) -> Found:
     if outcome.is_kl:
         return _accepted(_confirmed(probe, case, _rounded(outcome)), case, outcome.residual)
     values = probe(*points.ordinary(case.family, 64))
-    varies = (values - values.nanmedian()).abs().nanmedian()
-    if not outcome.is_resolved and values.any() and varies < 1e4 * outcome.uncertainty:
+    varies = float((values - values.nanmedian()).abs().nanmedian())
+    if not outcome.is_resolved and values.any() and outcome.uncertainty > min(1e-5 * varies, 1e-3):
         raise Undecided("any term in log(sigma) is lost in the function's rounding error")
     return _refused(probe, case, _NO_ENTROPY, 1.0, [1.0])
 
@@ -140,6 +91,8 @@ def _by_polynomial(probe: Probe, case: Case, sigma: float) -> Found:
 def _rounded(outcome: Outcome) -> float:
     """The temperature, in the fewest digits that the measurement allows."""
     measured = outcome.temperature or 0.0
+    if 3 * outcome.uncertainty > max(abs(measured - 1), 0.01):
+        raise Undecided("rounding error hides whether the temperature is 1")
     allowed = 3 * outcome.uncertainty + 1e-7 * measured
     shortest = (float(f"{measured:.{digits}g}") for digits in range(1, 18))
     return next(short for short in shortest if abs(short - measured) <= allowed)
@@ -168,7 +121,7 @@ def _accepted(limit: Limit, case: Case, residual: float) -> Found:
                 log_prior, case.family, case.sigma, temperature=limit.temperature
             )
             return Found(_as_evidence(found, residual))
-    proper = shape.is_integrable(limit, case.family.multiplicative)
+    proper = limit.is_proper()
     return case.with_prior(limit, limit.temperature, residual, proper)
 
 
@@ -219,6 +172,6 @@ def _refusal(probe: Probe, case: Case, refusal: Refusal) -> Found:
             repair = calculus.kl(log_prior, case.family)
             return Found(dataclasses.replace(analysis, repair=repair, repair_log_prior=log_prior))
     positive = case.family.multiplicative
-    if shape.is_integrable(limit, positive):
+    if limit.is_proper():
         return Found(analysis, repair=KL(LogDensity(limit, positive=positive)))
     return Found(analysis, repair=KL(FunctionPrior(limit, positive)))

@@ -1,5 +1,6 @@
 """Where a black box is tested. The points are the same on every run."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -47,26 +48,31 @@ def wide(family: calculus.Family, count: int) -> tuple[Tensor, Tensor]:
 
 
 def near_minimum(
-    penalty: Callable[[Tensor, Tensor], Tensor], mu: Tensor, sigma: Tensor, family: calculus.Family
+    penalty: Callable[..., Tensor], family: calculus.Family, count: int
 ) -> tuple[Tensor, Tensor]:
-    """Points that close in on the least value, which is where a floor such as free bits acts."""
-    a, b = _cloud(32, 2)
-    trail = []
-    for round_ in range(24):
-        best = penalty(mu, sigma).nan_to_num(math.inf, math.inf, math.inf).argmin()
-        centre, scale, reach = mu[best], sigma[best], 2 * 0.75**round_
-        step = reach * (2 * a - 1)
-        mu = (
-            centre * step.exp()
-            if family.multiplicative
-            else centre + step * (scale + centre.abs() * (b - 0.5).abs())
-        )
-        mu = torch.cat([centre[None], mu.clamp(-1e4, 1e4)])
-        sigma = torch.cat([scale[None], scale * (reach * (2 * b - 1)).exp()]).clamp(
-            *scale_range(family)
-        )
-        trail.append((mu[:2], sigma[:2]))
-    return torch.cat([m for m, _ in trail]), torch.cat([s for _, s in trail])
+    """Points around the least value, in units of the scale there, and ever closer to it.
+
+    Only there does a narrow prior leave digits for the entropy, or a floor such as free bits act.
+    """
+    low, high = scale_range(family)
+    mu, sigma = torch.tensor([1.0, max(low, 1e-3)], dtype=torch.float64)
+    for _ in range(2):
+        mu = _least(functools.partial(penalty, sigma=sigma), line(family, 600))
+        scales = _between(low, high, torch.linspace(0, 1, 60, dtype=torch.float64))
+        sigma = _least(functools.partial(penalty, mu), scales)
+    a, b = _cloud(count, 2)
+    reach = 4 * torch.logspace(-3, 3, count, dtype=torch.float64).clamp(max=1)
+    step = reach * (2 * a - 1) * sigma
+    near = mu * step.exp() if family.multiplicative else mu + step
+    return near, (sigma * (reach * (1.5 * b - 1)).exp()).clamp(low, high)
+
+
+def _least(function: Callable[[Tensor], Tensor], grid: Tensor) -> Tensor:
+    for _ in range(7):
+        best = int(function(grid).nan_to_num(math.inf, math.inf, math.inf).argmin())
+        found, ends = grid[best], grid[[max(best - 1, 0), min(best + 1, len(grid) - 1)]]
+        grid = torch.linspace(ends[0], ends[1], 17, dtype=torch.float64)
+    return found
 
 
 def line(family: calculus.Family, count: int = 240) -> Tensor:

@@ -98,11 +98,13 @@ def outgrows(curve: Curve, family: calculus.Family) -> bool:
     return False
 
 
-def is_integrable(log_density: Curve, positive: bool) -> bool | None:
+def is_integrable(log_density: Curve, positive: bool, reach: float = 1e14) -> bool | None:
     """From the power at which the mass falls off, towards infinity and towards each pole."""
-    distances = torch.logspace(0, 14, 1400, dtype=torch.float64)
+    distances = torch.logspace(0, math.log10(reach), 1400, dtype=torch.float64)
     ends = [(0.0, side * distances) for side in ((1,) if positive else (1, -1))]
     for place in features(log_density, {}):
+        if log_density(distances.new_tensor([place + 1e-3])).abs() > 1e4:
+            continue  # so far from the bulk, rounding error would pass for a pole
         near = torch.logspace(-3, -9, 1400, dtype=torch.float64) * (abs(place) or 1)
         ends += [
             (place, side * near) for side in (1, -1) if not positive or place + side * near[0] > 0
