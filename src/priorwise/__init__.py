@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from priorwise.objective.divergences import Renyi as Renyi
     from priorwise.objective.divergences import ReverseKL as ReverseKL
     from priorwise.objective.divergences import Wasserstein as Wasserstein
+    from priorwise.objective.families import Particles as Particles
     from priorwise.objective.penalties import KL as KL
     from priorwise.objective.penalties import Penalty as Penalty
     from priorwise.objective.penalties.blocks import Grouped as Grouped
@@ -51,6 +52,7 @@ _HOMES = {
     "KL": "priorwise.objective.penalties",
     "Model": "priorwise.network.statistical",
     "Positive": "priorwise.network.statistical",
+    "Particles": "priorwise.objective.families",
     "Penalty": "priorwise.objective.penalties",
     "Posterior": "priorwise.posterior",
     "explain": "priorwise.explanation",

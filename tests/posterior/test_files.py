@@ -71,6 +71,7 @@ def test_a_version_1_file_opens(tmp_path):
     sites = [{"name": "weight", "shape": [1, 2], "centre": 0.0, "spread": 0.7, "positive": False}]
     header = {
         "version": 1,
+        "members": None,
         "model": {"shapes": {"weight": [1, 2]}, "frozen": {}, "layers": {"": "Linear"}},
         "blocks": [{"family": {"type": "Gaussian", "settings": {"sigma": None}}, "sites": sites}],
         "loss": {"type": "Gaussian", "settings": {"noise": None}},

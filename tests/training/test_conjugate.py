@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from problems import LinearProblem, fit, flat
-from scipy import stats
+from scipy import optimize, stats
 from torch import nn
 from torch.distributions import Gamma, Normal
 from torch.utils.data import (
@@ -228,3 +228,37 @@ def test_a_positive_rate_has_the_conjugate_posterior(family, tolerance):
 )
 def test_there_is_no_bound_without_a_likelihood_and_a_proper_prior(choices):
     assert LinearProblem().fit(epochs=2, **choices).elbo is None
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.distributions.StudentT(3.0, 0.0, 0.05),
+        lambda: pw.priors.SpikeAndSlab(0.5, spike=1e-3),
+        lambda: pw.priors.Horseshoe(0.1),
+        lambda: "-5*sqrt(abs(theta - 0.05))",
+    ],
+    ids=["student-t", "spike and slab", "horseshoe", "shifted cusp"],
+)
+def test_priors_with_no_closed_form_reach_the_optimum_on_the_fused_path(build, monkeypatch):
+    monkeypatch.delattr("priorwise.training.step.AutogradGroup")
+    monkeypatch.delattr("priorwise.training.fused.TensorKernel")
+    penalty, y = pw.KL(build()), torch.tensor([[0.1, 0.35]])
+    posterior = fit(
+        pw.Model(lambda x, w: x * w, w=y[0]),
+        (torch.ones(1, 2), y),
+        loss=pw.losses.Gaussian(noise=0.1),
+        penalty=penalty,
+        epochs=1500,
+    )
+
+    def objective(flat):
+        mu, log_sigma = leaf = torch.tensor(flat).view(2, 2).requires_grad_()
+        loss = ((mu - y) ** 2 + (2 * log_sigma).exp()) / (2 * 0.1**2)
+        total = loss.sum() + penalty(mu, log_sigma.exp()).sum()
+        return total.item(), torch.autograd.grad(total, leaf)[0].flatten().numpy()
+
+    found = torch.cat([posterior.mean["w"], posterior.std["w"].log()]).double().numpy()
+    assert optimize.minimize(objective, found, jac=True).x == pytest.approx(
+        found, rel=0.02, abs=0.005
+    )

@@ -14,6 +14,7 @@ from priorwise.network.replica import replicate, unwrap
 Finish = Callable[[Any, dict[str, Tensor]], Tensor]
 
 _LARGEST_BATCHED_WORK = 2**21  # weights times examples; above it, a CPU gains nothing from vmap
+_CHUNK_WORK = {True: 2**25, False: 2**32}  # bounds the activations held, on a CPU and elsewhere
 
 
 class Members:
@@ -31,12 +32,12 @@ class Members:
         self._model, self._weights, self._gradients = model, weights, gradients
         self._rows = len(next(iter(weights.values())))
         self._replicas: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
-        self._stacked: dict[str, Tensor] = {}
+        self._chunks: list[dict[str, Tensor]] = []
         self._slots: dict[str, str] = {}
 
     @property
     def batched(self) -> bool:
-        return bool(self._stacked)
+        return bool(self._chunks)
 
     def replica(self, row: int) -> nn.Module:
         return self._row(0 if self.batched else row)[0]
@@ -46,16 +47,19 @@ class Members:
             weights = {name: tensor[row] for name, tensor in self._weights.items()}
             replica = replicate(self._model, weights)
             own = dict(replica.named_parameters())
-            others = {name: nn.Parameter(w) for name, w in weights.items() if name not in own}
+            known = own.keys() | dict(replica.named_buffers())
+            others = {name: nn.Parameter(w) for name, w in weights.items() if name not in known}
             for name, gradient in (self._gradients or {}).items():
                 (own | others)[name].grad = gradient[row]
             self._replicas[row] = replica, dict(others)
         return self._replicas[row]
 
     def run(self, batch: Batch, finish: Finish) -> Iterator[Tensor]:
-        """`finish` of each row's output: one at a time, or all stacked when batched."""
+        """`finish` of each row's output: one at a time, or in stacked chunks when batched."""
         if self.batched:
-            yield self._run_all(batch, finish)
+            for chunk in self._chunks:
+                own = batch if chunk is self._chunks[-1] else batch.map(Tensor.clone)
+                yield self._run_chunk(chunk, own, finish)
             return
         for row in range(self._rows):
             # A model may work in place on its input, so the last row alone gets the original.
@@ -65,9 +69,9 @@ class Members:
 
     def stack(self, batch: Batch, finish: Finish) -> Tensor:
         results = list(self.run(batch, finish))
-        return results[0] if self.batched else torch.stack(results)
+        return torch.cat(results) if self.batched else torch.stack(results)
 
-    def _run_all(self, batch: Batch, finish: Finish) -> Tensor:
+    def _run_chunk(self, chunk: dict[str, Tensor], batch: Batch, finish: Finish) -> Tensor:
         replica, others = self._row(0)
 
         def one(weights: dict[str, Tensor]) -> Tensor:
@@ -78,7 +82,7 @@ class Members:
             )
             return finish(unwrap(output), {name: weights[name] for name in others})
 
-        return torch.vmap(one, randomness="different")(self._stacked)
+        return torch.vmap(one, randomness="different")(chunk)
 
     def batch_if_faster(self, batch: Batch, finish: Finish) -> None:
         """Switches to one vectorised pass, where that pays and a trial agrees with the loop."""
@@ -94,13 +98,18 @@ class Members:
             for slot, parameter in module.named_parameters(prefix, False, remove_duplicate=False)
             if id(parameter) in names
         }
-        self._stacked = {name: nn.Parameter(tensor) for name, tensor in self._weights.items()}
+        size = max(2, _CHUNK_WORK[like.is_cpu] // work)
+        spans = [slice(start, start + size) for start in range(0, self._rows, size)]
+        self._chunks = [
+            {n: nn.Parameter(t[span]) for n, t in self._weights.items()} for span in spans
+        ]
         if not self._trial_passes(batch, finish):
-            self._stacked = {}
-        for name, parameter in self._stacked.items():
-            parameter.grad = None
-            if self._gradients:  # as .grad, a buffer with gaps between its rows draws a warning
-                parameter.register_post_accumulate_grad_hook(_moving_to(self._gradients[name]))
+            self._chunks = []
+        for span, chunk in zip(spans, self._chunks, strict=False):
+            for name, gradient in (self._gradients or {}).items():
+                # As .grad, a buffer with gaps between its rows would draw a warning.
+                chunk[name].grad = None
+                chunk[name].register_post_accumulate_grad_hook(_moving_to(gradient[span]))
         self._replicas.clear()  # the trial may have moved their buffers
 
     def _trial_passes(self, batch: Batch, finish: Finish) -> bool:
@@ -108,12 +117,12 @@ class Members:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error")  # vmap warns where it falls back to a slow loop
-                result = self._run_all(batch.map(Tensor.clone), finish)
+                result = self._run_chunk(self._chunks[0], batch.map(Tensor.clone), finish)
                 if self._gradients:
                     result.sum().backward()
                 if replica.training:  # without dropout, the two must agree
                     replica.eval()
-                    result = self._run_all(batch.map(Tensor.clone), finish)
+                    result = self._run_chunk(self._chunks[0], batch.map(Tensor.clone), finish)
                 own = batch.map(Tensor.clone)
                 looped = finish(unwrap(replica(*own.args, **own.kwargs)), others)
                 return torch.allclose(result[0], looped, rtol=1e-3, atol=1e-4)

@@ -48,7 +48,7 @@ def probe(model: nn.Module, batch: Batch) -> Probe:
     depth = sum(weights[name].ndim > 1 for name in used)
     if depth > 1 and _is_linear(replica, weights, batch, parts):
         depth = 1
-    return Probe(output.detach() if isinstance(output, Tensor) else output, used, depth)
+    return Probe(output, used, depth)
 
 
 def _tensors_in(output: Any) -> list[Tensor]:

@@ -41,14 +41,15 @@ def aliases(model: nn.Module) -> dict[str, list[str]]:
 
 
 def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
-    """A copy whose named parameters share memory with `weights`.
+    """A copy whose named parameters and buffers share memory with `weights`.
 
-    Ties survive, buffers are its own, and the other parameters are shared with `model`.
+    Ties survive, other buffers are its own, and the other parameters are shared with `model`.
     """
     stand_ins: dict[int, Any] = {}
     for name, parameter in model.named_parameters():
         source = weights.get(name, parameter)
         stand_ins[id(parameter)] = nn.Parameter(source.detach(), requires_grad=name in weights)
+    stand_ins |= {id(b): weights[name] for name, b in model.named_buffers() if name in weights}
     for module in model.modules():
         # Results that a module keeps from its last pass cannot be copied with their graph.
         for value in itertools.chain(vars(module).values(), module.buffers(recurse=False)):

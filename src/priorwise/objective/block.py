@@ -35,6 +35,7 @@ class Block:
     """The posterior of some weights, flattened and joined in the order of `sites`.
 
     `mu` and `sigma` have one entry per weight. `extras` holds the family's other parameters.
+    In an ensemble's block, which no penalty sees, each has a first axis for the members.
     """
 
     family: "Family"
@@ -42,6 +43,18 @@ class Block:
     mu: Tensor
     sigma: Tensor
     extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return self.mu.shape[-1]
+
+    @property
+    def members(self) -> int | None:
+        return len(self.mu) if self.mu.ndim == 2 else None
+
+    def member(self, index: int) -> "Block":
+        extras = {name: value[index] for name, value in self.extras.items()}
+        return Block(self.family, self.sites, self.mu[index], self.sigma[index], extras)
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Cuts the last axis of `flat` into the parameters' own names and shapes."""

@@ -24,12 +24,26 @@ def joint_covariance(blocks: Sequence[Block], names: Sequence[str]) -> Tensor:
     like = blocks[0].mu
     pieces = torch.arange(total, device=like.device).split([sizes[name] for name in names])
     places, matrix = dict(zip(names, pieces, strict=True)), like.new_zeros(total, total)
+    centres = like.new_zeros(blocks[0].members or 1, total)
     for q in blocks:
-        own = q.split(torch.arange(len(q.mu), device=like.device))
+        own = q.split(torch.arange(q.size, device=like.device))
         if chosen := [name for name in own if name in places]:
             source = torch.cat([own[name].flatten() for name in chosen])
             target = torch.cat([places[name] for name in chosen])
-            whole = q.family.covariance(q)
-            matrix[target[:, None], target] = whole.factor[source] @ whole.factor[source].T
-            matrix[target, target] += whole.diagonal[source]
-    return matrix
+            for member in _spread_members(q):
+                whole, share = q.family.covariance(member), 1 / (q.members or 1)
+                factor = whole.factor[source]
+                matrix[target[:, None], target] += share * factor @ factor.T
+                matrix[target, target] += share * whole.diagonal[source]
+            if q.members:
+                centres[:, target] = (q.location if q.family.marginal.is_gaussian else q.mu)[
+                    :, source
+                ]
+    centres -= centres.mean(0)
+    return matrix + centres.T @ centres / len(centres)
+
+
+def _spread_members(q: Block) -> list[Block]:
+    if not q.family.marginal.has_scale:
+        return []
+    return [q] if q.members is None else [q.member(index) for index in range(q.members)]

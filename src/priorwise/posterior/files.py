@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -20,6 +20,7 @@ from priorwise.objective.block import Block, Site
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.losses.choice import as_loss
 from priorwise.objective.settings import Unavailable, describe, rebuild
+from priorwise.posterior.contents import Contents
 from priorwise.posterior.identity import difference, identity, saved_buffers
 from priorwise.posterior.record import Epoch, Record
 
@@ -27,17 +28,11 @@ FORMAT_VERSION = 1
 _HEADER = "priorwise"
 
 
-class Saved(NamedTuple):
-    model: nn.Module
-    blocks: Sequence[Block]
-    loss: losses.Loss
-    learned: Mapping[str, Tensor]
-    record: Record
-
-
-def write(path: str | os.PathLike, saved: Saved) -> None:
+def write(path: str | os.PathLike, saved: Contents) -> None:
     tensors = {f"buffer/{name}": value for name, value in saved_buffers(saved.model).items()}
     tensors |= {f"learned/{name}": value for name, value in saved.learned.items()}
+    tensors |= {f"member_buffer/{name}": value for name, value in saved.member_buffers.items()}
+    tensors |= {f"trace/{name}": value for name, value in saved.trace.items()}
     for index, q in enumerate(saved.blocks):
         tensors |= {f"extra/{index}/{name}": value for name, value in q.extras.items()}
         for site, mu, sigma in q.by_site():
@@ -47,6 +42,7 @@ def write(path: str | os.PathLike, saved: Saved) -> None:
     header = {
         "version": FORMAT_VERSION,
         "model": identity(saved.model, {site.name for q in saved.blocks for site in q.sites}),
+        "members": saved.blocks[0].members,
         "blocks": [
             {"family": describe(q.family, families), "sites": [*map(dataclasses.asdict, q.sites)]}
             for q in saved.blocks
@@ -79,7 +75,7 @@ def _replace(path: Path, content: bytes) -> None:
             draft.unlink()
 
 
-def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Saved:
+def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Contents:
     if not isinstance(model, nn.Module):
         raise FileError("load takes a path and then the model, built as it was for the fit.")
     try:
@@ -129,7 +125,7 @@ def _assemble(
     model: nn.Module,
     loss: Any,
     family: Any,
-) -> Saved:
+) -> Contents:
     trained = [site["name"] for block in header["blocks"] for site in block["sites"]]
     if problem := difference(header["model"], identity(model, set(trained))):
         raise FileError(
@@ -141,29 +137,34 @@ def _assemble(
         found = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
         if not all(tensor.isfinite().all() for tensor in found.values()):
             raise ValueError(f"{prefix} holds values that are not finite")
-        return {name: tensor.to(like.device, like.dtype) for name, tensor in found.items()}
+        return {n: t.to(like if t.is_floating_point() else like.device) for n, t in found.items()}
 
+    members = () if header["members"] is None else (header["members"],)
     mu, sigma, blocks = under("mu/"), under("sigma/"), []
     for index, block in enumerate(header["blocks"]):
         own = family is not None and "custom" in block["family"]
         kind = as_family(family) if own else rebuild(block["family"], families)
         sites = tuple(Site(**site | {"shape": tuple(site["shape"])}) for site in block["sites"])
-        means = _joined(mu, sites)
-        scales = _joined(sigma, sites) if kind.marginal.has_scale else torch.zeros_like(means)
+        means = _joined(mu, sites, members)
+        scales = (
+            _joined(sigma, sites, members) if kind.marginal.has_scale else torch.zeros_like(means)
+        )
         blocks.append(Block(kind, sites, means, scales, under(f"extra/{index}/")))
 
     replica = replicate(model, {})
     for name, buffer in saved_buffers(replica).items():
         buffer.copy_(tensors[f"buffer/{name}"])
     history = tuple(Epoch(*epoch) for epoch in header["record"]["history"])
-    return Saved(
+    return Contents(
         replica,
         blocks,
         rebuild(header["loss"], losses) if loss is None else as_loss(loss),
         under("learned/"),
         Record(**header["record"] | {"history": history}),
+        under("member_buffer/"),
+        under("trace/"),
     )
 
 
-def _joined(tensors: Mapping[str, Tensor], sites: Sequence[Site]) -> Tensor:
-    return torch.cat([tensors[site.name].view(site.size) for site in sites])
+def _joined(tensors: Mapping[str, Tensor], sites: Sequence[Site], members: tuple) -> Tensor:
+    return torch.cat([tensors[site.name].view(*members, site.size) for site in sites], -1)

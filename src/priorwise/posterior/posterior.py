@@ -1,66 +1,99 @@
 """The result of a fit."""
 
+import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from priorwise.errors import DataError
+from priorwise.errors import DataError, ObjectiveError
 from priorwise.network.batches import Batch
 from priorwise.network.replica import replicate
 from priorwise.network.sources import Source, as_source
 from priorwise.objective.block import Block
 from priorwise.objective.checks import count, number
-from priorwise.objective.losses import Loss
 from priorwise.objective.losses.base import single_tensor
 from priorwise.objective.priors import Prior
 from priorwise.objective.priors.fitted import FittedPrior
-from priorwise.posterior import files
+from priorwise.posterior import files, mixture
+from priorwise.posterior.contents import Contents
 from priorwise.posterior.covariance import joint_covariance
-from priorwise.posterior.draws import Draws, draw_weights
+from priorwise.posterior.diagnostics import Diagnostics
+from priorwise.posterior.draws import Draws
 from priorwise.posterior.metrics import summarise
 from priorwise.posterior.prediction import Prediction, prediction
-from priorwise.posterior.record import Epoch, Record
+from priorwise.posterior.record import Epoch
 from priorwise.posterior.summary import summary
 
 _BATCH_SIZE = 1024
+_SAMPLES = 32
 
 
 class Posterior:
-    """A distribution over a model's weights. `fit` and `load` make one.
+    """A distribution over a model's weights. `fit` and `load` make one."""
 
-    `learned` holds the loss's own parameters, such as a Gaussian's `log_noise`.
-    """
+    def __init__(self, contents: Contents) -> None:
+        self.blocks, self.loss, self.record = contents.blocks, contents.loss, contents.record
+        self.learned = contents.learned  # the loss's own parameters, such as `log_noise`
+        self._names = [name for name, _ in contents.model.named_parameters()]
+        model = replicate(contents.model, self.mean).eval()
+        self.contents = dataclasses.replace(contents, model=model)
 
-    def __init__(
-        self,
-        model: nn.Module,
-        blocks: Sequence[Block],
-        loss: Loss,
-        learned: Mapping[str, Tensor],
-        record: Record,
-    ) -> None:
-        self.blocks, self.loss, self.learned, self.record = tuple(blocks), loss, learned, record
-        self._names = [name for name, _ in model.named_parameters()]
-        self._model = replicate(model, self.mean).eval()
-
-    def _by_name(self, moment: str) -> dict[str, Tensor]:
+    def _by_name(self, flat: Callable[[Block], Tensor]) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
         for q in self.blocks:
-            found |= q.split(getattr(q.family, moment)(q))
+            found |= q.split(flat(q))
         return {name: found[name] for name in self._names if name in found}
 
     @property
     def mean(self) -> dict[str, Tensor]:
         """Each trained parameter's mean, by the model's own names."""
-        return self._by_name("mean")
+        return self._by_name(mixture.mean)
 
     @property
     def std(self) -> dict[str, Tensor]:
-        return self._by_name("std")
+        return self._by_name(mixture.std)
+
+    @property
+    def members(self) -> int | None:
+        """How many particles or members it mixes, if it is an ensemble."""
+        return self.blocks[0].members
+
+    @property
+    def _has_spread(self) -> bool:
+        return any(q.family.marginal.has_scale for q in self.blocks)
+
+    @property
+    def particles(self) -> dict[str, Tensor]:
+        """Each parameter's values, one row per particle."""
+        if not self.members or self._has_spread:
+            raise ObjectiveError("This posterior has no particles. For draws, use `sample`.")
+        return self._by_name(lambda q: q.mu)
+
+    @property
+    def diagnostics(self) -> Diagnostics | None:
+        """Whether Langevin particles have mixed. None for other posteriors, and very short runs."""
+        return Diagnostics.of(self.contents.trace) if self.contents.trace else None
+
+    def to_arviz(self, samples: int = 1000) -> Any:
+        """As `arviz.InferenceData`: each Langevin particle's path is a chain.
+
+        Any other posterior gives one chain, of its particles or of `samples` draws.
+        """
+        try:
+            import arviz
+        except ImportError:
+            raise ImportError("Export needs ArviZ. Install priorwise's `arviz` extra.") from None
+        chains = self.contents.trace or {
+            name: draws[None] for name, draws in self.sample(self._count(samples), seed=0).items()
+        }
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "More chains")
+            return arviz.from_dict(posterior={name: c.cpu().numpy() for name, c in chains.items()})
 
     @property
     def factor(self) -> float:
@@ -81,6 +114,10 @@ class Posterior:
 
     def as_prior(self) -> Prior:
         """This posterior as a prior for more data: `penalty=pw.KL(posterior.as_prior())`."""
+        if self.members:
+            raise ObjectiveError(
+                "An ensemble cannot be a prior. Fit one Gaussian posterior for that."
+            )
         return FittedPrior(self.blocks)
 
     def covariance(self, *names: str) -> Tensor:
@@ -91,25 +128,33 @@ class Posterior:
         return joint_covariance(self.blocks, names or tuple(self.mean))
 
     def sample(self, samples: int = 1, *, seed: int | None = None) -> dict[str, Tensor]:
-        """Independent draws of each parameter, along a new first axis."""
+        """Draws of each parameter, along a new first axis."""
         seed = int(torch.randint(2**62, ())) if seed is None else count("seed", seed, least=0)
         generator = torch.Generator(self.blocks[0].mu.device).manual_seed(seed)
-        return draw_weights(self.blocks, count("samples", samples), generator)
+        members, samples = self.members or 1, count("samples", samples)
+        # As evenly as the number allows, so that asking for all particles gives each once.
+        turns = torch.randperm(max(samples, members), generator=generator, device=generator.device)
+        return mixture.draw_weights(self.blocks, turns[:samples] % members, generator)
 
     def mean_model(self) -> nn.Module:
         """A plain copy of the model at the mean weights, in eval mode."""
-        return replicate(self._model, {name: mean.clone() for name, mean in self.mean.items()})
+        if self.members and sum(mean.ndim > 1 for mean in self.mean.values()) > 1:
+            raise ObjectiveError(
+                "The mean of an ensemble's weights is not a working network. Use "
+                "predict(mean_weights=True), which runs each member at its own."
+            )
+        return replicate(self.contents.model, {name: m.clone() for name, m in self.mean.items()})
 
     def predict(
         self,
         x: Any,
-        samples: int = 32,
+        samples: int | None = None,
         *,
         mean_weights: bool = False,
         batch_size: int = _BATCH_SIZE,
         seed: int = 0,
     ) -> Prediction:
-        """Predicts from `samples` draws of the weights, or from their means alone.
+        """Predicts from `samples` draws of the weights (32, or all particles), or from their means.
 
         `x` is an array, a tuple or dict of arrays, a Dataset or a DataLoader. The same `seed`
         gives the same draws, whichever rows are predicted together.
@@ -127,7 +172,7 @@ class Posterior:
     def evaluate(
         self,
         data: Any,
-        samples: int = 32,
+        samples: int | None = None,
         *,
         level: float = 0.9,
         mean_weights: bool = False,
@@ -157,10 +202,22 @@ class Posterior:
 
         return float(torch.cat([*map(row_scores, source.batches(_BATCH_SIZE))]).mean())
 
-    def _draws(self, samples: int, mean_weights: bool, seed: int) -> Draws:
-        samples, seed = count("samples", samples), count("seed", seed, least=0)
-        random = any(q.family.marginal.has_scale for q in self.blocks) and not mean_weights
-        return Draws(self._model, self.blocks, samples if random else None, seed)
+    def _count(self, samples: int | None) -> int:
+        """Points are each used once at most, and members with a spread equally often."""
+        members = self.members or 1
+        if not self._has_spread:
+            return members if samples is None else min(members, count("samples", samples))
+        return members * math.ceil(
+            count("samples", _SAMPLES if samples is None else samples) / members
+        )
+
+    def _draws(self, samples: int | None, mean_weights: bool, seed: int) -> Draws:
+        draws, seed = self._count(samples), count("seed", seed, least=0)
+        if mean_weights and self.members:  # the mean of different networks is not one of them
+            means = [mixture.member_means(q) for q in self.blocks]
+            return Draws(dataclasses.replace(self.contents, blocks=means), self.members, seed)
+        single = mean_weights or not (self._has_spread or self.members)
+        return Draws(self.contents, None if single else draws, seed)
 
     def _output(self, output: Any, others: dict[str, Tensor]) -> Tensor:
         return single_tensor(output, self.loss)
@@ -170,12 +227,10 @@ class Posterior:
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one safetensors file. An earlier file stays whole until the new one is."""
-        files.write(
-            path, files.Saved(self._model, self.blocks, self.loss, self.learned, self.record)
-        )
+        files.write(path, self.contents)
 
     def summary(self) -> str:
-        return summary(self.blocks, self.mean, self.std, self.loss, self.learned, self.record)
+        return summary(self.contents, self.mean, self.std, self.diagnostics)
 
     __repr__ = summary
 
@@ -187,4 +242,4 @@ def load(
 
     The file holds no code, so a `loss` or `family` of your own must be passed again.
     """
-    return Posterior(*files.read(path, model, loss, family))
+    return Posterior(files.read(path, model, loss, family))

@@ -1,26 +1,30 @@
 """A posterior in a few lines of text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from torch import Tensor
 
-from priorwise.objective.block import Block
-from priorwise.objective.losses import Loss
+from priorwise.posterior.contents import Contents
+from priorwise.posterior.diagnostics import Diagnostics
 from priorwise.posterior.record import Record
 
 _MOST_LISTED_WEIGHTS = 24
 
 
 def summary(
-    blocks: Sequence[Block],
+    contents: Contents,
     mean: Mapping[str, Tensor],
     std: Mapping[str, Tensor],
-    loss: Loss,
-    learned: Mapping[str, Tensor],
-    record: Record,
+    diagnostics: Diagnostics | None,
 ) -> str:
-    size = sum(len(q.mu) for q in blocks)
+    blocks, loss, learned, record = (
+        contents.blocks,
+        contents.loss,
+        contents.learned,
+        contents.record,
+    )
+    size = sum(q.size for q in blocks)
     facts = [
         ("loss", ", ".join([repr(loss), *(_learned(*item) for item in learned.items())])),
         ("penalty", record.penalty),
@@ -29,6 +33,10 @@ def summary(
         ("epoch", _epoch(record)),
     ]
     facts += [("elbo", f"{record.elbo:.2f}")] if record.elbo is not None else []
+    if blocks[0].members:
+        facts.append(
+            ("members", f"{blocks[0].members:,}{f', {diagnostics}' if diagnostics else ''}")
+        )
     rows = _each_weight(mean, std) if size <= _MOST_LISTED_WEIGHTS else _each_tensor(mean, std)
     title = f"Posterior over {size:,} weights, from {record.rows:,} examples"
     return "\n".join([title, *(f"  {key:<8} {text}" for key, text in facts), "", *_aligned(rows)])

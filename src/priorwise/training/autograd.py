@@ -3,7 +3,6 @@
 This serves any family and any penalty, and is the reference that the fused pass must match.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +13,13 @@ from priorwise.objective.block import Block, map_positive
 from priorwise.objective.formulas import TensorOperations
 from priorwise.training.group import Group, Wiring
 from priorwise.training.parts import Part, Start
-from priorwise.training.rule import move_location, move_log_sigma, within_bounds
+from priorwise.training.rule import (
+    PARTICLE_STATE,
+    move_location,
+    move_log_sigma,
+    move_particle,
+    within_bounds,
+)
 
 _MOST_HALVINGS = 30
 _WAY_BACK = 4.0  # in log(sigma), from a start that lies outside the penalty's domain
@@ -23,11 +28,17 @@ _WAY_BACK = 4.0  # in log(sigma), from a start that lies outside the penalty's d
 class AutogradGroup(Group):
     def __init__(self, part: Part, starts: Sequence[Start], wiring: Wiring) -> None:
         super().__init__(part, starts, wiring)
-        flat = {
-            name: torch.cat([getattr(s, name).expand(s.location.shape).flatten() for s in starts])
-            for name in ("location", "log_sigma", "lowest", "highest", "unit")
+        shared = {
+            name: torch.cat(
+                [getattr(s, name).expand(s.location.shape[1:]).flatten() for s in starts]
+            )
+            for name in ("log_sigma", "lowest", "highest", "unit")
         }
-        self.members = [Member(part, flat, wiring, index) for index in range(len(wiring.factors))]
+        locations = torch.cat([s.location.reshape(len(s.location), -1) for s in starts], 1)
+        self.members = [
+            Member(part, shared | {"location": location}, wiring, index)
+            for index, location in enumerate(locations.expand(len(wiring.factors), -1))
+        ]
 
     def advance(self, key: int) -> None:
         for member in self.members:
@@ -37,10 +48,11 @@ class AutogradGroup(Group):
     def parameters(self) -> list[Tensor]:
         return [parameter for member in self.members for parameter in member.parameters()]
 
-    def block(self, member: int) -> Block:
-        q = self.members[member].block()
-        extras = {name: value.clone() for name, value in q.extras.items()}
-        return dataclasses.replace(q, mu=q.mu.clone(), extras=extras)
+    def block(self) -> Block:
+        each = [member.block() for member in self.members]
+        mu, sigma = torch.stack([q.mu for q in each]), torch.stack([q.sigma for q in each])
+        extras = {name: torch.stack([q.extras[name] for q in each]) for name in each[0].extras}
+        return Block(self.part.family, self.part.sites, mu, sigma, extras)
 
 
 class Member:
@@ -51,7 +63,7 @@ class Member:
         location, log_sigma = start["location"].clone(), start["log_sigma"].clone()
         self._ops = TensorOperations(location.dtype, location.device)
         self._state = start | _averages(location) | {"location": location, "log_sigma": log_sigma}
-        self._state["log_sigma_square"] = torch.zeros_like(location)
+        self._state |= dict.fromkeys(("log_sigma_square", *PARTICLE_STATE), location * 0)
         self._extras = part.family.start_extras(location)
         self._extra_averages = {name: _averages(value) for name, value in self._extras.items()}
         self._noise: Tensor | None = None
@@ -111,6 +123,11 @@ class Member:
     def _move(self, gradients: list[Tensor]) -> None:
         along_location, along_log_sigma, *along_extras = gradients
         ops, q, now = self._ops, self.block(), {**self._wiring.rates, **self._state}
+        if self._part.temperature:
+            heat = self._wiring.factors[self._index] * self._part.temperature
+            along_location = along_location - heat * q.sites[0].positive  # the log's Jacobian
+            self._state |= move_particle(ops, now, along_location, heat, torch.randn_like(q.mu))
+            return
         self._state |= move_location(ops, now, along_location, q.sigma)
         if not q.family.marginal.has_scale:
             return

@@ -27,9 +27,13 @@ def evidence_bound(job: Job, posterior: Posterior) -> float | None:
     """A Monte Carlo estimate, or None unless the loss is a log-likelihood, every weight is
     random and every penalty is a KL to a proper prior. The factor plays no part in it."""
     pairs = list(zip(job.parts, posterior.blocks, strict=False))  # the loss's own part is last
-    is_bound = job.loss.is_log_loss and all(
-        part.family.marginal.has_scale and all(map(part.penalty.is_proper_kl, part.sites))
-        for part, _ in pairs
+    is_bound = (
+        job.loss.is_log_loss
+        and not job.members
+        and all(
+            part.family.marginal.has_scale and all(map(part.penalty.is_proper_kl, part.sites))
+            for part, _ in pairs
+        )
     )
     if not is_bound:
         return None
@@ -43,7 +47,7 @@ def _expected_loss(job: Job, posterior: Posterior) -> float:
         count = max(count, min(_MOST_DRAWS, _PLAIN_WORK // (rows * job.work_per_row)))
     elif job.data.targets_in_memory is not None:  # only then is a part of a pass a fair sample
         wanted = _SHARE_OF_TRAINING * rows * job.epochs / count
-    draws = Draws(posterior.mean_model(), posterior.blocks, count, job.seed, fresh=True)
+    draws = Draws(posterior.contents, count, job.seed, fresh=True)
 
     def mean_loss(batch: Batch) -> float:
         sums = draws(batch, lambda out, _: summed_loss(job.loss, out, batch, posterior.learned))

@@ -1,7 +1,7 @@
 """The one way in to training."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ def fit(
     penalty: Any = None,
     family: Any = "gaussian",
     factor: float | None = None,
+    members: int | None = None,
+    start: Mapping[str, Any] | None = None,
     validation: Any = None,
     sample_weight: Any = None,
     epochs: int | None = None,
@@ -48,6 +50,8 @@ def fit(
         family: a name, one of `pw.families`, or a dict of them by name pattern.
         factor: the penalty's weight against the summed loss. It is 1 unless `penalty` is left
             out for a network with hidden layers; `posterior.factor` then says what was chosen.
+        members: fits this many posteriors from different starts, which predict as a mixture.
+        start: for members or particles, starting values by parameter name, one row each.
         validation: data like `data`. The epoch that predicts them best is returned.
         sample_weight: how many times each example counts.
         epochs: passes over the data. By default at least 20, and enough for 4,000 steps.
@@ -73,6 +77,8 @@ def fit(
         init_sigma=None if init_sigma is None else number("init_sigma", init_sigma, above=0),
         draws=None if draws is None else count("draws", draws),
         antithetic=antithetic,
+        members=None if members is None else count("members", members),
+        start=start,
         seed=int(torch.randint(2**31, ())) if seed is None else count("seed", seed, least=0),
     )
     with _own_randomness(choices.seed, like.device), torch.enable_grad():

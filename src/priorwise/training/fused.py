@@ -11,6 +11,7 @@ from priorwise.training.group import Group, Wiring
 from priorwise.training.lanes import WIDTH, Kernel, LaneOperations
 from priorwise.training.parts import Part, Start
 from priorwise.training.remainder import feature_places
+from priorwise.training.rule import PARTICLE_STATE
 from priorwise.training.slopes import fused_pass
 from priorwise.training.tensor_kernel import TensorKernel
 
@@ -44,6 +45,7 @@ class FusedGroup(Group):
             len(places),
             draws,
             wiring.antithetic,
+            part.temperature,
         )
         self.kernel: Callable[[int], None]
         if (
@@ -59,8 +61,8 @@ class FusedGroup(Group):
         wiring = self.wiring
         members, draws, _ = wiring.weights.shape
         grid = (members, wiring.layout.size // WIDTH, WIDTH)
-        state = {"location": wiring.layout.pack([s.location for s in starts]).expand(grid).clone()}
-        zeros = ["momentum", "square"]
+        state = {"location": wiring.layout.pack_members([s.location for s in starts], members)}
+        zeros = ["momentum", "square", *(PARTICLE_STATE if self.part.temperature else ())]
         if self.part.family.marginal.has_scale:
             log_sigma = wiring.layout.pack([s.log_sigma for s in starts])
             state["log_sigma"] = log_sigma.expand(grid).clone()
@@ -88,9 +90,9 @@ class FusedGroup(Group):
     def parameters(self) -> list[Tensor]:
         return [self.tensors[name] for name in ("location", "log_sigma") if name in self.tensors]
 
-    def block(self, member: int) -> Block:
+    def block(self) -> Block:
         pieces = self.wiring.layout.pieces
-        location, *log_sigma = (torch.cat(pieces(t[member].flatten())) for t in self.parameters())
+        location, *log_sigma = (torch.cat(pieces(t.flatten(1)), 1) for t in self.parameters())
         mu = map_positive(torch.exp, location, self.part.sites)
         sigma = log_sigma[0].exp() if log_sigma else torch.zeros_like(mu)
         return Block(self.part.family, self.part.sites, mu, sigma)

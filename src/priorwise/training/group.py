@@ -42,5 +42,5 @@ class Group(ABC):
         """The tensors that determine the posterior."""
 
     @abstractmethod
-    def block(self, member: int) -> Block:
-        """A copy of one member's posterior."""
+    def block(self) -> Block:
+        """A copy of the posterior, with a first axis for the members."""

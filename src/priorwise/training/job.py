@@ -1,9 +1,11 @@
 """From a model, data and a user's choices to a step that is ready to run."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from priorwise.errors import ObjectiveError
 from priorwise.network.batches import Batch
@@ -13,11 +15,14 @@ from priorwise.network.replica import aliases, replicate, trainable
 from priorwise.network.sources import Source
 from priorwise.network.statistical import positive_parameters
 from priorwise.objective.block import Site
+from priorwise.objective.families import Particles
 from priorwise.objective.losses.choice import as_loss, default_loss
 from priorwise.posterior import Posterior
+from priorwise.posterior.contents import Contents
 from priorwise.posterior.record import Record
 from priorwise.training import recipe
 from priorwise.training.parts import Part, split_into_parts, unpenalised
+from priorwise.training.scatter import scattered
 from priorwise.training.step import LEARNED, Step
 
 
@@ -36,6 +41,8 @@ class Choices:
     draws: int | None = None
     antithetic: bool = True
     seed: int = 0
+    members: int | None = None
+    start: Any = None
 
 
 class Job:
@@ -51,6 +58,7 @@ class Job:
             for name, weight in self.weights.items()
         ]
         self.parts = split_into_parts(sites, aliases(model), choices.penalty, choices.family)
+        self.members = _count_members(self.parts, choices)
         self._random = any(part.family.marginal.has_scale for part in self.parts)
 
         self.first = next(data.batches(choices.batch_size or recipe.BATCH_SIZE, shuffle=True))
@@ -58,8 +66,16 @@ class Job:
         self._output, self._depth = trial.output, trial.depth
         self._size = sum(site.size for site in sites if site.name in trial.used)
         self._choose_loss(choices.loss)
-        self._choose_recipe(choices)
         self.factor = self._choose_factor(choices)
+        if self.factor == 0:
+            self.parts = [dataclasses.replace(p, temperature=0, repulsions=()) for p in self.parts]
+        self._choose_recipe(choices)
+        self._locations = None
+        if self.members:
+            own = [site for part in self.parts if not part.shared for site in part.sites]
+            self._locations = scattered(
+                own, self.weights, self.members, self.recipe.plain, choices.start
+            )
         self._record = Record(
             penalty=_describe(choices.penalty, self.parts[0]),
             factor=self.factor,
@@ -68,15 +84,17 @@ class Job:
             seed=choices.seed,
             target_axes=self.first.target.ndim,
         )
-        self.step = self.new_step([self.factor])
+        self.step = self.new_step([self.factor] * (self.members or 1))
 
     def _choose_recipe(self, choices: Choices) -> None:
         plain = recipe.is_plain(self._depth, self._size)
-        self.batch_size = choices.batch_size or recipe.default_batch_size(plain, self.data.rows)
+        sampled = sum(site.size for part in self.parts if part.temperature for site in part.sites)
+        default_batch = recipe.default_batch_size(plain, self.data.rows, sampled > 0)
+        self.batch_size = choices.batch_size or default_batch
         batches, rows_per_epoch = self.data.epoch(self.batch_size)
         self.epochs = recipe.default_epochs(batches) if choices.epochs is None else choices.epochs
         self.work_per_row = _work_per_row(self.model, self.first)
-        work = self.work_per_row * rows_per_epoch // batches
+        work = (self.members or 1) * self.work_per_row * rows_per_epoch // batches
         draws = (choices.draws or recipe.default_draws(plain, work)) if self._random else 1
         self.recipe = recipe.Recipe(
             plain,
@@ -87,7 +105,8 @@ class Job:
             loss_scale=batches * self.data.rows / rows_per_epoch,
             draws=draws,
             antithetic=choices.antithetic and draws % 2 == 0,
-            anchored=recipe.is_anchored(plain, batches, work),
+            anchored=recipe.is_anchored(plain, batches, work) and not self.members,
+            sampled_weights=sampled,
             lr=choices.lr,
             init_sigma=choices.init_sigma,
         )
@@ -115,10 +134,12 @@ class Job:
                 f"The loss must give one value per example, but for {self.first.rows} rows it gave "
                 f"shape {tuple(values.shape)}. Do not average it: use reduction='none'."
             )
-        learned = {LEARNED + name: value.detach() for name, value in learned.items()}
+        like = next(iter(self.weights.values()))
+        learned = {LEARNED + name: value.detach().to(like) for name, value in learned.items()}
         if learned:
             self.weights |= learned
-            self.parts.append(unpenalised([Site(n, tuple(v.shape)) for n, v in learned.items()]))
+            sites = [Site(name, tuple(value.shape)) for name, value in learned.items()]
+            self.parts.append(unpenalised(sites, shared=self.members is not None))
 
     def vet(self, data: Source) -> None:
         data.check_targets(lambda target: self.loss.check_targets(self._output, target))
@@ -133,18 +154,47 @@ class Job:
             factors,
             self.seed,
             backend,
+            self._locations,
         )
         step.prepare(self.first)
         return step
 
-    def posterior(self, member: int = 0) -> Posterior:
+    def posterior(self) -> Posterior:
         """A copy of the step's present state."""
-        blocks = self.step.blocks(member)
-        learned = {}
+        blocks, learned = self.step.blocks(), {}
         if blocks[-1].sites[0].name.startswith(LEARNED):
-            last = blocks.pop()
+            last = blocks.pop().member(0)
             learned = {n.removeprefix(LEARNED): v for n, v in last.split(last.mu).items()}
-        return Posterior(self.step.replica(member), blocks, self.loss, learned, self._record)
+        blocks = blocks if self.members else [q.member(0) for q in blocks]
+        model, buffers = self.step.replica(0), self._member_buffers()
+        return Posterior(Contents(model, blocks, self.loss, learned, self._record, buffers))
+
+    def _member_buffers(self) -> dict[str, Tensor]:
+        """Those that differ between members, such as a batch norm's statistics."""
+        if not self.members or self.step.members.batched:
+            return {}
+        each = [dict(self.step.replica(index).named_buffers()) for index in range(self.members)]
+        return {
+            name: torch.stack([own[name] for own in each])
+            for name, first in each[0].items()
+            if not all(torch.equal(own[name], first) for own in each)
+        }
+
+
+def _count_members(parts: list[Part], choices: Choices) -> int | None:
+    """None for a single posterior."""
+    family = parts[0].family
+    if not any(isinstance(part.family, Particles) for part in parts):
+        if choices.start is not None and not choices.members:
+            raise ObjectiveError("start is for particles or members. Set the model's own weights.")
+        return choices.members
+    if choices.members or any(part.family != family for part in parts):
+        raise ObjectiveError(
+            "Each particle is a whole set of weights, so Particles takes no `members` and no other "
+            "family beside it. Use family=pw.Particles(m) alone, and freeze what they should share."
+        )
+    assert isinstance(family, Particles)
+    return family.count
 
 
 def _in_training_mode(model: nn.Module) -> nn.Module:

@@ -40,8 +40,14 @@ class Layout:
             return each.repeat_interleave(each.new_tensor(self._rows, dtype=torch.long))[
                 None, :, None
             ]
+        return self.pack_members([value[None] for value in values], 1)
+
+    def pack_members(self, values: Sequence[Tensor], members: int) -> Tensor:
+        """As a whole (members, rows, WIDTH) grid, for values whose first axis is the member."""
         padded = []
         for value, site, rows in zip(values, self.sites, self._rows, strict=True):
-            flat = value.expand(site.shape).flatten()
-            padded += [flat, flat[-1].expand(WIDTH * rows - site.size)]
-        return torch.cat(padded).view(1, -1, WIDTH)
+            missing = (1,) * (len(site.shape) + 1 - value.ndim)
+            value = value.reshape(len(value), *missing, *value.shape[1:])
+            flat = value.expand(members, *site.shape).reshape(members, -1)
+            padded += [flat, flat[:, -1:].expand(-1, WIDTH * rows - site.size)]
+        return torch.cat(padded, 1).view(members, -1, WIDTH)

@@ -14,6 +14,7 @@ from priorwise.posterior.record import Epoch
 from priorwise.training.evidence import evidence_bound
 from priorwise.training.job import Job
 from priorwise.training.progress import Report, progress_report
+from priorwise.training.trace import Trace
 
 _MOST_CHECKPOINTS = 100  # beyond this many epochs, only every few are scored
 _STEPS_BETWEEN_LOOKS = 32  # looking at the loss makes an accelerator wait
@@ -28,6 +29,7 @@ class Loop:
         self._best_epoch, self._best_score = 0, math.inf
         self._epoch = 0
         self._note = ""
+        self._trace = Trace()
 
     def run(self, progress: bool) -> Posterior:
         job = self._job
@@ -54,7 +56,7 @@ class Loop:
                 raise self._diverged()
             if look:
                 report(step.count, self._note)
-        return total / (rows * job.recipe.draws)
+        return total / (rows * job.recipe.draws * (job.members or 1))
 
     def _checkpoint(self, loss: float) -> None:
         if self._not_finite() or not math.isfinite(loss):
@@ -62,17 +64,23 @@ class Loop:
         current, score = self._job.posterior(), None
         self._note = f"epoch {self._epoch}/{self._job.epochs}  loss {float(loss):.4f}"
         if self._validation is not None:
-            score = current.score(self._validation, _VALIDATION_DRAWS)
+            score = current.score(
+                self._validation, max(_VALIDATION_DRAWS, min(self._job.members or 1, 32))
+            )
             self._note += f"  validation {score:.4f}"
         self._history.append(Epoch(self._epoch, float(loss), score))
-        if score is None or score <= self._best_score:
+        recipe = self._job.recipe
+        if recipe.is_sampling(self._job.step.count):
+            self._trace.add(current.particles)
+        # Picking among a sampler's states would change the distribution that they follow.
+        if score is None or score <= self._best_score or recipe.sampled_weights:
             self._best, self._best_epoch = current, self._epoch
             self._best_score = math.inf if score is None else score
 
     def _not_finite(self) -> list[str]:
         return [
             site.name
-            for block in self._job.step.blocks(0)
+            for block in self._job.step.blocks()
             if not torch.isfinite(block.mu.sum() + block.sigma.sum())
             for site, mu, sigma in block.by_site()
             if not (mu.isfinite().all() and sigma.isfinite().all())
@@ -106,11 +114,15 @@ class Loop:
         return self._result("interrupted")
 
     def _result(self, ending: str, elbo: float | None = None) -> Posterior:
-        self._best.record = dataclasses.replace(
-            self._best.record,
-            best_epoch=self._best_epoch,
-            history=tuple(self._history),
-            ending=ending,
-            elbo=elbo,
+        contents, history = self._best.contents, tuple(self._history)
+        record = dataclasses.replace(
+            contents.record, best_epoch=self._best_epoch, history=history, ending=ending, elbo=elbo
         )
-        return self._best
+        posterior = Posterior(
+            dataclasses.replace(contents, record=record, trace=self._trace.paths())
+        )
+        diagnostics = posterior.diagnostics
+        # A network's particles never mix, and are not meant to; its summary says so.
+        if self._job.recipe.plain and diagnostics and not diagnostics.mixed:
+            warnings.warn(f"The particles are {diagnostics}. Raise `epochs`.", stacklevel=4)
+        return posterior

@@ -12,7 +12,8 @@ from torch.distributions import LogNormal
 
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.families import Correlated, Dirac, Family, Gaussian
+from priorwise.objective.divergences import MMD
+from priorwise.objective.families import Correlated, Dirac, Family, Gaussian, Particles
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.patterns import assign
@@ -21,6 +22,7 @@ from priorwise.objective.penalties.base import Formula, as_penalty
 from priorwise.objective.penalties.by_name import ByName
 from priorwise.objective.penalties.optimum import preferred_sigma
 from priorwise.objective.priors import FanIn
+from priorwise.training.flow import flow_of
 from priorwise.training.recipe import Recipe
 
 T = TypeVar("T")
@@ -30,7 +32,7 @@ _INSIDE_LIMIT = 0.995  # a penalty is infinite at its limit, so sigma stops just
 @dataclass(frozen=True)
 class Start:
     """Where one parameter's search begins and what confines it, each in the parameter's shape
-    or broadcasting to it."""
+    or broadcasting to it. `location` has a first axis for the members, perhaps of length 1."""
 
     location: Tensor
     log_sigma: Tensor
@@ -47,6 +49,9 @@ class Part:
     penalty: Penalty
     sites: tuple[Site, ...]
     forms: tuple[Form, ...] | None
+    temperature: float = 0.0  # of Langevin particles, before the factor
+    repulsions: tuple[tuple[float, MMD], ...] = ()
+    shared: bool = False  # whether all members hold the same values
 
     def starts(self, weights: Mapping[str, Tensor], recipe: Recipe) -> list[Start]:
         forms = self.forms or [None] * len(self.sites)
@@ -84,7 +89,7 @@ class Part:
             )
         sigma = weight.new_tensor(recipe.start_sigma(site, location, preferred))
         log_sigma, unit = sigma.clamp(lowest, highest).log(), weight.new_tensor(recipe.unit(site))
-        return Start(location, log_sigma, lowest.log(), highest.log(), unit)
+        return Start(location[None], log_sigma, lowest.log(), highest.log(), unit)
 
 
 class _Pairing(NamedTuple):
@@ -108,7 +113,7 @@ def split_into_parts(
         site = dataclasses.replace(site, positive=site.positive or whole.marginal.multiplicative)
         own = penalties.get(site.name) or (KL(LogNormal(0.0, 1.0)) if site.positive else fan_in)
         alone = whole.at(site)
-        form = own.form(alone, site)
+        form = (flow_of(own).potential if isinstance(whole, Particles) else own).form(alone, site)
         if form is not None:
             form.check(alone, site)
         # Each mention of a correlated family is one block; independent weights group freely.
@@ -130,13 +135,25 @@ def _part(family: Family, pairings: list[_Pairing]) -> Part:
             f"{penalty!r} looks at each weight alone, so nothing would keep the correlations of "
             f"{family!r} from reaching 1. Use or add pw.KL(prior), or use a mean-field family."
         )
-    return Part(family, penalty, sites, None if None in forms else forms)
+    part = Part(family, penalty, sites, None if None in forms else forms)
+    if not isinstance(family, Particles):
+        return part
+    potential, temperature, repulsions = flow_of(penalty)
+    return dataclasses.replace(
+        part, penalty=potential, temperature=temperature, repulsions=repulsions
+    )
 
 
-def unpenalised(sites: Sequence[Site]) -> Part:
+def unpenalised(sites: Sequence[Site], shared: bool) -> Part:
     """Points fitted to the data alone, such as a loss's noise."""
     nothing = Formula("0")
-    return Part(Dirac(), nothing, tuple(sites), tuple(nothing.form(Dirac(), s) for s in sites))
+    return Part(
+        Dirac(),
+        nothing,
+        tuple(sites),
+        tuple(nothing.form(Dirac(), s) for s in sites),
+        shared=shared,
+    )
 
 
 def _by_name(given: Any, convert: Callable[[Any], T], aliases: Mapping[str, Any]) -> dict[str, T]:

@@ -16,6 +16,9 @@ _MOST_PLAIN_DRAWS = 16
 _DEFAULT_STEPS = 4_000
 _FEWEST_EPOCHS = 20
 _AVERAGED_SHARE = 0.6
+_ADAPTING_SHARE = 0.5
+_HEATING = 0.2  # the noise of batches raises the temperature by at most half of this
+_LARGEST_SAMPLED_BATCH = 4_096
 _SMALL_SIZE = 0.02  # the size assumed for a bias, or for weights that start at 0
 
 
@@ -36,6 +39,7 @@ class Recipe:
     draws: int = 1
     antithetic: bool = False
     anchored: bool = False
+    sampled_weights: int = 0  # how many follow Langevin dynamics
     lr: float | None = None
     init_sigma: float | None = None
 
@@ -48,6 +52,28 @@ class Recipe:
 
     def rates(self, step: int) -> Rates:
         """For steps counted from 1."""
+        rates = self._search_rates(step)
+        if not self.sampled_weights:
+            return rates
+        warm_up = min(1.0, self._progress(step) / (0.8 * _ADAPTING_SHARE))
+        searching = 1e-4**warm_up if self.plain else (1 + math.cos(math.pi * warm_up)) / 2
+        friction, per_variance = 0.1, _HEATING
+        if self.plain and self.batches == 1:
+            # In units of the variances, no curvature exceeds the number of weights.
+            friction = 0.05
+            per_variance = min(0.1, 2 / self.sampled_weights) / friction
+        return rates._replace(
+            searching=searching * (warm_up < 1),
+            adapting=float(not self.is_sampling(step)),
+            friction=friction,
+            per_variance=per_variance,
+        )
+
+    def is_sampling(self, step: int) -> bool:
+        """Whether Langevin particles have finished warming up."""
+        return bool(self.sampled_weights) and self._progress(step) > _ADAPTING_SHARE
+
+    def _search_rates(self, step: int) -> Rates:
         progress = self._progress(step)
         cosine = (1 + math.cos(math.pi * progress)) / 2
         # Memory grows with time, so large early gradients, which would stall sigma, soon fade.
@@ -67,7 +93,7 @@ class Recipe:
     def averaging_weight(self, step: int) -> float:
         """How much the state after this step counts toward the final one. The window tapers,
         so that part of an epoch at either end cannot favour some examples."""
-        if not self.plain:
+        if not self.plain or self.sampled_weights:
             return 0.0
         left = (1 - self._progress(step)) / _AVERAGED_SHARE
         return max(0.0, left * (1 - left))
@@ -96,7 +122,9 @@ def is_plain(depth: int, weights: int) -> bool:
     return depth <= 1 and weights <= _LARGEST_PLAIN_MODEL
 
 
-def default_batch_size(plain: bool, rows: int) -> int:
+def default_batch_size(plain: bool, rows: int, sampled: bool) -> int:
+    if plain and sampled:  # exact gradients allow far longer Langevin steps
+        return _LARGEST_SAMPLED_BATCH
     return max(BATCH_SIZE, math.ceil(rows / _MOST_PLAIN_BATCHES)) if plain else BATCH_SIZE
 
 

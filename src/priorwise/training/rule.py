@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from priorwise.objective.formulas import Operations
 
+PARTICLE_STATE = ("step", "last_noise")
 _EPSILON = 1e-8
 _NEGLIGIBLE = 1e-30  # keeps decaying averages out of the slow, subnormal range
 
@@ -25,6 +26,11 @@ class Rates(NamedTuple):
     per_size: float = 0.0
     per_sigma: float = 0.0
     log_sigma_step: float = 0.0
+    # For Langevin particles; see move_particle.
+    searching: float = 0.0
+    adapting: float = 0.0
+    friction: float = 0.0
+    per_variance: float = 0.0
 
 
 def move_location(
@@ -46,6 +52,36 @@ def move_log_sigma(ops: Operations, now: Mapping[str, Any], gradient: Any) -> tu
     """
     square = _average_square(now["log_sigma_square"], gradient, now["square_rate"])
     return -(now["log_sigma_step"] * gradient / (ops.sqrt(square) + _EPSILON)), square
+
+
+def move_particle(
+    ops: Operations, now: Mapping[str, Any], gradient: Any, temperature: Any, noise: Any
+) -> dict[str, Any]:
+    """One step of Langevin dynamics with friction, towards exp(-objective / temperature).
+
+    The scheme is Gronbech-Jensen and Farago's (2013), which is exact for a Gaussian at any stable
+    step. Each weight's `step` starts as Adam's, and tends to a share of its variance, which at
+    equilibrium is temperature**2 / square. Once `adapting` ends it is held, so that it cannot
+    change the distribution, and it only shrinks to avoid an instability.
+    """
+    square = _average_square(now["square"], gradient, now["square_rate"]) + _NEGLIGIBLE
+    search = now["per_unit"] * now["unit"] + now["per_size"] * ops.abs(now["location"])
+    wanted = (
+        now["searching"] * search / ops.sqrt(square) + now["per_variance"] * temperature / square
+    )
+    # Where the gradient happens to vanish, a step must not leap to the size that suggests.
+    grown = 1.5 * now["step"] + 1e-8 * now["unit"] * now["unit"] / temperature
+    step = ops.where(now["adapting"] > 0, ops.minimum(wanted, grown), now["step"])
+    step = ops.minimum(step, 4 * wanted)
+    kick = ops.sqrt(step * temperature * 0.5) * (noise + now["last_noise"]) - step * gradient
+    velocity = now["momentum"] + now["friction"] * (kick - now["momentum"])
+    return {
+        "location": now["location"] + velocity,
+        "momentum": velocity,
+        "square": square,
+        "step": step,
+        "last_noise": noise,
+    }
 
 
 def within_bounds(ops: Operations, now: Mapping[str, Any], log_sigma: Any) -> Any:

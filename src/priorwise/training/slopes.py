@@ -11,11 +11,13 @@ from typing import Any
 import sympy
 
 from priorwise.calculus import MU, SIGMA, Z
-from priorwise.objective.families import MeanField
+from priorwise.objective.families import Gaussian, MeanField
 from priorwise.objective.families.mean_field import inside_unit
 from priorwise.objective.formulas import Operations, Program, stabilise
 from priorwise.training.remainder import FINITE, Remainder
-from priorwise.training.rule import move_location, move_log_sigma, within_bounds
+from priorwise.training.rule import move_location, move_log_sigma, move_particle, within_bounds
+
+_NORMAL = Program(Gaussian().noise_formulas[0])
 
 
 class FusedPass:
@@ -30,8 +32,10 @@ class FusedPass:
         features: int,
         draws: int,
         paired: bool,
+        temperature: float,
     ) -> None:
         self._draws, self._paired, self._positive = draws, paired, positive
+        self._temperature = temperature
         self._has_scale = family.marginal.has_scale
         self._noise_variance = family.noise_variance if paired else None
         weight = family.marginal.weight
@@ -53,7 +57,13 @@ class FusedPass:
     ) -> dict[str, Any]:
         sigma = ops.exp(now["log_sigma"]) if self._has_scale else 0.0
         along_location, along_log_sigma = self._gradient(ops, now, sigma)
-        new = move_location(ops, now, along_location, sigma)
+        if self._temperature:
+            heat = now["factor"] * self._temperature
+            uniforms = {name: inside_unit(ops, uniform()) for name in _NORMAL.inputs}
+            along_location = along_location - heat * float(self._positive)  # the log's Jacobian
+            new = move_particle(ops, now, along_location, heat, _NORMAL(ops, uniforms)[0])
+        else:
+            new = move_location(ops, now, along_location, sigma)
         if self._has_scale:
             step, new["log_sigma_square"] = move_log_sigma(ops, now, along_log_sigma)
             new["log_sigma"] = within_bounds(ops, now, now["log_sigma"] + step)

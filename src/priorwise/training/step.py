@@ -1,9 +1,11 @@
 """One training step, for all members and draws."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
@@ -13,6 +15,7 @@ from priorwise.objective.losses import Loss
 from priorwise.training.anchors import ANCHORS, Anchors
 from priorwise.training.autograd import AutogradGroup
 from priorwise.training.averaging import Average
+from priorwise.training.flow import Force, forces
 from priorwise.training.fused import FusedGroup, can_fuse
 from priorwise.training.graphs import CudaRecorder, Replayed
 from priorwise.training.group import Group, Wiring
@@ -29,7 +32,8 @@ _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
 class Step:
     """Draws weights, runs the model forward and backward, and moves the posterior.
 
-    There is one member for each of `factors`. `backend` forces one of `FusedGroup`'s, or
+    There is one member for each of `factors`, starting at `weights` or at its own row of
+    `locations`. `backend` forces one of `FusedGroup`'s, or
     "autograd" for the reference.
     """
 
@@ -43,6 +47,7 @@ class Step:
         factors: Sequence[float],
         seed: int,
         backend: str | None = None,
+        locations: Mapping[str, Tensor] | None = None,
     ) -> None:
         like = next(iter(weights.values())).detach()
         self.count, self._loss, self._recipe = 0, loss, recipe
@@ -70,11 +75,20 @@ class Step:
                 rates=rates,
                 antithetic=recipe.antithetic,
             )
-            self.groups.append(_group(part, part.starts(weights, recipe), wiring, backend))
+            starts = [
+                dataclasses.replace(
+                    start, location=(locations or {}).get(site.name, start.location)
+                )
+                for site, start in zip(part.sites, part.starts(weights, recipe), strict=True)
+            ]
+            self.groups.append(_group(part, starts, wiring, backend))
             self._anchors += [Anchors(own, gradients)] if recipe.anchored else []
             self._gradients.append(gradients)
             drawn |= layout.views(own.flatten(0, 1))
             pulls |= layout.views(gradients.flatten(0, 1))
+        self._corrections: list[Anchors | Force] = [*self._anchors]
+        self._corrections += forces(parts, factors[0] / recipe.loss_scale, drawn, pulls)
+        self._shared = [group.wiring.gradients for group in self.groups if group.part.shared]
         self._advance()  # with all rates at 0, this only draws
         for anchors in self._anchors * ANCHORS:  # places both at the start
             anchors.renew(recipe.batches, trusted=False)
@@ -112,20 +126,20 @@ class Step:
         return loss
 
     def _forward_backward_advance(self, batch: Batch) -> Tensor | float:
-        total: Any = 0.0
-        draws = self._recipe.draws
-        for row, loss in enumerate(self.members.run(batch, self._batch_loss(batch))):
-            if self.members.batched:
-                loss.sum().backward()
-                loss = loss.detach().view(-1, self._rows)[:, :draws].sum()
-            else:
-                loss.backward()
-            if row % self._rows < draws:
-                total = total + (loss.item() if self._on_cpu else loss.detach())
+        losses = []
+        for loss in self.members.run(batch, self._batch_loss(batch)):
+            (loss.sum() if loss.ndim else loss).backward()
+            losses.append(loss.detach())
+        total: Any = losses[0]
+        if len(losses) > 1 or total.ndim:  # anchors' rows do not count
+            total = torch.hstack(losses).view(-1, self._rows)[:, : self._recipe.draws].sum()
+        total = total.item() if self._on_cpu else total
         # Stopping short keeps the weights that caused a divergence for the message about it.
         if not self._on_cpu or math.isfinite(total):
-            for anchors in self._anchors:
-                anchors.correct()
+            for correction in self._corrections:
+                correction.correct()
+            for gradients in self._shared:
+                gradients.copy_(gradients.mean(0))
             self._advance()
         return total
 
@@ -142,8 +156,10 @@ class Step:
             number = self.count * len(self.groups) + index
             group.advance((self._seed * 0x9E3779B97F4A7C15 + number) % 2**64)
 
-    def blocks(self, member: int) -> list[Block]:
-        return [group.block(member) for group in self.groups]
+    def blocks(self, member: int | None = None) -> list[Block]:
+        """A copy of one member's posterior, or of them all."""
+        stacked = [group.block() for group in self.groups]
+        return stacked if member is None else [q.member(member) for q in stacked]
 
     def replica(self, member: int) -> nn.Module:
         """The copy of the model that holds this member's buffers."""

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from priorwise.calculus import MU, SIGMA
+from priorwise.objective.block import Site
 from priorwise.objective.checks import number
 from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.divergences.law import Law, member
 from priorwise.objective.divergences.target import Target, Value
-from priorwise.objective.families import Family
+from priorwise.objective.families import Dirac, Family
 from priorwise.objective.penalties import Form
 from priorwise.objective.priors.base import LOC, SCALE
 from priorwise.objective.quadrature.chunks import in_chunks
@@ -81,6 +82,11 @@ class MMD(Divergence):
         else:
             cross = _mean_kernel(q, lambda i: target.law(i[:, 0]), (rows[:, None],), width)
         return (own + constant) / 2 - cross
+
+    def prior_and_width(self, site: Site) -> tuple[Target, Value]:
+        """One parameter's prior, and the kernel's width along each of its weights."""
+        target = self._target(Dirac(), site)
+        return target, _prior_terms(target, self.bandwidth)[0].view(target.shape)
 
     @property
     def sees_dependence(self) -> bool:

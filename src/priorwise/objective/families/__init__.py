@@ -4,6 +4,7 @@ from priorwise.objective.families.base import Family
 from priorwise.objective.families.by_quantile import FromDensity, Gamma
 from priorwise.objective.families.correlated import Correlated, FullCovariance, LowRank
 from priorwise.objective.families.mean_field import Dirac, Gaussian, LogNormal, MeanField
+from priorwise.objective.families.particles import Particles
 from priorwise.objective.families.shapes import Gumbel, Laplace, Logistic, StudentT, Uniform
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Logistic",
     "LowRank",
     "MeanField",
+    "Particles",
     "StudentT",
     "Uniform",
 ]

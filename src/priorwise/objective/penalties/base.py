@@ -74,6 +74,11 @@ class Penalty:
         return type(self).value is not Penalty.value
 
     @property
+    def entropy_weight(self) -> float:
+        """The total weight of the KLs in it."""
+        return 0.0
+
+    @property
     def has_barrier(self) -> bool:
         """Whether `value` can be infinite. If so, a step that goes there is shortened."""
         return False
@@ -184,6 +189,10 @@ class Sum(Penalty):
     @property
     def sees_dependence(self) -> bool:
         return any(term.sees_dependence for _, term in self.terms)
+
+    @property
+    def entropy_weight(self) -> float:
+        return sum(weight * term.entropy_weight for weight, term in self.terms)
 
     @property
     def has_barrier(self) -> bool:

@@ -107,6 +107,10 @@ class Grouped(Penalty):
         )
 
     @property
+    def entropy_weight(self) -> float:
+        return self.penalty.entropy_weight
+
+    @property
     def sees_dependence(self) -> bool:
         return False
 

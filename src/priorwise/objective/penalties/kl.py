@@ -78,6 +78,10 @@ class KL(Penalty):
             )
         return value
 
+    @property
+    def entropy_weight(self) -> float:
+        return 1.0
+
     def is_proper_kl(self, site: Site) -> bool:
         prior = self.prior
         return (prior.for_positive_weights(site) if site.positive else prior.at(site)).proper

@@ -27,6 +27,12 @@ class Kernel:
     (members, rows, WIDTH)."""
 
     def __init__(self, function: Elementwise, tensors: Mapping[str, Tensor]) -> None:
+        # The machine code reads raw memory, so a mismatch would corrupt it rather than fail.
+        kinds = {
+            (t.dtype, t.device.type, t.shape[2] == 1 or t.stride(2) == 1) for t in tensors.values()
+        }
+        if kinds not in ({(torch.float32, "cpu", True)}, {(torch.float64, "cpu", True)}):
+            raise TypeError(f"A kernel needs dense rows of one float type on the CPU, not {kinds}.")
         self._tensors = tensors  # the frame holds their addresses
         members, rows, _ = np.broadcast_shapes(*(tensor.shape for tensor in tensors.values()))
         slots = [0, members, rows]

@@ -1,0 +1,52 @@
+"""Whether Langevin particles have mixed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_MIXED_BELOW = 1.1
+FEWEST_RECORDS = 4
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """`rhat` compares the spread between particles with each one's own wandering, per weight.
+
+    It is the rank-normalised split R-hat of Vehtari et al. (2021). Near 1, every particle has
+    visited what the others have. Otherwise they still depend on where they started.
+    """
+
+    rhat: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, trace: Mapping[str, Tensor]) -> "Diagnostics":
+        return cls({name: _rhat(paths.cpu()) for name, paths in trace.items()})
+
+    @property
+    def worst(self) -> tuple[str, float]:
+        return max(((name, float(r.max())) for name, r in self.rhat.items()), key=lambda p: p[1])
+
+    @property
+    def mixed(self) -> bool:
+        return self.worst[1] < _MIXED_BELOW
+
+    def __str__(self) -> str:
+        verdict = "mixed" if self.mixed else "not mixed, so they still depend on their start"
+        return "{}: the largest R-hat is {:.2f}, in {!r}".format(verdict, *self.worst[::-1])
+
+
+def _rhat(paths: Tensor) -> Tensor:
+    """For paths of shape (particles, records, ...)."""
+    length = paths.shape[1] // 2
+    halves = torch.cat([paths[:, :length], paths[:, -length:]])
+    pooled = halves.flatten(0, 1)
+    distances = (pooled - pooled.median(0).values).abs()  # shows differences in spread
+    results = []
+    for values in (pooled, distances):
+        ranks = values.argsort(0).argsort(0)
+        scores = torch.special.ndtri((ranks.double() + 5 / 8) / (len(ranks) + 1 / 4))
+        within, means = torch.var_mean(scores.view(halves.shape), dim=1)
+        results.append(((length - 1) / length + means.var(0) / within.mean(0)).sqrt())
+    return torch.maximum(*results)
