@@ -48,7 +48,7 @@ def penalties():
     yield pytest.param(pw.Fisher("-log(1 + theta**2) - theta**2/2"), id="sampled")
 
 
-@pytest.mark.parametrize("penalty", penalties())
+@pytest.mark.parametrize("penalty", list(penalties()))
 def test_fit_reaches_the_optimum_of_a_conjugate_model(penalty):
     posterior = fit_mean(penalty)
     found = float(posterior.mean["mean"]), float(posterior.std["mean"])
