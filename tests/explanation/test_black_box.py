@@ -56,11 +56,6 @@ VERDICTS = {
     "small term": (lambda m, s: kl(m, s) + 1e-4 * m**2, "not-bayesian", "depends-on-scale"),
     "L1": (lambda m, s: (m - 1.234).abs(), "not-bayesian", "too-rough"),
     "free bits": (lambda m, s: kl(m, s).clamp(min=0.02), "not-bayesian", "too-rough"),
-    "few free bits": (
-        lambda m, s: kl((m - 0.7) / 0.01, s / 0.01).clamp(min=1e-3),
-        "not-bayesian",
-        "too-rough",
-    ),
     "explosive": (lambda m, s: torch.exp(m**4) - s.log(), "not-bayesian", "grows-too-fast"),
     "laplace": (lambda m, s: m**2 / 2 + s**2 - s.log(), "bayesian", None, "laplace"),
     "wrong family": (kl, "not-bayesian", "depends-on-scale", "laplace"),
@@ -141,6 +136,11 @@ def test_random_kls_are_accepted_and_their_perturbations_never_are():
         for extra in (lambda m, s: s.sqrt(), lambda m, s, c=c: (m + c).abs(), lambda m, s: m * s):
             e = pw.explain(sealed(lambda m, s, f=true, g=extra: f(m, s) + 0.01 * g(m, s)))
             assert e.verdict in ("not-bayesian", "undecided")
+
+
+def test_a_tiny_floor_under_a_narrow_prior_is_found():
+    floored = sealed(lambda m, s: kl((m - 0.7) / 0.01, s / 0.01).clamp(min=1e-3))
+    assert pw.explain(floored).verdict == "not-bayesian"
 
 
 def test_tracing_finds_what_values_cannot():

@@ -1,5 +1,6 @@
 """Priors that torch lacks. Each is a distribution, and trains as a formula."""
 
+import functools
 from collections.abc import Sequence
 
 import sympy
@@ -8,6 +9,7 @@ from priorwise.calculus import THETA
 from priorwise.calculus.rationals import rational
 from priorwise.errors import ObjectiveError
 from priorwise.objective.checks import number
+from priorwise.objective.priors.base import Density
 from priorwise.objective.priors.log_density import LogDensity
 
 
@@ -27,6 +29,14 @@ def _mixture(scales: list[sympy.Expr], weights: list[sympy.Expr]) -> sympy.Expr:
     return sympy.log(sympy.Add(*parts) / (sum(weights) * sympy.sqrt(2 * sympy.pi)))
 
 
+class _Normalised(LogDensity):
+    """Its formula has its constant already, so a fit need not integrate it."""
+
+    @functools.cached_property
+    def density(self) -> Density:
+        return Density(self._given)
+
+
 class GeneralisedNormal(LogDensity):
     """exp(-abs(theta / scale)**power): Laplace at power 1, and sparser below."""
 
@@ -35,7 +45,7 @@ class GeneralisedNormal(LogDensity):
         super().__init__(-((abs(THETA) / s) ** p), name=_call(self, p, s))
 
 
-class ScaleMixture(LogDensity):
+class ScaleMixture(_Normalised):
     """Centred Gaussians with these standard deviations, equally weighted unless told."""
 
     def __init__(self, scales: Sequence[float], weights: Sequence[float] | None = None) -> None:
@@ -53,7 +63,7 @@ class ScaleMixture(LogDensity):
         super().__init__(_mixture(sds, shares), name=_call(self, sds, shares))
 
 
-class SpikeAndSlab(LogDensity):
+class SpikeAndSlab(_Normalised):
     """N(0, slab**2) with probability `inclusion`, and otherwise the narrow N(0, spike**2)."""
 
     def __init__(self, inclusion: float = 0.5, spike: float = 1e-3, slab: float = 1.0) -> None:
@@ -62,7 +72,7 @@ class SpikeAndSlab(LogDensity):
         super().__init__(_mixture(sds, [1 - p, p]), name=_call(self, p, *sds))
 
 
-class Horseshoe(LogDensity):
+class Horseshoe(_Normalised):
     """N(0, (scale * c)**2) with c half-Cauchy: a pole at 0, and tails like a Cauchy's."""
 
     def __init__(self, scale: float = 1.0) -> None:
