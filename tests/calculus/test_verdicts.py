@@ -110,6 +110,7 @@ def test_the_gamma_family_handles_fractional_powers():
         ("mu**2 + sin(mu)/mu", "gaussian", 0.5),
         ("log(cosh(mu))", "logistic", 0.2),
         ("sqrt(1 + mu**2)", "gumbel", 0.2),
+        ("mu*(mu**3 - asinh(mu))", "gumbel", 0.25),
     ],
 )
 def test_numerical_deconvolution_reports_its_residual(penalty, family, sigma):
@@ -189,10 +190,14 @@ def test_refusals_name_their_reason_and_repair(penalty, family, sigma, reason, r
         ("mu**2 + abs(sin(mu))", "bayesian"),
         ("0.51*log(1 + mu**2)", "bayesian"),
         ("log(1 + abs(mu))", "improper"),
+        ("log(1 + mu**2)/2 + log(log(2 + mu**2))", "improper"),
+        ("log(1 + mu**2)/2 + 2*log(log(2 + mu**2))", "bayesian"),
         ("abs(mu) - mu", "improper"),
         ("sqrt(1 + mu**2) - abs(mu)", "improper"),
         ("mu - 2*log(mu)", "bayesian"),
         ("mu**2*(1 + cos(mu))", "undecided"),
+        ("mu**2 + log(2 + mu + exp(mu**2))", "bayesian"),
+        ("mu**2 + log(abs(mu - 3 + exp(mu**2)))", "undecided"),  # a pole that has no formula
     ],
 )
 def test_a_point_posterior_takes_any_penalty(penalty, verdict):

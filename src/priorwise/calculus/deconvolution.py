@@ -50,8 +50,9 @@ def deconvolve(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> tuple[
         weights = start + free @ np.linalg.lstsq(design @ free, miss, rcond=1e-9)[0]
         check = _smoothed(value, held_out[:, None] + shifts, family, sigma, 301)
         # Relative to what smoothing changes, so that doing nothing cannot pass.
-        change = np.abs(check[:, n] - value(held_out)).max()
-        residual = float(np.abs(check @ weights - value(held_out)).max() / change)
+        change = np.abs(check[:, n] - value(held_out))
+        typical = np.quantile(change, 0.75)
+        residual = float(np.max(np.abs(check @ weights - value(held_out)) / (change + typical)))
         if residual < TOLERANCE:
             exact = {k: rational(w) for k, w in zip(steps.tolist(), weights, strict=True) if k}
             exact[0] = 1 - sum(exact.values())

@@ -31,7 +31,7 @@ from priorwise.calculus.several_weights import (
 )
 from priorwise.calculus.signs import Undecided, assuming, require, sign
 from priorwise.calculus.small_scale import small_scale
-from priorwise.calculus.symbols import SIGMA, THETA, constants_of, indices, is_block
+from priorwise.calculus.symbols import MU, SIGMA, THETA, constants_of, indexed, indices, is_block
 from priorwise.calculus.waves import terms
 from priorwise.errors import ObjectiveError
 
@@ -249,7 +249,9 @@ def _repair(question: Question) -> Divergence | None:
     family, block, one = question.family, question.block, sympy.S.One
     penalty = question.working(question.penalty)
     if block:
-        limits = coordinate_limits(blocks.diagonal(penalty, block), family, block)
+        means = [indexed(MU, index) for index in block]
+        with_means = blocks.diagonal(penalty, block).as_independent(*means, as_Add=True)[1]
+        limits = coordinate_limits(with_means, family, block)
         if any(limit.shape is None for limit in limits.values()):
             return None
         log_prior = block_candidate(limits, one, family)

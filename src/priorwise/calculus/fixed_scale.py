@@ -43,8 +43,9 @@ def at_fixed_scale(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Fi
         try:
             inverse += _inverse_of_rest(rest, family, sigma)
         except Undecided:
+            more, rest = split_inverse(sympy.expand_mul(rest), family, sigma)
             approximate, residual = deconvolve(rest, family, sigma)
-            inverse += approximate
+            inverse += more + approximate
     log_prior = -off_the_line(inverse, MU, family).xreplace({MU: THETA})
     if residual is None and not has_expectation(log_prior, family, sigma):
         return DIVERGES

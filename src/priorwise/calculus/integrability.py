@@ -1,5 +1,6 @@
 """Whether exp(f) has a finite integral, decided at each end of the line and at each singularity."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from priorwise.calculus.growth import LOGARITHM, Asymptotics, X, limit
 from priorwise.calculus.numerics import FAILURES, precise, real_function
 from priorwise.calculus.pieces import crossings, in_order, inside, sign_of_range
 from priorwise.calculus.signs import Undecided, sign, witness
+from priorwise.calculus.waves import terms
 
 
 def singular_points(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
@@ -78,7 +80,8 @@ def is_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
 def converges(exponent: sympy.Expr) -> bool:
     """Whether the integral of exp(exponent) converges as X tends to infinity."""
     asymptotics = Asymptotics()
-    exponent = asymptotics.smooth(exponent)
+    parts = terms(asymptotics.smooth(exponent), X)
+    exponent = sympy.Add(*(size * _unlogged(term, asymptotics) for size, term in parts))
     try:
         lead = asymptotics.leading(exponent)
     except Undecided:
@@ -92,6 +95,17 @@ def converges(exponent: sympy.Expr) -> bool:
     if side := sign(margin, prefer=-1):
         return side < 0
     return _converges_by_limits(exponent)
+
+
+def _unlogged(term: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:
+    """A logarithm up to a bounded error, so that it can cancel against the other terms."""
+    if term.func is sympy.log:
+        with contextlib.suppress(Undecided):
+            lead = asymptotics.leading(term.args[0])
+            if asymptotics.sign(lead) > 0 and not lead.powers[2]:
+                a, b, _ = lead.powers
+                return lead.rate + a * sympy.log(X) + b * sympy.log(sympy.log(X))
+    return term
 
 
 def _swings_below_zero(oscillation: sympy.Expr) -> bool:
@@ -117,4 +131,6 @@ def _converges_by_limits(exponent: sympy.Expr) -> bool:
         if side := sign(margin, prefer=-1):
             return side < 0
         exponent += yardstick
+    if limit(exponent).is_finite:
+        return False
     raise Undecided("the tail is on the edge of integrability")

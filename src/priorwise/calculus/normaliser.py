@@ -1,6 +1,7 @@
 """The logarithm of the integral of exp(log_prior)."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from priorwise.calculus.printer import to_text
 from priorwise.calculus.quadrature import integrate, landmarks
 from priorwise.calculus.rationals import without_floats
 from priorwise.calculus.signs import Undecided, assuming, sign
+from priorwise.calculus.singularities import vanishing_parts
 from priorwise.calculus.symbols import THETA, as_scalar, constants_of, indexed, indices, is_block
 from priorwise.errors import ObjectiveError
 
@@ -200,13 +202,26 @@ def _modes(function: Callable[[float], float], centres: list[float], positive: b
 def _seems_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
     """Numerical evidence, accepted only where it is far from the edge."""
     value, sides = real_function(log_density, x), (1,) if x.is_positive else (1, -1)
-    slopes = [[value(side * 1.1**k) / math.log(1.1**k) for k in range(150, 250)] for side in sides]
+    far = [[value(side * 10.0**k) for k in range(20, 41)] for side in sides]
+    slopes = [[(b - a) / math.log(10) for a, b in itertools.pairwise(tail)] for tail in far]
     if any(all(slope > -0.9 for slope in tail) for tail in slopes):
         return False
-    calm = not any(call.has(x) for call in log_density.atoms(sympy.sin, sympy.cos, sympy.tan))
     near = [value(side * (k + 0.37) / 50) for k in range(1000) for side in sides]
-    if calm and all(map(math.isfinite, near)) and all(s < -1.1 for tail in slopes for s in tail):
-        return True
-    if all(map(math.isfinite, near)) and all(converges(log_density.subs(x, s * X)) for s in sides):
-        return True
+    if all(map(math.isfinite, near)) and not _may_have_pole(log_density, x):
+        calm = not any(call.has(x) for call in log_density.atoms(sympy.sin, sympy.cos))
+        if calm and all(slope < -1.1 for tail in slopes for slope in tail):
+            return True
+        if all(converges(log_density.subs(x, side * X)) for side in sides):
+            return True
     raise Undecided("whether the prior has a finite integral is unknown")
+
+
+def _may_have_pole(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
+    """Whether something under a logarithm or a fraction bar dips to zero, however briefly."""
+    for part in vanishing_parts(log_density, x):
+        if not part.is_positive:
+            depth = real_function(-sympy.log(abs(part)), x)
+            for dip in _modes(depth, [0.0, *landmarks(part, x)], x.is_positive):
+                if not depth(dip) < depth(dip + 1e-3 * (1 + abs(dip))) + 3:
+                    return True
+    return False

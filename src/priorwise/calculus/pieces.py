@@ -135,6 +135,8 @@ def crossings(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
         return [point for factor in expression.args for point in crossings(factor, x)]
     if expression.is_Pow or expression.func in _ZERO_AT_ZERO:
         return crossings(expression.args[0], x)
+    if expression.func is sympy.expint:
+        return crossings(expression.args[1], x)
     if expression.func is sympy.log:
         return crossings(expression.args[0], x) + crossings(expression.args[0] - 1, x)
     if expression.is_polynomial(x):

@@ -97,6 +97,7 @@ def pose(
 def positive_constants(formula: sympy.Basic) -> dict[sympy.Symbol, sympy.Symbol]:
     """A constant that is divided by, or under a root or a logarithm, is taken to be positive."""
     inside = [call.args[0] for call in formula.atoms(sympy.log)]
+    inside += [term for u in inside if u.is_Add and u.has(sympy.exp) for term in u.args]
     inside += [p.base for p in formula.atoms(sympy.Pow) if not (p.exp.is_Integer and p.exp > 0)]
     bases = {factor.as_base_exp()[0] for part in inside for factor in sympy.Mul.make_args(part)}
     chosen = (c for c in symbols.constants_of(formula) if c in bases and not c.is_positive)
