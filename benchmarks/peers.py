@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 Round = Callable[[], object]
 
 
-def _batches(work: Workload, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def batches(work: Workload, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     for _ in range(work.epochs):
         for rows in torch.randperm(work.rows, device=x.device).split(work.batch):
             yield x.index_select(0, rows), y.index_select(0, rows)
@@ -25,7 +25,7 @@ def _with_adam(model: nn.Module, kl: Any, work: Workload, x: Tensor, y: Tensor) 
     optimiser = torch.optim.Adam(model.to(x.device).parameters(), 1e-3, fused=True)
 
     def train() -> None:
-        for inputs, labels in _batches(work, x, y):
+        for inputs, labels in batches(work, x, y):
             optimiser.zero_grad()
             loss = cross_entropy(model(inputs), labels)
             (loss + kl(model) / work.rows if kl else loss).backward()
@@ -45,7 +45,7 @@ def ivon(work: Workload, x: Tensor, y: Tensor) -> Round:
     optimiser = IVON(model.parameters(), lr=0.1, ess=work.rows)
 
     def train() -> None:
-        for inputs, labels in _batches(work, x, y):
+        for inputs, labels in batches(work, x, y):
             with optimiser.sampled_params(train=True):
                 optimiser.zero_grad()
                 cross_entropy(model(inputs), labels).backward()
@@ -93,7 +93,7 @@ def numpyro(work: Workload, x: Tensor, y: Tensor) -> Round:
                 )
                 for name, p in layer.named_parameters()
             ]
-            inputs = _in_jax(layer, inputs, *weights)
+            inputs = in_jax(layer, inputs, *weights)
         with npr.plate("rows", len(labels)), npr.handlers.scale(scale=work.batches):
             npr.sample("y", npr.distributions.Categorical(logits=inputs), obs=labels)
 
@@ -113,7 +113,7 @@ def numpyro(work: Workload, x: Tensor, y: Tensor) -> Round:
     return train
 
 
-def _in_jax(layer: nn.Module, x: Any, *weights: Any) -> Any:
+def in_jax(layer: nn.Module, x: Any, *weights: Any) -> Any:
     import jax
 
     if isinstance(layer, nn.Linear):

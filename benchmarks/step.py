@@ -29,9 +29,24 @@ def through_fit(work: Workload, x: Tensor, y: Tensor, **choices: Any) -> Round:
 
 def variants() -> dict[str, dict[str, Any]]:
     """Other objectives, to set beside the default's Gaussian KL."""
+    prior = pw.FanIn()
+    divergences = [
+        pw.ReverseKL(prior),
+        pw.Jeffreys(prior),
+        pw.Renyi(prior, 2),
+        pw.Alpha(prior, 0.5),
+    ]
+    divergences += [pw.Beta(prior, 1.5), pw.Gamma(prior, 1.5), pw.Fisher(prior)]
+    divergences += [pw.Wasserstein(prior), pw.MMD(prior)]
+    families = ["dirac", "laplace", "logistic", "uniform", "gumbel", "student-t"]
     return {
         "quartic + cosine prior": {"penalty": pw.KL("-(theta/0.2)**4 + cos(60*theta)")},
         "Laplace prior": {"penalty": pw.KL("-abs(theta)/0.05")},
+        "Student-t prior": {"penalty": pw.KL(torch.distributions.StudentT(3.0, 0.0, 0.05))},
+        "spike-and-slab prior": {"penalty": pw.KL(pw.priors.SpikeAndSlab(slab=0.1))},
+        "horseshoe prior": {"penalty": pw.KL(pw.priors.Horseshoe(0.05))},
+        **{repr(divergence): {"penalty": divergence} for divergence in divergences},
+        **{f"{family} family": {"family": family} for family in families},
     }
 
 
@@ -45,6 +60,12 @@ def median_milliseconds(rounds: dict[str, Round], steps: int, repeats: int) -> d
                 torch.cuda.synchronize()
             times[name].append((time.perf_counter() - start) * 1e3 / steps)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def show(title: str, results: dict[str, float]) -> None:
+    print(f"\n{title}, {torch.get_num_threads()} threads")
+    for name, value in results.items():
+        print(f"  {name:<28} {value:8.3f} ms  {value / results['priorwise']:6.2f}x", flush=True)
 
 
 def main() -> None:
@@ -65,12 +86,8 @@ def main() -> None:
             rounds |= {name: through_fit(work, x, y, **own) for name, own in variants().items()}
         else:
             rounds |= {name: peer(work, x, y) for name, peer in PEERS.items()}
-        results = median_milliseconds(rounds, work.steps, options.rounds)
-        print(
-            f"\n{network}, batch {work.batch}, {options.device}, {torch.get_num_threads()} threads"
-        )
-        for name, value in results.items():
-            print(f"  {name:<28} {value:8.3f} ms  {value / results['priorwise']:6.2f}x")
+        title = f"{network}, batch {work.batch}, {options.device}"
+        show(title, median_milliseconds(rounds, work.steps, options.rounds))
 
 
 if __name__ == "__main__":

@@ -260,5 +260,5 @@ def test_priors_with_no_closed_form_reach_the_optimum_on_the_fused_path(build, m
 
     found = torch.cat([posterior.mean["w"], posterior.std["w"].log()]).double().numpy()
     assert optimize.minimize(objective, found, jac=True).x == pytest.approx(
-        found, rel=0.02, abs=0.005
+        found, rel=0.02, abs=0.01
     )

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import special, stats
 
 import priorwise as pw
 from priorwise.objective.families.mean_field import inside_unit
 from priorwise.objective.formulas import program
 from priorwise.training.lanes import WIDTH, Kernel
 
-FUNCTIONS = "exp log sqrt sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid abs sign"
+FUNCTIONS = "exp log log1p sqrt sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid abs sign"
 
 
 def on_lanes(function, x):
@@ -33,6 +33,17 @@ def test_functions_match_torch(name, dtype):
     tolerance = 1e-5 if dtype == torch.float32 else 1e-11
     floor = tolerance / 100 if periodic else 1e-30
     torch.testing.assert_close(own, exact, rtol=tolerance, atol=floor, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_special_functions_match_scipy(dtype):
+    x = torch.logspace(-8, 2.5, 256, dtype=dtype)
+    wide, close = x.double().numpy(), {"rel": 1e-4 if dtype == torch.float32 else 1e-10}
+    for n in (1, 2):
+        own = on_lanes(lambda ops, x, n=n: ops.scaled_expint(n, x), x)
+        assert own.numpy() == pytest.approx(np.exp(wide) * special.expn(n, wide), **close)
+    own = on_lanes(lambda ops, x: ops.log_erfc(x), x - 3)
+    assert own.numpy() == pytest.approx(special.log_ndtr((3 - wide) * 2**0.5) + np.log(2), **close)
 
 
 @pytest.mark.parametrize("exponent", [0.3, -1.7, 101.0])

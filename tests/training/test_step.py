@@ -23,6 +23,15 @@ PENALTIES = {
     "formula": lambda: "log(cosh(mu)) + sigma**1.5 + where(mu > 0, sqrt(mu), 0) - log(sigma)",
     "by name": lambda: {"*.bias": pw.KL(PRIOR), "0": 2 * pw.KL("-theta**2")},
     "by weight": lambda: {"2.weight": pw.KL(Normal(torch.randn(3, 5), torch.rand(5) + 0.2))},
+    "reverse KL": lambda: pw.ReverseKL(PRIOR),
+    "Jeffreys": lambda: pw.Jeffreys(pw.FanIn()),
+    "Renyi": lambda: pw.Renyi(PRIOR, 2),
+    "Alpha": lambda: pw.Alpha(PRIOR, 0.5),
+    "Beta": lambda: pw.Beta(PRIOR, 1.5),
+    "Gamma": lambda: pw.Gamma(PRIOR, 1.5),
+    "Fisher": lambda: pw.Fisher(PRIOR),
+    "Wasserstein": lambda: pw.Wasserstein(PRIOR),
+    "KL and MMD": lambda: 0.5 * pw.KL(PRIOR) + pw.MMD(PRIOR),
     "sum": lambda: 0.5 * pw.KL(PRIOR) + pw.KL(Normal(0.0, 2.0)) + "abs(mu)",
 }
 FAMILIES = [

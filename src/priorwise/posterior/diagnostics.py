@@ -14,8 +14,9 @@ FEWEST_RECORDS = 4
 class Diagnostics:
     """`rhat` compares the spread between particles with each one's own wandering, per weight.
 
-    It is the rank-normalised split R-hat of Vehtari et al. (2021). Near 1, every particle has
-    visited what the others have. Otherwise they still depend on where they started.
+    It is the larger of the rank-normalised split R-hat of Vehtari et al. (2021) and the plain
+    one, which alone sees a few strays among many. Near 1, every particle has visited what the
+    others have. Otherwise they still depend on where they started.
     """
 
     rhat: dict[str, Tensor]
@@ -44,9 +45,12 @@ def _rhat(paths: Tensor) -> Tensor:
     pooled = halves.flatten(0, 1)
     distances = (pooled - pooled.median(0).values).abs()  # shows differences in spread
     results = []
-    for values in (pooled, distances):
-        ranks = values.argsort(0).argsort(0)
-        scores = torch.special.ndtri((ranks.double() + 5 / 8) / (len(ranks) + 1 / 4))
-        within, means = torch.var_mean(scores.view(halves.shape), dim=1)
+    for values in (_normal_scores(pooled), _normal_scores(distances), pooled.double()):
+        within, means = torch.var_mean(values.view(halves.shape), dim=1)
         results.append(((length - 1) / length + means.var(0) / within.mean(0)).sqrt())
-    return torch.maximum(*results)
+    return torch.stack(results).nan_to_num(torch.inf).amax(0)
+
+
+def _normal_scores(values: Tensor) -> Tensor:
+    ranks = values.argsort(0).argsort(0)
+    return torch.special.ndtri((ranks.double() + 5 / 8) / (len(ranks) + 1 / 4))

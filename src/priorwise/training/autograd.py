@@ -45,6 +45,11 @@ class AutogradGroup(Group):
             member.advance()
         self.wiring.gradients.zero_()
 
+    def pool_squares(self) -> None:
+        mean = torch.stack([member.state["square"] for member in self.members]).mean(0)
+        for member in self.members:
+            member.state["square"] = mean
+
     def parameters(self) -> list[Tensor]:
         return [parameter for member in self.members for parameter in member.parameters()]
 
@@ -62,8 +67,8 @@ class Member:
         self._part, self._wiring, self._index = part, wiring, index
         location, log_sigma = start["location"].clone(), start["log_sigma"].clone()
         self._ops = TensorOperations(location.dtype, location.device)
-        self._state = start | _averages(location) | {"location": location, "log_sigma": log_sigma}
-        self._state |= dict.fromkeys(("log_sigma_square", *PARTICLE_STATE), location * 0)
+        self.state = start | _averages(location) | {"location": location, "log_sigma": log_sigma}
+        self.state |= dict.fromkeys(("log_sigma_square", *PARTICLE_STATE), location * 0)
         self._extras = part.family.start_extras(location)
         self._extra_averages = {name: _averages(value) for name, value in self._extras.items()}
         self._noise: Tensor | None = None
@@ -78,12 +83,12 @@ class Member:
             )
 
     def parameters(self) -> list[Tensor]:
-        return [self._state["location"], self._state["log_sigma"], *self._extras.values()]
+        return [self.state["location"], self.state["log_sigma"], *self._extras.values()]
 
     def block(self, location: Tensor | None = None) -> Block:
         family, sites = self._part.family, self._part.sites
-        location = self._state["location"] if location is None else location
-        sigma = self._state["log_sigma"].exp() * family.marginal.has_scale
+        location = self.state["location"] if location is None else location
+        sigma = self.state["log_sigma"].exp() * family.marginal.has_scale
         return Block(family, sites, map_positive(torch.exp, location, sites), sigma, self._extras)
 
     def advance(self) -> None:
@@ -122,23 +127,23 @@ class Member:
 
     def _move(self, gradients: list[Tensor]) -> None:
         along_location, along_log_sigma, *along_extras = gradients
-        ops, q, now = self._ops, self.block(), {**self._wiring.rates, **self._state}
+        ops, q, now = self._ops, self.block(), {**self._wiring.rates, **self.state}
         if self._part.temperature:
             heat = self._wiring.factors[self._index] * self._part.temperature
             along_location = along_location - heat * q.sites[0].positive  # the log's Jacobian
-            self._state |= move_particle(ops, now, along_location, heat, torch.randn_like(q.mu))
+            self.state |= move_particle(ops, now, along_location, heat, torch.randn_like(q.mu))
             return
-        self._state |= move_location(ops, now, along_location, q.sigma)
+        self.state |= move_location(ops, now, along_location, q.sigma)
         if not q.family.marginal.has_scale:
             return
-        step, self._state["log_sigma_square"] = move_log_sigma(ops, now, along_log_sigma)
+        step, self.state["log_sigma_square"] = move_log_sigma(ops, now, along_log_sigma)
         from_zero = {"location": 0.0, "unit": 1.0, "per_unit": now["log_sigma_step"]}
         steps = {}
         for (name, averages), along in zip(self._extra_averages.items(), along_extras, strict=True):
             averages |= move_location(ops, {**now, **averages, **from_zero}, along, 0.0)
             steps[name] = averages.pop("location")
         q = q.family.moved(q, step, steps)
-        self._state["log_sigma"] = within_bounds(ops, now, q.sigma.log())
+        self.state["log_sigma"] = within_bounds(ops, now, q.sigma.log())
         self._extras = dict(q.extras)
 
     def _stay_finite(self, safe: list[Tensor]) -> None:

@@ -87,6 +87,9 @@ class FusedGroup(Group):
     def advance(self, key: int) -> None:
         self.kernel(key)
 
+    def pool_squares(self) -> None:
+        self.tensors["square"].copy_(self.tensors["square"].mean(0))
+
     def parameters(self) -> list[Tensor]:
         return [self.tensors[name] for name in ("location", "log_sigma") if name in self.tensors]
 

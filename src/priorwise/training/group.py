@@ -38,6 +38,10 @@ class Group(ABC):
         """Consumes the gradients, moves the parameters and writes the next draw's weights."""
 
     @abstractmethod
+    def pool_squares(self) -> None:
+        """Gives every member the mean of their average squared gradients."""
+
+    @abstractmethod
     def parameters(self) -> list[Tensor]:
         """The tensors that determine the posterior."""
 

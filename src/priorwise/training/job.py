@@ -99,6 +99,7 @@ class Job:
         self.recipe = recipe.Recipe(
             plain,
             self._depth,
+            self._labels,
             self.epochs,
             batches,
             # Every example weighs the same, even in a short last batch.
@@ -118,14 +119,14 @@ class Job:
             return choices.factor
         if choices.penalty is not None or not self._random:
             return 1.0
-        labels = self.loss.likelihood is not None and self.loss.likelihood.predicts_labels
-        return recipe.default_factor(self._depth, self.data.rows, self._size, labels)
+        return recipe.default_factor(self._depth, self.data.rows, self._size, self._labels)
 
     def _choose_loss(self, given: Any) -> None:
         target = self.first.target
         known = self.data.targets_in_memory
         seen = target if known is None else known
         self.loss = default_loss(self._output, seen) if given is None else as_loss(given)
+        self._labels = self.loss.likelihood is not None and self.loss.likelihood.predicts_labels
         learned = self.loss.start(self._output, target)
         self.vet(self.data)
         values = self.loss(self._output, target, **learned)
@@ -133,6 +134,11 @@ class Job:
             raise ObjectiveError(
                 f"The loss must give one value per example, but for {self.first.rows} rows it gave "
                 f"shape {tuple(values.shape)}. Do not average it: use reduction='none'."
+            )
+        if not values.isfinite().all():
+            raise ObjectiveError(
+                f"{self.loss!r} is NaN or infinite before any training. Check that the targets are "
+                "possible, and that the output is mapped into each parameter's range."
             )
         like = next(iter(self.weights.values()))
         learned = {LEARNED + name: value.detach().to(like) for name, value in learned.items()}

@@ -16,7 +16,7 @@ _MOST_PLAIN_DRAWS = 16
 _DEFAULT_STEPS = 4_000
 _FEWEST_EPOCHS = 20
 _AVERAGED_SHARE = 0.6
-_ADAPTING_SHARE = 0.5
+_SEARCHING_SHARE, _ADAPTING_SHARE = 0.3, 0.5
 _HEATING = 0.2  # the noise of batches raises the temperature by at most half of this
 _LARGEST_SAMPLED_BATCH = 4_096
 _SMALL_SIZE = 0.02  # the size assumed for a bias, or for weights that start at 0
@@ -33,6 +33,7 @@ class Recipe:
 
     plain: bool
     depth: int
+    labels: bool
     epochs: int
     batches: int
     loss_scale: float
@@ -55,19 +56,31 @@ class Recipe:
         rates = self._search_rates(step)
         if not self.sampled_weights:
             return rates
-        warm_up = min(1.0, self._progress(step) / (0.8 * _ADAPTING_SHARE))
-        searching = 1e-4**warm_up if self.plain else (1 + math.cos(math.pi * warm_up)) / 2
+        past_search = step - _SEARCHING_SHARE * self.steps
+        warm_up = min(1.0, self._progress(step) / _SEARCHING_SHARE)
+        searching = 1e-4**warm_up**2 if self.plain else (1 + math.cos(math.pi * warm_up)) / 2
+        # A step that followed one particle's recent gradients would draw it to flat ground. So
+        # memory spans many swings, unless the particles pool their gradients.
+        memory = min(step, 10 + step / 3)
+        if self.pools_gradients:
+            memory = min(step, 10 + step / 20 + max(0.0, past_search) / 4)
         friction, per_variance = 0.1, _HEATING
         if self.plain and self.batches == 1:
             # In units of the variances, no curvature exceeds the number of weights.
             friction = 0.05
             per_variance = min(0.1, 2 / self.sampled_weights) / friction
         return rates._replace(
+            square_rate=1 / memory,
             searching=searching * (warm_up < 1),
             adapting=float(not self.is_sampling(step)),
             friction=friction,
             per_variance=per_variance,
         )
+
+    @property
+    def pools_gradients(self) -> bool:
+        """A network's particles give each weight a different role, so theirs cannot be pooled."""
+        return self.plain and bool(self.sampled_weights)
 
     def is_sampling(self, step: int) -> bool:
         """Whether Langevin particles have finished warming up."""
@@ -114,7 +127,8 @@ class Recipe:
         if self.init_sigma:
             return self.init_sigma
         size = float(start.square().mean().sqrt()) if start.ndim > 1 else _SMALL_SIZE
-        share = 0.1 if self.plain else 2.6 / max(self.depth, 3)
+        # A learned noise would take the blame for wide starting scales, and switch units off.
+        share = 0.1 if self.plain else (2.6 if self.labels else 0.5) / max(self.depth, 3)
         return min(share * min(size or _SMALL_SIZE, site.spread), preferred)
 
 

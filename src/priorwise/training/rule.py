@@ -3,12 +3,14 @@
 It is written for any operations, so tensors and CPU lanes run the same lines.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from priorwise.objective.formulas import Operations
 
 PARTICLE_STATE = ("step", "last_noise")
+_STEEPEST = 10.0  # times a particle's usual gradient
 _EPSILON = 1e-8
 _NEGLIGIBLE = 1e-30  # keeps decaying averages out of the slow, subnormal range
 
@@ -60,20 +62,25 @@ def move_particle(
     """One step of Langevin dynamics with friction, towards exp(-objective / temperature).
 
     The scheme is Gronbech-Jensen and Farago's (2013), which is exact for a Gaussian at any stable
-    step. Each weight's `step` starts as Adam's, and tends to a share of its variance, which at
-    equilibrium is temperature**2 / square. Once `adapting` ends it is held, so that it cannot
-    change the distribution, and it only shrinks to avoid an instability.
+    step. Each weight's `step` tends to a share of its variance, which at equilibrium is
+    temperature**2 / square. Once `adapting` ends it is held, so that it cannot change the
+    distribution, and it only shrinks to avoid an instability. While `searching`, Adam's step is
+    added without its noise, which brings a particle in from afar.
     """
-    square = _average_square(now["square"], gradient, now["square_rate"]) + _NEGLIGIBLE
-    search = now["per_unit"] * now["unit"] + now["per_size"] * ops.abs(now["location"])
-    wanted = (
-        now["searching"] * search / ops.sqrt(square) + now["per_variance"] * temperature / square
-    )
+    # One step up a cliff must neither fling the particle away nor leave it too slow to return.
+    limit = ops.where(now["square"] > 0, _STEEPEST * ops.sqrt(now["square"]), math.inf)
+    gradient = (
+        ops.maximum(ops.minimum(gradient, limit), -limit) + 0 * gradient
+    )  # keeps infinity visible
+    square = _average_square(now["square"], gradient, now["square_rate"])
+    wanted = now["per_variance"] * temperature / (square + _NEGLIGIBLE)
     # Where the gradient happens to vanish, a step must not leap to the size that suggests.
-    grown = 1.5 * now["step"] + 1e-8 * now["unit"] * now["unit"] / temperature
+    grown = 1.2 * now["step"] + 1e-8 * now["unit"] * now["unit"] / temperature
     step = ops.where(now["adapting"] > 0, ops.minimum(wanted, grown), now["step"])
     step = ops.minimum(step, 4 * wanted)
-    kick = ops.sqrt(step * temperature * 0.5) * (noise + now["last_noise"]) - step * gradient
+    search = now["per_unit"] * now["unit"] + now["per_size"] * ops.abs(now["location"])
+    drift = step + now["searching"] * search / (ops.sqrt(square) + _EPSILON)
+    kick = ops.sqrt(step * temperature * 0.5) * (noise + now["last_noise"]) - drift * gradient
     velocity = now["momentum"] + now["friction"] * (kick - now["momentum"])
     return {
         "location": now["location"] + velocity,

@@ -155,6 +155,8 @@ class Step:
             # The kernel hashes its key, so keys need only differ.
             number = self.count * len(self.groups) + index
             group.advance((self._seed * 0x9E3779B97F4A7C15 + number) % 2**64)
+            if self._recipe.pools_gradients:
+                group.pool_squares()
 
     def blocks(self, member: int | None = None) -> list[Block]:
         """A copy of one member's posterior, or of them all."""

@@ -1,6 +1,7 @@
 """exp(x) * E_n(x), which the horseshoe's density needs where exp(x) alone would overflow."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,13 @@ from torch import Tensor
 
 _SWITCH = 3.0
 _SERIES = [(-1) ** (k + 1) / (k * math.factorial(k)) for k in range(1, 27)]
-_DEPTH = 28
+_ON_TENSORS = SimpleNamespace(
+    minimum=torch.clamp_max,
+    maximum=torch.clamp_min,
+    log=torch.log,
+    exp=torch.exp,
+    where=torch.where,
+)
 
 
 def scaled_expint(order: int, x: Tensor) -> Tensor:
@@ -22,8 +29,7 @@ class _ScaledExpint(torch.autograd.Function):
 
     @staticmethod
     def forward(order: int, x: Tensor) -> Tensor:
-        near = _by_series(order, x.clamp(max=_SWITCH))
-        return torch.where(x < _SWITCH, near, _by_fraction(order, x.clamp(min=_SWITCH)))
+        return scaled_expint_on(_ON_TENSORS, order, x, x.dtype == torch.float64)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[int, Tensor], output: Tensor) -> None:
@@ -38,18 +44,17 @@ class _ScaledExpint(torch.autograd.Function):
         return None, upstream[0] * (value - scaled_expint(ctx.order - 1, x))
 
 
-def _by_series(order: int, x: Tensor) -> Tensor:
-    total = torch.zeros_like(x)
-    for coefficient in reversed(_SERIES):
-        total.add_(coefficient).mul_(x)
-    value = (total - np.euler_gamma - x.log()) * x.exp()
+def scaled_expint_on(ops: Any, order: int, x: Any, double: bool) -> Any:
+    """On any operations: a series near 0, and a continued fraction beyond."""
+    terms, depth = (len(_SERIES), 28) if double else (15, 7)
+    near, far = ops.minimum(x, _SWITCH), ops.maximum(x, _SWITCH)
+    total: Any = 0.0
+    for coefficient in reversed(_SERIES[:terms]):
+        total = (total + coefficient) * near
+    value = (total - np.euler_gamma - ops.log(near)) * ops.exp(near)
     for n in range(1, order):
-        value = (1 - torch.where(x == 0, 0.0, x * value)) / n
-    return value
-
-
-def _by_fraction(order: int, x: Tensor) -> Tensor:
-    tail = torch.zeros_like(x)
-    for i in range(_DEPTH, 0, -1):
-        tail.add_(x).add_(order + 2 * i).reciprocal_().mul_(-i * (order - 1 + i))
-    return 1 / (x + order + tail)
+        value = (1 - ops.where(near == 0, 0.0, near * value)) / n
+    tail: Any = 0.0
+    for i in range(depth, 0, -1):
+        tail = -i * (order - 1 + i) / (far + (order + 2 * i) + tail)
+    return ops.where(x < _SWITCH, value, 1 / (far + order + tail))

@@ -16,13 +16,14 @@ class ByName(Penalty):
 
     def __init__(self, penalties: Mapping[str, Penalty]) -> None:
         self._penalties = dict(penalties)
-        weights = {_entropy_weight(penalty) for penalty in penalties.values()}
-        if len(weights) > 1 or None in weights:
+        terms = [term for penalty in penalties.values() for _, term in penalty.terms]
+        weights = {penalty.entropy_weight for penalty in penalties.values()}
+        if len(weights) > 1 or any(t.sees_dependence and not isinstance(t, KL) for t in terms):
             raise ObjectiveError(
                 f"The correlated parameters {', '.join(penalties)} have penalties that do not "
                 "join into one. Give them the same penalty, or KLs of equal weight."
             )
-        self._entropy_weight = weights.pop() or 0.0
+        self._entropy_weight = weights.pop()
 
     def value(self, q: Block) -> Tensor:
         each = [self._penalties[own.sites[0].name].value(own) for own in q.marginals()]
@@ -37,10 +38,3 @@ class ByName(Penalty):
 
     def __repr__(self) -> str:
         return repr(self._penalties)
-
-
-def _entropy_weight(penalty: Penalty) -> float | None:
-    """The weight of its KL terms, or None if another term also depends on the correlations."""
-    if any(term.sees_dependence and not isinstance(term, KL) for _, term in penalty.terms):
-        return None
-    return sum(weight for weight, term in penalty.terms if isinstance(term, KL))

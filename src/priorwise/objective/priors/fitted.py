@@ -10,7 +10,8 @@ from priorwise.calculus import MU, SIGMA, THETA, Z
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Correlated
-from priorwise.objective.priors.base import LOC, SCALE, Density, Prior, normal
+from priorwise.objective.priors.base import LINE, LOC, POSITIVES, SCALE, Density, Prior, normal
+from priorwise.objective.priors.joint import normal_coupling
 
 _MEDIAN = sympy.Symbol("loc", positive=True)
 
@@ -52,7 +53,8 @@ class FittedPrior(Prior):
         (z,) = sympy.solve(family.weight - THETA, Z, check=False)
         log_density = family.log_density.subs(Z, z) + sympy.log(z.diff(THETA))
         log_density = log_density.subs({MU: _MEDIAN if own.positive else LOC, SIGMA: SCALE})
-        return Density(sympy.expand_log(log_density, force=True), {"loc": mu, "scale": sigma})
+        values, support = {"loc": mu, "scale": sigma}, POSITIVES if own.positive else LINE
+        return Density(sympy.expand_log(log_density, force=True), values, support=support)
 
     def is_coupled(self, site: Site | None) -> bool:
         return isinstance(self._home(site).family, Correlated)
@@ -77,12 +79,5 @@ def _coupling(q: Block, prior: Block) -> Tensor:
                 "they must share one penalty and one family again. Use the same family as before."
             )
     order = torch.cat([places[site.name].flatten() for site in prior.sites])
-    whole, earlier = q.family.covariance(q), prior.family.covariance(prior)
-    earlier = type(earlier)(earlier.diagonal.to(q.mu), earlier.factor.to(q.mu))
-    gap = q.location[order] - prior.location.to(q.mu)
-    joint = earlier.mahalanobis(torch.column_stack([gap, whole.factor[order]])) + earlier.log_det()
-    if whole.diagonal.any():
-        joint = joint + earlier.precisions() @ whole.diagonal[order]
-    variances = earlier.variances()
-    marginals = ((gap**2 + whole.variances()[order]) / variances + variances.log()).sum()
-    return (joint - marginals) / 2
+    earlier = prior.family.covariance(prior)
+    return normal_coupling(q, order, prior.location, earlier, (prior.location, earlier.variances()))

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
+from priorwise.objective.formulas.expint import scaled_expint_on
 from priorwise.training.lanes.values import WIDTH, Lanes, vector
 
 INT32 = ir.IntType(32)
@@ -22,6 +23,7 @@ _SIN_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
 _SINH_SERIES = [abs(coefficient) for coefficient in _SIN_SERIES]
 _ATANH_SERIES = [1 / (2 * k + 1) for k in range(5)]
 _ATAN_SERIES = [(-1) ** k / (2 * k + 1) for k in range(9)]
+_ERFC_TAIL_SERIES = [float(math.prod(range(-1, -2 * k, -2))) for k in range(10)]
 _ERF_SERIES = [
     2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(7)
 ]
@@ -123,9 +125,9 @@ class LaneOperations:
         special = self.where(x == 0, -math.inf, self.where(x < 0, math.nan, x))
         return self.where((x > 0) & (x < math.inf), result, special)
 
-    def _log1p(self, x: Lanes) -> Lanes:
+    def log1p(self, x: Lanes) -> Lanes:
         rounded = 1 + x
-        return self.log(rounded) + (x - (rounded - 1)) / rounded
+        return self.log(rounded) + self.where(self.abs(x) < 0.5, (x - (rounded - 1)) / rounded, 0.0)
 
     def pow(self, base: Value, exponent: Value) -> Lanes:
         if self._double:
@@ -167,7 +169,7 @@ class LaneOperations:
 
     def asinh(self, x: Lanes) -> Lanes:
         size = self.abs(x)
-        moderate = self._log1p(size + x * x / (1 + self.sqrt(1 + x * x)))
+        moderate = self.log1p(size + x * x / (1 + self.sqrt(1 + x * x)))
         return self.sign(x) * self.where(size > 1e9, self.log(size) + math.log(2), moderate)
 
     def atan(self, x: Lanes) -> Lanes:
@@ -192,8 +194,16 @@ class LaneOperations:
         near_zero = x * _polynomial(x * x, _ERF_SERIES)
         return self.where(self.abs(x) < 0.5, near_zero, self.sign(x) * (1 - self.erfc(self.abs(x))))
 
+    def log_erfc(self, x: Lanes) -> Lanes:
+        series = _polynomial(1 / (2 * x * x), _ERFC_TAIL_SERIES)
+        far = self.log(series / (x * math.sqrt(math.pi))) - x * x
+        return self.where(x < 8, self.log(self.erfc(x)), far)
+
+    def scaled_expint(self, order: float, x: Value) -> Lanes:
+        return scaled_expint_on(self, int(order), self.lift(x), self._double)
+
     def sigmoid(self, x: Lanes) -> Lanes:
         return 1 / (1 + self.exp(-x))
 
     def logaddexp(self, a: Value, b: Value) -> Lanes:
-        return self.maximum(a, b) + self._log1p(self.exp(-self.abs(self.lift(a) - b)))
+        return self.maximum(a, b) + self.log1p(self.exp(-self.abs(self.lift(a) - b)))
