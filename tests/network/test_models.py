@@ -10,7 +10,9 @@ from torch import nn
 
 import priorwise as pw
 from priorwise.errors import ModelError
+from priorwise.network.batches import Batch
 from priorwise.network.fan_in import fan_in_priors
+from priorwise.network.members import Members
 
 
 class Wrapped(nn.Module):
@@ -182,3 +184,29 @@ def escaping():
 def test_a_model_that_cannot_train_is_refused(build, message, sequences):
     with pytest.raises(ModelError, match=message):
         fit(build(), sequences)
+
+
+def hooked():
+    model = mlp(4, 5, 3)
+    model[1].register_forward_hook(lambda module, inputs, output: output.flip(-1))
+    return model
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Linear(4, 3, bias=False),
+        lambda: nn.Sequential(nn.Tanh(), nn.Linear(4, 5), nn.ReLU(inplace=True), nn.Linear(5, 3)),
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.Softmax(1), nn.Linear(4, 3)),
+        lambda: nn.Sequential(*[nn.Linear(4, 4), nn.GELU()] * 2),
+        hooked,
+    ],
+)
+def test_batched_members_give_each_ones_own_output(build):
+    model, x = build(), torch.randn(6, 4)
+    weights = {name: torch.randn(5, *p.shape) for name, p in model.named_parameters()}
+    batch, members = Batch((x,), {}), Members(model, weights)
+    looped = members.stack(batch, lambda output, _: output)
+    members.batch_if_faster(batch, lambda output, _: output)
+    assert members.batched
+    torch.testing.assert_close(members.stack(batch, lambda output, _: output), looped)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
+from priorwise.network.dense import DenseStack
 from priorwise.network.replica import replicate, unwrap
 
 # Given the model's output and the weights that are not the model's, such as a loss's noise.
@@ -15,6 +16,26 @@ Finish = Callable[[Any, dict[str, Tensor]], Tensor]
 
 _LARGEST_BATCHED_WORK = 2**21  # weights times examples; above it, a CPU gains nothing from vmap
 _CHUNK_WORK = {True: 2**25, False: 2**32}  # bounds the activations held, on a CPU and elsewhere
+
+
+class RowLoss:
+    """A `Finish` that sums a loss over the batch's rows, by their weights."""
+
+    def __init__(self, loss: Callable[..., Tensor], batch: Batch) -> None:
+        self._loss, self._batch = loss, batch
+
+    def __call__(self, output: Any, others: Mapping[str, Tensor]) -> Tensor:
+        return self._summed(self._loss(output, self._batch.target, others))
+
+    def of_all(self, outputs: Tensor) -> Tensor:
+        """For stacked outputs at once, with the members posing as more rows."""
+        targets = self._batch.target.expand(len(outputs), *self._batch.target.shape)
+        losses = self._loss(outputs.flatten(0, 1), targets.flatten(0, 1), {})
+        return self._summed(losses.view(len(outputs), -1))
+
+    def _summed(self, losses: Tensor) -> Tensor:
+        weight = self._batch.weight
+        return losses.sum(-1) if weight is None else losses @ weight
 
 
 class Members:
@@ -34,6 +55,7 @@ class Members:
         self._replicas: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
         self._chunks: list[dict[str, Tensor]] = []
         self._slots: dict[str, str] = {}
+        self._dense: DenseStack | None = None
 
     @property
     def batched(self) -> bool:
@@ -73,6 +95,12 @@ class Members:
 
     def _run_chunk(self, chunk: dict[str, Tensor], batch: Batch, finish: Finish) -> Tensor:
         replica, others = self._row(0)
+        if self._dense is not None:
+            outputs = self._dense(chunk, *batch.args)
+            if not others and isinstance(finish, RowLoss):
+                return finish.of_all(outputs)
+            own = {name: chunk[name] for name in others}
+            return torch.vmap(finish, randomness="different")(outputs, own)
 
         def one(weights: dict[str, Tensor]) -> Tensor:
             # Each slot is named here, since torch's own tying corrupts a shared submodule.
@@ -98,6 +126,8 @@ class Members:
             for slot, parameter in module.named_parameters(prefix, False, remove_duplicate=False)
             if id(parameter) in names
         }
+        dense = DenseStack(replica)
+        self._dense = dense if dense.suits(self._weights, batch.args) else None
         size = max(2, _CHUNK_WORK[like.is_cpu] // work)
         spans = [slice(start, start + size) for start in range(0, self._rows, size)]
         self._chunks = [

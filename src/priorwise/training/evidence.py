@@ -4,8 +4,10 @@ import dataclasses
 import math
 
 import torch
+from torch import Tensor
 
 from priorwise.network.batches import Batch
+from priorwise.network.members import RowLoss
 from priorwise.objective.block import Block
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.formulas.tensors import widest_dtype
@@ -13,7 +15,6 @@ from priorwise.posterior import Posterior
 from priorwise.posterior.draws import Draws
 from priorwise.training.job import Job
 from priorwise.training.parts import Part
-from priorwise.training.step import summed_loss
 
 _BATCH_SIZE = 1024
 _PLAIN_WORK = 2**27  # multiplications spent on a plain model's expectation
@@ -49,8 +50,11 @@ def _expected_loss(job: Job, posterior: Posterior) -> float:
         wanted = _SHARE_OF_TRAINING * rows * job.epochs / count
     draws = Draws(posterior.contents, count, job.seed, fresh=True)
 
+    def row_losses(output: Tensor, target: Tensor, others: object) -> Tensor:
+        return job.loss(output, target, **posterior.learned)
+
     def mean_loss(batch: Batch) -> float:
-        sums = draws(batch, lambda out, _: summed_loss(job.loss, out, batch, posterior.learned))
+        sums = draws(batch, RowLoss(row_losses, batch))
         return float(sums.cpu().double().mean())
 
     total, seen = 0.0, 0

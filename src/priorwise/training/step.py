@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
-from priorwise.network.members import Members
+from priorwise.network.members import Members, RowLoss
 from priorwise.objective.block import Block
 from priorwise.objective.losses import Loss
 from priorwise.training.anchors import ANCHORS, Anchors
@@ -100,7 +100,7 @@ class Step:
 
     def prepare(self, batch: Batch) -> None:
         """Picks the faster way to run the members, by a trial on this batch."""
-        self.members.batch_if_faster(batch, self._batch_loss(batch))
+        self.members.batch_if_faster(batch, RowLoss(self._row_losses, batch))
         for gradients in self._gradients:
             gradients.zero_()
 
@@ -127,7 +127,7 @@ class Step:
 
     def _forward_backward_advance(self, batch: Batch) -> Tensor | float:
         losses = []
-        for loss in self.members.run(batch, self._batch_loss(batch)):
+        for loss in self.members.run(batch, RowLoss(self._row_losses, batch)):
             (loss.sum() if loss.ndim else loss).backward()
             losses.append(loss.detach())
         total: Any = losses[0]
@@ -143,12 +143,9 @@ class Step:
             self._advance()
         return total
 
-    def _batch_loss(self, batch: Batch) -> Callable[[Any, dict[str, Tensor]], Tensor]:
-        def finish(output: Any, others: dict[str, Tensor]) -> Tensor:
-            learned = {name.removeprefix(LEARNED): value for name, value in others.items()}
-            return summed_loss(self._loss, output, batch, learned)
-
-        return finish
+    def _row_losses(self, output: Any, target: Tensor, others: Mapping[str, Tensor]) -> Tensor:
+        learned = {name.removeprefix(LEARNED): value for name, value in others.items()}
+        return self._loss(output, target, **learned)
 
     def _advance(self) -> None:
         for index, group in enumerate(self.groups):
@@ -172,11 +169,6 @@ def _group(part: Part, starts: Sequence[Start], wiring: Wiring, backend: str) ->
     if can_fuse(part) and backend != "autograd":
         return FusedGroup(part, starts, wiring, backend)
     return AutogradGroup(part, starts, wiring)
-
-
-def summed_loss(loss: Loss, output: Any, batch: Batch, learned: Mapping[str, Tensor]) -> Tensor:
-    losses = loss(output, batch.target, **learned)
-    return losses.sum() if batch.weight is None else losses @ batch.weight
 
 
 def _backend(like: Tensor, steps: int, size: int) -> str:
