@@ -7,9 +7,8 @@ rows are clean: the scaling of the targets sees the outliers too. The network ha
 of 50 units. The table gives RMSE on the test rows, as a mean over the first standard splits, and
 its ratio to the clean fit's.
 
-Every fit, the clean one included, takes priorwise's defaults but for init_sigma=0.001. From a
-wider start, a robust loss can give up on the rows that are hardest to fit. That value and the
-order were chosen with --tuning, which scores clean rows held out from the training set.
+Every fit takes priorwise's defaults. The order was chosen with --tuning, which scores clean rows
+held out from the training set.
 
 DIR holds concrete.csv, energy.csv, kin8nm.csv, power-plant.csv and yacht.csv, each with a header
 and the target last. The UCI Machine Learning Repository has Concrete Compressive Strength (Yeh),
@@ -58,12 +57,11 @@ def predict(x: np.ndarray, y: np.ndarray, new_x: np.ndarray, seed: int, **choice
 
 def rmse(table: np.ndarray, loss: Loss, share: float, options: argparse.Namespace) -> float:
     x, y, errors = table[:, :-1], table[:, -1], []
-    start = options.init_sigma or None
     for seed, (train, test) in enumerate(standard_splits(len(table), options.splits)):
         if options.tuning:
             train, test = train[len(test) :], train[: len(test)]
         seen = corrupt(y[train], share, seed)
-        predicted = predict(x[train], seen, x[test], seed, loss=loss, init_sigma=start)
+        predicted = predict(x[train], seen, x[test], seed, loss=loss)
         errors.append(np.sqrt(np.mean((predicted - y[test]) ** 2)))
     return float(np.mean(errors))
 
@@ -77,7 +75,6 @@ def main() -> None:
     parser.add_argument("--splits", type=int, default=5)
     parser.add_argument("--outliers", type=float, default=0.1)
     parser.add_argument("--orders", type=float, nargs="+", default=[1.15])
-    parser.add_argument("--init-sigma", type=float, default=0.001, help="0 leaves it to fit")
     parser.add_argument(
         "--tuning", action="store_true", help="score on held-out training rows, not the test rows"
     )

@@ -127,8 +127,10 @@ class Recipe:
         if self.init_sigma:
             return self.init_sigma
         size = float(start.square().mean().sqrt()) if start.ndim > 1 else _SMALL_SIZE
-        # A learned noise would take the blame for wide starting scales, and switch units off.
-        share = 0.1 if self.plain else (2.6 if self.labels else 0.5) / max(self.depth, 3)
+        # With real targets, the learned noise would take the blame for a wide start and units
+        # would switch off. So they start as narrow as the scales have time to recover from.
+        total = 2.6 if self.labels else max(0.05, 0.5 * math.exp(-self.steps / 1_500))
+        share = 0.1 if self.plain else total / max(self.depth, 3)
         return min(share * min(size or _SMALL_SIZE, site.spread), preferred)
 
 
