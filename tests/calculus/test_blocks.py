@@ -116,3 +116,34 @@ def test_a_sum_over_blocks_is_settled_one_block_at_a_time(monkeypatch):
     found = analyse(" + ".join(terms), time_limit=60)
     assert found.log_prior == prior(" + ".join(f"-theta[{i}]**2/{i % 3 + 1}" for i in range(60)))
     assert len(calls) == 3
+
+
+@pytest.mark.parametrize(
+    ("penalty", "family"),
+    [
+        ("exp(mu[0]*mu[1]) - log(sigma[0]*sigma[1])", "gaussian"),
+        ("exp(-mu[0]*mu[1])", "gaussian"),
+        ("1/abs(mu[0] - mu[1])", "gaussian"),
+        ("1/norm(mu)**2", "gaussian"),
+        ("exp(norm(mu)**2)", "gaussian"),
+        ("exp(norm(mu))", "laplace"),
+        ("norm(mu)**7", "student-t(5)"),
+        ("tan(mu[0]) + mu[1]**2", "gaussian"),
+    ],
+)
+def test_a_limit_without_an_expectation_is_no_repair(penalty, family):
+    found = analyse(penalty, family)
+    assert (found.verdict, found.reason, found.repair) == ("not-bayesian", "grows-too-fast", None)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "family", "dimension"),
+    [
+        ("1/norm(mu)**2", "gaussian", 3),
+        ("exp(norm(mu))", "gaussian", 2),
+        ("exp(mu[0]*mu[1])", "uniform", 2),
+        ("mu[0]**3*mu[1]**3", "student-t(5)", 2),
+    ],
+)
+def test_a_limit_that_only_just_has_an_expectation_is_a_repair(penalty, family, dimension):
+    assert analyse(penalty, family, dimension=dimension).repair is not None

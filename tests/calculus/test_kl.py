@@ -177,3 +177,16 @@ def test_normalisers_of_spikes_far_peaks_and_poles(text, integral):
 )
 def test_improper_priors_have_no_normaliser(text):
     assert log_normaliser(prior(text)) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "integral"),
+    [
+        ("-sqrt(2 - theta)", 2),
+        ("2*log(3 - theta) + theta", 2 * math.exp(3)),
+        ("-(theta + 2)**(1/3)", 6),
+        ("-(-theta)**0.25", 24),
+    ],
+)
+def test_a_density_on_either_half_line_is_normalised_there(text, integral):
+    assert float(log_normaliser(prior(text))) == pytest.approx(math.log(integral))

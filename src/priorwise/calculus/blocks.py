@@ -54,7 +54,7 @@ def as_radial(
 ) -> sympy.Expr | None:
     """The function in terms of the norm of the weights, if it depends on nothing else."""
     others = sympy.Add(*(weight**2 for weight in weights[1:]))
-    if any(function.xreplace({w: -w}) != function for w in weights):
+    if function.xreplace({weights[0]: -weights[0]}) != function:
         return None
     radial = sympy.expand(function.xreplace({weights[0]: sympy.sqrt(radius**2 - others)}))
     return None if radial.has(*weights) else radial

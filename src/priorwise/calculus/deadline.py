@@ -14,6 +14,7 @@ from priorwise.calculus.signs import Undecided
 from priorwise.errors import PriorwiseError
 
 T = TypeVar("T")
+_PARTING = 0.25  # seconds
 _GIVING_UP = (
     *FAILURES,
     NotImplementedError,
@@ -64,6 +65,7 @@ def within(seconds: float, work: Callable[[], T]) -> T:
                 ctypes.c_ulong(worker.ident or 0), ctypes.py_object(_Stop)
             )
         released.set()
+        worker.join(_PARTING)  # Python aborts if it exits while a thread is inside torch
     if errors and isinstance(errors[0], _GIVING_UP) and not isinstance(errors[0], PriorwiseError):
         raise Undecided("the algebra is beyond SymPy") from errors[0]
     if errors:

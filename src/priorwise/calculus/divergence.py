@@ -7,7 +7,7 @@ import sympy
 
 from priorwise.calculus import blocks
 from priorwise.calculus.block_expectation import block_entropy, block_expectation
-from priorwise.calculus.convergence import has_expectation, is_real_everywhere
+from priorwise.calculus.convergence import has_expectation, is_real_everywhere, sections
 from priorwise.calculus.deadline import within
 from priorwise.calculus.expectation import expectation
 from priorwise.calculus.families import GAUSSIAN, Family, get_family
@@ -16,7 +16,7 @@ from priorwise.calculus.parser import parse
 from priorwise.calculus.printer import to_text
 from priorwise.calculus.rationals import fixed_scale, without_floats
 from priorwise.calculus.signs import Undecided
-from priorwise.calculus.symbols import SIGMA, THETA, as_scalar, indexed, is_block
+from priorwise.calculus.symbols import SIGMA, THETA, indexed, is_block
 from priorwise.errors import ObjectiveError
 
 _SECONDS = 5.0
@@ -58,7 +58,7 @@ def kl(
         require_gaussian(family)
     if is_block(prior):
         return block_kl(prior, family, blocks.coordinates(prior, dimension), full_covariance, scale)
-    _require_expectation(prior, family, scale)
+    require_expectation(prior, family, scale, prior)
     try:
         closed, rest = within(_SECONDS, lambda: _split(-prior, family, scale))
     except Undecided:
@@ -73,15 +73,35 @@ def require_gaussian(family: Family) -> None:
         )
 
 
-def _require_expectation(log_prior: sympy.Expr, family: Family, sigma: sympy.Expr) -> None:
+def _require_block_expectation(log_prior: sympy.Expr, family: Family, sigma: sympy.Expr) -> None:
+    """Refuses a log-prior in `theta[i]` whose KL is seen to diverge."""
+
     def check() -> None:
-        if not family.is_point and not is_real_everywhere(log_prior, family):
+        lines = {
+            line: part
+            for own, part in blocks.by_indices(log_prior).items()
+            for line in (sections(part, own, family, sigma) if own else ())
+        }
+        for line, part in lines.items():
+            require_expectation(line, family, sigma, part)
+
+    with contextlib.suppress(Undecided):
+        within(_SECONDS, check)
+
+
+def require_expectation(
+    line: sympy.Expr, family: Family, sigma: sympy.Expr, log_prior: sympy.Expr
+) -> None:
+    """`line` is the log-prior, or a section of it."""
+
+    def check() -> None:
+        if not family.is_point and not is_real_everywhere(line, family):
             raise ObjectiveError(
                 f"The log-density {to_text(log_prior)} has no value at some weights, where the "
                 f"{family} family puts mass, so the KL diverges. For a prior on positive "
                 "weights, use the lognormal or gamma family."
             )
-        if not has_expectation(log_prior, family, sigma):
+        if not has_expectation(line, family, sigma):
             raise ObjectiveError(
                 f"The expectation of {to_text(log_prior)} diverges in the {family} family"
                 f"{' at some scales' if sigma == SIGMA else ''}. Use a log-density that grows "
@@ -114,9 +134,7 @@ def block_kl(
 ) -> Divergence:
     """`kl` over the weights in `block`, with a `full` covariance or independent."""
     function = -blocks.in_coordinates(log_prior, block)
-    groups = blocks.by_indices(function).items()
-    for part in {as_scalar(part, *own) for own, part in groups if len(own) == 1}:
-        _require_expectation(-part, family, SIGMA)
+    _require_block_expectation(-function, family, sigma)
     try:
         closed, rest = within(_SECONDS, lambda: block_expectation(function, family, full))
     except Undecided:

@@ -19,6 +19,7 @@ from priorwise.calculus.families import Family, get_family
 from priorwise.calculus.finding import Finding, Prior, Refusal
 from priorwise.calculus.fixed_scale import at_fixed_scale
 from priorwise.calculus.free_scale import at_free_scale, by_heat_equation, candidate, verify
+from priorwise.calculus.functions import is_complex
 from priorwise.calculus.identity import require_variation
 from priorwise.calculus.normaliser import Normalisation, normalise_over
 from priorwise.calculus.question import Question, pose, read
@@ -154,7 +155,7 @@ def _find(question: Question, penalty: sympy.Expr) -> Finding:
     if sigma is None:
         return at_free_scale(penalty, family)
     fixed = penalty.xreplace({SIGMA: sigma})
-    if fixed.has(sympy.zoo, sympy.nan, sympy.I, sympy.oo):
+    if fixed.has(sympy.zoo, sympy.nan, sympy.oo) or is_complex(fixed):
         raise ObjectiveError(f"The penalty has no finite real value at sigma = {float(sigma):g}.")
     if penalty.has(SIGMA):  # a formula for every scale may name the prior without deconvolution
         with contextlib.suppress(Undecided):
@@ -196,7 +197,7 @@ def _with_prior(
         log_normaliser = question.shown(sympy.expand_log(integral.log_integral))
         offset = exact_log_prior - log_prior
         constant = question.shown(sympy.expand(temperature * (offset + integral.log_integral)))
-        constant = constant.evalf() if constant.has(sympy.Float) else constant
+        constant = constant.evalf() if constant.has(sympy.Float) else _with_logs_joined(constant)
     return dataclasses.replace(
         blank,
         verdict="tempered" if tempered else by_integral[proper],
@@ -211,6 +212,16 @@ def _with_prior(
         constant=constant if question.family.entropy_is_known else None,
         checks=account.of_prior(question, finding.residual is None, proper),
     )
+
+
+def _with_logs_joined(constant: sympy.Expr) -> sympy.Expr:
+    """So that log(10) - log(2)/2 - log(50)/2 is 0."""
+    of_primes = {
+        call: sum(k * sympy.log(p) for p, k in sympy.factorint(call.args[0]).items())
+        for call in constant.atoms(sympy.log)
+        if call.args[0].is_Integer and call.args[0] < 10**12
+    }
+    return min(constant, sympy.expand_mul(constant.xreplace(of_primes)), key=sympy.count_ops)
 
 
 def _integral(log_prior: sympy.Expr, question: Question, end: float) -> Normalisation | None:

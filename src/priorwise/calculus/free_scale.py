@@ -13,6 +13,7 @@ from priorwise.calculus.extremes import extremes
 from priorwise.calculus.families import Family
 from priorwise.calculus.finding import DIVERGES, Finding, Prior, Refusal
 from priorwise.calculus.fixed_scale import NOT_REAL, obstacle, split_inverse
+from priorwise.calculus.functions import is_complex
 from priorwise.calculus.identity import Constant, constant_value
 from priorwise.calculus.numerics import FAILURES, real_function
 from priorwise.calculus.pieces import has_kinks, switches
@@ -215,6 +216,8 @@ def rough_at_some_scale(penalty: sympy.Expr, family: Family) -> Refusal | None:
     )
     for sigma in itertools.chain(_PROBED_SCALES, (s for s in special if 1e-6 < s < 1e6)):
         with contextlib.suppress(Undecided, NotImplementedError, *FAILURES):
+            if is_complex(penalty.xreplace({SIGMA: sigma})):  # beyond the scales that it allows
+                continue
             rest = split_inverse(line.xreplace({SIGMA: sigma}), family, sigma)[1]
             if (refusal := obstacle(rest, family, sigma)) and refusal.reason == "too-rough":
                 where = f"at sigma = {float(sigma):.3g}, " if line.has(SIGMA) or sigma != 1 else ""

@@ -105,3 +105,9 @@ def is_writable(expression: sympy.Expr) -> bool:
     return not expression.has(*NOT_REAL, sympy.CRootOf, sympy.Derivative) and all(
         call.func in _WRITABLE for call in expression.atoms(sympy.Function)
     )
+
+
+def is_complex(formula: sympy.Expr) -> bool:
+    """Whether it holds i, or a root of a negative number, which SymPy leaves as it is."""
+    roots = (power for power in formula.atoms(sympy.Pow) if power.exp.is_integer is False)
+    return formula.has(sympy.I) or any(root.base.is_negative for root in roots)

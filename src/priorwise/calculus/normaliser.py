@@ -10,7 +10,7 @@ import sympy
 
 from priorwise.calculus.blocks import as_radial, components, coordinates, in_coordinates
 from priorwise.calculus.deadline import within
-from priorwise.calculus.functions import loggamma
+from priorwise.calculus.functions import is_complex, loggamma
 from priorwise.calculus.growth import X
 from priorwise.calculus.integrability import converges, is_integrable
 from priorwise.calculus.joint_integral import joint_integral
@@ -128,14 +128,14 @@ def _closed_form(shape: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
     y = sympy.Dummy(positive=True)
     centres = [-n.subs(x, 0) / n.diff(x) for n in shape.atoms(sympy.Add) if _is_linear(n, x)]
     centre = centres[0] if centres and not x.is_positive else 0
-    right, left = (sympy.expand(shape.xreplace({x: centre + s * y})) for s in (1, -1))
-    if x.is_positive or left.has(sympy.I):
-        return _half_line(right, y)
-    halves = [_half_line(side, y) for side in {right, left}]
-    if None in halves:
+    directions = (1,) if x.is_positive else (1, -1)
+    sides = [sympy.expand(shape.xreplace({x: centre + s * y})) for s in directions]
+    sides = [side for side in sides if not is_complex(side)]
+    halves = [_half_line(side, y) for side in set(sides)]
+    if None in halves or not halves:
         return None
     if len(halves) == 1:
-        return sympy.log(2) + halves[0]
+        return sympy.log(len(sides)) + halves[0]
     return sympy.log(sympy.Add(*map(sympy.exp, halves)))
 
 

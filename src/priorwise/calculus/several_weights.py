@@ -9,7 +9,7 @@ import sympy
 
 from priorwise.calculus import algebra, blocks
 from priorwise.calculus.block_expectation import block_entropy, block_expectation, coordinatewise
-from priorwise.calculus.convergence import has_expectation
+from priorwise.calculus.convergence import has_expectation, sections
 from priorwise.calculus.expectation import off_the_line, on_the_line
 from priorwise.calculus.families import Family
 from priorwise.calculus.finding import DIVERGES, Finding, Prior, Refusal
@@ -131,10 +131,14 @@ def _coupled_at_free_scale(penalty: sympy.Expr, family: Family, block: tuple[int
     temperatures = [limits[(index,)].temperature for index in block]
     if any(limit.shape is None for limit in limits.values()):
         return NO_ENTROPY
-    for index in block:
-        shape: sympy.Expr = limits[(index,)].shape
-        if not has_expectation(shape.xreplace({MU: THETA}), family, SIGMA):
-            return DIVERGES
+    weights = {MU: THETA} | {indexed(MU, index): indexed(THETA, index) for index in block}
+    for own, limit in limits.items():
+        shape: sympy.Expr = limit.shape
+        for line in sections(shape.xreplace(weights), own, family, SIGMA) if own else ():
+            # In a coupled term, what is left open here is settled by the comparison below.
+            with contextlib.suppress(*[Undecided] * (len(own) > 1)):
+                if not has_expectation(line, family, SIGMA):
+                    return DIVERGES
     if any(t is None or sign(t) <= 0 for t in temperatures):
         return NO_ENTROPY
     if not _all_equal(temperatures):

@@ -37,6 +37,7 @@ class Source:
             column = min(error.offset - 1, len(code)) if error.offset else len(code)
             problem = error.msg.split(".")[0].split(";")[0]
             hint = " Write products with *, as in 2*mu." if problem.startswith("invalid") else ""
+            hint = " Write |x| as abs(x)." if "|" in code else hint
             self.fail(self._origin[column], f"The formula cannot be read: {problem}.{hint}")
         except (RecursionError, MemoryError):
             self.fail(0, "The formula has too many terms or is nested too deeply.")

@@ -12,6 +12,9 @@ from torch import Tensor
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, THETA, blocks, symbols
 from priorwise.calculus.block_expectation import block_entropy
+from priorwise.calculus.convergence import radial_section
+from priorwise.calculus.divergence import require_expectation
+from priorwise.calculus.rationals import rational
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
 from priorwise.objective.checks import count
@@ -95,7 +98,7 @@ class Grouped(Penalty):
         marginal = family.marginal
         self._check(marginal)
         mu, sigma = self._grouped(mu, "mu"), self._grouped(sigma, "sigma")
-        closed, remainder = _split(self._log_prior, marginal)
+        closed, remainder = _split(self._log_prior, marginal, mu.shape[1], family.sigma_bounds[1])
         closed += self._formula
         entries = named_entries(closed, MU, mu) | named_entries(closed, SIGMA, sigma)
         total = evaluate(closed, entries, mu[:, 0])
@@ -154,9 +157,15 @@ def _is_on_blocks(prior: object) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _split(log_prior: sympy.Expr, family: calculus.Family) -> tuple[sympy.Expr, sympy.Expr]:
+def _split(
+    log_prior: sympy.Expr, family: calculus.Family, size: int, highest_sigma: float | None
+) -> tuple[sympy.Expr, sympy.Expr]:
     """E[-log_prior] as a closed form and a remainder. Norms stay whole, whatever their size."""
     indexed, whole = sympy.expand_mul(-log_prior).as_independent(symbols.norm(THETA), as_Add=True)
+    if whole != 0 and not symbols.indices(whole) and not family.multiplicative:
+        line = radial_section(whole, symbols.norm(THETA), size)
+        scale = SIGMA if highest_sigma is None else rational(highest_sigma)
+        require_expectation(line, family, scale, -whole)
     if not symbols.indices(indexed):
         return indexed, whole
     derived = calculus.kl(-indexed, family)
