@@ -136,3 +136,25 @@ def test_dtypes_gradients_ends_and_pickling():
 def test_bad_priors_are_refused(make, message):
     with pytest.raises(ObjectiveError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("formula", "support"),
+    [
+        ("log(theta) - theta", (0, np.inf)),
+        ("log(1 - theta**2)", (-1, 1)),
+        ("-sqrt(2 - theta)", (-np.inf, 2)),
+        ("-log(1 + theta**2)", (-np.inf, np.inf)),
+    ],
+)
+def test_a_formula_has_mass_only_where_it_is_real(formula, support):
+    assert as_prior(formula).at(None).support == support
+    prior, theta = pw.priors.LogDensity(formula), torch.tensor([-3.0, 0.5, 3.0])
+    assert prior.support.check(theta).equal(prior.log_prob(theta).isfinite())
+    assert pw.KL(formula)(theta, family="dirac").isposinf().equal(~prior.support.check(theta))
+
+
+def test_a_grouped_kl_that_diverges_is_refused():
+    with pytest.raises(ObjectiveError, match="diverges"):
+        pw.Grouped(pw.KL("-exp(norm(theta)**2)"), 2)(torch.ones(2), 1.0)
+    assert pw.Grouped(pw.KL("-1/norm(theta)**2"), 3)(torch.ones(3), 1.0).isfinite().all()

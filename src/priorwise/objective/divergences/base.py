@@ -13,6 +13,7 @@ from torch import Tensor
 
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
+from priorwise.objective.divergences.law import Law
 from priorwise.objective.divergences.target import Target, Value
 from priorwise.objective.families import Correlated, Family
 from priorwise.objective.formulas import evaluate
@@ -127,7 +128,8 @@ class Divergence(Penalty, ABC):
         if self.prior.is_coupled(site):
             raise ObjectiveError(
                 f"{self!r} needs a prior whose weights are independent, and this one correlates "
-                "them. Use pw.KL(prior), or fit the earlier posterior with family='gaussian'."
+                "them. Use pw.KL(prior), or an independent prior: a Normal, or an earlier "
+                "posterior that was fitted with family='gaussian'."
             )
         positive = family.marginal.multiplicative or (site is not None and site.positive)
         density = self.prior.for_positive_weights(site) if positive else self.prior.at(site)
@@ -138,6 +140,11 @@ class Divergence(Penalty, ABC):
             )
         Form(sympy.S.Zero, values=density.values).check(family, site)
         return Target(density)
+
+    def first_prior(self, family: Family) -> Law:
+        """The first weight's prior, on the line along which the family moves."""
+        law = self._plan(family, None).target.law(torch.zeros(1, dtype=torch.long))
+        return law.on_logs() if family.marginal.multiplicative else law
 
     @torch.no_grad()
     def _require_finite_somewhere(self, family: Family, target: Target) -> None:

@@ -1,8 +1,6 @@
 """The KL in the other direction, and the sum of both directions."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import sympy
 import torch
@@ -89,9 +87,9 @@ class Jeffreys(ReverseKL):
         "and a family of like tails, pw.KL(prior), or pw.Renyi(prior, alpha=0.5)."
     )
 
-    def __init__(self, prior: Any, constants: Mapping[str, float] | None = None) -> None:
-        super().__init__(prior, constants)
-        self._forward = KL(self.prior)
+    @property
+    def _forward(self) -> KL:
+        return KL(self.prior)
 
     def form(self, family: Family, site: Site | None) -> Form | None:
         reverse, forward = super().form(family, site), self._forward.form(family, site)

@@ -13,7 +13,6 @@ from priorwise.errors import ObjectiveError
 from priorwise.objective.divergences.law import Law
 from priorwise.objective.divergences.rule import FAR
 from priorwise.objective.divergences.scores import quantiles
-from priorwise.objective.divergences.support import with_own_support
 from priorwise.objective.formulas import evaluate, stabilise
 from priorwise.objective.priors.base import LINE, POSITIVES, Density
 from priorwise.objective.quadrature.chunks import CHUNK
@@ -28,7 +27,7 @@ class Target:
     """A prior's density, with one row for each distinct place in its parameters' shape."""
 
     def __init__(self, density: Density) -> None:
-        self.density = density = with_own_support(density)
+        self.density = density
         self.logarithmic = density.support == POSITIVES
         tensors = {n: v for n, v in density.values.items() if isinstance(v, Tensor) and v.ndim}
         self.shape = torch.broadcast_shapes(*(value.shape for value in tensors.values()))
@@ -142,7 +141,8 @@ class Target:
             centre = change(law.centre) if about is None else about[rows]
             unit = change(law.centre + law.scale) - change(law.centre)
             if about is None:
-                return centre + unit * law.mean(lambda x: (change(x) - centre) / unit)
+                mean = centre + unit * law.mean(lambda x: (change(x) - centre) / unit)
+                return mean.masked_fill(mean.abs() < 1e-11 * unit, 0.0)
             spread = unit * law.mean(lambda x: ((change(x) - centre) / unit) ** 2).sqrt()
             return spread.where(centre.isfinite(), math.inf)
 

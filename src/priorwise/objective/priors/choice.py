@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import sympy
-from torch.distributions import Distribution
+from torch.distributions import Distribution, LowRankMultivariateNormal, MultivariateNormal
 
 from priorwise.errors import ObjectiveError
 from priorwise.objective.priors.base import Prior
 from priorwise.objective.priors.distribution import DistributionPrior
 from priorwise.objective.priors.formula import FormulaPrior
+from priorwise.objective.priors.joint import JointNormal
 
 
 def as_prior(given: Any, constants: Mapping[str, float] | None = None) -> Prior:
@@ -17,6 +18,8 @@ def as_prior(given: Any, constants: Mapping[str, float] | None = None) -> Prior:
         return given
     if isinstance(given, str | sympy.Expr):
         return FormulaPrior(given, constants)
+    if isinstance(given, MultivariateNormal | LowRankMultivariateNormal):
+        return JointNormal(given)
     if isinstance(given, Distribution):
         return DistributionPrior(given)
     raise ObjectiveError(

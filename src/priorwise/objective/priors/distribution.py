@@ -27,8 +27,9 @@ class DistributionPrior(Prior):
         self._single = distribution
         if distribution.event_shape:
             raise ObjectiveError(
-                f"{self!r} couples several weights. Give a distribution of one number, or write "
-                "its log-density in theta[i] and use pw.Grouped(pw.KL(formula), size)."
+                f"{self!r} couples several weights. Give a distribution of one number or a "
+                "MultivariateNormal, or write its log-density in theta[i] and use "
+                "pw.Grouped(pw.KL(formula), size)."
             )
         if getattr(_constraint(distribution), "is_discrete", False):
             raise ObjectiveError(

@@ -6,11 +6,17 @@ from collections.abc import Mapping
 import sympy
 
 from priorwise import calculus
+from priorwise.calculus import THETA
+from priorwise.calculus.deadline import within
+from priorwise.calculus.integrability import intervals
 from priorwise.calculus.question import read
+from priorwise.calculus.signs import Undecided
 from priorwise.calculus.symbols import constants_of, is_block
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.priors.base import LINE, POSITIVES, Density, Prior
+from priorwise.objective.priors.base import LINE, Density, Prior
+
+_SECONDS = 5.0
 
 
 class FormulaPrior(Prior):
@@ -58,5 +64,16 @@ class FormulaPrior(Prior):
 @functools.lru_cache(maxsize=256)
 def _normalised(log_density: sympy.Expr, positive: bool) -> Density:
     log_normaliser = calculus.log_normaliser(log_density, positive)
-    support = POSITIVES if positive else LINE
+    low, high = _real_range(log_density)
+    support = max(low, 0.0) if positive else low, high
     return Density(log_density - (log_normaliser or 0), {}, log_normaliser is not None, support)
+
+
+def _real_range(formula: sympy.Expr) -> tuple[float, float]:
+    """So that log(theta) - theta counts as a density on the positive numbers."""
+    try:
+        pieces = [] if formula.is_real else within(_SECONDS, lambda: intervals(formula, THETA))
+    except Undecided:
+        return LINE
+    real = [(float(low), float(high)) for low, high, is_real in pieces if is_real]
+    return (real[0][0], real[-1][1]) if real else LINE

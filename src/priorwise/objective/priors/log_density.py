@@ -74,7 +74,14 @@ class LogDensity(Distribution):
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.positive if self._positive else constraints.real
+        low, high = self.density.support
+        if high < math.inf:
+            return (
+                constraints.less_than(high) if low == -math.inf else constraints.interval(low, high)
+            )
+        if low == 0:
+            return constraints.positive
+        return constraints.real if low == -math.inf else constraints.greater_than(low)
 
     @property
     def log_normaliser(self) -> float:
@@ -95,8 +102,8 @@ class LogDensity(Distribution):
     def icdf(self, value: Tensor | float) -> Tensor:
         level = _floating(value)
         theta = _in_batches(self._table.icdf, level).where((level >= 0) & (level <= 1), math.nan)
-        lowest = 0.0 if self._positive else -math.inf
-        theta = theta.masked_fill(level == 0, lowest).masked_fill(level == 1, math.inf)
+        low, high = self.density.support
+        theta = theta.masked_fill(level == 0, low).masked_fill(level == 1, high)
         return _with_slope(theta, level, lambda: (-self.log_prob(theta)).exp())
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
