@@ -173,7 +173,6 @@ def test_solve_and_the_prior_of_one_solution():
         (("mu**2", "dirac", 1.0), "has no sigma"),
         (("mu**2", pw.families.Gaussian(sigma=0.1), 1.0), "already fixes"),
         ((pw.KL(td.Normal(torch.arange(2.0), 1.0)),), "differs from weight to weight"),
-        ((pw.KL(pw.FanIn()),), "layer to layer"),
         (("mu**",), "cannot be read"),
     ],
 )

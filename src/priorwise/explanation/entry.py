@@ -1,28 +1,37 @@
 """`explain` and `solve`: the calculus, for everything that `fit` takes as a penalty."""
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
+import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Normal
 
 from priorwise import calculus
 from priorwise.calculus.explain import checked_time_limit
 from priorwise.errors import ObjectiveError
 from priorwise.explanation import results
-from priorwise.explanation.black_box import audit, audit_kls
+from priorwise.explanation.black_box import audit, audit_divergence, audit_kls
 from priorwise.explanation.results import Explanation
 from priorwise.explanation.setting import read_setting, trainable
 from priorwise.explanation.symbolic import analyse_penalty
 from priorwise.objective.block import Block, Site
+from priorwise.objective.checks import number
+from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Penalty
-from priorwise.objective.penalties.base import Function
+from priorwise.objective.penalties.base import Function, Sum
 from priorwise.objective.penalties.blocks import Grouped
-from priorwise.objective.priors import Prior
+from priorwise.objective.priors import FanIn, Prior
 from priorwise.objective.priors.distribution import DistributionPrior
+from priorwise.objective.priors.joint import JointNormal
+
+_FOR_VALUES = 30.0  # seconds, where there is no formula
+_USUAL_FAN_IN = 100
 
 
 def explain(
@@ -32,13 +41,14 @@ def explain(
     constants: Mapping[str, float] | None = None,
     *,
     dimension: int | None = None,
-    time_limit: float = calculus.TIME_LIMIT,
+    time_limit: float | None = None,
 ) -> Explanation:
     """Whether a penalty is a KL divergence to some prior; if so to which, and if not, a repair.
 
     `penalty` is a formula in `mu` and `sigma`, a `Penalty`, or a torch function `r(mu, sigma)`.
     A `sigma` fixes the scale. Names without a value in `constants` stay symbolic. `dimension` is
-    the size of the block that `norm(mu)` is taken over (Wolinski et al., Theorem 1).
+    the size of the block that `norm(mu)` is taken over (Wolinski et al., Theorem 1). What is not
+    settled in `time_limit` seconds, by default 4.5, or 30 without a formula, is undecided.
 
     >>> explain("mu**2/2").repair
     KL(Normal(0, 1))
@@ -46,10 +56,11 @@ def explain(
     Normal(loc: 0.0, scale: 1.0)
     """
     family, sigma = read_setting(family, sigma)
+    seconds = calculus.TIME_LIMIT if time_limit is None else checked_time_limit(time_limit)
     options: dict[str, Any] = {
         "constants": constants,
         "dimension": dimension,
-        "time_limit": time_limit,
+        "time_limit": seconds,
     }
     if isinstance(penalty, str | sympy.Expr):
         return Explanation(calculus.analyse(penalty, family, sigma, **options))
@@ -63,9 +74,11 @@ def explain(
     if isinstance(penalty, Function):
         penalty = penalty.function
     if not isinstance(penalty, Penalty):
-        return audit(penalty, family, sigma, checked_time_limit(time_limit))
+        return audit(penalty, family, sigma, time_limit or _FOR_VALUES)
     if isinstance(penalty, Grouped):
         return _of_groups(penalty, family, sigma, options)
+    if any(isinstance(getattr(term, "prior", None), FanIn) for _, term in penalty.terms):
+        return _of_one_layer(penalty, family, sigma, options | {"time_limit": time_limit})
     if found := analyse_penalty(penalty, family, sigma, **options):
         return Explanation(found, _given_prior(penalty, found))
     kls = [(weight, term) for weight, term in penalty.terms if isinstance(term, KL)]
@@ -74,7 +87,31 @@ def explain(
         prior = _given_prior(penalty, product.analysis) or product.prior
         each = functools.partial(penalty.each, family=trainable(family))
         return Explanation(product.analysis, prior, function=each)
-    return audit(_as_function(penalty, trainable(family)), family, sigma, time_limit)
+    costly = next((term for _, term in penalty.terms if isinstance(term, Divergence)), None)
+    if costly and family.has_scale:
+        return audit_divergence(penalty, costly, family, sigma, time_limit or _FOR_VALUES)
+    return audit(_as_function(penalty, trainable(family)), family, sigma, time_limit or _FOR_VALUES)
+
+
+def _of_one_layer(
+    penalty: Penalty, family: calculus.Family, sigma: float | None, options: dict[str, Any]
+) -> Explanation:
+    """The fan-in prior differs from layer to layer, so one layer stands for all."""
+    constants = dict(options["constants"] or {})
+    inputs = number("fan_in", constants.pop("fan_in", _USUAL_FAN_IN), above=0)
+    terms = []
+    for weight, term in penalty.terms:
+        if isinstance(term, KL | Divergence) and isinstance(term.prior, FanIn):
+            scale = torch.tensor(term.prior.gain / inputs**0.5, dtype=torch.float64)
+            term = copy.copy(term)
+            term.prior = DistributionPrior(Normal(0 * scale, scale))
+        terms.append((weight, term))
+    options = {**options, "constants": constants}
+    found = explain(Sum(*terms), family, sigma, **options)
+    detail = f"this is for a weight of fan-in {inputs:g}; constants={{'fan_in': ...}} picks another"
+    checks = (calculus.Check("one layer", True, detail), *found.checks)
+    found.analysis = dataclasses.replace(found.analysis, checks=checks)
+    return found
 
 
 def _of_groups(
@@ -90,6 +127,12 @@ def _of_groups(
 
 
 def _as_function(penalty: Penalty, family: Family) -> Callable[[Tensor, Tensor], Tensor]:
+    """Each weight's penalty if it can give them, and otherwise their sum."""
+    if all(
+        type(term).each is not Penalty.each or term.form(family, None) for _, term in penalty.terms
+    ):
+        return functools.partial(penalty.each, family=family)
+
     def function(mu: Tensor, sigma: Tensor) -> Tensor:
         return penalty.value(Block(family, (Site("weights", tuple(mu.shape)),), mu, sigma))
 
@@ -124,7 +167,9 @@ def _given_prior(penalty: Penalty, found: calculus.Analysis) -> Distribution | N
     (weight, term), *others = penalty.terms
     if others or not found.proper or not isinstance(term, KL) or found.temperature is None:
         return None
-    if not isinstance(term.prior, DistributionPrior) or float(found.temperature) != weight:
+    if not isinstance(term.prior, DistributionPrior | JointNormal):
+        return None
+    if float(found.temperature) != weight:
         return None
     halved = found.family.multiplicative and term.prior.at(None).support[0] < 0
     return None if halved else term.prior.distribution

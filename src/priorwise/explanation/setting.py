@@ -1,5 +1,7 @@
 """The family and the scale that a question is asked in."""
 
+import contextlib
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,9 @@ def read_setting(family: Any, sigma: float | None) -> tuple[calculus.Family, flo
 
 def trainable(family: calculus.Family, sigma: float | None = None) -> Family:
     """The family as penalties take it."""
+    with contextlib.suppress(ObjectiveError):
+        if (named := as_family(str(family))).marginal == family:
+            return dataclasses.replace(named, sigma=sigma)
     return _Given(family, sigma=sigma)
 
 
@@ -40,4 +45,4 @@ class _Given(MeanField):
         return self.given
 
     def __repr__(self) -> str:
-        return f"the {self.given} family"
+        return repr(str(self.given))

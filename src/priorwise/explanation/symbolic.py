@@ -15,6 +15,9 @@ from priorwise.explanation.setting import trainable
 from priorwise.objective.penalties import KL, Penalty
 from priorwise.objective.penalties.base import Formula
 from priorwise.objective.priors.formula import FormulaPrior
+from priorwise.objective.priors.joint import JointNormal
+
+_MOST_COUPLED = 16  # weights
 
 
 def analyse_penalty(
@@ -25,7 +28,7 @@ def analyse_penalty(
     for given, term in penalty.terms:
         weight = rational(given)
         if isinstance(term, KL):
-            if (log_prior := _log_prior(term, family)) is None:
+            if (log_prior := log_prior_of(term, family)) is None:
                 return None
             log_priors, temperature = log_priors + weight * log_prior, temperature + weight
         elif isinstance(term, Formula):
@@ -43,11 +46,15 @@ def analyse_penalty(
     )
 
 
-def _log_prior(term: KL, family: calculus.Family) -> sympy.Expr | None:
+def log_prior_of(term: KL, family: calculus.Family) -> sympy.Expr | None:
     if isinstance(term.prior, FormulaPrior):
         written = term.prior.log_density
         if symbols.is_block(written) or symbols.constants_of(written):
             return written
+        if family.is_point and not term.prior.positive:
+            return term.prior.at(None).log_density  # where it is not real, it is 0
+    if isinstance(term.prior, JointNormal) and term.prior.size <= _MOST_COUPLED:
+        return _quadratic_form(term.prior.distribution)
     density = term.density(family, None)
     if density.function:
         return None
@@ -57,6 +64,15 @@ def _log_prior(term: KL, family: calculus.Family) -> sympy.Expr | None:
             f"The prior {term.prior!r} is on the positive numbers. Use family='lognormal'."
         )
     return log_density
+
+
+def _quadratic_form(normal: Any) -> sympy.Expr:
+    gap = sympy.Matrix(
+        [symbols.indexed(calculus.THETA, i) - as_typed(x) for i, x in enumerate(normal.loc)]
+    )
+    precision = (normal.precision_matrix + normal.precision_matrix.T) / 2
+    matrix = sympy.Matrix([[*map(as_typed, row)] for row in precision])
+    return sympy.expand(-gap.dot(matrix * gap) / 2)
 
 
 def _with_values(

@@ -1,8 +1,9 @@
 """Weighs the test on a function's values against the calculus on its traced formula."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, THETA, Analysis, Check
+from priorwise.calculus.deadline import within
 from priorwise.calculus.report import without_constant
 from priorwise.calculus.signs import Undecided
 from priorwise.errors import PriorwiseError
@@ -22,6 +24,7 @@ from priorwise.explanation.results import Explanation
 from priorwise.objective.penalties import KL
 from priorwise.objective.quadrature.integrand import value_at
 
+T = TypeVar("T")
 _AVERAGED = Check(
     "as a sum",
     False,
@@ -30,23 +33,29 @@ _AVERAGED = Check(
 )
 
 
-@torch.no_grad()
 def audit(
     function: Callable[..., Any], family: calculus.Family, sigma: float | None, time_limit: float
 ) -> Explanation:
     """Explains a torch function r(mu, sigma). The result is never marked exact."""
-    case = Case(family, sigma)
+    case, end = Case(family, sigma), time.monotonic() + time_limit
+
+    def in_time(work: Callable[..., T], *arguments: Any) -> T:
+        return within(end - time.monotonic(), torch.no_grad()(lambda: work(*arguments)))
+
     with torch.random.fork_rng([]):  # the function may draw random numbers
         try:
-            probe = Probe(function, family)
-            traced = trace(probe, family)
+            probe = in_time(Probe, function, family)
+            traced = in_time(trace, probe, family)
         except Undecided as doubt:
             return Explanation(case.undecided(doubt).analysis)
-        written = traced and _analysed(*traced, case, time_limit)
+        written = traced and _analysed(*traced, case, min(time_limit / 2, calculus.TIME_LIMIT))
         if written and written.repair_log_prior is not None:
             log_weight = sympy.log(THETA) if family.multiplicative else 0
             case = dataclasses.replace(case, hints=[-written.repair_log_prior - log_weight])
-        found = by_values(probe, case)
+        try:
+            found = in_time(by_values, probe, case)
+        except Undecided as doubt:
+            found = case.undecided(doubt)
     if written:
         found = _reconciled(found, written, case)
     checks = (*found.analysis.checks, *[_AVERAGED] * probe.averaged)

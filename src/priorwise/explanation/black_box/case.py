@@ -8,6 +8,7 @@ import sympy
 
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, Analysis, account
+from priorwise.calculus.finding import Refusal
 from priorwise.calculus.question import Question, pose
 from priorwise.calculus.rationals import rational
 from priorwise.explanation.black_box import shape
@@ -43,6 +44,15 @@ class Case:
         checks = account.of_doubt(self.question, str(doubt))
         return Found(
             Analysis(UNWRITTEN, self.family, scale, "undecided", exact=False, checks=checks)
+        )
+
+    def refused(self, refusal: Refusal) -> Analysis:
+        return dataclasses.replace(
+            self.undecided("").analysis,
+            verdict="not-bayesian",
+            reason=refusal.reason,
+            residual=refusal.residual,
+            checks=account.of_refusal(self.question, refusal),
         )
 
     def with_prior(

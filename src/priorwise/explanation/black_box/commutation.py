@@ -51,15 +51,10 @@ def commutation_test(probe: Probe, family: calculus.Family) -> Outcome:
     low = points.near_minimum(probe, family, count)
     mu, sigma = torch.cat([mu, low[0]]), torch.cat([sigma, low[1]])
 
-    def entropy(mu: Tensor, sigma: Tensor) -> Tensor:
-        return evaluate(family.entropy, {"mu": mu, "sigma": sigma}, mu)
-
     # Under a narrow prior, the terms that matter are far below the function's ordinary size.
     size = float(probe(mu, sigma).abs().nanquantile(0.05).nan_to_num(0, 0)) or probe.size
-    orders = size * _both_orders(
-        lambda m, s: probe(m, s) / size, mu, sigma, family, probe.precision
-    )
-    unit = _both_orders(entropy, mu, sigma, family, DOUBLE).diff()[:, 0]
+    orders = size * both_orders(lambda m, s: probe(m, s) / size, mu, sigma, family, probe.precision)
+    unit = both_orders(entropy_of(family), mu, sigma, family, DOUBLE).diff()[:, 0]
     near, scales = _around(mu, sigma, 4.0, family)
     values = torch.cat([probe(near, scales), orders], 1)
     variation = values.amax(1) - values.amin(1)
@@ -94,13 +89,19 @@ def commutation_test(probe: Probe, family: calculus.Family) -> Outcome:
     return Outcome(float(temperature), float(uncertainty), residual, (0.0, 0.0))
 
 
-def _both_orders(
+def entropy_of(family: calculus.Family) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda mu, sigma: evaluate(family.entropy, {"mu": mu, "sigma": sigma}, mu)
+
+
+def both_orders(
     function: Callable[[Tensor, Tensor], Tensor],
     mu: Tensor,
     sigma: Tensor,
     family: calculus.Family,
     precision: float,
 ) -> Tensor:
+    """The function at sigma smoothed by 2 sigma, and the reverse, as two columns."""
+
     def smoothed(held: Tensor, by: Tensor) -> Tensor:
         return expectation(
             lambda theta, scale: function(theta, scale),

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
-from priorwise.calculus import MU, THETA, Analysis, account
+from priorwise.calculus import MU, THETA, Analysis
 from priorwise.calculus.finding import Refusal
+from priorwise.calculus.free_scale import NO_ENTROPY
 from priorwise.calculus.rationals import rational
 from priorwise.calculus.signs import Undecided
 from priorwise.errors import PriorwiseError
@@ -23,21 +24,16 @@ from priorwise.objective.penalties import KL
 from priorwise.objective.priors import LogDensity
 from priorwise.objective.priors.function import FunctionPrior
 
-_ILL_POSED = "at one scale, values alone cannot show that an inverse exists"
-_NO_ENTROPY = "as sigma tends to 0 every KL grows like -log(sigma), and this penalty does not"
+ILL_POSED = "at one scale, values alone cannot show that an inverse exists"
 
 
 def by_values(probe: Probe, case: Case) -> Found:
-    try:
-        if not case.family.has_scale:
-            return _without_scale(probe, case)
-        return (
-            _at_free_scale(probe, case)
-            if case.sigma is None
-            else _at_fixed_scale(probe, case, case.sigma)
-        )
-    except Undecided as doubt:
-        return case.undecided(doubt)
+    """Raises Undecided if they support none."""
+    if not case.family.has_scale:
+        return _without_scale(probe, case)
+    if case.sigma is None:
+        return _at_free_scale(probe, case)
+    return _at_fixed_scale(probe, case, case.sigma)
 
 
 def _without_scale(probe: Probe, case: Case) -> Found:
@@ -62,7 +58,7 @@ def _at_free_scale(probe: Probe, case: Case) -> Found:
     varies = float((values - values.nanmedian()).abs().nanmedian())
     if not outcome.is_resolved and values.any() and outcome.uncertainty > min(1e-5 * varies, 1e-3):
         raise Undecided("any term in log(sigma) is lost in the function's rounding error")
-    return _refused(probe, case, _NO_ENTROPY, 1.0, [1.0])
+    return _refused(probe, case, NO_ENTROPY.detail, 1.0, [1.0])
 
 
 def _at_fixed_scale(probe: Probe, case: Case, sigma: float) -> Found:
@@ -73,7 +69,7 @@ def _at_fixed_scale(probe: Probe, case: Case, sigma: float) -> Found:
         return _by_polynomial(probe, case, sigma)
     outcome = commutation_test(probe, case.family)
     if not outcome.is_kl:
-        raise Undecided(_ILL_POSED)
+        raise Undecided(ILL_POSED)
     limit = dataclasses.replace(_confirmed(probe, case, _rounded(outcome)), temperature=1.0)
     return _accepted(limit, case, outcome.residual)
 
@@ -83,7 +79,7 @@ def _by_polynomial(probe: Probe, case: Case, sigma: float) -> Found:
     error = probe.error(theta, torch.full_like(theta, sigma))
     formula = shape.as_formula(theta, probe(theta, sigma), error)
     if formula is None:
-        raise Undecided(_ILL_POSED)
+        raise Undecided(ILL_POSED)
     found = calculus.analyse(formula.xreplace({THETA: MU}), case.family, case.sigma)
     return Found(_as_evidence(found, probe.precision))
 
@@ -157,13 +153,7 @@ def _refused(probe: Probe, case: Case, detail: str, residual: float, scales: lis
 
 
 def _refusal(probe: Probe, case: Case, refusal: Refusal) -> Found:
-    analysis = dataclasses.replace(
-        case.undecided("").analysis,
-        verdict="not-bayesian",
-        reason=refusal.reason,
-        residual=refusal.residual,
-        checks=account.of_refusal(case.question, refusal),
-    )
+    analysis = case.refused(refusal)
     limit = next(limits(probe, case.family, 1.0), None)
     if limit is None or refusal.reason == "grows-too-fast":
         return Found(analysis)
