@@ -31,8 +31,9 @@ def integral(
     )
     staying = sharp[nodes.owner]
     parts = [
-        _moving(nodes.rows(~staying), integrand, values, mu, scale, noise),
-        _staying(nodes.rows(staying), integrand, values, mu, scale, noise),
+        terms(nodes.rows(chosen), integrand, values, mu, scale, noise)
+        for terms, chosen in ((_moving, ~staying), (_staying, staying))
+        if chosen.any() or not len(chosen)
     ]
     if sharp.any() and any(map(math.isfinite, noise.ends)):
         parts.append(_at_the_ends(sharp.nonzero()[:, 0], integrand, values, mu, scale, noise))

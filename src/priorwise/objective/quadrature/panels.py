@@ -72,12 +72,14 @@ def place_nodes(
         doubtful[owner[(split & crowded[owner]) | overflowed]] = True
         split &= ~crowded[owner]
         sharp[owner[split]] = True
-        accepted.append(nodes.rows(~split))
         tails = _longer_tails(nodes, terms, allowed, reach, mu, noise)
-        panels = _Panels(*map(torch.cat, zip(*_halves(panels.rows(split)), *tails, strict=True)))
-        if not len(panels.owner):
+        if not (tails or split.any()):
+            accepted.append(nodes)
             break
-    doubtful[panels.owner] = True
+        accepted.append(nodes.rows(~split))
+        panels = _Panels(*map(torch.cat, zip(*_halves(panels.rows(split)), *tails, strict=True)))
+    else:
+        doubtful[panels.owner] = True
     return Nodes(*map(torch.cat, zip(*accepted, strict=True))), sharp, doubtful
 
 
@@ -156,11 +158,13 @@ def _longer_tails(
     """One more panel wherever the integrand outgrows the density. It moves `reach` on."""
     panels = []
     for side in (0, -1):
-        if math.isinf(noise.ends[side]):
-            t = nodes.t[:, side]
-            outermost = (t / reach[nodes.owner, side]) > 1 - 1e-9
-            beyond = (terms[:, side] / nodes.dt[:, side] * t).abs()
-            owner = nodes.owner[outermost & (beyond > 0.01 * allowed[nodes.owner])].unique()
+        if math.isfinite(noise.ends[side]):
+            continue
+        t = nodes.t[:, side]
+        outermost = (t / reach[nodes.owner, side]) > 1 - 1e-9
+        beyond = (terms[:, side] / nodes.dt[:, side] * t).abs()
+        if (short := outermost & (beyond > 0.01 * allowed[nodes.owner])).any():
+            owner = nodes.owner[short].unique()
             start = reach[owner, side]
             reach[owner, side] = 2.5 * start
             low, high = (2.5 * start, start) if side == 0 else (start, 2.5 * start)
