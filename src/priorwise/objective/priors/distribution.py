@@ -78,7 +78,7 @@ def _by_log_prob(distribution: Distribution) -> Density:
     support = float(low.max()), float(high.min())
     _check_support(distribution, *support)
     values: dict[str, Tensor] = {}
-    template = _map_tensors(distribution, lambda tensor: tensor.detach())
+    template = _map_tensors(distribution, lambda tensor: tensor.detach().clone())
     if shape := distribution.batch_shape:
         # Quadrature takes the weights in its own order, so each brings its own parameters.
         def collect(tensor: Tensor) -> Any:
@@ -94,6 +94,7 @@ def _by_log_prob(distribution: Distribution) -> Density:
 
         template = _map_tensors(template, collect)
     function = functools.partial(_log_prob, template)
+    vars(function)["never_changes"] = True  # so quadrature looks for its features only once
     return Density(OPAQUE, values, True, support, function)
 
 

@@ -36,6 +36,7 @@ class FittedPrior(Prior):
         q = self._home(site)
         own, mu, sigma = next(found for found in q.by_site() if site and found[0].name == site.name)
         family = q.family.at(own).marginal
+        sigma = sigma.where(sigma > 0, 1.0)  # an embedding's padding row, which no fit moves
         if site and own.shape != site.shape:
             raise ObjectiveError(
                 f"{own.name!r} had shape {own.shape} in the earlier fit, and has {site.shape} "

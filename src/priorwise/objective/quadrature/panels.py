@@ -99,8 +99,8 @@ def _first_panels(
     cuts = cuts.clamp(first, last).sort(1).values
     owner, column = (cuts.diff() > 0).nonzero(as_tuple=True)
     low, high = cuts[owner, column], cuts[owner, column + 1]
-    distance, nearest = (marks[owner] - (low + high)[:, None] / 2).abs().min(1)
-    graded = distance < _NEAR
+    distances = (marks[owner] - (low + high)[:, None] / 2).abs()
+    nearest, graded = distances.argmin(1), distances.amin(1) < _NEAR  # min would wake every thread
     anchor = marks[owner, nearest].where(graded, 0.0)
     origin = torch.cat([places, mu[:, None]], 1)[owner, nearest].where(graded, mu[owner])
     low, high = (

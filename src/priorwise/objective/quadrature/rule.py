@@ -8,6 +8,7 @@ from numpy.polynomial import legendre
 from torch import Tensor
 
 ORDER = 21
+_FEW = 2**14  # samples
 _INSIDE = 1 - 2e-13  # the end nodes belong to this panel's side of a kink
 
 
@@ -31,10 +32,17 @@ def lobatto(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
 
 def unresolved(samples: Tensor) -> Tensor:
     """The size of the last terms of each row's Legendre series."""
-    return (samples @ samples.new_tensor(_rule()[2])).abs().sum(-1)
+    return _size_of_product(samples, _rule()[2])
 
 
 def unresolved_mass(terms: Tensor) -> Tensor:
     """A bound on the error of each row's sum, given its samples times their weights."""
     _, weights, last_terms = _rule()
-    return (terms @ terms.new_tensor(last_terms / weights[:, None])).abs().sum(-1)
+    return _size_of_product(terms, last_terms / weights[:, None])
+
+
+def _size_of_product(rows: Tensor, matrix: np.ndarray) -> Tensor:
+    right = rows.new_tensor(matrix)
+    # A matrix product wakes every thread, which on a busy machine takes milliseconds.
+    product = (rows[..., None] * right).sum(-2) if rows.numel() < _FEW else rows @ right
+    return product.abs().sum(-1)

@@ -46,8 +46,9 @@ def sharp_places(integrand: Integrand, values: Values, mu: Tensor) -> tuple[Tens
 
 
 def _shared(integrand: Integrand, numbers: tuple) -> list[tuple[float, float]]:
-    # A callable may have changed since the last call, and a formula cannot have.
-    find = _measured if isinstance(integrand, sympy.Expr) else _measured.__wrapped__
+    # A callable may have changed since the last call, unless it says otherwise.
+    lasting = isinstance(integrand, sympy.Expr) or getattr(integrand, "never_changes", False)
+    find = _measured if lasting else _measured.__wrapped__
     return find(integrand, numbers)
 
 
