@@ -57,9 +57,11 @@ def _of_term(
 
     if len(block) > 1 and family.is_gaussian and not family.multiplicative:
         for line in term.atoms(sympy.Add):  # one linear form of Gaussians is one Gaussian
-            slopes = {i: line.diff(indexed(THETA, i)) for i in block}
             ridge = term.xreplace({line: THETA})
-            if not indices(ridge) and not indices(sympy.Tuple(*slopes.values())):
+            if indices(ridge) or indices(line.diff(indexed(THETA, block[0]))):
+                continue
+            slopes = {i: line.diff(indexed(THETA, i)) for i in block}
+            if not indices(sympy.Tuple(*slopes.values())):
                 pairs = itertools.product(block, block) if full else zip(block, block, strict=True)
                 variance = sum(
                     slopes[i] * slopes[j] * blocks.covariance_entry(i, j) for i, j in pairs
