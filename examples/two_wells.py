@@ -43,7 +43,7 @@ def main() -> None:
     }
     torch.manual_seed(0)
     model, one_row = pw.Model(lambda x, t: t, t=0.0), (torch.zeros(1), torch.zeros(1))
-    figure, grid = Figure(figsize=(10, 2.9), layout="constrained"), np.linspace(-5, 5, 501)
+    figure, grid = Figure(figsize=(10, 3.2), layout="constrained"), np.linspace(-5, 5, 501)
     for axes, (name, (choices, repulsion)) in zip(
         figure.subplots(1, 3), methods.items(), strict=True
     ):
@@ -59,7 +59,7 @@ def main() -> None:
             axes.plot(grid, exact_density(grid, repulsion), "k", label="exact minimiser")
         axes.set(title=name, xlabel="t", xlim=(-3.2, 2.2))
     figure.axes[0].set_ylabel("density")
-    figure.axes[-1].legend(frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(parser.parse_args().out, dpi=90)
 
 

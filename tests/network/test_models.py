@@ -7,9 +7,11 @@ import pytest
 import torch
 from problems import fit, mlp
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
 
 import priorwise as pw
-from priorwise.errors import ModelError
+from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.network.batches import Batch
 from priorwise.network.fan_in import fan_in_priors
 from priorwise.network.members import Members
@@ -77,6 +79,11 @@ MODELS = {
         nn.LeakyReLU(0.5, inplace=True), nn.Dropout(0.1, inplace=True), width=12
     ),
     "weight norm": lambda: head(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), width=12),
+    "checkpointed": lambda: Wrapped(
+        lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False),
+        a=nn.Linear(4, 4),
+        b=head(width=12),
+    ),
     "branching": lambda: Wrapped(lambda m, x: m.a(x) if x.sum() > -1e9 else 0, a=head(width=12)),
 }
 
@@ -210,3 +217,92 @@ def test_batched_members_give_each_ones_own_output(build):
     members.batch_if_faster(batch, lambda output, _: output)
     assert members.batched
     torch.testing.assert_close(members.stack(batch, lambda output, _: output), looped)
+
+
+@pytest.mark.parametrize(
+    "choices", [{}, {"family": pw.Particles(3)}], ids=["gaussian", "particles"]
+)
+def test_a_padding_row_gets_no_noise(choices):
+    torch.manual_seed(0)
+    x = torch.randint(1, 20, (400, 6)) * (torch.rand(400, 6) < 0.5)
+    y = torch.cat([torch.zeros(1), torch.randn(19) / 2])[x].sum(1) + 0.1 * torch.randn(400)
+    parts = {"table": nn.Embedding(20, 4, padding_idx=0), "head": nn.Linear(4, 1)}
+    model = Wrapped(lambda m, x: m.head(m.table(x).sum(1)), **parts)
+    posterior = fit(model, (x, y), epochs=400, **choices)
+    assert not posterior.sample(4)["table.weight"][:, 0].any()
+    assert posterior.evaluate((x, y))["rmse"] < 0.15
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_model_trains_like_its_source(sequences):
+    model = nn.Sequential(nn.Flatten(), *mlp(12, 8, 2))
+    scripted, plain = (fit(own, sequences, epochs=20) for own in (torch.jit.script(model), model))
+    torch.testing.assert_close(
+        scripted.predict(sequences[0]).probs, plain.predict(sequences[0]).probs
+    )
+
+
+def test_reentrant_checkpoints_hide_no_layer(sequences):
+    def forward(m, x):
+        return checkpoint(m.body[2:], m.body[:2](x.flatten(1)), use_reentrant=True)
+
+    body = mlp(12, 8, 2)
+    hidden = fit(Wrapped(forward, body=body), sequences, epochs=0)
+    assert hidden.factor == fit(nn.Sequential(nn.Flatten(), body), sequences, epochs=0).factor < 1
+
+
+@pytest.mark.parametrize(
+    "context", [lambda: torch.autocast("cpu"), torch.inference_mode, torch.no_grad]
+)
+def test_a_callers_context_changes_nothing(context, sequences):
+    model = nn.Sequential(nn.Flatten(), *mlp(12, 8, 2))
+    expected = fit(model, sequences, epochs=5).predict(sequences[0], 300).outputs
+    with context():
+        assert torch.equal(
+            fit(model, sequences, epochs=5).predict(sequences[0], 300).outputs, expected
+        )
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda z: {"logits": z},
+        lambda z: (z,),
+        torch.squeeze,
+        lambda z: z - torch.tensor([0, 0, torch.inf]),
+    ],
+    ids=["dict", "tuple", "squeezed", "masked"],
+)
+def test_forms_of_output(finish, sequences):
+    model = Wrapped(lambda m, x: finish(m.a(x.flatten(1))), a=nn.Linear(12, 3))
+    posterior = fit(model, sequences, epochs=60)
+    assert posterior.evaluate(sequences)["accuracy"] > 0.9
+    assert posterior.predict(sequences[0][:1]).probs.shape == (1, 3)
+
+
+def test_a_frozen_embedding_is_not_renormalised_in_the_users_model():
+    table = nn.Embedding.from_pretrained(torch.full((5, 4), 3.0), max_norm=1.0)
+    fit(nn.Sequential(table, nn.Linear(4, 2)), (torch.arange(5), torch.arange(5) % 2), epochs=1)
+    assert (table.weight == 3).all()
+
+
+def test_a_data_set_of_inputs_alone_loses_none_of_them():
+    x, offset = torch.randn(30, 1), torch.randn(30, 1) + 10
+    model = pw.Model(lambda x, offset=0, *, w: w * x + offset, w=1.0)
+    posterior = fit(model, (x, offset, x + offset + torch.randn(30, 1)), epochs=5)
+    for data in (TensorDataset(x, offset), TensorDataset(x, offset, x)):
+        assert torch.equal(posterior.predict(data).mean, posterior.predict((x, offset)).mean)
+
+
+def test_columns_in_another_order_are_refused():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(torch.randn(20, 3).numpy(), columns=["a", "b", "y"])
+    posterior = fit(nn.Linear(2, 1), (frame[["a", "b"]], frame["y"]), epochs=1)
+    assert posterior.predict(frame[["a", "b"]]).mean.shape == (20,)
+    with pytest.raises(DataError, match="same order"):
+        posterior.predict(frame[["b", "a"]])
+
+
+def test_a_loss_with_parameters_that_would_not_train_is_refused(sequences):
+    with pytest.raises(ObjectiveError, match="parameters of its own"):
+        fit(head(width=12), sequences, loss=nn.Bilinear(2, 1, 1))

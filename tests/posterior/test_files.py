@@ -68,7 +68,16 @@ def test_loading_leaves_the_model_as_it_was(saved):
 
 def test_a_version_1_file_opens(tmp_path):
     """Written from the format's description, so that a change to the writer cannot hide one."""
-    sites = [{"name": "weight", "shape": [1, 2], "centre": 0.0, "spread": 0.7, "positive": False}]
+    sites = [
+        {
+            "name": "weight",
+            "shape": [1, 2],
+            "centre": 0.0,
+            "spread": 0.7,
+            "positive": False,
+            "gain": 1.0,
+        }
+    ]
     header = {
         "version": 1,
         "members": None,
@@ -77,7 +86,7 @@ def test_a_version_1_file_opens(tmp_path):
         "loss": {"type": "Gaussian", "settings": {"noise": None}},
         "record": {"penalty": "KL(FanIn())", "factor": 1.0, "rows": 9, "epochs": 1, "seed": 0}
         | {"target_axes": 1, "best_epoch": 1, "history": [[1, 0.5, None]], "elbo": -3.0}
-        | {"ending": "completed"},
+        | {"ending": "completed", "inputs": 1, "columns": []},
     }
     tensors = {"mu/weight": [[1.0, 2.0]], "sigma/weight": [[0.3, 0.4]], "learned/log_noise": [0.0]}
     tensors = {name: torch.tensor(values) for name, values in tensors.items()}

@@ -262,3 +262,29 @@ def test_priors_with_no_closed_form_reach_the_optimum_on_the_fused_path(build, m
     assert optimize.minimize(objective, found, jac=True).x == pytest.approx(
         found, rel=0.02, abs=0.01
     )
+
+
+@pytest.mark.parametrize("family", ["gaussian", "full"])
+def test_uncentred_inputs_do_not_stall_the_means(family):
+    torch.manual_seed(0)
+    year = torch.arange(1980.0, 2020)[:, None]
+    y = 0.5 * (year[:, 0] - 2000) + torch.randn(40)
+    objective = {"loss": pw.losses.Gaussian(noise=1.0), "penalty": pw.KL(Normal(0.0, 1e4))}
+    posterior = fit(nn.Linear(1, 1), (year, y), family=family, epochs=1500, **objective)
+    exact = stats.linregress(year[:, 0].double(), y.double())
+    assert posterior.mean["weight"].item() == pytest.approx(exact.slope, abs=0.15 * exact.stderr)
+
+
+def test_a_large_offset_does_not_inflate_the_noise():
+    torch.manual_seed(0)
+    y = 1000 + 0.01 * torch.randn(100)
+    posterior = fit(pw.Model(lambda x, m: m, m=0.0), (y, y), penalty=pw.KL(Normal(0.0, 1e4)))
+    assert posterior.std["m"].item() == pytest.approx(float(y.std()) / 10, rel=0.1)
+
+
+def test_luck_on_validation_data_does_not_spoil_a_plain_posterior():
+    problem = LinearProblem()
+    posterior = problem.fit(validation=(problem.x[:30], problem.y[:30]), epochs=500)
+    assert problem.mean_error(posterior) < 0.05
+    opposite = problem.fit(validation=(problem.x, -problem.y), epochs=500)
+    assert opposite.record.best_epoch < 500

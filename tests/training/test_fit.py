@@ -222,3 +222,19 @@ def test_an_unknown_name_is_refused():
 def test_ambiguous_targets_ask_for_a_loss(outputs, y):
     with pytest.raises(ObjectiveError, match="`loss`"):
         fit(mlp(4, outputs), (X, y))
+
+
+def test_validation_data_that_the_model_cannot_score_are_refused():
+    model = pw.Model(lambda x, w: (x / x.norm(dim=1, keepdim=True)) @ w, w=torch.randn(4, 3))
+    with pytest.raises(DataError, match="row 5 of the validation"):
+        fit(model, (X, Y), validation=(spoiled(X, 5, 0.0), Y))
+
+
+@pytest.mark.parametrize("widths", [(10, 1), (10, 32, 1)])
+def test_the_default_prior_suits_large_targets(widths):
+    from sklearn.datasets import load_diabetes
+
+    x, y = load_diabetes(return_X_y=True)
+    metrics = fit(mlp(*widths), (x / x.std(0), y), epochs=300).evaluate((x / x.std(0), y))
+    assert metrics["rmse"] < 0.72 * y.std()
+    assert 0.85 < metrics["coverage"] < 0.95

@@ -9,6 +9,8 @@ from problems import LinearProblem
 from priorwise.network.batches import Batch
 from priorwise.training.graphs import Replayed
 
+COUNTER = []
+
 
 class Recorder:
     def __init__(self, waits=False, fails=False):
@@ -33,7 +35,7 @@ def run(recorder, sizes, extra=lambda: None):
         seen.append(batch.args[0].clone())
         return batch.args[0].sum()
 
-    replayed = Replayed(step, recorder)
+    replayed = Replayed(step, recorder, lambda: len(COUNTER))
     batches = [torch.full((size,), float(index)) for index, size in enumerate(sizes)]
     assert [replayed(Batch((x,), {})) for x in batches] == [x.sum() for x in batches]
     assert all(torch.equal(*pair) for pair in zip(seen, batches, strict=True))
@@ -51,6 +53,7 @@ def test_each_recurring_shape_gets_one_graph_up_to_a_limit():
         (Recorder(waits=True), lambda: None),
         (Recorder(fails=True), lambda: None),
         (Recorder(), random.random),
+        (Recorder(), lambda: COUNTER.append(1)),
         (Recorder(), lambda: torch.rand(())),
     ],
 )

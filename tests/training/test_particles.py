@@ -136,7 +136,10 @@ def test_new_networks_start_apart_and_trained_ones_close():
 
     model = mlp(4, 64, 3)
     assert spread(model) == pytest.approx(1, abs=0.1)
-    assert spread(fit(model, blobs(), epochs=300).mean_model()) < 0.12
+    assert spread(fit(model, blobs(), epochs=10).mean_model()) < 0.12
+    table = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 3))
+    start = fit(table, (torch.arange(50), torch.arange(50) % 3), members=3, epochs=0)
+    assert (start.mean["0.weight"] - table[0].weight).abs().max() < 0.3
 
 
 def test_members_predict_as_a_mixture():

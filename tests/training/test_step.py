@@ -1,6 +1,7 @@
 """The fused step against plain autograd, and its members against each other."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -141,11 +142,12 @@ def test_a_member_trains_as_it_would_alone():
 
 def test_the_compiled_pass_matches_autograd():
     job = job_for(mlp(4, 5, 3), torch.float32)
-    assert_same_steps(job, "compiled", 2e-4)
+    compiler = shutil.which("g++") or shutil.which("clang++")
+    assert assert_same_steps(job, "compiled", 2e-4).groups[0].kernel.compiled or not compiler
 
 
 def test_training_goes_on_when_compiling_fails(monkeypatch):
-    def no_compiler():
+    def no_compiler(kernel):
         raise RuntimeError("no working C++ compiler")
 
     monkeypatch.setattr(torch, "compile", lambda *arguments, **options: no_compiler)

@@ -53,7 +53,7 @@ def as_batch(item: Any, dtype: torch.dtype, *, labelled: bool) -> Batch:
         raise DataError("x is None. For a model with no inputs, pass the row numbers as x.")
     args, kwargs = (), {}
     if isinstance(inputs, Mapping):
-        kwargs = dict(inputs)
+        kwargs = {key: value for key, value in inputs.items() if value is not None}
     else:
         args = tuple(inputs) if _is_group(inputs) else (inputs,)
     batch = Batch(args, kwargs, target).map(lambda values: as_tensor(values, dtype))
@@ -100,6 +100,8 @@ def as_tensor(values: Any, dtype: torch.dtype) -> Tensor:
                 f"The data must be rectangular arrays of numbers ({error}). "
                 "Encode text and categories as numbers first."
             ) from None
+    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch can hardly use them
+        return values.long()
     return values.detach().to(dtype) if values.is_floating_point() else values
 
 

@@ -64,6 +64,13 @@ class Members:
     def replica(self, row: int) -> nn.Module:
         return self._row(0 if self.batched else row)[0]
 
+    def python_state(self) -> list:
+        """The plain attributes of the copies' layers, such as a counter in `forward`."""
+        layers = (layer for replica, _ in self._replicas.values() for layer in replica.modules())
+        return [
+            v for layer in layers for v in vars(layer).values() if isinstance(v, int | float | str)
+        ]
+
     def _row(self, row: int) -> tuple[nn.Module, dict[str, Tensor]]:
         if row not in self._replicas:
             weights = {name: tensor[row] for name, tensor in self._weights.items()}
@@ -87,7 +94,7 @@ class Members:
             # A model may work in place on its input, so the last row alone gets the original.
             own = batch if row == self._rows - 1 else batch.map(Tensor.clone)
             replica, others = self._row(row)
-            yield finish(unwrap(replica(*own.args, **own.kwargs)), others)
+            yield finish(unwrap(replica(*own.args, **own.kwargs), own), others)
 
     def stack(self, batch: Batch, finish: Finish) -> Tensor:
         results = list(self.run(batch, finish))
@@ -108,7 +115,7 @@ class Members:
             output = torch.func.functional_call(
                 replica, slots, batch.args, batch.kwargs, tie_weights=False
             )
-            return finish(unwrap(output), {name: weights[name] for name in others})
+            return finish(unwrap(output, batch), {name: weights[name] for name in others})
 
         return torch.vmap(one, randomness="different")(chunk)
 
@@ -154,7 +161,7 @@ class Members:
                     replica.eval()
                     result = self._run_chunk(self._chunks[0], batch.map(Tensor.clone), finish)
                 own = batch.map(Tensor.clone)
-                looped = finish(unwrap(replica(*own.args, **own.kwargs)), others)
+                looped = finish(unwrap(replica(*own.args, **own.kwargs), own), others)
                 return torch.allclose(result[0], looped, rtol=1e-3, atol=1e-4)
         except Exception:  # whatever vmap cannot do, the loop can
             return False

@@ -34,13 +34,16 @@ def probe(model: nn.Module, batch: Batch) -> Probe:
                 "hook or a global. Reach layers through `self` in forward, so that a copy "
                 "uses its own."
             )
-    used = frozenset(name for name, p in replica.named_parameters() if id(p) in reached)
+    # Only a real backward pass sees inside a reentrant checkpoint.
+    if sums := [part.sum() for part in parts if part.requires_grad]:
+        torch.autograd.backward(sums)
+    used = frozenset(name for name, p in replica.named_parameters() if p.grad is not None)
     if not used:
         raise ModelError(
             "The model's output does not depend on its trainable parameters. "
             "Remove the detach, no_grad or argmax that cuts them off."
         )
-    if not all(part.isfinite().all() for part in parts):
+    if not all((part < torch.inf).all() for part in parts):  # -inf can be a masked logit
         raise DataError(
             "The model's output is NaN or infinite before any training. "
             "Check its starting weights, and scale the inputs."

@@ -46,8 +46,13 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     Ties survive, other buffers are its own, and the other parameters are shared with `model`.
     """
     stand_ins: dict[int, Any] = {}
+    # An embedding with a max_norm rewrites its own rows, even frozen ones.
+    rewritten = {
+        id(p) for m in model.modules() if getattr(m, "max_norm", None) for p in m.parameters()
+    }
     for name, parameter in model.named_parameters():
         source = weights.get(name, parameter)
+        source = source.clone() if id(source) in rewritten else source
         stand_ins[id(parameter)] = nn.Parameter(source.detach(), requires_grad=name in weights)
     stand_ins |= {id(b): weights[name] for name, b in model.named_buffers() if name in weights}
     for module in model.modules():
@@ -56,7 +61,8 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
             if isinstance(value, Tensor) and not value.is_leaf:
                 stand_ins[id(value)] = value.detach().clone()
     try:
-        replica = copy.deepcopy(model, stand_ins)
+        with torch.no_grad():  # or TorchScript's copies would lead back to the originals
+            replica = copy.deepcopy(model, stand_ins)
     except Exception as error:
         raise ModelError(
             f"The model cannot be copied ({error}), and priorwise trains a copy. Remove the "
@@ -64,6 +70,7 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
         ) from error
     for name, parameter in replica.named_parameters():
         # TorchScript modules copy themselves without consulting the stand-ins.
+        parameter.requires_grad_(name in weights)
         if name in weights and parameter.data_ptr() != weights[name].data_ptr():
             parameter.data = weights[name].detach()
     for module in replica.modules():
@@ -76,15 +83,23 @@ def _stay() -> None:
     pass
 
 
-def unwrap(output: Any) -> Any:
-    """The logits of a Hugging Face output, and any other output as it is."""
-    return output if isinstance(output, Tensor) else getattr(output, "logits", output)
+def unwrap(output: Any, batch: Batch) -> Any:
+    """The logits of a Hugging Face output, and the row axis that a squeeze() took from one row."""
+    if isinstance(output, Tensor):
+        return output[None] if output.shape[:1] != (1,) and batch.rows == 1 else output
+    if isinstance(output, tuple) and len(output) == 1:
+        return output[0]
+    return (
+        output.get("logits", output)
+        if isinstance(output, Mapping)
+        else getattr(output, "logits", output)
+    )
 
 
 def call(model: nn.Module, batch: Batch) -> Any:
     """Calls the model on data that it has not seen before, explaining a mismatch."""
     try:
-        return unwrap(model(*batch.args, **batch.kwargs))
+        return unwrap(model(*batch.args, **batch.kwargs), batch)
     except (RuntimeError, TypeError, IndexError, AssertionError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -92,5 +107,5 @@ def call(model: nn.Module, batch: Batch) -> Any:
         given = "; ".join(f"{name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in inputs)
         raise DataError(
             f"The model fails on a batch with {given or 'no input'}: {error}. "
-            "Check the data's shape and type against what the model expects."
+            "Check the data's shape against the model's, and cast integer features to float."
         ) from error

@@ -41,16 +41,20 @@ class Source(ABC):
 
 
 def as_source(
-    data: Any, like: Tensor, place: str, *, labelled: bool = True, weight: Any = None
+    data: Any, like: Tensor, place: str, *, inputs: int | None = None, weight: Any = None
 ) -> Source:
-    """The user's data, for a model whose weights are `like`. Messages call it `place`."""
+    """The user's data, for a model whose weights are `like`. Messages call it `place`.
+
+    The data have targets, unless `inputs` says how many positional inputs to read from them.
+    """
+    labelled = inputs is None
     tensors = _tensors_of(data)
     if tensors is not None:
-        data = tensors if labelled else _without_target(tensors)
+        data = _wanted(tensors, inputs)
     elif isinstance(data, Dataset | DataLoader):
         if weight is not None:
             raise DataError("sample_weight needs the data as arrays or tensors, to match its rows.")
-        return _Loaded(data, like, place, labelled)
+        return _Loaded(data, like, place, inputs)
     elif isinstance(data, Iterator):
         raise DataError(f"{place.capitalize()} can be read only once. Wrap it in a DataLoader.")
     batch = as_batch(data, like.dtype, labelled=labelled)
@@ -79,8 +83,12 @@ def _tensors_of(data: Any) -> tuple[Tensor, ...] | None:
     return None
 
 
-def _without_target(item: Any) -> Any:
-    """The inputs of a data set's item, which may or may not end with a target."""
+def _wanted(item: Any, inputs: int | None) -> Any:
+    """A data set's item, or its `inputs` alone: it may or may not end with a target."""
+    if inputs is None:
+        return item
+    if isinstance(item, tuple | list) and len(item) == inputs > 1 and isinstance(item[0], Tensor):
+        return tuple(item)
     if isinstance(item, tuple | list):
         return item[0] if len(item) <= 2 else tuple(item[:-1])
     if isinstance(item, Mapping):
@@ -125,8 +133,8 @@ class _InMemory(Source):
 class _Loaded(Source):
     """A Dataset, or a DataLoader whose own batches and order are kept."""
 
-    def __init__(self, data: Dataset | DataLoader, like: Tensor, place: str, labelled: bool):
-        self._data, self._like, self._place, self._labelled = data, like, place, labelled
+    def __init__(self, data: Dataset | DataLoader, like: Tensor, place: str, inputs: int | None):
+        self._data, self._like, self._place, self._inputs = data, like, place, inputs
         self._check: Callable[[Tensor], None] = lambda target: None
         self._checked = False
 
@@ -159,8 +167,8 @@ class _Loaded(Source):
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
         seen = 0
         for item in self._loader(size, shuffle):
-            item = item if self._labelled else _without_target(item)
-            batch = as_batch(item, self._like.dtype, labelled=self._labelled)
+            wanted = _wanted(item, self._inputs)
+            batch = as_batch(wanted, self._like.dtype, labelled=self._inputs is None)
             if not self._checked:
                 check_finite(batch, f"{self._place} (in the order that it was read)", seen)
                 if batch.target is not None:

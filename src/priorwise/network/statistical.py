@@ -30,10 +30,13 @@ class Model(nn.Module):
         super().__init__()
         self._function = function
         self._positive = [name for name, start in parameters.items() if isinstance(start, Positive)]
+        starts = (s.start if isinstance(s, Positive) else s for s in parameters.values())
+        double = any(isinstance(s, Tensor) and s.dtype == torch.float64 for s in starts)
+        dtype = torch.float64 if double else torch.get_default_dtype()
         for name, start in parameters.items():
             try:
                 value = torch.as_tensor(start.start if name in self._positive else start)
-                value = value.detach().to(torch.get_default_dtype(), copy=True)
+                value = value.detach().to(dtype, copy=True)
                 self.register_parameter(name, nn.Parameter(value))
             except (KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise ModelError(
@@ -44,7 +47,10 @@ class Model(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         output = self._function(*inputs, **dict(self.named_parameters(recurse=False)))
         parts = output if isinstance(output, tuple) else (output,)
-        parts = torch.broadcast_tensors(*(torch.as_tensor(part) for part in parts))
+        like = next(self.parameters())
+        parts = torch.broadcast_tensors(
+            *(part if isinstance(part, Tensor) else like.new_full((), part) for part in parts)
+        )
         output = torch.stack(parts, -1) if isinstance(output, tuple) else parts[0]
         # What does not depend on x is the same for every row.
         return output if parts[0].ndim else output.expand(len(inputs[0]), *output.shape)

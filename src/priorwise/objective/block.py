@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 class Site:
     """One parameter tensor, with the centre and sd that the fan-in prior gives it.
 
-    A `positive` parameter is searched for through its logarithm.
+    A `positive` parameter is searched for through its logarithm. `gain` is how much wider than
+    usual `spread` is, to suit large targets.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Site:
     centre: float = 0.0
     spread: float = 1.0
     positive: bool = False
+    gain: float = 1.0
 
     @property
     def size(self) -> int:

@@ -160,7 +160,9 @@ def _assemble(
         blocks,
         rebuild(header["loss"], losses) if loss is None else as_loss(loss),
         under("learned/"),
-        Record(**header["record"] | {"history": history}),
+        Record(
+            **header["record"] | {"history": history, "columns": tuple(header["record"]["columns"])}
+        ),
         under("member_buffer/"),
         under("trace/"),
     )

@@ -1,10 +1,11 @@
 """The result of a fit."""
 
 import dataclasses
+import functools
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.network.batches import Batch
+from priorwise.network.columns import check_columns
 from priorwise.network.replica import replicate
 from priorwise.network.sources import Source, as_source
 from priorwise.objective.block import Block
@@ -40,7 +42,8 @@ class Posterior:
         self.blocks, self.loss, self.record = contents.blocks, contents.loss, contents.record
         self.learned = contents.learned  # the loss's own parameters, such as `log_noise`
         self._names = [name for name, _ in contents.model.named_parameters()]
-        model = replicate(contents.model, self.mean).eval()
+        model = replicate(contents.model, self._by_name(mixture.mean)).eval()
+        self._kept: dict[Any, Draws] = {}
         self.contents = dataclasses.replace(contents, model=model)
 
     def _by_name(self, flat: Callable[[Block], Tensor]) -> dict[str, Tensor]:
@@ -49,12 +52,12 @@ class Posterior:
             found |= q.split(flat(q))
         return {name: found[name] for name in self._names if name in found}
 
-    @property
+    @functools.cached_property
     def mean(self) -> dict[str, Tensor]:
-        """Each trained parameter's mean, by the model's own names."""
-        return self._by_name(mixture.mean)
+        """A copy of each trained parameter's mean, by the model's own names."""
+        return self._by_name(lambda q: mixture.mean(q).clone())
 
-    @property
+    @functools.cached_property
     def std(self) -> dict[str, Tensor]:
         return self._by_name(mixture.std)
 
@@ -72,7 +75,7 @@ class Posterior:
         """Each parameter's values, one row per particle."""
         if not self.members or self._has_spread:
             raise ObjectiveError("This posterior has no particles. For draws, use `sample`.")
-        return self._by_name(lambda q: q.mu)
+        return self._by_name(lambda q: q.mu.clone())
 
     @property
     def diagnostics(self) -> Diagnostics | None:
@@ -138,12 +141,13 @@ class Posterior:
 
     def mean_model(self) -> nn.Module:
         """A plain copy of the model at the mean weights, in eval mode."""
-        if self.members and sum(mean.ndim > 1 for mean in self.mean.values()) > 1:
+        means = self._by_name(lambda q: mixture.mean(q).clone())
+        if self.members and sum(mean.ndim > 1 for mean in means.values()) > 1:
             raise ObjectiveError(
                 "The mean of an ensemble's weights is not a working network. Use "
                 "predict(mean_weights=True), which runs each member at its own."
             )
-        return replicate(self.contents.model, {name: m.clone() for name, m in self.mean.items()})
+        return replicate(self.contents.model, means)
 
     def predict(
         self,
@@ -159,9 +163,9 @@ class Posterior:
         `x` is an array, a tuple or dict of arrays, a Dataset or a DataLoader. The same `seed`
         gives the same draws, whichever rows are predicted together.
         """
-        source = as_source(x, self.blocks[0].mu, "the inputs", labelled=False)
-        draws = self._draws(samples, mean_weights, seed)
-        outputs = [draws(b, self._output) for b in source.batches(count("batch_size", batch_size))]
+        check_columns(x, self.record.columns)
+        source = as_source(x, self.blocks[0].mu, "the inputs", inputs=self.record.inputs)
+        outputs = [own for _, own in self._outputs(source, samples, mean_weights, batch_size, seed)]
         if len({output.shape[2:] for output in outputs}) > 1:
             raise DataError(
                 "The batches give outputs of different shapes, which cannot be joined. "
@@ -180,27 +184,41 @@ class Posterior:
         seed: int = 0,
     ) -> dict[str, float]:
         """`Prediction.metrics` on labelled data, which are read one batch at a time."""
+        check_columns(data, self.record.columns)
         source = as_source(data, self.blocks[0].mu, "the data")
-        draws, level = (
-            self._draws(samples, mean_weights, seed),
-            number("level", level, above=0, below=1),
-        )
+        level = number("level", level, above=0, below=1)
         return summarise(
-            self._prediction(draws(batch, self._output)).scores(batch.target, level)
-            for batch in source.batches(count("batch_size", batch_size))
+            self._prediction(outputs).scores(batch.target, level)
+            for batch, outputs in self._outputs(source, samples, mean_weights, batch_size, seed)
         )
 
-    def score(self, source: Source, samples: int) -> float:
-        """What validation minimises: the predictive NLL, or else the expected loss."""
-        draws = self._draws(samples, mean_weights=False, seed=0)
+    def _outputs(
+        self, source: Source, samples: int | None, mean_weights: bool, batch_size: int, seed: int
+    ) -> Iterator[tuple[Batch, Tensor]]:
+        """Drawing is most of the cost of a few rows, so the last call's draws are kept."""
+        draws, key = None, None
+        for batch in source.batches(count("batch_size", batch_size)):
+            if draws is None:
+                key = self._count(samples), mean_weights, count("seed", seed, least=0), batch.rows
+                # Taken out while in use, so that two threads never share them.
+                draws = self._kept.pop(key, None) or self._draws(*key[:3])
+            yield batch, draws(batch, self._output)
+        self._kept = {key: draws} if draws and draws.is_small else {}
 
-        def row_scores(batch: Batch) -> Tensor:
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": {}}
+
+    def row_scores(self, source: Source, samples: int) -> Tensor:
+        """What validation minimises: each row's predictive NLL, or else its expected loss."""
+        draws = self._draws(self._count(samples), mean_weights=False, seed=0)
+
+        def scores(batch: Batch) -> Tensor:
             losses = draws(batch, lambda output, _: self.loss(output, batch.target, **self.learned))
             if self.loss.is_log_loss:
                 return math.log(len(losses)) - (-losses).logsumexp(0)
             return losses.mean(0)
 
-        return float(torch.cat([*map(row_scores, source.batches(_BATCH_SIZE))]).mean())
+        return torch.cat([*map(scores, source.batches(_BATCH_SIZE))])
 
     def _count(self, samples: int | None) -> int:
         """Points are each used once at most, and members with a spread equally often."""
@@ -211,8 +229,7 @@ class Posterior:
             count("samples", _SAMPLES if samples is None else samples) / members
         )
 
-    def _draws(self, samples: int | None, mean_weights: bool, seed: int) -> Draws:
-        draws, seed = self._count(samples), count("seed", seed, least=0)
+    def _draws(self, draws: int, mean_weights: bool, seed: int) -> Draws:
         if mean_weights and self.members:  # the mean of different networks is not one of them
             means = [mixture.member_means(q) for q in self.blocks]
             return Draws(dataclasses.replace(self.contents, blocks=means), self.members, seed)

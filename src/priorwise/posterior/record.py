@@ -22,6 +22,8 @@ class Record:
     epochs: int
     seed: int
     target_axes: int  # predictions take the shape that the targets had
+    inputs: int = 1  # how many the model takes by position
+    columns: tuple[str, ...] = ()  # of a data frame
     best_epoch: int = 0
     history: tuple[Epoch, ...] = ()
     ending: str = "completed"

@@ -45,6 +45,10 @@ class AutogradGroup(Group):
             member.advance()
         self.wiring.gradients.zero_()
 
+    def place(self, location: Tensor) -> None:
+        for member in self.members:
+            member.state |= {"location": location.clone(), **_averages(location)}
+
     def pool_squares(self) -> None:
         mean = torch.stack([member.state["square"] for member in self.members]).mean(0)
         for member in self.members:
@@ -102,10 +106,7 @@ class Member:
     def draw(self, noise: Tensor) -> None:
         """Writes the weights for this noise."""
         self._noise, q = noise, self.block()
-        drawn = q.family.draw(q, noise).split([site.size for site in q.sites], dim=1)
-        pieces = self._wiring.layout.pieces(self._wiring.weights[self._index])
-        for piece, values in zip(pieces, drawn, strict=True):
-            piece.copy_(values)
+        self._wiring.layout.write(self._wiring.weights[self._index], q.family.draw(q, noise))
 
     @torch.enable_grad()
     def _gradients(self, noise: Tensor) -> list[Tensor]:
@@ -116,7 +117,7 @@ class Member:
         extras = dict(zip(self._extras, leaves[2:], strict=True))
         q = family.moved(self.block(leaves[0]), leaves[1], extras)
 
-        pull = torch.cat(wiring.layout.pieces(wiring.gradients[self._index]), dim=1)
+        pull = wiring.layout.read(wiring.gradients[self._index])
         loss = wiring.rates["loss_scale"] * (family.draw(q, noise) * pull).sum(1).mean()
         by_loss = _gradient(loss, leaves)
         by_penalty = _gradient(wiring.factors[self._index] * self._part.penalty.value(q), leaves)
@@ -133,8 +134,9 @@ class Member:
             along_location = along_location - heat * q.sites[0].positive  # the log's Jacobian
             self.state |= move_particle(ops, now, along_location, heat, torch.randn_like(q.mu))
             return
-        self.state |= move_location(ops, now, along_location, q.sigma)
-        if not q.family.marginal.has_scale:
+        has_scale = q.family.marginal.has_scale
+        self.state |= move_location(ops, now, along_location, q.sigma if has_scale else 0.0)
+        if not has_scale:
             return
         step, self.state["log_sigma_square"] = move_log_sigma(ops, now, along_log_sigma)
         from_zero = {"location": 0.0, "unit": 1.0, "per_unit": now["log_sigma_step"]}

@@ -11,6 +11,7 @@ from priorwise.network.members import RowLoss
 from priorwise.objective.block import Block
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.formulas.tensors import widest_dtype
+from priorwise.objective.penalties import Form
 from priorwise.posterior import Posterior
 from priorwise.posterior.draws import Draws
 from priorwise.training.job import Job
@@ -21,6 +22,7 @@ _PLAIN_WORK = 2**27  # multiplications spent on a plain model's expectation
 _MOST_DRAWS = 2**14
 _SHARE_OF_TRAINING = 0.05  # of the examples trained on, spent on a network's
 _MOST_INTEGRATED_WEIGHTS = 2_000
+_CHUNK = 2**16
 
 
 @torch.no_grad()
@@ -66,15 +68,32 @@ def _expected_loss(job: Job, posterior: Posterior) -> float:
 
 
 def _divergence(part: Part, q: Block) -> float:
-    dtype = widest_dtype(q.mu)
-    extras = {name: value.to(dtype) for name, value in q.extras.items()}
-    q = dataclasses.replace(q, mu=q.mu.to(dtype), sigma=q.sigma.to(dtype), extras=extras)
-    if part.forms is None or len(q.mu) <= _MOST_INTEGRATED_WEIGHTS:
+    # A padding row has no spread, but no effect either: any stand-in keeps the bound.
+    q = dataclasses.replace(q, sigma=q.sigma.where(q.sigma > 0, 1.0))
+    if part.forms is None or q.size <= _MOST_INTEGRATED_WEIGHTS:
+        dtype = widest_dtype(q.mu)
+        extras = {name: value.to(dtype) for name, value in q.extras.items()}
+        q = dataclasses.replace(q, mu=q.mu.to(dtype), sigma=q.sigma.to(dtype), extras=extras)
         return float(part.penalty.value(q))
-    # Over so many weights, one draw of each stands in well for its integral.
-    drawn = q.split(q.family.draw(q, q.family.noise(q, 1, None, False))[0])
-    total = float(q.family.dependence(q))
-    for form, (site, mu, sigma) in zip(part.forms, q.by_site(), strict=True):
-        at = {**form.values, "mu": mu, "sigma": sigma, "theta": drawn[site.name]}
-        total += float(evaluate(form.closed + form.remainder, at, mu).sum())
+    sums = map(_sampled_sum, part.forms, q.marginals())
+    return float(q.family.dependence(q)) + sum(sums)
+
+
+def _sampled_sum(form: Form, q: Block) -> float:
+    """Over so many weights, one draw of each stands in well for its integral."""
+    total, (site,) = 0.0, q.sites
+    values = {
+        name: value.expand(site.shape).flatten()
+        if isinstance(value, Tensor) and value.ndim
+        else value
+        for name, value in form.values.items()
+    }
+    for start in range(0, q.size, _CHUNK):
+        span = slice(start, start + _CHUNK)
+        at = {n: v[span] if isinstance(v, Tensor) and v.ndim else v for n, v in values.items()}
+        own = dataclasses.replace(q, mu=q.mu[span], sigma=q.sigma[span])
+        at |= {"mu": own.mu, "sigma": own.sigma}
+        if form.remainder != 0:
+            at["theta"] = own.family.draw(own, own.family.noise(own, 1, None, False))[0]
+        total += float(evaluate(form.closed + form.remainder, at, own.mu).sum())
     return total

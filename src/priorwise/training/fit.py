@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from priorwise.errors import ObjectiveError
+from priorwise.network.columns import check_columns, column_names
+from priorwise.network.precision import own_precision
 from priorwise.network.replica import trainable
 from priorwise.network.sources import as_source
 from priorwise.objective.checks import count, number
@@ -79,12 +81,19 @@ def fit(
         antithetic=antithetic,
         members=None if members is None else count("members", members),
         start=start,
+        columns=column_names(data),
         seed=int(torch.randint(2**31, ())) if seed is None else count("seed", seed, least=0),
     )
-    with _own_randomness(choices.seed, like.device), torch.enable_grad():
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        own_precision(like.device),
+        _own_randomness(choices.seed, like.device),
+    ):
         job = Job(model, as_source(data, like, "the data", weight=sample_weight), choices)
         held_out = None
         if validation is not None:
+            check_columns(validation, choices.columns)
             held_out = as_source(validation, like, "the validation data")
             job.vet(held_out)
         return Loop(job, held_out).run(progress)

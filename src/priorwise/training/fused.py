@@ -87,6 +87,11 @@ class FusedGroup(Group):
     def advance(self, key: int) -> None:
         self.kernel(key)
 
+    def place(self, location: Tensor) -> None:
+        self.wiring.layout.write(self.tensors["location"].flatten(1), location)
+        for name in ("momentum", "square"):
+            self.tensors[name].zero_()
+
     def pool_squares(self) -> None:
         self.tensors["square"].copy_(self.tensors["square"].mean(0))
 
@@ -94,8 +99,7 @@ class FusedGroup(Group):
         return [self.tensors[name] for name in ("location", "log_sigma") if name in self.tensors]
 
     def block(self) -> Block:
-        pieces = self.wiring.layout.pieces
-        location, *log_sigma = (torch.cat(pieces(t.flatten(1)), 1) for t in self.parameters())
+        location, *log_sigma = (self.wiring.layout.read(t.flatten(1)) for t in self.parameters())
         mu = map_positive(torch.exp, location, self.part.sites)
-        sigma = log_sigma[0].exp() if log_sigma else torch.zeros_like(mu)
+        sigma = log_sigma[0].exp_() if log_sigma else torch.zeros_like(mu)
         return Block(self.part.family, self.part.sites, mu, sigma)

@@ -21,8 +21,10 @@ _MOST_GRAPHS = 4  # each holds its own activations
 class Replayed:
     """Calls `step`, through a graph for each shape of batch that keeps coming back."""
 
-    def __init__(self, step: Callable[[Batch], Any], recorder: "CudaRecorder") -> None:
-        self._step, self._recorder = step, recorder
+    def __init__(
+        self, step: Callable[[Batch], Any], recorder: "CudaRecorder", state: Callable[[], Any]
+    ) -> None:
+        self._step, self._recorder, self._state = step, recorder, state
         self._graphs: dict[Any, tuple[Batch, Callable[[], Tensor]]] = {}
         self._seen: Counter = Counter()
         self._possible = True
@@ -43,10 +45,12 @@ class Replayed:
         return replay()
 
     def _rehearse(self, batch: Batch, first: bool) -> Tensor:
-        # A graph would freeze whatever the host decides: a branch on a value, or a random choice.
-        before = _host_randomness()
+        # A graph would freeze whatever the host decides: a branch on a value, a random choice
+        # or a change to the model's `state`.
+        before = _host_randomness(), self._state()
         loss, waited = self._recorder.rehearse(lambda: self._step(batch))
-        if not first and (waited or _host_randomness() != before):  # the first step compiles
+        # The first step builds and compiles, so it shows nothing.
+        if not first and (waited or (_host_randomness(), self._state()) != before):
             self._possible = False
         return loss
 
@@ -89,7 +93,8 @@ class CudaRecorder:
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Records the step without running it."""
-        with torch.cuda.device(self._device):
+        # The outer stream context restores the caller's stream even if the capture fails.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 loss = step()

@@ -38,6 +38,10 @@ class Group(ABC):
         """Consumes the gradients, moves the parameters and writes the next draw's weights."""
 
     @abstractmethod
+    def place(self, location: Tensor) -> None:
+        """Moves every member there, forgetting the gradients on the way."""
+
+    @abstractmethod
     def pool_squares(self) -> None:
         """Gives every member the mean of their average squared gradients."""
 

@@ -9,20 +9,21 @@ from torch import Tensor, nn
 
 from priorwise.errors import ObjectiveError
 from priorwise.network.batches import Batch
-from priorwise.network.fan_in import fan_in_priors
+from priorwise.network.padding import Padding
 from priorwise.network.probe import probe
 from priorwise.network.replica import aliases, replicate, trainable
 from priorwise.network.sources import Source
-from priorwise.network.statistical import positive_parameters
 from priorwise.objective.block import Site
 from priorwise.objective.families import Particles
 from priorwise.objective.losses.choice import as_loss, default_loss
+from priorwise.objective.losses.location_scale import LocationScale
 from priorwise.posterior import Posterior
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.record import Record
 from priorwise.training import recipe
 from priorwise.training.parts import Part, split_into_parts, unpenalised
 from priorwise.training.scatter import scattered
+from priorwise.training.sites import sites_of
 from priorwise.training.step import LEARNED, Step
 
 
@@ -43,6 +44,7 @@ class Choices:
     seed: int = 0
     members: int | None = None
     start: Any = None
+    columns: tuple[str, ...] = ()
 
 
 class Job:
@@ -51,21 +53,23 @@ class Job:
     def __init__(self, model: nn.Module, data: Source, choices: Choices) -> None:
         self.data, self.model, self.seed = data, _in_training_mode(model), choices.seed
         self.weights: dict[str, Any] = dict(trainable(model))
-        priors = fan_in_priors(model)
-        positive = positive_parameters(model)
-        sites = [
-            Site(name, tuple(weight.shape), *priors[name], positive=name in positive)
-            for name, weight in self.weights.items()
-        ]
-        self.parts = split_into_parts(sites, aliases(model), choices.penalty, choices.family)
-        self.members = _count_members(self.parts, choices)
-        self._random = any(part.family.marginal.has_scale for part in self.parts)
-
         self.first = next(data.batches(choices.batch_size or recipe.BATCH_SIZE, shuffle=True))
         trial = probe(model, self.first)
-        self._output, self._depth = trial.output, trial.depth
+        self._output, self._depth, self._padding = trial.output, trial.depth, Padding(model)
+        known = data.targets_in_memory
+        targets = self.first.target if known is None else known
+        self.loss = (
+            default_loss(self._output, targets) if choices.loss is None else as_loss(choices.loss)
+        )
+        likelihood = self.loss.likelihood
+        self._labels = likelihood is not None and likelihood.predicts_labels
+        in_units = isinstance(likelihood, LocationScale) and likelihood.noise != "input"
+        sites = sites_of(model, trial.used, targets if in_units else None)
         self._size = sum(site.size for site in sites if site.name in trial.used)
-        self._choose_loss(choices.loss)
+        self.parts = split_into_parts(sites, aliases(model), choices.penalty, choices.family)
+        self.members = _count_members(self.parts, choices)
+        self.random = any(part.family.marginal.has_scale for part in self.parts)
+        self._start_loss()
         self.factor = self._choose_factor(choices)
         if self.factor == 0:
             self.parts = [dataclasses.replace(p, temperature=0, repulsions=()) for p in self.parts]
@@ -83,6 +87,8 @@ class Job:
             epochs=self.epochs,
             seed=choices.seed,
             target_axes=self.first.target.ndim,
+            inputs=len(self.first.args),
+            columns=choices.columns,
         )
         self.step = self.new_step([self.factor] * (self.members or 1))
 
@@ -95,7 +101,7 @@ class Job:
         self.epochs = recipe.default_epochs(batches) if choices.epochs is None else choices.epochs
         self.work_per_row = _work_per_row(self.model, self.first)
         work = (self.members or 1) * self.work_per_row * rows_per_epoch // batches
-        draws = (choices.draws or recipe.default_draws(plain, work)) if self._random else 1
+        draws = (choices.draws or recipe.default_draws(plain, work)) if self.random else 1
         self.recipe = recipe.Recipe(
             plain,
             self._depth,
@@ -117,16 +123,12 @@ class Job:
             _refuse_learned_scale(self.parts)
         if choices.factor is not None:
             return choices.factor
-        if choices.penalty is not None or not self._random:
+        if choices.penalty is not None or not self.random:
             return 1.0
         return recipe.default_factor(self._depth, self.data.rows, self._size, self._labels)
 
-    def _choose_loss(self, given: Any) -> None:
+    def _start_loss(self) -> None:
         target = self.first.target
-        known = self.data.targets_in_memory
-        seen = target if known is None else known
-        self.loss = default_loss(self._output, seen) if given is None else as_loss(given)
-        self._labels = self.loss.likelihood is not None and self.loss.likelihood.predicts_labels
         learned = self.loss.start(self._output, target)
         self.vet(self.data)
         values = self.loss(self._output, target, **learned)
@@ -137,8 +139,9 @@ class Job:
             )
         if not values.isfinite().all():
             raise ObjectiveError(
-                f"{self.loss!r} is NaN or infinite before any training. Check that the targets are "
-                "possible, and that the output is mapped into each parameter's range."
+                f"{self.loss!r} is NaN or infinite before any training. Scale the inputs, and "
+                "check that the targets are possible and that the output is mapped into each "
+                "parameter's range."
             )
         like = next(iter(self.weights.values()))
         learned = {LEARNED + name: value.detach().to(like) for name, value in learned.items()}
@@ -159,6 +162,7 @@ class Job:
             self.recipe,
             factors,
             self.seed,
+            self._padding,
             backend,
             self._locations,
         )
@@ -171,6 +175,9 @@ class Job:
         if blocks[-1].sites[0].name.startswith(LEARNED):
             last = blocks.pop().member(0)
             learned = {n.removeprefix(LEARNED): v for n, v in last.split(last.mu).items()}
+        for q in blocks:
+            self._padding.restore(q.split(q.mu))
+            self._padding.restore(q.split(q.sigma), scale=0.0)
         blocks = blocks if self.members else [q.member(0) for q in blocks]
         model, buffers = self.step.replica(0), self._member_buffers()
         return Posterior(Contents(model, blocks, self.loss, learned, self._record, buffers))

@@ -24,6 +24,16 @@ class Layout:
         padded = flat.split([WIDTH * rows for rows in self._rows], dim=-1)
         return [piece[..., : site.size] for piece, site in zip(padded, self.sites, strict=True)]
 
+    def read(self, flat: Tensor) -> Tensor:
+        """A copy without the padding."""
+        return torch.cat(self.pieces(flat), dim=-1)
+
+    def write(self, flat: Tensor, joined: Tensor) -> None:
+        """The inverse of `read`."""
+        values = joined.split([site.size for site in self.sites], dim=-1)
+        for piece, own in zip(self.pieces(flat), values, strict=True):
+            piece.copy_(own)
+
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         return {
             site.name: piece.view((*flat.shape[:-1], *site.shape))

@@ -5,20 +5,22 @@ import math
 import warnings
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from priorwise.errors import DivergenceError
+from priorwise.errors import DataError, DivergenceError
 from priorwise.network.sources import Source
 from priorwise.posterior import Posterior
 from priorwise.posterior.record import Epoch
 from priorwise.training.evidence import evidence_bound
 from priorwise.training.job import Job
+from priorwise.training.leap import leap
 from priorwise.training.progress import Report, progress_report
 from priorwise.training.trace import Trace
 
 _MOST_CHECKPOINTS = 100  # beyond this many epochs, only every few are scored
 _STEPS_BETWEEN_LOOKS = 32  # looking at the loss makes an accelerator wait
-_VALIDATION_DRAWS = 4
+_VALIDATION_DRAWS, _MOST_VALIDATION_DRAWS = 4, 32
+_LUCK = 4.0  # standard errors
 
 
 class Loop:
@@ -26,7 +28,14 @@ class Loop:
         self._job, self._validation = job, validation
         self._history: list[Epoch] = []
         self._best = job.posterior()
-        self._best_epoch, self._best_score = 0, math.inf
+        self._best_epoch = 0
+        self._best_scores: Tensor | None = None
+        scores = self._scores(self._best)
+        if scores is not None and not scores.isfinite().all():
+            raise DataError(
+                f"The loss on row {int((~scores.isfinite()).nonzero()[0])} of the validation data "
+                "is NaN or infinite before any training. Drop that row, or mend the model."
+            )
         self._epoch = 0
         self._note = ""
         self._trace = Trace()
@@ -38,6 +47,8 @@ class Loop:
             with progress_report(job.recipe.steps, progress and job.epochs > 0) as report:
                 for self._epoch in range(1, job.epochs + 1):
                     loss = self._train_epoch(report)
+                    if self._epoch == job.recipe.leap_epoch(job.random) and not job.members:
+                        leap(job)
                     if (job.epochs - self._epoch) % stride == 0:
                         self._checkpoint(loss)
                         report(job.step.count, self._note)
@@ -50,7 +61,12 @@ class Loop:
         total: Any = 0.0
         rows = 0
         for batch in job.data.batches(job.batch_size, shuffle=True):
-            total, rows = total + step(batch), rows + batch.rows
+            try:
+                total, rows = total + step(batch), rows + batch.rows
+            except ValueError as error:
+                if batch.rows == 1:
+                    error.add_note("This batch has one row. Try a DataLoader with drop_last=True.")
+                raise
             look = step.count % _STEPS_BETWEEN_LOOKS == 0
             if (look or isinstance(total, float)) and not math.isfinite(total):
                 raise self._diverged()
@@ -59,29 +75,43 @@ class Loop:
         return total / (rows * job.recipe.draws * (job.members or 1))
 
     def _checkpoint(self, loss: float) -> None:
-        if self._not_finite() or not math.isfinite(loss):
+        job = self._job
+        if not (job.step.is_finite and math.isfinite(loss)):
             raise self._diverged()
-        current, score = self._job.posterior(), None
-        self._note = f"epoch {self._epoch}/{self._job.epochs}  loss {float(loss):.4f}"
-        if self._validation is not None:
-            score = current.score(
-                self._validation, max(_VALIDATION_DRAWS, min(self._job.members or 1, 32))
-            )
-            self._note += f"  validation {score:.4f}"
+        current = job.posterior()
+        scores = self._scores(current)
+        score = None if scores is None else float(scores.mean())
+        self._note = f"epoch {self._epoch}/{job.epochs}  loss {float(loss):.4f}"
+        self._note += "" if score is None else f"  validation {score:.4f}"
         self._history.append(Epoch(self._epoch, float(loss), score))
-        recipe = self._job.recipe
-        if recipe.is_sampling(self._job.step.count):
+        if job.recipe.is_sampling(job.step.count):
             self._trace.add(current.particles)
+        if self._replaces_best(scores):
+            self._best, self._best_epoch, self._best_scores = current, self._epoch, scores
+
+    def _scores(self, posterior: Posterior) -> Tensor | None:
+        if self._validation is None:
+            return None
+        draws = max(_VALIDATION_DRAWS, min(self._job.members or 1, _MOST_VALIDATION_DRAWS))
+        return posterior.row_scores(self._validation, draws)
+
+    def _replaces_best(self, scores: Tensor | None) -> bool:
+        recipe = self._job.recipe
         # Picking among a sampler's states would change the distribution that they follow.
-        if score is None or score <= self._best_score or recipe.sampled_weights:
-            self._best, self._best_epoch = current, self._epoch
-            self._best_score = math.inf if score is None else score
+        if scores is None or self._best_scores is None or recipe.sampled_weights:
+            return True
+        worse = (scores - self._best_scores.nan_to_num(math.inf, math.inf)).double()
+        if recipe.plain and self._epoch == recipe.epochs and len(worse) > 1:
+            # The search's noisy states can score better by luck, and the last one is exact.
+            return bool(
+                worse.mean() <= _LUCK * worse.std() / math.sqrt(len(worse)) or worse.mean() <= 0
+            )
+        return bool(worse.mean() <= 0)
 
     def _not_finite(self) -> list[str]:
         return [
             site.name
             for block in self._job.step.blocks()
-            if not torch.isfinite(block.mu.sum() + block.sigma.sum())
             for site, mu, sigma in block.by_site()
             if not (mu.isfinite().all() and sigma.isfinite().all())
         ]
@@ -104,7 +134,7 @@ class Loop:
 
     def _interrupted(self) -> Posterior:
         nothing_scored = self._validation is None or not self._history
-        if nothing_scored and not self._not_finite():
+        if nothing_scored and self._job.step.is_finite:
             self._best, self._best_epoch = self._job.posterior(), self._epoch
         warnings.warn(
             f"Interrupted in epoch {self._epoch} of {self._job.epochs}. "

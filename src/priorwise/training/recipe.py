@@ -111,6 +111,12 @@ class Recipe:
         left = (1 - self._progress(step)) / _AVERAGED_SHARE
         return max(0.0, left * (1 - left))
 
+    def leap_epoch(self, has_scale: bool) -> int | None:
+        """When L-BFGS takes over: before scales settle around the means, or last for points."""
+        if not self.plain or self.lr:
+            return None
+        return math.floor(_SEARCHING_SHARE * self.epochs) if has_scale else self.epochs
+
     def trusts_anchors(self, step: int) -> bool:
         return self._progress(step) > 0.25
 
@@ -120,7 +126,7 @@ class Recipe:
             return 1.0
         if self.plain:
             return site.spread
-        return min(site.spread, 0.1 if len(site.shape) == 1 else 0.25)
+        return min(site.spread, site.gain * (0.1 if len(site.shape) == 1 else 0.25))
 
     def start_sigma(self, site: Site, start: Tensor, preferred: float) -> float:
         """A scale at which the model still works, though the noise of all its layers adds up."""

@@ -28,6 +28,7 @@ class Rates(NamedTuple):
     per_size: float = 0.0
     per_sigma: float = 0.0
     log_sigma_step: float = 0.0
+    far: float = 1.0  # 0 once the means are known to be near their optimum
     # For Langevin particles; see move_particle.
     searching: float = 0.0
     adapting: float = 0.0
@@ -42,7 +43,8 @@ def move_location(
     momentum = now["momentum"] + now["momentum_rate"] * (gradient + _NEGLIGIBLE - now["momentum"])
     square = _average_square(now["square"], gradient, now["square_rate"])
     step = now["per_unit"] * now["unit"] + now["per_size"] * ops.abs(now["location"])
-    step = step + now["per_sigma"] * sigma
+    if not isinstance(sigma, float):  # a point has no sigma to settle by
+        step = now["far"] * step + now["per_sigma"] * sigma
     location = now["location"] - step * momentum / (ops.sqrt(square) + _EPSILON)
     return {"location": location, "momentum": momentum, "square": square}
 

@@ -23,8 +23,6 @@ def scattered(
     Weights that may be pretrained are only nudged, never drawn anew.
     """
     given = _checked(given or {}, sites, weights, count)
-    matrices = [s for s in sites if len(s.shape) > 1 and s.spread < 1]
-    untrained = bool(matrices) and all(_looks_uniform(weights[s.name]) for s in matrices)
     starts = {}
     for site in sites:
         weight = weights[site.name].detach()
@@ -36,7 +34,7 @@ def scattered(
         elif plain:
             spread = torch.where(weight == 0, site.spread, _PLAIN_SPREAD * weight.abs())
             starts[site.name] = weight + spread * noise
-        elif untrained and site.centre == 0:
+        elif _is_untrained(weight):
             # Its entries are independent and symmetric, so a shuffle is as good as a new draw.
             order = torch.rand(count, site.size, device=weight.device).argsort(1)
             starts[site.name] = weight.flatten()[order].view_as(noise) * noise.sign()
@@ -47,10 +45,17 @@ def scattered(
     return starts
 
 
-def _looks_uniform(weight: Tensor) -> bool:
-    """As torch's layers start. Training soon gives the entries tails."""
-    largest, size = weight.detach().abs().max(), weight.detach().square().mean().sqrt()
-    return bool(largest <= math.sqrt(3) * size * (1 + 2.5 / math.sqrt(weight.numel())))
+def _is_untrained(weight: Tensor) -> bool:
+    """Whether a matrix just fills one of the ranges that torch's layers start in. A few steps of
+    training take some entry outside."""
+    if weight.ndim < 2:
+        return False
+    inputs, outputs = weight[0].numel(), weight[:, 0].numel()
+    squared_bounds = [1 / inputs]
+    if weight.numel() > 400:  # attention's and recurrent layers'; fewer entries could fit by chance
+        squared_bounds += [6 / (inputs + outputs), *(gates / outputs for gates in (1, 3, 4))]
+    shares = (float(weight.abs().max()) / math.sqrt(bound) for bound in squared_bounds)
+    return any(1 - 8 / weight.numel() <= share <= 1 + 1e-6 for share in shares)
 
 
 def _checked(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
 from priorwise.network.members import Members, RowLoss
+from priorwise.network.padding import Padding
 from priorwise.objective.block import Block
 from priorwise.objective.losses import Loss
 from priorwise.training.anchors import ANCHORS, Anchors
@@ -25,7 +26,7 @@ from priorwise.training.recipe import Recipe
 from priorwise.training.rule import Rates
 
 LEARNED = "loss:"  # marks the loss's own parameters among the model's
-_FEWEST_COMPILED_STEPS = 10_000  # compiling takes seconds, and saves under a millisecond a step
+_FEWEST_COMPILED_STEPS = 8_000  # compiling takes seconds, and saves under a millisecond a step
 _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
 
 
@@ -33,8 +34,7 @@ class Step:
     """Draws weights, runs the model forward and backward, and moves the posterior.
 
     There is one member for each of `factors`, starting at `weights` or at its own row of
-    `locations`. `backend` forces one of `FusedGroup`'s, or
-    "autograd" for the reference.
+    `locations`. `backend` forces one of `FusedGroup`'s, or "autograd" for the reference.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class Step:
         recipe: Recipe,
         factors: Sequence[float],
         seed: int,
+        padding: Padding,
         backend: str | None = None,
         locations: Mapping[str, Tensor] | None = None,
     ) -> None:
@@ -89,20 +90,42 @@ class Step:
         self._corrections: list[Anchors | Force] = [*self._anchors]
         self._corrections += forces(parts, factors[0] / recipe.loss_scale, drawn, pulls)
         self._shared = [group.wiring.gradients for group in self.groups if group.part.shared]
-        self._advance()  # with all rates at 0, this only draws
-        for anchors in self._anchors * ANCHORS:  # places both at the start
-            anchors.renew(recipe.batches, trusted=False)
+        self._drawn, self._far = drawn, 1.0
+        self._padding = padding
+        self._draw_afresh()
         self.members = Members(model, drawn, pulls)
         self._average = Average()
         self._run: Callable[[Batch], Any] = self._forward_backward_advance
         if like.is_cuda and all(isinstance(group, FusedGroup) for group in self.groups):
-            self._run = Replayed(self._run, CudaRecorder(like.device))
+            self._run = Replayed(self._run, CudaRecorder(like.device), self.members.python_state)
+
+    def _set_rates(self, rates: Rates) -> None:
+        self._rates_to_set[:] = rates
+        if not self._on_cpu:
+            self._rates.copy_(self._rates_on_host, non_blocking=True)
+
+    def _draw_afresh(self) -> None:
+        self._set_rates(Rates())  # with all rates at 0, advancing only draws
+        self.clear_gradients()
+        self._advance()
+        for anchors in self._anchors * ANCHORS:  # places both here
+            anchors.renew(self._recipe.batches, trusted=False)
 
     def prepare(self, batch: Batch) -> None:
         """Picks the faster way to run the members, by a trial on this batch."""
         self.members.batch_if_faster(batch, RowLoss(self._row_losses, batch))
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
         for gradients in self._gradients:
             gradients.zero_()
+
+    def restart(self, locations: Sequence[Tensor], arrived: bool) -> None:
+        """Goes on, between epochs, from these locations of each part."""
+        for group, location in zip(self.groups, locations, strict=True):
+            group.place(location)
+        self._far = float(not arrived)
+        self._draw_afresh()
 
     def __call__(self, batch: Batch) -> Tensor | float:
         """Returns the batch's loss, summed over examples, draws and members.
@@ -111,9 +134,8 @@ class Step:
         """
         self.count += 1
         recipe = self._recipe
-        self._rates_to_set[:] = recipe.rates(self.count)
-        if not self._on_cpu:
-            self._rates.copy_(self._rates_on_host, non_blocking=True)
+        rates = recipe.rates(self.count)
+        self._set_rates(rates if self._far else rates._replace(far=0.0))
         loss = self._run(batch)
         if self.count % recipe.batches == 0:
             for anchors in self._anchors:
@@ -125,7 +147,9 @@ class Step:
                 self._average.write_into(parameters)
         return loss
 
-    def _forward_backward_advance(self, batch: Batch) -> Tensor | float:
+    def backward(self, batch: Batch) -> Tensor | float:
+        """Adds the gradients of the batch's loss at the drawn weights, and returns that loss."""
+        self._padding.restore(self._drawn)
         losses = []
         for loss in self.members.run(batch, RowLoss(self._row_losses, batch)):
             (loss.sum() if loss.ndim else loss).backward()
@@ -133,7 +157,10 @@ class Step:
         total: Any = losses[0]
         if len(losses) > 1 or total.ndim:  # anchors' rows do not count
             total = torch.hstack(losses).view(-1, self._rows)[:, : self._recipe.draws].sum()
-        total = total.item() if self._on_cpu else total
+        return total.item() if self._on_cpu else total
+
+    def _forward_backward_advance(self, batch: Batch) -> Tensor | float:
+        total = self.backward(batch)
         # Stopping short keeps the weights that caused a divergence for the message about it.
         if not self._on_cpu or math.isfinite(total):
             for correction in self._corrections:
@@ -159,6 +186,10 @@ class Step:
         """A copy of one member's posterior, or of them all."""
         stacked = [group.block() for group in self.groups]
         return stacked if member is None else [q.member(member) for q in stacked]
+
+    @property
+    def is_finite(self) -> bool:
+        return all(t.sum().isfinite() for group in self.groups for t in group.parameters())
 
     def replica(self, member: int) -> nn.Module:
         """The copy of the model that holds this member's buffers."""

@@ -1,6 +1,7 @@
 """The back end for accelerators: the fused pass as torch operations."""
 
 import logging
+import types
 from collections.abc import Mapping
 
 import torch
@@ -22,9 +23,11 @@ class TensorKernel:
         self._function, self._tensors = function, dict(tensors)
         like = next(iter(tensors.values()))
         self._ops = TensorOperations(like.dtype, like.device)
-        self._compiled = (
-            torch.compile(self._apply, fullgraph=True, dynamic=False) if compiled else None
-        )
+        self._compiled = None
+        if compiled:
+            # Torch limits the compilations of one code object, so each kernel brings its own.
+            own = types.FunctionType(TensorKernel._apply.__code__.replace(), globals())
+            self._compiled = torch.compile(own, fullgraph=True, dynamic=False)
 
     @property
     def compiled(self) -> bool:
@@ -40,7 +43,7 @@ class TensorKernel:
     def __call__(self, key: int) -> None:
         if self._compiled is not None:
             try:
-                return self._compiled()
+                return self._compiled(self)
             except Exception as error:  # compiling fails before anything is written
                 _log.info("Training without torch.compile, which failed: %s", error)
                 self._compiled = None

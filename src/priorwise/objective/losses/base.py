@@ -135,11 +135,11 @@ def in_shape(target: Tensor, shape: tuple[int, ...], hint: str = "") -> Tensor:
     return target.reshape(shape)
 
 
-def single_tensor(output: Any, loss: Loss) -> Tensor:
+def single_tensor(output: Any, loss: Loss | str) -> Tensor:
     if not isinstance(output, Tensor) or output.ndim == 0:
         found = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise ModelError(
-            f"The model returns {found}, but {loss!r} needs one tensor with a row per example. "
+            f"The model returns {found}, but {loss} needs one tensor with a row per example. "
             "Have forward return that tensor alone."
         )
     return output

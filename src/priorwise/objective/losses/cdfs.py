@@ -1,11 +1,9 @@
 """Distribution functions on the whole real line, including those that torch lacks."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from scipy import special
 from torch import Tensor
 from torch import distributions as d
 
@@ -63,22 +61,22 @@ def _transformed(p: d.TransformedDistribution, value: Tensor) -> Tensor:
 @_within_support.register(d.StudentT)
 @_within_support.register(SharedStudentT)
 def _student(t: Any, value: Tensor) -> Tensor:
-    return _by_scipy(special.stdtr, t.df, (value - t.loc) / t.scale)
+    return _by_scipy("stdtr", t.df, (value - t.loc) / t.scale)
 
 
 @_within_support.register
 def _poisson(p: d.Poisson, value: Tensor) -> Tensor:
-    return _by_scipy(special.pdtr, value, p.rate)
+    return _by_scipy("pdtr", value, p.rate)
 
 
 @_within_support.register
 def _negative_binomial(p: d.NegativeBinomial, value: Tensor) -> Tensor:
-    return _by_scipy(special.betainc, p.total_count, value + 1, torch.sigmoid(-p.logits))
+    return _by_scipy("betainc", p.total_count, value + 1, torch.sigmoid(-p.logits))
 
 
 @_within_support.register
 def _binomial(p: d.Binomial, value: Tensor) -> Tensor:
-    below = _by_scipy(special.betainc, p.total_count - value, value + 1, torch.sigmoid(-p.logits))
+    below = _by_scipy("betainc", p.total_count - value, value + 1, torch.sigmoid(-p.logits))
     return below.where(value < p.total_count, 1.0)
 
 
@@ -89,9 +87,12 @@ def _geometric(p: d.Geometric, value: Tensor) -> Tensor:
 
 @_within_support.register
 def _beta(p: d.Beta, value: Tensor) -> Tensor:
-    return _by_scipy(special.betainc, p.concentration1, p.concentration0, value)
+    return _by_scipy("betainc", p.concentration1, p.concentration0, value)
 
 
-def _by_scipy(function: Callable, *arguments: Tensor) -> Tensor:
+def _by_scipy(name: str, *arguments: Tensor) -> Tensor:
+    from scipy import special  # slow to import, and most fits never need it
+
+    function = getattr(special, name)
     result = function(*(argument.detach().cpu().double().numpy() for argument in arguments))
     return torch.as_tensor(result).to(arguments[-1])

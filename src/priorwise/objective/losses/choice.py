@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from priorwise.errors import ObjectiveError
-from priorwise.objective.losses.base import Loss
+from priorwise.objective.losses.base import Loss, single_tensor
 from priorwise.objective.losses.categorical import Categorical
 from priorwise.objective.losses.function import Function
 from priorwise.objective.losses.location_scale import Gaussian
@@ -26,7 +26,8 @@ def as_loss(given: Any) -> Loss:
 
 def default_loss(output: Any, target: Tensor) -> Loss:
     """Categorical for integers and Gaussian for floats, unless that could be a mistake."""
-    width = output.shape[-1] if isinstance(output, Tensor) and output.ndim > 1 else 1
+    output = single_tensor(output, "the default loss")
+    width = output.shape[-1] if output.ndim > 1 else 1
     if not target.is_floating_point():
         if width == 1:
             doubt = "The targets are integers but the model has one output"

@@ -14,6 +14,13 @@ class Function(Loss):
     """function(output, target), summed over every axis but the rows. It is no likelihood."""
 
     def __init__(self, function: Callable[[Any, Tensor], Tensor]) -> None:
+        if isinstance(function, torch.nn.Module) and any(
+            p.requires_grad for p in function.parameters()
+        ):
+            raise ObjectiveError(
+                f"{name_of(function)} has parameters of its own, which fit would not train. Move "
+                "them into the model, or subclass pw.losses.Loss and return them from `start`."
+            )
         self._function = function
         self._from_torch = type(function).__module__ == torch.nn.MSELoss.__module__
 

@@ -56,6 +56,8 @@ class Penalty:
         mu, sigma = _as_floats(mu, sigma)
         if (sigma < 0).any():
             raise ObjectiveError("sigma is negative. Give the scale itself, not its logarithm.")
+        if family.marginal.multiplicative and (mu <= 0).any():
+            raise ObjectiveError(f"In {family!r}, mu is a multiplier. Give one above 0.")
         return self.each(mu, sigma, family)
 
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
@@ -210,4 +212,7 @@ def _as_floats(mu: Tensor | float, sigma: Tensor | float) -> tuple[Tensor, ...]:
     tensors = [x for x in (mu, sigma) if isinstance(x, Tensor) and x.is_floating_point()]
     like = max(tensors, key=Tensor.element_size, default=torch.empty(0, dtype=torch.float64))
     both = (torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in (mu, sigma))
-    return torch.broadcast_tensors(*both)
+    try:
+        return torch.broadcast_tensors(*both)
+    except RuntimeError as error:
+        raise ObjectiveError(f"mu and sigma need shapes that broadcast: {error}.") from None
