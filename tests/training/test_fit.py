@@ -45,6 +45,8 @@ def test_the_default_factor():
     assert 0 < fit(mlp(4, 64, 3), blobs(), epochs=0).factor < 0.1
     assert fit(mlp(4, 64, 3), blobs(), epochs=0, penalty=pw.KL(pw.FanIn())).factor == 1
     assert fit(mlp(4, 3), blobs(), epochs=0).factor == 1
+    assert fit(mlp(4, 64, 3), blobs(), epochs=0, family="dirac").factor < 0.1
+    assert fit(mlp(4, 64, 3), blobs(), epochs=0, family=pw.Particles(2)).factor == 1
     mixed = pw.Model(lambda x, a, b: x @ a + x**2 @ b, a=torch.zeros(4, 3), b=torch.zeros(4, 3))
     assert fit(mixed, blobs(), epochs=0).factor == 1
 

@@ -123,7 +123,9 @@ class Job:
             _refuse_learned_scale(self.parts)
         if choices.factor is not None:
             return choices.factor
-        if choices.penalty is not None or not self.random:
+        # Points need all of the prior to keep a learned noise from collapsing; labels have none.
+        tempers = self.random or (self._labels and not isinstance(self.parts[0].family, Particles))
+        if choices.penalty is not None or not tempers:
             return 1.0
         return recipe.default_factor(self._depth, self.data.rows, self._size, self._labels)
 
