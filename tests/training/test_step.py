@@ -161,18 +161,18 @@ def test_a_function_that_lanes_lack_still_trains():
 
 
 def test_a_step_calls_the_model_once_and_compiles_nothing_new():
-    from priorwise.training.lanes.machine import machine_code
+    from priorwise.training.lanes.kernel import _compiled
 
     calls = []
     model = mlp(4, 5, 3)
     model.register_forward_hook(lambda *arguments: calls.append(1))
     job_for(copy.deepcopy(model))
-    compiled = machine_code.cache_info().misses
+    compiled = _compiled.cache_info().misses
     job = job_for(model)
     calls.clear()
     for _ in range(5):
         job.step(job.first)
-    assert (len(calls), machine_code.cache_info().misses) == (5, compiled)
+    assert (len(calls), _compiled.cache_info().misses) == (5, compiled)
 
 
 def test_names_of_families():

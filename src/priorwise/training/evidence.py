@@ -19,7 +19,7 @@ from priorwise.training.parts import Part
 
 _BATCH_SIZE = 1024
 _PLAIN_WORK = 2**27  # multiplications spent on a plain model's expectation
-_MOST_DRAWS = 2**14
+_MOST_DRAWS, _MOST_NETWORK_DRAWS = 2**14, 32
 _SHARE_OF_TRAINING = 0.05  # of the examples trained on, spent on a network's
 _MOST_INTEGRATED_WEIGHTS = 2_000
 _CHUNK = 2**16
@@ -45,11 +45,12 @@ def evidence_bound(job: Job, posterior: Posterior) -> float | None:
 
 
 def _expected_loss(job: Job, posterior: Posterior) -> float:
-    rows, wanted, count = job.data.rows, math.inf, 2
+    rows, passes = job.data.rows, _SHARE_OF_TRAINING * job.epochs
+    count = max(1, min(_MOST_NETWORK_DRAWS, round(passes)))
+    # Only in memory is a part of a pass a fair sample.
+    wanted = math.inf if job.data.targets_in_memory is None else passes * rows
     if job.recipe.plain:
-        count = max(count, min(_MOST_DRAWS, _PLAIN_WORK // (rows * job.work_per_row)))
-    elif job.data.targets_in_memory is not None:  # only then is a part of a pass a fair sample
-        wanted = _SHARE_OF_TRAINING * rows * job.epochs / count
+        count, wanted = max(2, min(_MOST_DRAWS, _PLAIN_WORK // (rows * job.work_per_row))), math.inf
     draws = Draws(posterior.contents, count, job.seed, fresh=True)
 
     def row_losses(output: Tensor, target: Tensor, others: object) -> Tensor:
@@ -60,7 +61,7 @@ def _expected_loss(job: Job, posterior: Posterior) -> float:
         return float(sums.cpu().double().mean())
 
     total, seen = 0.0, 0
-    for batch in job.data.batches(min(_BATCH_SIZE, 4 * job.batch_size), shuffle=True):
+    for batch in job.data.batches(min(_BATCH_SIZE, 8 * job.batch_size), shuffle=True):
         total, seen = total + mean_loss(batch), seen + batch.rows
         if seen >= wanted:
             break

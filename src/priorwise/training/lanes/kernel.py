@@ -2,8 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +12,9 @@ from llvmlite import ir
 from torch import Tensor
 
 from priorwise.training.lanes.functions import INT32, LaneOperations
-from priorwise.training.lanes.machine import machine_code, openmp
+from priorwise.training.lanes.machine import MachineCode, openmp
 from priorwise.training.lanes.noise import INT64, Uniforms
-from priorwise.training.lanes.values import WIDTH, Lanes, vector
+from priorwise.training.lanes.values import Lanes, vector
 
 # function(operations, uniform, inputs) -> new values for some of the inputs
 Elementwise = Callable[[Any, Callable[[], Any], Mapping[str, Any]], Mapping[str, Any]]
@@ -40,7 +41,8 @@ class Kernel:
             slots += [tensor.data_ptr(), *tensor.expand(members, rows, -1).stride()[:2]]
         self._frame = (ctypes.c_uint64 * len(slots))(*slots)
         self._threads = min(torch.get_num_threads(), members * rows // _ROWS_PER_THREAD)
-        self._code = machine_code(str(_module(function, tensors)))
+        patterns = tuple((name, _Pattern.of(tensor)) for name, tensor in tensors.items())
+        self._code = _compiled(function, patterns)
 
     def __call__(self, key: int) -> None:
         """Runs once, with the random numbers that belong to `key`."""
@@ -48,7 +50,24 @@ class Kernel:
         self._code.run(ctypes.addressof(self._frame), self._threads)
 
 
-def _module(function: Elementwise, tensors: Mapping[str, Tensor]) -> ir.Module:
+class _Pattern(NamedTuple):
+    """All that the code depends on of a tensor. Its sizes and strides come in the frame."""
+
+    double: bool
+    by_row: bool
+    by_lane: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Pattern":
+        return cls(tensor.dtype == torch.float64, tensor.shape[1:] != (1, 1), tensor.shape[2] > 1)
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(function: Elementwise, patterns: tuple[tuple[str, _Pattern], ...]) -> MachineCode:
+    return MachineCode(str(_module(function, dict(patterns))))
+
+
+def _module(function: Elementwise, tensors: Mapping[str, _Pattern]) -> ir.Module:
     module = ir.Module()
     frame_type = INT64.as_pointer()
     share = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame_type, INT64, INT64]), "share")
@@ -67,11 +86,11 @@ def _module(function: Elementwise, tensors: Mapping[str, Tensor]) -> ir.Module:
     return module
 
 
-def _emit_share(share: ir.Function, function: Elementwise, tensors: Mapping[str, Tensor]) -> None:
+def _emit_share(share: ir.Function, function: Elementwise, tensors: Mapping[str, _Pattern]) -> None:
     """One thread's share of the rows of all members."""
     frame, thread, threads = share.args
     b = ir.IRBuilder(share.append_basic_block())
-    double = next(iter(tensors.values())).dtype == torch.float64
+    double = next(iter(tensors.values())).double
     element = ir.DoubleType() if double else ir.FloatType()
     slot = [b.load(b.gep(frame, [INT64(i)])) for i in range(_TENSORS + 3 * len(tensors))]
     rows, total = slot[_ROWS], b.mul(slot[_MEMBERS], slot[_ROWS])
@@ -83,7 +102,7 @@ def _emit_share(share: ir.Function, function: Elementwise, tensors: Mapping[str,
         for index, (name, tensor) in enumerate(tensors.items()):
             address, member_stride, row_stride = slot[_TENSORS + 3 * index :][:3]
             base = b.gep(b.inttoptr(address, element.as_pointer()), [b.mul(member, member_stride)])
-            if tensor.shape[1:] == (1, 1):
+            if not tensor.by_row:
                 inputs[name] = Lanes.splat(b, b.load(base))
             else:
                 moving[name] = base, row_stride
@@ -95,7 +114,7 @@ def _emit_share(share: ir.Function, function: Elementwise, tensors: Mapping[str,
             places = {}
             for name, (base, row_stride) in moving.items():
                 place = b.gep(base, [b.mul(row, row_stride)])
-                if tensors[name].shape[2] == WIDTH:
+                if tensors[name].by_lane:
                     places[name] = b.bitcast(place, vector(element).as_pointer())
                     inputs[name] = Lanes(b, b.load(places[name], align=4))
                 else:

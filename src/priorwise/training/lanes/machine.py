@@ -46,8 +46,3 @@ class MachineCode:
             openmp().GOMP_parallel(self._parallel, argument, threads, 0)
         else:
             self._serial(argument)
-
-
-@functools.lru_cache(maxsize=128)
-def machine_code(text: str) -> MachineCode:
-    return MachineCode(text)
