@@ -61,7 +61,7 @@ def test_a_torch_distribution_becomes_its_own_log_density(distribution):
         (LogDensity(lambda x: -((x - 37.7) / 0.01).abs()), stats.laplace(37.7, 0.01)),
         (pw.priors.GeneralisedNormal(0.5, 2), stats.gennorm(0.5, scale=2)),
     ],
-    ids=str,
+    ids=lambda value: repr(value).partition(" object at")[0],
 )
 def test_a_log_density_matches_its_scipy_twin(distribution, twin):
     levels = t(1e-4, 0.03, 0.3, 0.62, 0.999)
