@@ -1,6 +1,7 @@
 """Epochs: validation, the best posterior so far, divergence and Ctrl-C."""
 
 import dataclasses
+import itertools
 import math
 import warnings
 from typing import Any
@@ -20,6 +21,7 @@ from priorwise.training.trace import Trace
 _MOST_CHECKPOINTS = 100  # beyond this many epochs, only every few are scored
 _STEPS_BETWEEN_LOOKS = 32  # looking at the loss makes an accelerator wait
 _VALIDATION_DRAWS, _MOST_VALIDATION_DRAWS = 4, 32
+_SETTLING_BATCHES = 50
 _LUCK = 4.0  # standard errors
 
 
@@ -47,8 +49,7 @@ class Loop:
             with progress_report(job.recipe.steps, progress and job.epochs > 0) as report:
                 for self._epoch in range(1, job.epochs + 1):
                     loss = self._train_epoch(report)
-                    if self._epoch == job.recipe.leap_epoch(job.random) and not job.members:
-                        leap(job)
+                    self._between_epochs()
                     if (job.epochs - self._epoch) % stride == 0:
                         self._checkpoint(loss)
                         report(job.step.count, self._note)
@@ -73,6 +74,16 @@ class Loop:
             if look:
                 report(step.count, self._note)
         return total / (rows * job.recipe.draws * (job.members or 1))
+
+    def _between_epochs(self) -> None:
+        job = self._job
+        if self._epoch == job.recipe.leap_epoch(job.random) and not job.members:
+            leap(job)
+        if self._epoch == job.epochs and job.recipe.sampled_weights and list(job.model.buffers()):
+            # Langevin particles never come to rest, so a batch norm's statistics lag behind them.
+            passes = (job.data.batches(job.batch_size, shuffle=True) for _ in itertools.count())
+            for batch in itertools.islice(itertools.chain.from_iterable(passes), _SETTLING_BATCHES):
+                job.step.backward(batch)
 
     def _checkpoint(self, loss: float) -> None:
         job = self._job
