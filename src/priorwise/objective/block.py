@@ -58,6 +58,10 @@ class Block:
         extras = {name: value[index] for name, value in self.extras.items()}
         return Block(self.family, self.sites, self.mu[index], self.sigma[index], extras)
 
+    def to(self, dtype: torch.dtype) -> "Block":
+        extras = {name: value.to(dtype) for name, value in self.extras.items()}
+        return Block(self.family, self.sites, self.mu.to(dtype), self.sigma.to(dtype), extras)
+
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Cuts the last axis of `flat` into the parameters' own names and shapes."""
         pieces = flat.split([site.size for site in self.sites], dim=-1)
@@ -83,6 +87,12 @@ class Block:
 
     def from_location(self, location: Tensor) -> Tensor:
         return map_positive(torch.exp, location, self.sites)
+
+
+def per_weight(values: Sequence[Tensor | float], sites: Sequence[Site], like: Tensor) -> Tensor:
+    """One value or tensor per site, as one number per weight, in the dtype and place of `like`."""
+    own = (torch.as_tensor(value, dtype=like.dtype, device=like.device) for value in values)
+    return torch.cat([v.expand(site.shape).flatten() for v, site in zip(own, sites, strict=True)])
 
 
 def map_positive(

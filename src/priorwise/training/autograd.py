@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from priorwise.errors import ObjectiveError
-from priorwise.objective.block import Block, map_positive
+from priorwise.objective.block import Block, map_positive, per_weight
 from priorwise.objective.formulas import TensorOperations
 from priorwise.training.group import Group, Wiring
 from priorwise.training.parts import Part, Start
@@ -29,9 +29,7 @@ class AutogradGroup(Group):
     def __init__(self, part: Part, starts: Sequence[Start], wiring: Wiring) -> None:
         super().__init__(part, starts, wiring)
         shared = {
-            name: torch.cat(
-                [getattr(s, name).expand(s.location.shape[1:]).flatten() for s in starts]
-            )
+            name: per_weight([getattr(s, name) for s in starts], part.sites, wiring.weights)
             for name in ("log_sigma", "lowest", "highest", "unit")
         }
         locations = torch.cat([s.location.reshape(len(s.location), -1) for s in starts], 1)

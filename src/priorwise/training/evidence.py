@@ -72,10 +72,7 @@ def _divergence(part: Part, q: Block) -> float:
     # A padding row has no spread, but no effect either: any stand-in keeps the bound.
     q = dataclasses.replace(q, sigma=q.sigma.where(q.sigma > 0, 1.0))
     if part.forms is None or q.size <= _MOST_INTEGRATED_WEIGHTS:
-        dtype = widest_dtype(q.mu)
-        extras = {name: value.to(dtype) for name, value in q.extras.items()}
-        q = dataclasses.replace(q, mu=q.mu.to(dtype), sigma=q.sigma.to(dtype), extras=extras)
-        return float(part.penalty.value(q))
+        return float(part.penalty.value(q.to(widest_dtype(q.mu))))
     sums = map(_sampled_sum, part.forms, q.marginals())
     return float(q.family.dependence(q)) + sum(sums)
 

@@ -1,6 +1,5 @@
 """What every divergence shares: a closed form where there is one, and quadrature where not."""
 
-import dataclasses
 import math
 import warnings
 from abc import ABC, abstractmethod
@@ -12,9 +11,9 @@ import torch
 from torch import Tensor
 
 from priorwise.errors import ObjectiveError
-from priorwise.objective.block import Block, Site
+from priorwise.objective.block import Block, Site, per_weight
 from priorwise.objective.divergences.law import Law
-from priorwise.objective.divergences.target import Target, Value
+from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Correlated, Family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.formulas.tensors import widest_dtype
@@ -67,10 +66,7 @@ class Divergence(Penalty, ABC):
     def value(self, q: Block) -> Tensor:
         if not (isinstance(q.family, Correlated) and self.sees_dependence):
             return self._of_marginals(q)
-        dtype = widest_dtype(q.mu)
-        extras = {name: value.to(dtype) for name, value in q.extras.items()}
-        wide = dataclasses.replace(q, mu=q.mu.to(dtype), sigma=q.sigma.to(dtype), extras=extras)
-        return self._joint(wide).to(q.mu.dtype)
+        return self._joint(q.to(widest_dtype(q.mu))).to(q.mu.dtype)
 
     @property
     def has_barrier(self) -> bool:
@@ -176,7 +172,7 @@ class Divergence(Penalty, ABC):
                 )
             found.append(normal)
         loc, scale = zip(*found, strict=True)
-        return flattened(q, loc), flattened(q, scale)
+        return per_weight(loc, q.sites, q.mu), per_weight(scale, q.sites, q.mu)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plans": {}}
@@ -186,9 +182,3 @@ class Divergence(Penalty, ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.prior!r}{self._settings()})"
-
-
-def flattened(q: Block, values: tuple[Value, ...]) -> Tensor:
-    """One value per site, as one per weight."""
-    own = (torch.as_tensor(value, dtype=q.mu.dtype, device=q.mu.device) for value in values)
-    return torch.cat([v.expand(site.shape).flatten() for v, site in zip(own, q.sites, strict=True)])

@@ -11,8 +11,8 @@ from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, THETA
 from priorwise.calculus.convergence import has_expectation
 from priorwise.calculus.expectation import expectation
-from priorwise.objective.block import Block
-from priorwise.objective.divergences.base import Divergence, flattened
+from priorwise.objective.block import Block, per_weight
+from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.divergences.law import member, on_one_line
 from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Family
@@ -77,7 +77,7 @@ class Fisher(Divergence):
         # A weight's joint score is its marginal score plus independent noise of this variance.
         extra = q.family.covariance(q).precisions() - q.sigma**-2
         exponent = 2 * (q.sigma**2 - q.location)  # log E[theta**-2], for a positive weight
-        positive = flattened(q, tuple(float(site.positive) for site in q.sites))
+        positive = per_weight([float(site.positive) for site in q.sites], q.sites, q.mu)
         return self._of_marginals(q) + extra @ (positive * exponent).exp()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from priorwise.objective.block import Site
+from priorwise.objective.block import Site, per_weight
 from priorwise.objective.divergences.mmd import MMD
 from priorwise.objective.divergences.scores import quantiles
 from priorwise.objective.divergences.target import Target
@@ -24,19 +24,12 @@ class Repulsion:
 
     def __init__(self, mmd: MMD, sites: Sequence[Site], like: Tensor) -> None:
         targets, widths = zip(*map(mmd.prior_and_width, sites), strict=True)
-
-        def joined(values: Sequence[Tensor | float]) -> Tensor:
-            pairs = zip(values, sites, strict=True)
-            return torch.cat(
-                [torch.as_tensor(v).to(like).expand(s.shape).flatten() for v, s in pairs]
-            )
-
-        self._width = joined(widths)
+        self._width = per_weight(widths, sites, like)
         if mmd.bandwidth is None:
             self._width = self._width * math.sqrt(len(self._width))
         normals = [target.normal(False) for target in targets]
         if all(normals):  # the prior's kernel embedding is then one wider Gaussian bump
-            loc, scale = map(joined, zip(*normals, strict=True))
+            loc, scale = (per_weight(own, sites, like) for own in zip(*normals, strict=True))
             self._prior_points, self._prior_width = loc[None], torch.hypot(self._width, scale)
         else:
             points = [

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from priorwise.calculus import SIGMA
-from priorwise.objective.block import Block, Site
-from priorwise.objective.divergences.base import Divergence, flattened
+from priorwise.objective.block import Block, Site, per_weight
+from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.divergences.gap import centres
 from priorwise.objective.divergences.law import member, on_one_line
 from priorwise.objective.divergences.target import Target, is_finite
@@ -68,7 +68,10 @@ class ReverseKL(Divergence):
     def _joint(self, q: Block) -> Tensor:
         targets = ((self._plan(q.family.at(site), site).target, site) for site in q.sites)
         loc, scale = zip(*(target.moments(site.positive) for target, site in targets), strict=True)
-        gap, variances = q.location - flattened(q, loc), flattened(q, scale) ** 2
+        gap, variances = (
+            q.location - per_weight(loc, q.sites, q.mu),
+            per_weight(scale, q.sites, q.mu) ** 2,
+        )
         own = q.family.covariance(q)
         joint = own.precisions() @ variances + own.mahalanobis(gap[:, None])
         alone = ((variances + gap**2) / q.sigma**2).sum()
