@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from priorwise.posterior import Posterior as Posterior
     from priorwise.posterior import load as load
     from priorwise.training.fit import fit as fit
+    from priorwise.training.sweep import sweep as sweep
+    from priorwise.training.variational import Variational as Variational
 
 # Names load on first use, so that the import is quick and the calculus runs without torch.
 _MODULES = {
@@ -55,10 +57,12 @@ _HOMES = {
     "Particles": "priorwise.objective.families",
     "Penalty": "priorwise.objective.penalties",
     "Posterior": "priorwise.posterior",
+    "Variational": "priorwise.training.variational",
     "explain": "priorwise.explanation",
     "fit": "priorwise.training.fit",
     "load": "priorwise.posterior",
     "solve": "priorwise.explanation",
+    "sweep": "priorwise.training.sweep",
 }
 __all__ = [*_MODULES, *_HOMES]
 

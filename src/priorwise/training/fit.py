@@ -14,7 +14,8 @@ from priorwise.network.replica import trainable
 from priorwise.network.sources import as_source
 from priorwise.objective.checks import count, number
 from priorwise.posterior import Posterior
-from priorwise.training.job import Choices, Job
+from priorwise.training.choices import Choices
+from priorwise.training.job import Job
 from priorwise.training.loop import Loop
 
 
@@ -33,7 +34,8 @@ def fit(
     epochs: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
-    init_sigma: float | None = None,
+    schedule: str = "cosine",
+    init_sigma: float | Mapping[str, Any] | None = None,
     draws: int | None = None,
     antithetic: bool = True,
     seed: int | None = None,
@@ -76,9 +78,10 @@ def fit(
         epochs=None if epochs is None else count("epochs", epochs, least=0),
         batch_size=None if batch_size is None else count("batch_size", batch_size),
         lr=None if lr is None else number("lr", lr, above=0),
-        init_sigma=None if init_sigma is None else number("init_sigma", init_sigma, above=0),
+        init_sigma=init_sigma,
         draws=None if draws is None else count("draws", draws),
         antithetic=antithetic,
+        schedule=schedule,
         members=None if members is None else count("members", members),
         start=start,
         columns=column_names(data),

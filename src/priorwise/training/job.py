@@ -1,7 +1,6 @@
 """From a model, data and a user's choices to a step that is ready to run."""
 
 import dataclasses
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,30 +20,11 @@ from priorwise.posterior import Posterior
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.record import Record
 from priorwise.training import recipe
+from priorwise.training.choices import Choices
 from priorwise.training.parts import Part, split_into_parts, unpenalised
 from priorwise.training.scatter import scattered
 from priorwise.training.sites import sites_of
 from priorwise.training.step import LEARNED, Step
-
-
-@dataclass(frozen=True)
-class Choices:
-    """The arguments of `fit`, with None for a default that depends on the job."""
-
-    loss: Any = None
-    penalty: Any = None
-    family: Any = None
-    factor: float | None = None
-    epochs: int | None = None
-    batch_size: int | None = None
-    lr: float | None = None
-    init_sigma: float | None = None
-    draws: int | None = None
-    antithetic: bool = True
-    seed: int = 0
-    members: int | None = None
-    start: Any = None
-    columns: tuple[str, ...] = ()
 
 
 class Job:
@@ -73,7 +53,13 @@ class Job:
         self.factor = self._choose_factor(choices)
         if self.factor == 0:
             self.parts = [dataclasses.replace(p, temperature=0, repulsions=()) for p in self.parts]
-        self._choose_recipe(choices)
+        self.work_per_row = _work_per_row(model, self.first)
+        sampled = sum(site.size for part in self.parts if part.temperature for site in part.sites)
+        task = recipe.Task(
+            sites, aliases(model), self._depth, self._size, self._labels, self.random, sampled
+        )
+        self.recipe = recipe.choose(choices, task, data, self.members, self.work_per_row)
+        self.batch_size, self.epochs = self.recipe.batch_size, self.recipe.epochs
         self._locations = None
         if self.members:
             own = [site for part in self.parts if not part.shared for site in part.sites]
@@ -91,32 +77,6 @@ class Job:
             columns=choices.columns,
         )
         self.step = self.new_step([self.factor] * (self.members or 1))
-
-    def _choose_recipe(self, choices: Choices) -> None:
-        plain = recipe.is_plain(self._depth, self._size)
-        sampled = sum(site.size for part in self.parts if part.temperature for site in part.sites)
-        default_batch = recipe.default_batch_size(plain, self.data.rows, sampled > 0)
-        self.batch_size = choices.batch_size or default_batch
-        batches, rows_per_epoch = self.data.epoch(self.batch_size)
-        self.epochs = recipe.default_epochs(batches) if choices.epochs is None else choices.epochs
-        self.work_per_row = _work_per_row(self.model, self.first)
-        work = (self.members or 1) * self.work_per_row * rows_per_epoch // batches
-        draws = (choices.draws or recipe.default_draws(plain, work)) if self.random else 1
-        self.recipe = recipe.Recipe(
-            plain,
-            self._depth,
-            self._labels,
-            self.epochs,
-            batches,
-            # Every example weighs the same, even in a short last batch.
-            loss_scale=batches * self.data.rows / rows_per_epoch,
-            draws=draws,
-            antithetic=choices.antithetic and draws % 2 == 0,
-            anchored=recipe.is_anchored(plain, batches, work) and not self.members,
-            sampled_weights=sampled,
-            lr=choices.lr,
-            init_sigma=choices.init_sigma,
-        )
 
     def _choose_factor(self, choices: Choices) -> float:
         if choices.factor == 0:

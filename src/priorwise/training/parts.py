@@ -87,7 +87,8 @@ class Part:
                 f"{self.penalty!r} is infinite for {site.name!r} once sigma reaches "
                 f"{highest.min():.3g}, and {self.family!r} keeps it above. Lower sigma."
             )
-        sigma = weight.new_tensor(recipe.start_sigma(site, location, preferred))
+        sigma = torch.as_tensor(recipe.start_sigma(site, location, preferred), dtype=weight.dtype)
+        sigma = sigma.to(weight.device)
         log_sigma, unit = sigma.clamp(lowest, highest).log(), weight.new_tensor(recipe.unit(site))
         return Start(location[None], log_sigma, lowest.log(), highest.log(), unit)
 

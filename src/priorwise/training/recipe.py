@@ -1,11 +1,18 @@
 """The defaults of a fit. They follow from the job's size and shape, never from a clock."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from priorwise.errors import ObjectiveError
+from priorwise.network.sources import Source
 from priorwise.objective.block import Site
+from priorwise.objective.patterns import assign
+from priorwise.training.choices import Choices
 from priorwise.training.rule import Rates
 
 BATCH_SIZE = 128
@@ -42,7 +49,9 @@ class Recipe:
     anchored: bool = False
     sampled_weights: int = 0  # how many follow Langevin dynamics
     lr: float | None = None
-    init_sigma: float | None = None
+    init_sigma: Mapping[str, Tensor] = field(default_factory=dict)  # those that were given
+    batch_size: int = BATCH_SIZE
+    constant: bool = False  # whether steps keep their size throughout
 
     @property
     def steps(self) -> int:
@@ -88,12 +97,12 @@ class Recipe:
 
     def _search_rates(self, step: int) -> Rates:
         progress = self._progress(step)
-        cosine = (1 + math.cos(math.pi * progress)) / 2
+        cosine = 1.0 if self.constant else (1 + math.cos(math.pi * progress)) / 2
         # Memory grows with time, so large early gradients, which would stall sigma, soon fade.
         averaging = (self.loss_scale, max(0.1, 1 / step), 1 / min(step, 10 + step / 10))
         if not self.plain:
             peak = self.lr or min(0.12, max(0.04, 5.5 / math.sqrt(self.steps + 1)))
-            warm_up = min(1.0, step / min(100, 1 + self.steps / 10))
+            warm_up = 1.0 if self.constant else min(1.0, step / min(100, 1 + self.steps / 10))
             return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, (self.lr or 0.01) * cosine)
         log_sigma_step = 0.2 * 0.03**progress
         if self.lr:
@@ -128,16 +137,79 @@ class Recipe:
             return site.spread
         return min(site.spread, site.gain * (0.1 if len(site.shape) == 1 else 0.25))
 
-    def start_sigma(self, site: Site, start: Tensor, preferred: float) -> float:
+    def start_sigma(self, site: Site, start: Tensor, preferred: float) -> float | Tensor:
         """A scale at which the model still works, though the noise of all its layers adds up."""
-        if self.init_sigma:
-            return self.init_sigma
+        if site.name in self.init_sigma:
+            return self.init_sigma[site.name]
         size = float(start.square().mean().sqrt()) if start.ndim > 1 else _SMALL_SIZE
         # With real targets, the learned noise would take the blame for a wide start and units
         # would switch off. So they start as narrow as the scales have time to recover from.
         total = 2.6 if self.labels else max(0.05, 0.5 * math.exp(-self.steps / 1_500))
         share = 0.1 if self.plain else total / max(self.depth, 3)
         return min(share * min(size or _SMALL_SIZE, site.spread), preferred)
+
+
+class Task(NamedTuple):
+    """What the defaults depend on, of the model and the objective."""
+
+    sites: Sequence[Site]
+    aliases: Mapping[str, Sequence[str]]
+    depth: int
+    size: int  # of the weights in use
+    labels: bool
+    random: bool  # whether any weight has a scale
+    sampled: int  # how many weights follow Langevin dynamics
+
+
+def choose(
+    choices: Choices, task: Task, data: Source, members: int | None, work_per_row: int
+) -> Recipe:
+    plain = is_plain(task.depth, task.size)
+    batch_size = choices.batch_size or default_batch_size(plain, data.rows, task.sampled > 0)
+    batches, rows_per_epoch = data.epoch(batch_size)
+    work = (members or 1) * work_per_row * rows_per_epoch // batches
+    draws = (choices.draws or default_draws(plain, work)) if task.random else 1
+    return Recipe(
+        plain,
+        task.depth,
+        task.labels,
+        default_epochs(batches) if choices.epochs is None else choices.epochs,
+        batches,
+        # Every example weighs the same, even in a short last batch.
+        loss_scale=batches * data.rows / rows_per_epoch,
+        draws=draws,
+        antithetic=choices.antithetic and draws % 2 == 0,
+        anchored=is_anchored(plain, batches, work) and not members,
+        sampled_weights=task.sampled,
+        lr=choices.lr,
+        init_sigma=given_sigmas(choices.init_sigma, task.sites, task.aliases),
+        batch_size=batch_size,
+        constant=choices.schedule == "constant",
+    )
+
+
+def given_sigmas(
+    given: Any, sites: Sequence[Site], aliases: Mapping[str, Sequence[str]]
+) -> dict[str, Tensor]:
+    """`init_sigma` as `fit` takes it, by parameter."""
+    if given is None:
+        return {}
+    found = assign(given if isinstance(given, Mapping) else {"*": given}, aliases)
+    sigmas = {}
+    for site in (site for site in sites if site.name in found):
+        try:
+            sigma = torch.as_tensor(found[site.name], dtype=torch.float64).detach()
+            # A posterior's own scales may be given, and a padding row's are 0.
+            valid = bool((sigma.expand(site.shape) >= 0).all() and 0 < sigma.sum() < math.inf)
+        except (TypeError, ValueError, RuntimeError):
+            valid = False
+        if not valid:
+            raise ObjectiveError(
+                f"init_sigma for {site.name!r} must be a number above 0, or a tensor of them that "
+                f"fits the shape {site.shape}."
+            )
+        sigmas[site.name] = sigma.where(sigma > 0, sigma.max())
+    return sigmas
 
 
 def is_plain(depth: int, weights: int) -> bool:

@@ -15,7 +15,7 @@ class ByName(Penalty):
     """KLs to independent priors join into one KL, to the product of those priors."""
 
     def __init__(self, penalties: Mapping[str, Penalty]) -> None:
-        self._penalties = dict(penalties)
+        self.penalties = dict(penalties)
         terms = [term for penalty in penalties.values() for _, term in penalty.terms]
         weights = {penalty.entropy_weight for penalty in penalties.values()}
         if len(weights) > 1 or any(t.sees_dependence and not isinstance(t, KL) for t in terms):
@@ -26,7 +26,7 @@ class ByName(Penalty):
         self._entropy_weight = weights.pop()
 
     def value(self, q: Block) -> Tensor:
-        each = [self._penalties[own.sites[0].name].value(own) for own in q.marginals()]
+        each = [self.penalties[own.sites[0].name].value(own) for own in q.marginals()]
         return torch.stack(each).sum() + self._entropy_weight * q.family.dependence(q)
 
     @property
@@ -34,7 +34,7 @@ class ByName(Penalty):
         return self._entropy_weight > 0
 
     def is_proper_kl(self, site: Site) -> bool:
-        return self._penalties[site.name].is_proper_kl(site)
+        return self.penalties[site.name].is_proper_kl(site)
 
     def __repr__(self) -> str:
-        return repr(self._penalties)
+        return repr(self.penalties)
