@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
 from priorwise.network.dense import DenseStack
-from priorwise.network.replica import replicate, unwrap
+from priorwise.network.precision import Precision
+from priorwise.network.replica import forward, replicate, unwrap
 
 # Given the model's output and the weights that are not the model's, such as a loss's noise.
 Finish = Callable[[Any, dict[str, Tensor]], Tensor]
@@ -19,10 +20,13 @@ _CHUNK_WORK = {True: 2**25, False: 2**32}  # bounds the activations held, on a C
 
 
 class RowLoss:
-    """A `Finish` that sums a loss over the batch's rows, by their weights."""
+    """A `Finish` that sums a loss over the batch's rows, by their weights.
 
-    def __init__(self, loss: Callable[..., Tensor], batch: Batch) -> None:
-        self._loss, self._batch = loss, batch
+    Unless `summed`, it gives each row's own loss, unweighted, along a last axis.
+    """
+
+    def __init__(self, loss: Callable[..., Tensor], batch: Batch, summed: bool = True) -> None:
+        self._loss, self._batch, self._sums = loss, batch, summed
 
     def __call__(self, output: Any, others: Mapping[str, Tensor]) -> Tensor:
         return self._summed(self._loss(output, self._batch.target, others))
@@ -34,6 +38,8 @@ class RowLoss:
         return self._summed(losses.view(len(outputs), -1))
 
     def _summed(self, losses: Tensor) -> Tensor:
+        if not self._sums:
+            return losses
         weight = self._batch.weight
         return losses.sum(-1) if weight is None else losses @ weight
 
@@ -42,6 +48,7 @@ class Members:
     """`model` at each row of `weights`, whose tensors have one leading axis more than usual.
 
     The tensors are read in place at each run. Given `gradients`, backward adds into them.
+    They are float32 even for a bfloat16 model, which then runs on rounded copies.
     """
 
     def __init__(
@@ -49,7 +56,10 @@ class Members:
         model: nn.Module,
         weights: Mapping[str, Tensor],
         gradients: Mapping[str, Tensor] | None = None,
+        autocast: torch.dtype | None = None,
     ) -> None:
+        self._precision = Precision.of(model, autocast)
+        self._rounded: dict[int, list[tuple[Tensor, Tensor]]] = {}
         self._model, self._weights, self._gradients = model, weights, gradients
         self._rows = len(next(iter(weights.values())))
         self._replicas: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
@@ -78,8 +88,13 @@ class Members:
             own = dict(replica.named_parameters())
             known = own.keys() | dict(replica.named_buffers())
             others = {name: nn.Parameter(w) for name, w in weights.items() if name not in known}
+            rounded = [n for n, w in weights.items() if n in own and own[n].dtype != w.dtype]
+            self._rounded[row] = [(own[name].data, weights[name]) for name in rounded]
             for name, gradient in (self._gradients or {}).items():
-                (own | others)[name].grad = gradient[row]
+                if name in rounded:
+                    own[name].register_post_accumulate_grad_hook(_moving_to(gradient[row]))
+                else:
+                    (own | others)[name].grad = gradient[row]
             self._replicas[row] = replica, dict(others)
         return self._replicas[row]
 
@@ -94,7 +109,27 @@ class Members:
             # A model may work in place on its input, so the last row alone gets the original.
             own = batch if row == self._rows - 1 else batch.map(Tensor.clone)
             replica, others = self._row(row)
-            yield finish(unwrap(replica(*own.args, **own.kwargs), own), others)
+            for rounded, weight in self._rounded[row]:
+                rounded.copy_(weight)
+            yield finish(forward(replica, own, self._precision), others)
+
+    def backward(self, batch: Batch, loss: Callable[..., Tensor]) -> Tensor:
+        """Adds each row's gradient of its summed `loss(output, target, others)`, and returns those.
+
+        With a column of `batch.weight` for each member, a member's rows are consecutive.
+        """
+        weight, sums, done = batch.weight, [], 0
+        by_member = weight is not None and weight.ndim == 2
+        if weight is not None and by_member:
+            weight = weight.T.repeat_interleave(self._rows // weight.shape[1], 0)
+        for losses in self.run(batch, RowLoss(loss, batch, summed=not by_member)):
+            if weight is not None and by_member:
+                losses = losses.view(-1, batch.rows)
+                losses = (losses * weight[done : done + len(losses)]).sum(1)
+                done += len(losses)
+            (losses.sum() if losses.ndim else losses).backward()
+            sums.append(losses.detach())
+        return sums[0].view(-1) if len(sums) == 1 else torch.hstack(sums)
 
     def stack(self, batch: Batch, finish: Finish) -> Tensor:
         results = list(self.run(batch, finish))
@@ -123,7 +158,8 @@ class Members:
         """Switches to one vectorised pass, where that pays and a trial agrees with the loop."""
         like = next(iter(self._weights.values()))
         work = batch.rows * sum(tensor[0].numel() for tensor in self._weights.values())
-        if self._rows <= 2 or (like.is_cpu and work > _LARGEST_BATCHED_WORK):
+        large = like.is_cpu and work > _LARGEST_BATCHED_WORK
+        if self._rows <= 2 or large or not self._precision.is_plain:
             return
         replica = self.replica(0)
         names = {id(p): name for name, p in replica.named_parameters() if name in self._weights}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from priorwise.errors import DataError, ModelError
 from priorwise.network.batches import Batch
+from priorwise.network.precision import Precision
 from priorwise.network.replica import call, replicate, trainable
 
 
@@ -49,7 +50,8 @@ def probe(model: nn.Module, batch: Batch) -> Probe:
             "Check its starting weights, and scale the inputs."
         )
     depth = sum(weights[name].ndim > 1 for name in used)
-    if depth > 1 and _is_linear(replica, weights, batch, parts):
+    # In 16 bits, rounding would hide that a model is linear.
+    if depth > 1 and Precision.of(model).is_plain and _is_linear(replica, weights, batch, parts):
         depth = 1
     return Probe(output, used, depth)
 

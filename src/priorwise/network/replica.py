@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from priorwise.errors import DataError, ModelError
 from priorwise.network.batches import Batch
+from priorwise.network.precision import Precision, widened
+
+_TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -23,11 +26,12 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     if not found:
         raise ModelError("The model has no trainable parameter. Set requires_grad on at least one.")
     kinds = {(p.dtype, p.device) for p in found.values()}
-    if len(kinds) > 1 or next(iter(kinds))[0] not in (torch.float32, torch.float64):
+    dtypes, devices = map(set, zip(*kinds, strict=True))
+    if len(devices) > 1 or not any(dtypes <= allowed for allowed in _TRAINABLE_TOGETHER):
         listed = ", ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
         raise ModelError(
-            f"The trainable parameters are {listed}. They must all be float32 or all float64, "
-            "on one device: call model.to(device, torch.float32)."
+            f"The trainable parameters are {listed}. They must be float32 or bfloat16, or all "
+            "float64, on one device: call model.to(device, torch.float32)."
         )
     return found
 
@@ -44,7 +48,12 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     """A copy whose named parameters and buffers share memory with `weights`.
 
     Ties survive, other buffers are its own, and the other parameters are shared with `model`.
+    A bfloat16 parameter stays so: a wider weight is rounded into a copy.
     """
+    weights = dict(weights)
+    for name, parameter in model.named_parameters():
+        if name in weights and parameter.dtype == torch.bfloat16:
+            weights[name] = weights[name].to(parameter.dtype)
     stand_ins: dict[int, Any] = {}
     # An embedding with a max_norm rewrites its own rows, even frozen ones.
     rewritten = {
@@ -86,20 +95,25 @@ def _stay() -> None:
 def unwrap(output: Any, batch: Batch) -> Any:
     """The logits of a Hugging Face output, and the row axis that a squeeze() took from one row."""
     if isinstance(output, Tensor):
-        return output[None] if output.shape[:1] != (1,) and batch.rows == 1 else output
+        return widened(output[None] if output.shape[:1] != (1,) and batch.rows == 1 else output)
     if isinstance(output, tuple) and len(output) == 1:
-        return output[0]
-    return (
-        output.get("logits", output)
-        if isinstance(output, Mapping)
-        else getattr(output, "logits", output)
-    )
+        output = output[0]
+    elif isinstance(output, Mapping):
+        output = output.get("logits", output)
+    else:
+        output = getattr(output, "logits", output)
+    return widened(output) if isinstance(output, Tensor) else output
+
+
+def forward(model: Callable[..., Any], batch: Batch, precision: Precision) -> Any:
+    """What a loss is given of the model's output."""
+    return unwrap(precision.call(model, batch.args, batch.kwargs), batch)
 
 
 def call(model: nn.Module, batch: Batch) -> Any:
     """Calls the model on data that it has not seen before, explaining a mismatch."""
     try:
-        return unwrap(model(*batch.args, **batch.kwargs), batch)
+        return forward(model, batch, Precision.of(model))
     except (RuntimeError, TypeError, IndexError, AssertionError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

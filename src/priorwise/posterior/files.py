@@ -3,9 +3,7 @@
 import dataclasses
 import json
 import os
-import uuid
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -13,7 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from priorwise.atomic import write_bytes
 from priorwise.errors import FileError, PriorwiseError
+from priorwise.network.precision import widened
 from priorwise.network.replica import replicate
 from priorwise.objective import families, losses
 from priorwise.objective.block import Block, Site
@@ -51,28 +51,7 @@ def write(path: str | os.PathLike, saved: Contents) -> None:
         "record": dataclasses.asdict(saved.record),
     }
     own = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
-    _replace(Path(path), safetensors.torch.save(own, {_HEADER: json.dumps(header)}))
-
-
-def _replace(path: Path, content: bytes) -> None:
-    target = path.expanduser().resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("xb") as file:
-            if target.is_file():
-                draft.chmod(target.stat().st_mode)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise FileError(
-            f"Cannot write {path}: {error.strerror}. Nothing there was changed. "
-            "Give a file's path in a folder that exists and has room."
-        ) from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+    write_bytes(path, safetensors.torch.save(own, {_HEADER: json.dumps(header)}))
 
 
 def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Contents:
@@ -131,7 +110,7 @@ def _assemble(
         raise FileError(
             f"{path} is for another model: {problem}. Build the model as it was for the fit."
         )
-    like = model.get_parameter(trained[0])
+    like = widened(model.get_parameter(trained[0]).new_empty(0))
 
     def under(prefix: str) -> dict[str, Tensor]:
         found = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}

@@ -17,6 +17,11 @@ def member_means(q: Block) -> Block:
     return Block(Dirac(), q.sites, means, torch.zeros_like(means))
 
 
+def own_copy(q: Block) -> Block:
+    extras = {name: value.clone() for name, value in q.extras.items()}
+    return Block(q.family, q.sites, q.mu.clone(), q.sigma.clone(), extras)
+
+
 def mean(q: Block) -> Tensor:
     return q.family.mean(q) if q.members is None else member_means(q).mu.mean(0)
 

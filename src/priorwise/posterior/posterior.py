@@ -66,6 +66,19 @@ class Posterior:
         """How many particles or members it mixes, if it is an ensemble."""
         return self.blocks[0].members
 
+    def member(self, index: int) -> "Posterior":
+        """One member of an ensemble, with its own buffers, as a posterior of its own."""
+        if not self.members:
+            raise ObjectiveError("This posterior is no ensemble. Fit with `members` or Particles.")
+        if count("index", index, least=0) >= self.members:
+            raise ObjectiveError(f"The members are numbered 0 to {self.members - 1}, not {index}.")
+        buffers = {name: each[index].clone() for name, each in self.contents.member_buffers.items()}
+        model = replicate(self.contents.model, buffers)
+        # Copies, so that keeping one member does not keep the memory of them all.
+        blocks = [mixture.own_copy(q.member(index)) for q in self.blocks]
+        record = dataclasses.replace(self.record, elbo=None)
+        return Posterior(Contents(model, blocks, self.loss, self.learned, record))
+
     @property
     def _has_spread(self) -> bool:
         return any(q.family.marginal.has_scale for q in self.blocks)
