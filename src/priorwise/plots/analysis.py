@@ -1,4 +1,4 @@
-"""Figures. They are built without pyplot, so they touch no global state, and without torch."""
+"""A penalty, its repair and its prior."""
 
 import math
 from collections.abc import Callable
@@ -13,10 +13,11 @@ from priorwise.calculus import MU, SIGMA, THETA, Z, blocks, symbols
 from priorwise.calculus.numerics import real_function
 from priorwise.calculus.quadrature import landmarks
 from priorwise.errors import ObjectiveError
+from priorwise.plots.canvas import BLUE, ORANGE
 
 Curve = Callable[..., np.ndarray]  # of arrays that broadcast: (mu, sigma), or theta
 
-_COLOURS = {"penalty": "#1f5fa8", "repair": "#d9701a"}
+_COLOURS = {"penalty": BLUE, "repair": ORANGE}
 
 
 def plot_analysis(

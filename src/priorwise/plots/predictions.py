@@ -1,0 +1,117 @@
+"""What a prediction says, and whether it can be believed."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from priorwise.errors import DataError, ObjectiveError
+from priorwise.objective.checks import count
+from priorwise.plots.canvas import BLUE, GREY, ORANGE, as_array, canvas
+
+if TYPE_CHECKING:
+    from priorwise.posterior.prediction import Prediction
+
+_LEVELS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+_Z = 1.96
+
+
+def plot_reliability(
+    prediction: "Prediction", y: Any, *, bins: int = 15, ax: Axes | None = None
+) -> Figure:
+    """What was promised against what happened. A calibrated prediction lies on the diagonal.
+
+    For labels, it is the accuracy in each of `bins` equal bins of confidence. For quantities, it
+    is the coverage of the central intervals at each level. Bars are 95% Wilson intervals.
+    """
+    bins, scores = count("bins", bins), prediction.scores(y, _LEVELS[0])
+    if "correct" in scores:
+        confidence, correct = as_array(scores["confidence"]), as_array(scores["correct"])
+        places = np.clip(np.ceil(confidence * bins) - 1, 0, None)
+        _, places, counts = np.unique(places, return_inverse=True, return_counts=True)
+        promised, kept = (np.bincount(places, each) / counts for each in (confidence, correct))
+        gap = np.average(abs(promised - kept), weights=counts)
+        words = {"xlabel": "confidence", "ylabel": "accuracy"}
+        words["title"] = f"calibration error {gap:.3f}"
+    elif "covered" in scores:
+        promised, counts = np.array(_LEVELS), np.full(len(_LEVELS), len(scores["covered"]))
+        kept = np.array([as_array(prediction.scores(y, at)["covered"]).mean() for at in _LEVELS])
+        words = {"xlabel": "level of the interval", "ylabel": "coverage"}
+    else:
+        raise ObjectiveError(
+            "This prediction has neither class probabilities nor intervals, so it makes no "
+            "promise to check. Fit with a likelihood that has a cdf, such as pw.losses.Gaussian()."
+        )
+    figure, ax = canvas(ax, (4.4, 4.2))
+    ax.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="calibrated")
+    ax.vlines(promised, *_wilson(kept, counts), color=BLUE, alpha=0.35)
+    ax.plot(promised, kept, marker="o", markersize=4, color=BLUE, label="observed")
+    ax.set(xlim=(0, 1.02), ylim=(-0.02, 1.02), **words)
+    ax.legend(frameon=False, loc="upper left")
+    return figure
+
+
+def _wilson(share: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    pull = _Z**2 / counts
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return (share + pull / 2 - half) / (1 + pull), (share + pull / 2 + half) / (1 + pull)
+
+
+def plot_bands(
+    prediction: "Prediction",
+    x: Any = None,
+    y: Any = None,
+    *,
+    points: tuple[Any, Any] | None = None,
+    levels: Sequence[float] = (0.5, 0.9),
+    column: int = 0,
+    ax: Axes | None = None,
+) -> Figure:
+    """The predictive mean and intervals along `x`, which holds one number for each predicted row.
+
+    Without `x`, the rows are ranked by their mean. `y` adds those rows' targets, and `points`
+    any other `(x, y)`, such as the training data. `column` picks one of several outputs. With
+    `levels=()` it needs no likelihood, and shows only the model's own uncertainty.
+    """
+    column, rows = count("column", column, least=0), len(prediction.mean)
+
+    def pick(values: Any) -> np.ndarray:
+        array = as_array(values)
+        array = array.reshape(len(array), -1)
+        if column >= array.shape[1]:
+            raise DataError(f"There is no column {column}. Give one below {array.shape[1]}.")
+        return array[:, column]
+
+    mean, doubt = pick(prediction.mean), 2 * pick(prediction.model_std)
+    bands = {level: [*map(pick, prediction.interval(level))] for level in levels}
+    along = mean.argsort().argsort() if x is None else _positions(x, rows)
+    dots = [] if y is None else [(_positions(along, len(y)), pick(y))]
+    dots += [] if points is None else [(_positions(points[0], len(points[1])), pick(points[1]))]
+    order = along.argsort()
+    at = along[order]
+
+    figure, ax = canvas(ax)
+    for rank, level in enumerate(sorted(bands, reverse=True)):
+        low, high = bands[level]
+        style: dict[str, Any] = {"color": BLUE, "alpha": min(0.14 + 0.08 * rank, 0.5), "lw": 0}
+        ax.fill_between(at, low[order], high[order], label=f"{100 * level:g}% interval", **style)
+    ax.plot(at, mean[order], color=BLUE, label="mean")
+    for sign, label in ((1, "mean ± 2 model sd"), (-1, "_below")):
+        ax.plot(at, (mean + sign * doubt)[order], "--", color=BLUE, linewidth=0.8, label=label)
+    if dots:
+        ax.scatter(*np.concatenate(dots, axis=1), 9, ORANGE, linewidths=0, label="observed")
+    ax.set(xlabel="rows, ranked by their mean" if x is None else "x", ylabel="y")
+    ax.legend(frameon=False, fontsize="small")
+    return figure
+
+
+def _positions(x: Any, rows: int) -> np.ndarray:
+    array = as_array(x)
+    if array.size != rows:
+        raise DataError(
+            f"Bands need one x and one y for each row, but there are {array.size} numbers for "
+            f"{rows} rows. Give one feature as x, or leave x out to rank the rows."
+        )
+    return array.ravel()
