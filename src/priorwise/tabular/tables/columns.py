@@ -1,0 +1,129 @@
+"""What a model takes from one column: numbers, a category's codes, or nothing."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from priorwise.tabular.tables.cells import Cells
+from priorwise.tabular.tables.dates import as_seconds
+from priorwise.tabular.tables.labels import common_labels, label_codes
+from priorwise.tabular.tables.names import listed
+from priorwise.tabular.tables.parsing import Spelling
+
+MOST_LEVELS = 256
+_FEW_LEVELS = 20
+_DAY = 86_400
+_CYCLES = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
+_ID_WORDS = {"id", "uuid", "guid"}
+_COUNTER_WORDS = {"unnamed", "index", "idx", "key", "row", "no", "nr", "num", "number", "#"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """`parts` holds a category's levels, or the cycles that a date adds to its count of days."""
+
+    name: str
+    role: Literal["number", "date", "category", "ignored"]
+    spelling: Spelling
+    missing: int = 0
+    note: str = ""
+    parts: tuple[str, ...] = ()
+
+    @classmethod
+    def learn(cls, name: str, values: pd.Series, spelling: Spelling) -> "Column":
+        if spelling.kind == "number" and _is_id(name, values.dropna().to_numpy()):
+            if values.dropna().is_unique:
+                return cls(name, "ignored", spelling, int(values.isna().sum()), "an id")
+            spelling = Spelling("text")  # such as a shop's id: its size means nothing
+        if spelling.kind == "text":
+            cells = Cells.of(values)
+            missing = int((cells.index < 0).sum())
+            role, note, parts = _text_role(cells, isinstance(values.dtype, pd.CategoricalDtype))
+        else:
+            numbers = as_seconds(values) if spelling.kind == "date" else values.to_numpy()
+            present = numbers[~np.isnan(numbers)]
+            missing = len(values) - len(present)
+            role, note, parts = _quantity_role(present, missing, spelling)
+        return cls(name, role, spelling, missing, note, parts)
+
+    @property
+    def number_names(self) -> list[str]:
+        if self.role != "date":
+            return [self.name] if self.role == "number" else []
+        waves = [f"{self.name} ({wave} of {c})" for c in self.parts for wave in ("sin", "cos")]
+        return [self.name, *waves]
+
+    def numbers(self, values: pd.Series) -> list[np.ndarray]:
+        if self.role != "date":
+            return [values.to_numpy()] if self.role == "number" else []
+        seconds = as_seconds(values)
+        angles = [2 * np.pi * (seconds / _CYCLES[cycle] % 1) for cycle in self.parts]
+        return [seconds / _DAY, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
+
+    def codes(self, values: pd.Series) -> np.ndarray:
+        cells = Cells.of(values)
+        return cells.by_row(label_codes(cells, self.parts), len(self.parts))
+
+    def describe(self) -> dict[str, Any]:
+        spelling = self.spelling
+        styles = {",": "decimal comma", "dmy": "day first", "mdy": "month first", None: ""}
+        notes = [
+            self.note,
+            styles.get(spelling.convention),
+            spelling.unit and f"in {spelling.unit}",
+        ]
+        notes += [spelling.describe_strays()] if spelling.strays else []
+        note = "; ".join(filter(None, notes))
+        return {"column": self.name, "read_as": self.role, "missing": self.missing, "note": note}
+
+
+def _quantity_role(present: np.ndarray, missing: int, spelling: Spelling) -> tuple:
+    if not len(present):
+        return "ignored", "empty", ()
+    low, high = present.min(), present.max()
+    if low == high and not missing:
+        return "ignored", "constant", ()
+    if spelling.kind == "number":
+        return "number", f"{low:.6g} to {high:.6g}", ()
+    cycles = tuple(
+        cycle for cycle, period in _CYCLES.items() if _shows_cycle(np.unique(present), period)
+    )
+    first, last = (np.datetime64(int(time // _DAY), "D") for time in (low, high))
+    return "date", f"{first} to {last}" + "".join(f", time of {c}" for c in cycles), cycles
+
+
+def _shows_cycle(times: np.ndarray, period: float) -> bool:
+    """Whether the times cover the cycle more than once, and sample it finely enough."""
+    return np.ptp(times) > 1.5 * period and np.quantile(np.diff(times), 0.1) < 0.6 * period
+
+
+def _is_id(name: str, values: np.ndarray) -> bool:
+    """Distinct whole numbers may be years or doses, so the name must say so too."""
+    words = re.findall(r"[^\W\d_]+|#", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())
+    last = words[-1] if words else ""
+    if not (last in _COUNTER_WORDS or last.endswith("id")) or not len(values) or (values % 1).any():
+        return False
+    counts_rows = len(np.unique(values)) == len(values) > max(_FEW_LEVELS, np.ptp(values) / 2)
+    return last in _ID_WORDS or counts_rows
+
+
+def _text_role(cells: Cells, declared: bool) -> tuple:
+    if not len(cells.text):
+        return "ignored", "empty", ()
+    counts, missing = common_labels(cells), (cells.index < 0).mean()
+    if len(counts) == 1 and not missing:
+        return "ignored", "constant", ()
+    variety = len(counts) / counts.sum()
+    if not declared and len(counts) > 5 and variety >= (0.5 if len(counts) > _FEW_LEVELS else 1):
+        if 0.05 < missing < 0.95:
+            return "category", "ids or free text: only whether it is filled in counts", ()
+        return "ignored", "ids or free text", ()
+    kept = counts if len(counts) <= _FEW_LEVELS else counts[counts > 1][:MOST_LEVELS]
+    levels = tuple(kept.index)
+    note = f"{len(levels)} levels: {listed([level[:24] for level in levels], 3)}"
+    if pooled := len(counts) - len(levels):
+        note += f"; {pooled:,} rare ones pooled"
+    return "category", note, levels

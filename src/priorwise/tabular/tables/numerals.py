@@ -1,0 +1,52 @@
+"""Numbers as people write them, read under each decimal mark."""
+
+import numpy as np
+import pandas as pd
+
+from priorwise.tabular.tables.cells import Cells, matches
+
+_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_CURRENCY = "[$€£¥₹]"
+# A word must stand apart from the digits unless it is a common unit, or codes like 12B would pass.
+_UNIT = rf"{_CURRENCY}|%|°[CF]?|[kmc]?[gm]| [A-Za-zμ][A-Za-z/]{{0,7}}[23]?"
+_WITH_UNIT = rf"^([-+(]?)({_CURRENCY}?) ?([-+(]?[\d.,' ]*\d) ??({_UNIT})?(\)?)$"
+
+
+def read_numbers(cells: Cells) -> tuple[dict[str, np.ndarray], str]:
+    """Each cell's value under "." and under ",", NaN where it has none; and the column's unit."""
+    text, unit = cells.text.copy(), ""
+    if (unusual := ~matches(text, r"-?[\d.,]+")).any():
+        text[unusual], unit = _bare(text[unusual], cells.counts[unusual])
+    stored = ~np.isnan(cells.stored)
+    return {mark: np.where(stored, cells.stored, _values(text, mark)) for mark in ".,"}, unit
+
+
+def _bare(text: pd.Series, counts: np.ndarray) -> tuple[pd.Series, str]:
+    """Without the commonest unit, and with accountants' negatives given a leading sign."""
+    unit = ""
+    if (fitting := matches(text, _WITH_UNIT)).any():
+        units = text[fitting].str.replace(_WITH_UNIT, r"\2\4", regex=True).str.strip().str.lower()
+        tally = pd.Series(counts[fitting]).groupby(units.to_numpy(object)).sum()
+        tally = tally.drop("", errors="ignore")
+        if len(tally) == 1 or (len(tally) and tally.max() > 0.9 * tally.sum()):
+            unit = tally.idxmax()
+            fitting = fitting.copy()
+            fitting[fitting] = (units == unit).to_numpy(bool)
+            text = text.mask(fitting, text.str.replace(_WITH_UNIT, r"\1\3\5", regex=True))
+    text = text.str.lower().replace(_TRUTHS)
+    text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+    text = text.str.replace(r"^(.*\d)-$", r"-\1", regex=True)
+    return text.str.replace("^\N{EN DASH}", "-", regex=True), unit
+
+
+def _values(text: pd.Series, mark: str) -> np.ndarray:
+    group = "[, ']" if mark == "." else "[. ']"
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}"
+    if mark == ",":
+        whole = whole.rpartition("|")[0]  # lakhs and crores go with a decimal point
+    digits = rf"(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?"
+    readable = matches(text, rf"[-+]?(?:{digits}|inf|infinity)")
+    plain = text[readable].str.replace(group, "", regex=True).str.replace(",", ".")
+    values = np.full(len(text), np.nan)
+    values[readable] = plain.astype("float64[pyarrow]").to_numpy(float)
+    return values

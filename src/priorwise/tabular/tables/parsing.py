@@ -1,0 +1,192 @@
+"""Turns columns of text into numbers and dates, and never guesses between two meanings."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from priorwise.errors import DataError
+from priorwise.tabular.tables.cells import Cells, matches
+from priorwise.tabular.tables.dates import as_dates, as_seconds
+from priorwise.tabular.tables.readings import Kind, Readings
+
+_CLEAR_MAJORITY = 10
+_STRAYS_KEPT = 20
+_DOUBTS = {
+    "number": (
+        "its mark may set off decimals or thousands",
+        "Give --decimal . or --decimal , or convert the column to numbers",
+    ),
+    "date": (
+        "the day or the month may come first",
+        "Give --date-order dmy or --date-order mdy, or write dates as 2024-01-31",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a column was written. `strays` counts the unreadable cells, by their text."""
+
+    kind: Kind
+    convention: str | None = None
+    unit: str | None = None
+    strays: dict[str, int] = field(default_factory=dict)
+
+    def describe_strays(self) -> str:
+        shown = ", ".join(repr(text[:30]) for text in list(self.strays)[:3])
+        more = ", ..." if len(self.strays) > 3 else ""
+        return f"{sum(self.strays.values()):,} unreadable, taken as missing ({shown}{more})"
+
+
+@dataclass
+class Parser:
+    """Parses a table, whole or chunk by chunk, to the same values either way.
+
+    A cell with two meanings takes the convention that was `given`, or else the one that the rest
+    of its column shows, or the rest of the table. `survey` yields the whole table, for chunks.
+    """
+
+    expected: Mapping[str, Spelling] = field(default_factory=dict)
+    given: Mapping[str, str | None] = field(default_factory=dict)
+    missing: tuple[str, ...] = ()
+    point_is_usual: bool = True
+    trust_expected: bool = True
+    survey: Callable[[], Iterable[pd.DataFrame]] | None = None
+    place: Callable[[Any], str] = "row {}".format
+    spellings: dict[str, Spelling] = field(default_factory=dict, init=False)
+    _votes: dict[str, Counter[str]] | None = field(default=None, init=False)
+
+    def parse(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Numbers come back as float64, dates as datetime64, and other columns as they were."""
+        columns, undecided, votes = {}, {}, {}
+        for name, column in frame.items():
+            columns[name], readings = self._first_look(name, column)
+            if readings is not None:
+                votes[name] = readings.votes
+                if readings.doubtful.any():
+                    undecided[name] = readings
+                else:
+                    columns[name] = self._settle(name, readings, _winner(votes[name]), frame.index)
+        for name, readings in undecided.items():
+            convention = self.given.get(readings.kind) or self._convention(
+                name, readings, self._surveyed() if self.survey else votes, frame.index
+            )
+            columns[name] = self._settle(name, readings, convention, frame.index)
+        return pd.DataFrame(columns, index=frame.index, copy=False)
+
+    def _first_look(self, name: str, column: pd.Series) -> tuple[Any, Readings | None]:
+        kind = self.expected[name].kind if name in self.expected else None
+        if kind == "text" or (kind is None and isinstance(column.dtype, pd.CategoricalDtype)):
+            return self._text(name, column), None
+        if types.is_complex_dtype(column):
+            raise DataError(f"Complex data not supported, in column {name!r}. Give its parts.")
+        if isinstance(column.dtype, pd.PeriodDtype):
+            column = column.dt.to_timestamp()
+        if column.dtype.kind == "m":
+            column = column.dt.total_seconds()
+        if column.dtype.kind == "M" and kind != "number":
+            self.spellings.setdefault(name, Spelling("date"))
+            return as_dates(as_seconds(pd.to_datetime(column))), None
+        if types.is_numeric_dtype(column) and kind != "date":
+            self.spellings.setdefault(name, Spelling("number"))
+            values = column.to_numpy(float, na_value=np.nan)
+            if self.missing:
+                values = np.where(Cells.of(column, self.missing).index < 0, np.nan, values)
+            return self._finite(name, values, column.index), None
+        cells = Cells.of(column, self.missing)
+        readings = Readings.of(cells, kind) if kind else Readings.guess(cells)
+        return (None, readings) if readings else (self._text(name, column), None)
+
+    def _text(self, name: str, column: pd.Series) -> Any:
+        self.spellings[name] = Spelling("text")
+        if self.missing:
+            column = column.mask(Cells.of(column, self.missing).index < 0)
+        return column
+
+    def _surveyed(self) -> dict[str, Counter[str]]:
+        if self._votes is None and self.survey:
+            self._votes = {}
+            for chunk in self.survey():
+                for name, column in chunk.items():
+                    if readings := self._first_look(name, column)[1]:
+                        self._votes.setdefault(name, Counter()).update(readings.votes)
+        return self._votes or {}
+
+    def _convention(
+        self, name: str, readings: Readings, votes: dict[str, Counter[str]], rows: pd.Index
+    ) -> str:
+        table = Counter({c: sum(own[c] for own in votes.values()) for c in readings.values})
+        own, cells, doubtful = votes[name], readings.cells, readings.doubtful
+        known = self.expected[name].convention if name in self.expected else None
+        choice = _winner(own)
+        if not own.total():
+            choice = (known if self.trust_expected else None) or _winner(table)
+            points = readings.kind == "number" and matches(cells.text[doubtful], "[^,]*").all()
+            if not choice and points and self.point_is_usual and known != ",":
+                choice = "."
+        if choice:
+            return choice
+        row = cells.first_row(doubtful)
+        doubt, remedy = _DOUBTS[readings.kind]
+        raise DataError(
+            f"Column {name!r} is ambiguous: in {cells.text[cells.index[row]]!r} "
+            f"({self.place(rows[row])}), {doubt}, and "
+            f"{'other cells disagree' if own.total() else 'no other cell tells'}. {remedy}."
+        )
+
+    def _settle(
+        self, name: str, readings: Readings, convention: str | None, rows: pd.Index
+    ) -> np.ndarray:
+        cells, stray = readings.cells, readings.unreadable
+        before = self.spellings.get(name, Spelling(readings.kind))
+        strays = Counter(before.strays)
+        strays.update(dict(zip(cells.text[stray], cells.counts[stray].tolist(), strict=True)))
+        if len(strays) > _STRAYS_KEPT:
+            kept = Counter(dict(strays.most_common(_STRAYS_KEPT)))
+            kept["..."] += strays.total() - kept.total()
+            strays = kept
+        unit = before.unit if stray.all() else readings.unit
+        if name in self.expected:
+            self._check(name, readings, rows)
+        self.spellings[name] = Spelling(
+            readings.kind, convention or before.convention, unit, dict(strays.most_common())
+        )
+        values = self._finite(name, cells.by_row(readings.under(convention)), rows)
+        return as_dates(values) if readings.kind == "date" else values
+
+    def _check(self, name: str, readings: Readings, rows: pd.Index) -> None:
+        """Refuses a column that is not what it was in training."""
+        expected, cells = self.expected[name], readings.cells
+        new = readings.unreadable & ~cells.text.isin(list(expected.strays)).to_numpy(bool)
+        if cells.counts[new].sum() > cells.counts.sum() / 2:
+            row = cells.first_row(new)
+            raise DataError(
+                f"Column {name!r} held {expected.kind}s in training, but here holds "
+                f"{cells.text[cells.index[row]][:60]!r} ({self.place(rows[row])}). "
+                "Correct the column, or empty the cells that are missing."
+            )
+        units = {expected.unit or "", readings.unit}
+        if len(units) > 1 and ("%" in units or "" not in units) and not readings.unreadable.all():
+            was, now = (repr(u) if u else "plain numbers" for u in (expected.unit, readings.unit))
+            raise DataError(
+                f"Column {name!r} was in {was} in training, but here is in {now}. "
+                "Write it in the same unit."
+            )
+
+    def _finite(self, name: str, values: np.ndarray, rows: pd.Index) -> np.ndarray:
+        if (infinite := np.isinf(values)).any():
+            raise DataError(
+                f"Column {name!r} holds infinity ({self.place(rows[infinite.argmax()])}). "
+                "Give a finite number there, or leave the cell empty."
+            )
+        return values
+
+
+def _winner(votes: Counter[str]) -> str | None:
+    (leader, most), (_, rest) = votes.most_common(2)
+    return leader if most and most >= _CLEAR_MAJORITY * rest else None

@@ -1,0 +1,74 @@
+"""What one column of text could mean: numbers or dates, under each way of writing them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from priorwise.tabular.tables.cells import NO_QUANTITY, Cells, matches
+from priorwise.tabular.tables.dates import read_dates
+from priorwise.tabular.tables.numerals import read_numbers
+
+Kind = Literal["number", "date", "text"]
+_FEW = 10
+
+
+@dataclass(frozen=True)
+class Readings:
+    """The cells' values under two rival conventions: decimal marks, or orders of day and month."""
+
+    kind: Kind
+    cells: Cells
+    values: dict[str, np.ndarray]
+    unit: str = ""
+
+    @classmethod
+    def of(cls, cells: Cells, kind: Kind) -> "Readings":
+        cells = cells.without(NO_QUANTITY)
+        if kind == "date":
+            return cls(kind, cells, read_dates(cells))
+        return cls(kind, cells, *read_numbers(cells))
+
+    @classmethod
+    def guess(cls, cells: Cells) -> "Readings | None":
+        """None for a column that holds neither numbers nor dates."""
+        both = (cls.of(cells, kind) for kind in ("number", "date"))
+        return next((readings for readings in both if readings._convincing()), None)
+
+    @property
+    def unreadable(self) -> np.ndarray:
+        return np.isnan(self.under(None))
+
+    @property
+    def doubtful(self) -> np.ndarray:
+        """The cells with two meanings, such as 1,234 and 01/02/2024."""
+        first, second = self.values.values()
+        return (first < second) | (first > second)
+
+    @property
+    def votes(self) -> Counter[str]:
+        """For each convention, the number of cells that only it can read."""
+        (one, first), (other, second) = self.values.items()
+        counts, first, second = self.cells.counts, np.isnan(first), np.isnan(second)
+        return Counter(
+            {one: int(counts[second & ~first].sum()), other: int(counts[first & ~second].sum())}
+        )
+
+    def under(self, convention: str | None) -> np.ndarray:
+        """A cell with one meaning has it whatever the convention, which decides only the rest."""
+        first, second = sorted(self.values, key=lambda name: name != convention)
+        return np.where(np.isnan(self.values[first]), self.values[second], self.values[first])
+
+    def _convincing(self) -> bool:
+        counts, stray = self.cells.counts, self.unreadable
+        if not stray.any():
+            return True
+        values = len(np.unique(self.under(None)[~stray]))
+        share = counts[stray].sum() / counts.sum()
+        if values > _FEW:  # a few words, however common, stand in for missing values
+            return share <= 0.1 or stray.sum() <= 3
+        if not matches(self.cells.text[~stray], r".*\d.*").any():  # yes, no and maybe
+            return False
+        # Few values, as in 0, 1, 2, 3+: the odd one out is a level if it recurs.
+        return share <= 0.02 or (counts[stray].sum() == 1 and values > 2)

@@ -1,0 +1,153 @@
+"""How a table's columns become a model's inputs."""
+
+import dataclasses
+import json
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from priorwise.errors import DataError
+from priorwise.tabular.tables.columns import Column
+from priorwise.tabular.tables.names import listed, locate
+from priorwise.tabular.tables.parsing import Parser, Spelling
+
+
+class Encoded(NamedTuple):
+    """`numbers` is float64, unscaled, with NaN where missing.
+
+    `categories` is int64. A column's last level means missing, and -1 an unseen or rare level.
+    """
+
+    numbers: np.ndarray
+    categories: np.ndarray
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Each training column's role. Named columns are found by name, and others by position.
+
+    >>> table = pd.DataFrame({"size": ["1,5", "?", "2"], "city": ["Oslo", "Rome", "oslo "]})
+    >>> Schema.learn(table).encode(table).numbers.ravel().tolist()
+    [1.5, nan, 2.0]
+    """
+
+    columns: tuple[Column, ...]
+    named: bool
+
+    @classmethod
+    def learn(cls, table: Any) -> "Schema":
+        named, table = _has_names(table), _as_table(table)
+        names = list(table.columns) if named else [f"x{i}" for i in range(table.shape[1])]
+        if isinstance(table, np.ndarray):
+            gaps, plain = np.isnan(table).sum(0).tolist(), Spelling("number")
+            columns = [Column(n, "number", plain, g) for n, g in zip(names, gaps, strict=True)]
+            return cls(tuple(columns), named)
+        locate(names, names, "")  # refuses a name that is used twice
+        parser = Parser()
+        parsed = parser.parse(table.set_axis(names, axis=1))
+        _warn_of_strays(parser)
+        return cls(tuple(Column.learn(n, parsed[n], parser.spellings[n]) for n in names), named)
+
+    @property
+    def used(self) -> list[Column]:
+        return [column for column in self.columns if column.role != "ignored"]
+
+    @property
+    def spellings(self) -> dict[str, Spelling]:
+        return {column.name: column.spelling for column in self.used}
+
+    @property
+    def number_names(self) -> list[str]:
+        return [name for column in self.columns for name in column.number_names]
+
+    @property
+    def category_names(self) -> list[str]:
+        return [column.name for column in self.columns if column.role == "category"]
+
+    @property
+    def levels(self) -> list[int]:
+        """The number of codes of each category, with the one for missing."""
+        return [len(column.parts) + 1 for column in self.columns if column.role == "category"]
+
+    def encode(self, table: Any) -> Encoded:
+        by_name, table = self.named and _has_names(table), _as_table(table)
+        used, rows = self.used, len(table)
+        names = [column.name for column in used]
+        if by_name:
+            places = locate(names, list(table.columns), "that the model was fitted with")
+        elif table.shape[1] == len(self.columns):
+            places = [i for i, column in enumerate(self.columns) if column.role != "ignored"]
+        else:
+            raise DataError(
+                f"X has {table.shape[1]} features, but the model is expecting {len(self.columns)} "
+                f"features as input: {listed([column.name for column in self.columns])}."
+            )
+        if isinstance(table, np.ndarray) and all(column.role == "number" for column in used):
+            return Encoded(table[:, places], np.empty((rows, 0), np.int64))
+        parser = Parser(self.spellings)
+        parsed = parser.parse(pd.DataFrame(table).iloc[:, places].set_axis(names, axis=1))
+        _warn_of_strays(parser)
+        numbers = [part for column in used for part in column.numbers(parsed[column.name])]
+        codes = [c.codes(parsed[c.name]) for c in used if c.role == "category"]
+        return Encoded(_beside(numbers, rows, np.float64), _beside(codes, rows, np.int64))
+
+    def spelt(self, spellings: Mapping[str, Spelling]) -> "Schema":
+        """For a table that was parsed beforehand: the same schema, knowing how it was written."""
+        columns = (
+            c if c.spelling.kind == "text" else dataclasses.replace(c, spelling=spellings[c.name])
+            for c in self.columns
+        )
+        return Schema(tuple(columns), self.named)
+
+    def describe(self) -> pd.DataFrame:
+        """A row for each column: how it is read, its number of missing cells, and a note."""
+        return pd.DataFrame([column.describe() for column in self.columns])
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Schema":
+        saved = json.loads(text)
+        columns = (
+            Column(**c | {"spelling": Spelling(**c["spelling"]), "parts": tuple(c["parts"])})
+            for c in saved["columns"]
+        )
+        return cls(tuple(columns), saved["named"])
+
+
+def _has_names(table: Any) -> bool:
+    names = getattr(table, "column_names", getattr(table, "columns", ()))
+    return any(isinstance(name, str) for name in names)
+
+
+def _as_table(table: Any) -> Any:
+    """A float64 array if the table is unnamed and all numbers, and otherwise a DataFrame."""
+    if hasattr(table, "to_pandas"):  # Arrow and Polars
+        table = table.to_pandas()
+    if isinstance(table, pd.DataFrame):
+        return table.rename(columns=str)
+    array = np.asarray(table)
+    if array.ndim != 2:
+        raise DataError(
+            f"Expected a table of rows and columns, but got shape {array.shape}. Reshape your data "
+            "with x.reshape(-1, 1) for one column, or x.reshape(1, -1) for one row."
+        )
+    if array.dtype.kind in "biuf" and not np.isinf(array).any():
+        return array.astype(np.float64, copy=False)
+    return pd.DataFrame(array).infer_objects()
+
+
+def _beside(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
+    return np.stack(columns, 1, dtype=dtype) if columns else np.empty((rows, 0), dtype)
+
+
+def _warn_of_strays(parser: Parser) -> None:
+    for name, spelling in parser.spellings.items():
+        known = parser.expected[name].strays if name in parser.expected else {}
+        if spelling.strays.keys() - known.keys():
+            warnings.warn(f"Column {name!r}: {spelling.describe_strays()}.", stacklevel=4)
