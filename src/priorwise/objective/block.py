@@ -17,7 +17,7 @@ class Site:
     """One parameter tensor, with the centre and sd that the fan-in prior gives it.
 
     A `positive` parameter is searched for through its logarithm. `gain` is how much wider than
-    usual `spread` is, to suit large targets.
+    usual `spread` is, to suit large targets. A `pretrained` one is only adjusted.
     """
 
     name: str
@@ -26,6 +26,7 @@ class Site:
     spread: float = 1.0
     positive: bool = False
     gain: float = 1.0
+    pretrained: bool = False
 
     @property
     def size(self) -> int:

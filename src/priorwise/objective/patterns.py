@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from priorwise.errors import ObjectiveError
 
@@ -37,6 +37,17 @@ def assign(choices: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> di
                 "Remove one of them."
             )
     return {name: choices[pattern] for name, pattern in winners.items()}
+
+
+def select(argument: str, patterns: Any, aliases: Mapping[str, Sequence[str]]) -> set[str]:
+    """The parameters that one pattern, or any of a list of them, matches."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if not isinstance(patterns, list | tuple | set | frozenset) or not patterns:
+        raise ObjectiveError(
+            f"{argument} takes a name pattern such as 'encoder' or '*.bias', or a list of them, "
+            f"not {patterns!r}."
+        )
+    return {name for pattern in patterns for name in assign({pattern: True}, aliases)}
 
 
 def _matches(pattern: str, names: Sequence[str]) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +21,7 @@ from priorwise.objective.penalties import KL, Form, Penalty
 from priorwise.objective.penalties.base import Formula, as_penalty
 from priorwise.objective.penalties.by_name import ByName
 from priorwise.objective.penalties.optimum import preferred_sigma
-from priorwise.objective.priors import FanIn
+from priorwise.objective.priors import FanIn, Pretrained
 from priorwise.training.flow import flow_of
 from priorwise.training.recipe import Recipe
 
@@ -89,7 +89,8 @@ class Part:
             )
         sigma = torch.as_tensor(recipe.start_sigma(site, location, preferred), dtype=weight.dtype)
         sigma = sigma.to(weight.device)
-        log_sigma, unit = sigma.clamp(lowest, highest).log(), weight.new_tensor(recipe.unit(site))
+        log_sigma = sigma.clamp(lowest, highest).log()
+        unit = weight.new_tensor(recipe.unit(site, weight))
         return Start(location[None], log_sigma, lowest.log(), highest.log(), unit)
 
 
@@ -100,29 +101,55 @@ class _Pairing(NamedTuple):
 
 
 def split_into_parts(
-    sites: Sequence[Site], aliases: Mapping[str, Sequence[str]], penalty: Any, family: Any
+    sites: Sequence[Site],
+    aliases: Mapping[str, Sequence[str]],
+    penalty: Any,
+    family: Any,
+    weights: Mapping[str, Tensor] | None = None,
+    random: Collection[str] | None = None,
 ) -> list[Part]:
     """`penalty` and `family` are as `fit` takes them. Parameters that no pattern names get
-    the defaults: a KL to the fan-in prior, and the Gaussian family."""
+    the defaults: the Gaussian family, and a KL to the fan-in prior or, if they are pretrained, to
+    a prior around their `weights`. Those outside `random` are points, and their parts come last."""
     penalties = _by_name(penalty, as_penalty, aliases)
     families = _by_name(family, as_family, aliases)
-    fan_in, gaussian = KL(FanIn()), Gaussian()
+    fan_in, near, gaussian = KL(FanIn()), KL(Pretrained(weights or {})), Gaussian()
+    points = set() if random is None else {site.name for site in sites} - set(random)
     groups: dict[Any, list[_Pairing]] = {}
     owners: dict[Any, Family] = {}
-    for site in sites:
-        whole = families.get(site.name, gaussian)
+    for site in sorted(sites, key=lambda site: site.name in points):
+        whole = Dirac() if site.name in points else families.get(site.name, gaussian)
         site = dataclasses.replace(site, positive=site.positive or whole.marginal.multiplicative)
-        own = penalties.get(site.name) or (KL(LogNormal(0.0, 1.0)) if site.positive else fan_in)
+        default = KL(LogNormal(0.0, 1.0)) if site.positive else near if site.pretrained else fan_in
+        own = penalties.get(site.name) or default
         alone = whole.at(site)
-        form = (flow_of(own).potential if isinstance(whole, Particles) else own).form(alone, site)
-        if form is not None:
-            form.check(alone, site)
+        try:
+            form = _form(
+                flow_of(own).potential if isinstance(whole, Particles) else own, alone, site
+            )
+        except ObjectiveError as error:
+            if site.name not in points:
+                raise
+            raise ObjectiveError(
+                f"{site.name!r} is a point, because `random` does not name it. Give the penalty "
+                f"to the random parameters alone, with penalty={{pattern: ...}}. {error}"
+            ) from None
         # Each mention of a correlated family is one block; independent weights group freely.
         joint = isinstance(whole, Correlated)
         key = id(whole) if joint else (alone, own, site.positive, form and form.formulas)
         groups.setdefault(key, []).append(_Pairing(site, own, form))
         owners[key] = whole if joint else alone
-    return [_part(owners[key], pairings) for key, pairings in groups.items()]
+    parts = [_part(owners[key], pairings) for key, pairings in groups.items()]
+    if isinstance(parts[0].family, Particles):  # they all hold the same points
+        return [dataclasses.replace(p, shared=p.sites[0].name in points) for p in parts]
+    return parts
+
+
+def _form(penalty: Penalty, family: Family, site: Site) -> Form | None:
+    form = penalty.form(family, site)
+    if form is not None:
+        form.check(family, site)
+    return form
 
 
 def _part(family: Family, pairings: list[_Pairing]) -> Part:

@@ -12,6 +12,7 @@ from priorwise.errors import ObjectiveError
 from priorwise.network.sources import Source
 from priorwise.objective.block import Site
 from priorwise.objective.patterns import assign
+from priorwise.training import fine_tuning
 from priorwise.training.choices import Choices
 from priorwise.training.rule import Rates
 
@@ -52,6 +53,7 @@ class Recipe:
     init_sigma: Mapping[str, Tensor] = field(default_factory=dict)  # those that were given
     batch_size: int = BATCH_SIZE
     constant: bool = False  # whether steps keep their size throughout
+    fine_tuning: bool = False
 
     @property
     def steps(self) -> int:
@@ -103,7 +105,13 @@ class Recipe:
         if not self.plain:
             peak = self.lr or min(0.12, max(0.04, 5.5 / math.sqrt(self.steps + 1)))
             warm_up = 1.0 if self.constant else min(1.0, step / min(100, 1 + self.steps / 10))
-            return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, (self.lr or 0.01) * cosine)
+            for_scales = self.lr or 0.01
+            if self.fine_tuning:
+                peak, for_scales = (
+                    self.lr or fine_tuning.PEAK,
+                    fine_tuning.log_sigma_step(self.steps),
+                )
+            return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, for_scales * cosine)
         log_sigma_step = 0.2 * 0.03**progress
         if self.lr:
             return Rates(*averaging, self.lr * cosine, 0.0, 0.0, log_sigma_step)
@@ -129,18 +137,22 @@ class Recipe:
     def trusts_anchors(self, step: int) -> bool:
         return self._progress(step) > 0.25
 
-    def unit(self, site: Site) -> float:
+    def unit(self, site: Site, start: Tensor) -> float:
         """The length that this parameter's steps are measured in."""
         if self.lr:
             return 1.0
         if self.plain:
             return site.spread
+        if site.pretrained or self.fine_tuning:
+            return fine_tuning.step(site, start, self.depth) / fine_tuning.PEAK
         return min(site.spread, site.gain * (0.1 if len(site.shape) == 1 else 0.25))
 
     def start_sigma(self, site: Site, start: Tensor, preferred: float) -> float | Tensor:
         """A scale at which the model still works, though the noise of all its layers adds up."""
         if site.name in self.init_sigma:
             return self.init_sigma[site.name]
+        if site.pretrained or self.fine_tuning:
+            return fine_tuning.start_sigma(site, start).clamp(max=preferred)
         size = float(start.square().mean().sqrt()) if start.ndim > 1 else _SMALL_SIZE
         # With real targets, the learned noise would take the blame for a wide start and units
         # would switch off. So they start as narrow as the scales have time to recover from.
@@ -159,21 +171,27 @@ class Task(NamedTuple):
     labels: bool
     random: bool  # whether any weight has a scale
     sampled: int  # how many weights follow Langevin dynamics
+    fine_tuning: bool = False
 
 
 def choose(
     choices: Choices, task: Task, data: Source, members: int | None, work_per_row: int
 ) -> Recipe:
-    plain = is_plain(task.depth, task.size)
-    batch_size = choices.batch_size or default_batch_size(plain, data.rows, task.sampled > 0)
+    plain = is_plain(task.depth, task.size) and not task.fine_tuning
+    batch_size = choices.batch_size or (
+        plain_batch_size(data.rows, task.sampled > 0)
+        if plain
+        else network_batch_size(task.fine_tuning)
+    )
     batches, rows_per_epoch = data.epoch(batch_size)
+    epochs = (fine_tuning.epochs if task.fine_tuning else default_epochs)(batches)
     work = (members or 1) * work_per_row * rows_per_epoch // batches
     draws = (choices.draws or default_draws(plain, work)) if task.random else 1
     return Recipe(
         plain,
         task.depth,
         task.labels,
-        default_epochs(batches) if choices.epochs is None else choices.epochs,
+        epochs if choices.epochs is None else choices.epochs,
         batches,
         # Every example weighs the same, even in a short last batch.
         loss_scale=batches * data.rows / rows_per_epoch,
@@ -185,6 +203,7 @@ def choose(
         init_sigma=given_sigmas(choices.init_sigma, task.sites, task.aliases),
         batch_size=batch_size,
         constant=choices.schedule == "constant",
+        fine_tuning=task.fine_tuning,
     )
 
 
@@ -216,10 +235,14 @@ def is_plain(depth: int, weights: int) -> bool:
     return depth <= 1 and weights <= _LARGEST_PLAIN_MODEL
 
 
-def default_batch_size(plain: bool, rows: int, sampled: bool) -> int:
-    if plain and sampled:  # exact gradients allow far longer Langevin steps
+def network_batch_size(is_fine_tuning: bool) -> int:
+    return fine_tuning.BATCH_SIZE if is_fine_tuning else BATCH_SIZE
+
+
+def plain_batch_size(rows: int, sampled: bool) -> int:
+    if sampled:  # exact gradients allow far longer Langevin steps
         return _LARGEST_SAMPLED_BATCH
-    return max(BATCH_SIZE, math.ceil(rows / _MOST_PLAIN_BATCHES)) if plain else BATCH_SIZE
+    return max(BATCH_SIZE, math.ceil(rows / _MOST_PLAIN_BATCHES))
 
 
 def default_draws(plain: bool, work: int) -> int:
@@ -235,11 +258,15 @@ def default_epochs(batches: int) -> int:
     return max(_FEWEST_EPOCHS, math.ceil(_DEFAULT_STEPS / batches))
 
 
-def default_factor(depth: int, rows: int, weights: int, labels: bool) -> float:
+def default_factor(task: Task, rows: int, *old: Any) -> float:
     """1 without hidden layers. With them, a mean-field posterior predicts best when tempered,
     the more so the fewer examples there are per weight. Labels can take more tempering than
     quantities, whose learned noise would shrink to fit the training data."""
-    if depth <= 1:
+    if old:  # until job.py passes the task
+        task = Task((), {}, task, old[0], old[1], True, 0)
+    if task.depth <= 1:
         return 1.0
-    factor = 0.1 * rows / weights if labels else 0.35 * math.sqrt(rows / weights)
+    if task.fine_tuning:
+        return fine_tuning.FACTOR
+    factor = 0.1 * rows / task.size if task.labels else 0.35 * math.sqrt(rows / task.size)
     return float(f"{min(1.0, max(1e-3, factor)):.2g}")

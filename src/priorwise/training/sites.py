@@ -9,16 +9,20 @@ from priorwise.network.fan_in import fan_in_priors
 from priorwise.network.replica import trainable
 from priorwise.network.statistical import positive_parameters
 from priorwise.objective.block import Site
+from priorwise.training.pretrained import Origin
 
 _LARGEST_UNIT_SIZE = 5.0
 
 
-def sites_of(model: nn.Module, used: Collection[str], targets: Tensor | None) -> list[Site]:
+def sites_of(
+    model: nn.Module, used: Collection[str], targets: Tensor | None, origin: Origin | None = None
+) -> list[Site]:
     """With `targets` that the output must match and that are far above 1, the last layer's
     prior and steps grow to their size. A prior for unit targets would overrule the data."""
     priors, positive = fan_in_priors(model), positive_parameters(model)
+    pretrained = (origin or Origin()).pretrained - positive
     sites = [
-        Site(name, tuple(weight.shape), *priors[name], positive=name in positive)
+        Site(name, tuple(weight.shape), *priors[name], name in positive, 1.0, name in pretrained)
         for name, weight in trainable(model).items()
     ]
     size = 0.0 if targets is None else _upper_quartile(targets.float().abs())

@@ -11,6 +11,7 @@ from priorwise.objective.priors.named import (
     ScaleMixture,
     SpikeAndSlab,
 )
+from priorwise.objective.priors.pretrained import Pretrained
 
 __all__ = [
     "Density",
@@ -19,6 +20,7 @@ __all__ = [
     "Horseshoe",
     "LogDensity",
     "Periodic",
+    "Pretrained",
     "Prior",
     "ScaleMixture",
     "SpikeAndSlab",

@@ -1,0 +1,137 @@
+"""Which of a model's parameters were trained before, judged from their values alone.
+
+Every usual initialisation draws a matrix's entries independently, or makes its rows orthogonal.
+Training makes them correlated. Looking only at signs ignores the scheme's scale and shape.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from scipy.special import chdtrc
+from torch import Tensor, nn
+
+from priorwise.objective.patterns import select
+
+_FEWEST_MATRICES, _FEWEST_WEIGHTS = 8, 1_000_000  # a model with less of both is simply refitted
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 256, 1_024
+_PROOF, _HINT = 1e-30, 1e-6  # p-values: that the model is pretrained, and then that a matrix is
+_HEAVY_TAILS = 6.0  # standard errors of kurtosis
+_EQUAL_LENGTHS = 1e-3
+
+
+class Origin(NamedTuple):
+    """The names of the `pretrained` parameters, frozen ones included, and whether they make up
+    so much of the network that a fit only has to adjust it."""
+
+    pretrained: frozenset[str] = frozenset()
+    fine_tuning: bool = False
+
+
+def recognise(model: nn.Module, given: Any = None) -> Origin:
+    """`given` is `pretrained` as `fit` takes it: None to look, a boolean, or name patterns."""
+    weights = {name: p.detach() for name, p in model.named_parameters() if p.numel()}
+    if given is None:
+        names = _trained({name: w for name, w in weights.items() if w.is_floating_point()})
+    elif isinstance(given, bool):
+        names = set(weights if given else ())
+    else:
+        names = select("pretrained", given, _aliases(model, weights))
+    # One matrix alone, such as a table of word vectors, leaves the whole network to be learned.
+    layers = sum(_is_matrix(weights[name]) for name in names)
+    share = sum(weights[name].numel() for name in names) / sum(map(Tensor.numel, weights.values()))
+    return Origin(frozenset(names), layers > 1 and share >= 0.5)
+
+
+def _aliases(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, list[str]]:
+    every = list(model.named_parameters(remove_duplicate=False))
+    return {n: [alias for alias, p in every if p is model.get_parameter(n)] for n in weights}
+
+
+def _trained(weights: dict[str, Tensor]) -> set[str]:
+    matrices = [name for name, weight in weights.items() if _is_matrix(weight)]
+    size = sum(map(Tensor.numel, weights.values()))
+    if len(matrices) < _FEWEST_MATRICES and size < _FEWEST_WEIGHTS:
+        return set()
+    evidence = {name: _examine(weights[name]) for name in matrices}
+    if all(found.p_value > _PROOF for found in evidence.values()):
+        return set()
+    verdicts = {n: found.p_value < _HINT or found.heavy_tails for n, found in evidence.items()}
+    return {name for name in weights if verdicts.get(name, False)} | _vectors(weights, verdicts)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    return sum(length > 1 for length in weight.shape) > 1
+
+
+def _vectors(weights: dict[str, Tensor], verdicts: dict[str, bool]) -> set[str]:
+    """A vector follows its layer's matrices. In a layer with none, such as a normalisation, it is
+    pretrained if it has left its constant start and a neighbouring matrix is pretrained."""
+    layers: dict[str, bool] = {}
+    for name, verdict in verdicts.items():
+        layers[_layer(name)] = verdict or layers.get(_layer(name), False)
+    beside = set()
+    for order in (list(weights), list(weights)[::-1]):
+        latest = False
+        for name in order:
+            latest = verdicts.get(name, latest)
+            beside |= {name} if latest else set()
+    return {
+        name
+        for name, weight in weights.items()
+        if name not in verdicts
+        and layers.get(_layer(name), name in beside and bool(weight.amin() < weight.amax()))
+    }
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+class _Evidence(NamedTuple):
+    p_value: float = 1.0  # of rows as correlated as these, were the signs independent
+    heavy_tails: bool = False
+
+
+def _examine(weight: Tensor) -> _Evidence:
+    sample = _sample(weight)
+    sample = sample[sample.any(1)]  # padding rows
+    if len(sample) < 2 or not sample.isfinite().all():
+        return _Evidence()
+    lengths = sample.norm(dim=1)
+    if (lengths / lengths.median() - 1).abs().median() < _EQUAL_LENGTHS and len(sample) > 2:
+        return _Evidence()  # built from a formula, as sinusoids, identities and ramps are
+    centred = sample - sample.median()
+    return _Evidence(_correlation_p_value(centred.sign()), _has_heavy_tails(centred))
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """Evenly spaced rows and columns, so that the cost does not grow with the matrix."""
+    matrix = weight.squeeze().flatten(1)
+    rows, columns = matrix.shape
+    spaced = matrix[:: math.ceil(rows / _SAMPLE_ROWS), :: math.ceil(columns / _SAMPLE_COLUMNS)]
+    return spaced.cpu().double()
+
+
+def _correlation_p_value(signs: Tensor) -> float:
+    # Some schemes repeat rows or columns, as for sub-pixel convolutions and paired units.
+    for _ in range(2):
+        signs = _distinct_rows(signs).T
+    signs = signs.T if len(signs) > signs.shape[1] else signs
+    products, overlaps = (signs @ signs.T).triu(1), (signs.abs() @ signs.abs().T).triu(1)
+    pairs = int(overlaps.count_nonzero())
+    return float(chdtrc(pairs, float((products**2 / overlaps.clamp(min=1)).sum()))) if pairs else 1
+
+
+def _distinct_rows(signs: Tensor) -> Tensor:
+    """One of each set of rows that are equal or opposite."""
+    fingerprints = signs.double() @ torch.arange(1, 1 + signs.shape[1]).double().sin().exp()
+    ordered, order = fingerprints.abs().sort()
+    return signs[order[ordered.diff(prepend=ordered[:1] - 1) > 1e-9]].float()
+
+
+def _has_heavy_tails(centred: Tensor) -> bool:
+    """No usual scheme has heavier ones than a Gaussian."""
+    squares = centred[centred != 0] ** 2
+    kurtosis = squares.square().mean() / squares.mean() ** 2
+    return bool((kurtosis - 3) * math.sqrt(len(squares) / 24) > _HEAVY_TAILS)
