@@ -1,6 +1,7 @@
 """Any function of the output and the target as a loss."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -76,3 +77,16 @@ class Function(Loss):
 
 def name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or type(function).__name__
+
+
+@dataclass(frozen=True, repr=False)
+class Unstated(Loss):
+    """Stands for the loss of a user's own loop, which priorwise never saw."""
+
+    def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
+        raise ObjectiveError(
+            "The loss of your own loop is not known. State it: bnn.posterior(loss=...)."
+        )
+
+    def __repr__(self) -> str:
+        return "an unstated loss (see bnn.posterior(loss=...))"
