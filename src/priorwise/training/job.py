@@ -67,7 +67,7 @@ class Job:
                 own, self.weights, self.members, self.recipe.plain, choices.start
             )
         self._record = Record(
-            penalty=_describe(choices.penalty, self.parts[0]),
+            penalty=describe_penalty(choices.penalty, self.parts[0]),
             factor=self.factor,
             rows=data.rows,
             epochs=self.epochs,
@@ -80,7 +80,7 @@ class Job:
 
     def _choose_factor(self, choices: Choices) -> float:
         if choices.factor == 0:
-            _refuse_learned_scale(self.parts)
+            refuse_learned_scale(self.parts)
         if choices.factor is not None:
             return choices.factor
         # Points need all of the prior to keep a learned noise from collapsing; labels have none.
@@ -185,7 +185,7 @@ def _work_per_row(model: nn.Module, batch: Batch) -> int:
     return max(weights, inputs // batch.rows)
 
 
-def _refuse_learned_scale(parts: list[Part]) -> None:
+def refuse_learned_scale(parts: list[Part]) -> None:
     for part in parts:
         if part.family.marginal.has_scale and not part.family.sigma_bounds[0]:
             raise ObjectiveError(
@@ -194,5 +194,5 @@ def _refuse_learned_scale(parts: list[Part]) -> None:
             )
 
 
-def _describe(given: Any, first: Part) -> str:
+def describe_penalty(given: Any, first: Part) -> str:
     return repr(dict(given) if isinstance(given, dict) else first.penalty)

@@ -19,7 +19,7 @@ from priorwise.training.lanes.values import Lanes, vector
 # function(operations, uniform, inputs) -> new values for some of the inputs
 Elementwise = Callable[[Any, Callable[[], Any], Mapping[str, Any]], Mapping[str, Any]]
 
-_ROWS_PER_THREAD = 256  # below this, waking a thread costs more than it saves
+ROWS_PER_THREAD = 256  # below this, waking a thread costs more than it saves
 _KEY, _MEMBERS, _ROWS, _TENSORS = range(4)  # the frame's slots; a tensor takes three
 
 
@@ -40,7 +40,7 @@ class Kernel:
         for tensor in tensors.values():
             slots += [tensor.data_ptr(), *tensor.expand(members, rows, -1).stride()[:2]]
         self._frame = (ctypes.c_uint64 * len(slots))(*slots)
-        self._threads = min(torch.get_num_threads(), members * rows // _ROWS_PER_THREAD)
+        self._threads = min(torch.get_num_threads(), members * rows // ROWS_PER_THREAD)
         patterns = tuple((name, _Pattern.of(tensor)) for name, tensor in tensors.items())
         self._code = _compiled(function, patterns)
 
@@ -64,14 +64,15 @@ class _Pattern(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def _compiled(function: Elementwise, patterns: tuple[tuple[str, _Pattern], ...]) -> MachineCode:
-    return MachineCode(str(_module(function, dict(patterns))))
+    return MachineCode(str(entry_points(lambda own: _emit_share(own, function, dict(patterns)))))
 
 
-def _module(function: Elementwise, tensors: Mapping[str, _Pattern]) -> ir.Module:
+def entry_points(emit_share: Callable[[ir.Function], None]) -> ir.Module:
+    """What `MachineCode` calls, around a function of (frame, thread, threads)."""
     module = ir.Module()
     frame_type = INT64.as_pointer()
     share = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame_type, INT64, INT64]), "share")
-    _emit_share(share, function, tensors)
+    emit_share(share)
     for name in ("serial", "parallel") if openmp() else ("serial",):
         entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame_type]), name)
         b = ir.IRBuilder(entry.append_basic_block())
@@ -96,7 +97,7 @@ def _emit_share(share: ir.Function, function: Elementwise, tensors: Mapping[str,
     rows, total = slot[_ROWS], b.mul(slot[_MEMBERS], slot[_ROWS])
     start, stop = (b.udiv(b.mul(total, t), threads) for t in (thread, b.add(thread, INT64(1))))
 
-    with _loop(b, b.udiv(start, rows), b.udiv(b.add(stop, b.sub(rows, INT64(1))), rows)) as member:
+    with loop(b, b.udiv(start, rows), b.udiv(b.add(stop, b.sub(rows, INT64(1))), rows)) as member:
         inputs: dict[str, Any] = {}
         moving = {}
         for index, (name, tensor) in enumerate(tensors.items()):
@@ -110,7 +111,7 @@ def _emit_share(share: ir.Function, function: Elementwise, tensors: Mapping[str,
         first = b.select(b.icmp_signed("<", first, INT64(0)), INT64(0), first)
         last = b.select(b.icmp_signed(">", last, rows), rows, last)
 
-        with _loop(b, first, last) as row:
+        with loop(b, first, last) as row:
             places = {}
             for name, (base, row_stride) in moving.items():
                 place = b.gep(base, [b.mul(row, row_stride)])
@@ -127,7 +128,7 @@ def _emit_share(share: ir.Function, function: Elementwise, tensors: Mapping[str,
 
 
 @contextlib.contextmanager
-def _loop(b: ir.IRBuilder, start: ir.Value, stop: ir.Value) -> Iterator[ir.Value]:
+def loop(b: ir.IRBuilder, start: ir.Value, stop: ir.Value) -> Iterator[ir.Value]:
     before = b.block
     test, body, after = (b.append_basic_block() for _ in range(3))
     b.branch(test)
