@@ -54,7 +54,7 @@ def ivon(work: Workload, x: Tensor, y: Tensor) -> Round:
     return train
 
 
-def torchbnn(work: Workload, x: Tensor, y: Tensor) -> Round:
+def as_torchbnn(model: Any) -> nn.Module:
     import torchbnn as bnn
 
     def convert(layer: Any) -> nn.Module:
@@ -64,18 +64,28 @@ def torchbnn(work: Workload, x: Tensor, y: Tensor) -> Round:
             return bnn.BayesConv2d(0, 0.1, layer.in_channels, layer.out_channels, layer.kernel_size)
         return layer
 
-    model = nn.Sequential(*map(convert, work.build()))
-    return _with_adam(model, bnn.BKLLoss(reduction="sum"), work, x, y)
+    return nn.Sequential(*map(convert, model))
 
 
-def bayesian_torch(work: Workload, x: Tensor, y: Tensor) -> Round:
-    from bayesian_torch.models.dnn_to_bnn import dnn_to_bnn, get_kl_loss
+def torchbnn(work: Workload, x: Tensor, y: Tensor) -> Round:
+    import torchbnn as bnn
 
-    model = work.build()
+    return _with_adam(as_torchbnn(work.build()), bnn.BKLLoss(reduction="sum"), work, x, y)
+
+
+def as_bayesian_torch(model: nn.Module) -> nn.Module:
+    from bayesian_torch.models.dnn_to_bnn import dnn_to_bnn
+
     settings = {"prior_mu": 0.0, "prior_sigma": 1.0, "posterior_mu_init": 0.0}
     settings |= {"posterior_rho_init": -3.0, "type": "Reparameterization", "moped_enable": False}
     dnn_to_bnn(model, settings)
-    return _with_adam(model, get_kl_loss, work, x, y)
+    return model
+
+
+def bayesian_torch(work: Workload, x: Tensor, y: Tensor) -> Round:
+    from bayesian_torch.models.dnn_to_bnn import get_kl_loss
+
+    return _with_adam(as_bayesian_torch(work.build()), get_kl_loss, work, x, y)
 
 
 def numpyro(work: Workload, x: Tensor, y: Tensor) -> Round:

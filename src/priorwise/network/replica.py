@@ -96,13 +96,16 @@ def unwrap(output: Any, batch: Batch) -> Any:
     """The logits of a Hugging Face output, and the row axis that a squeeze() took from one row."""
     if isinstance(output, Tensor):
         return widened(output[None] if output.shape[:1] != (1,) and batch.rows == 1 else output)
-    if isinstance(output, tuple) and len(output) == 1:
-        output = output[0]
-    elif isinstance(output, Mapping):
-        output = output.get("logits", output)
-    else:
-        output = getattr(output, "logits", output)
+    output = logits_of(output)
     return widened(output) if isinstance(output, Tensor) else output
+
+
+def logits_of(output: Any) -> Any:
+    if isinstance(output, tuple) and len(output) == 1:
+        return output[0]
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
 
 
 def forward(model: Callable[..., Any], batch: Batch, precision: Precision) -> Any:
@@ -110,10 +113,10 @@ def forward(model: Callable[..., Any], batch: Batch, precision: Precision) -> An
     return unwrap(precision.call(model, batch.args, batch.kwargs), batch)
 
 
-def call(model: nn.Module, batch: Batch) -> Any:
+def call(model: nn.Module, batch: Batch, precision: Precision | None = None) -> Any:
     """Calls the model on data that it has not seen before, explaining a mismatch."""
     try:
-        return forward(model, batch, Precision.of(model))
+        return forward(model, batch, precision or Precision.of(model))
     except (RuntimeError, TypeError, IndexError, AssertionError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

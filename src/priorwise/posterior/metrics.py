@@ -1,5 +1,6 @@
 """From each row's scores to the figures for a data set."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -11,26 +12,34 @@ _CALIBRATION_BINS = 15
 
 
 def summarise(batches: Iterable[dict[str, Tensor]]) -> dict[str, float]:
-    collected = list(batches)
-    scores = {key: torch.cat([b[key].cpu().double() for b in collected]) for key in collected[0]}
-    if not all(map(len, scores.values())):
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
+    counts: Counter[str] = Counter()
+    for batch in batches:
+        scores = {key: values.cpu().double() for key, values in batch.items()}
+        for key, values in scores.items():
+            sums[key] += (values.square() if key == "error" else values).sum()
+            counts[key] += values.numel()
+        if "correct" in scores:
+            sums["gaps"] = sums["gaps"] + _calibration_gaps(scores["confidence"], scores["correct"])
+    if not all(counts.values()):
         raise DataError("Every target is padding, so there is nothing to score. Check the labels.")
+    means = {key: sums[key] / count for key, count in counts.items()}
     metrics = {}
-    if "loss" in scores:
-        metrics["loss"] = scores["loss"].mean()
-    if "log_prob" in scores:
-        metrics["nll"] = -scores["log_prob"].mean()
-    if "correct" in scores:
-        metrics["accuracy"] = scores["correct"].mean()
-        metrics["calibration_error"] = _calibration_error(scores["confidence"], scores["correct"])
-    if "error" in scores:
-        metrics["rmse"] = scores["error"].square().mean().sqrt()
-    if "covered" in scores:
-        metrics["coverage"] = scores["covered"].mean()
+    if "loss" in means:
+        metrics["loss"] = means["loss"]
+    if "log_prob" in means:
+        metrics["nll"] = -means["log_prob"]
+    if "correct" in means:
+        metrics["accuracy"] = means["correct"]
+        metrics["calibration_error"] = sums["gaps"].abs().sum() / counts["correct"]
+    if "error" in means:
+        metrics["rmse"] = means["error"].sqrt()
+    if "covered" in means:
+        metrics["coverage"] = means["covered"]
     return {name: float(value) for name, value in metrics.items()}
 
 
-def _calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
-    """The mean gap between confidence and accuracy, over equal bins of confidence."""
-    bins = ((confidence * _CALIBRATION_BINS).ceil() - 1).clamp(min=0).long()
-    return torch.bincount(bins, confidence - correct).abs().sum() / len(confidence)
+def _calibration_gaps(confidence: Tensor, correct: Tensor) -> Tensor:
+    """The summed gap between confidence and accuracy, in each of equal bins of confidence."""
+    bins = ((confidence * _CALIBRATION_BINS).ceil() - 1).clamp(0, _CALIBRATION_BINS - 1).long()
+    return torch.bincount(bins.clamp(min=0), confidence - correct, _CALIBRATION_BINS)

@@ -1,17 +1,18 @@
 """The result of a fit."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from priorwise.errors import DataError, ObjectiveError
+from priorwise.errors import ObjectiveError
 from priorwise.network.batches import Batch
 from priorwise.network.columns import check_columns
 from priorwise.network.replica import replicate
@@ -26,10 +27,19 @@ from priorwise.posterior.contents import Contents
 from priorwise.posterior.covariance import joint_covariance
 from priorwise.posterior.diagnostics import Diagnostics
 from priorwise.posterior.draws import Draws
+from priorwise.posterior.export import Ensemble, plain_copy
 from priorwise.posterior.metrics import summarise
+from priorwise.posterior.outputs import outputs_of
 from priorwise.posterior.prediction import Prediction, prediction
+from priorwise.posterior.prediction.tiles import Tiles
 from priorwise.posterior.record import Epoch
+from priorwise.posterior.rereading import Reread
 from priorwise.posterior.summary import summary
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from priorwise.compression import Compressed
 
 _BATCH_SIZE = 1024
 _SAMPLES = 32
@@ -154,13 +164,47 @@ class Posterior:
 
     def mean_model(self) -> nn.Module:
         """A plain copy of the model at the mean weights, in eval mode."""
-        means = self._by_name(lambda q: mixture.mean(q).clone())
+        means = self._by_name(mixture.mean)
         if self.members and sum(mean.ndim > 1 for mean in means.values()) > 1:
             raise ObjectiveError(
                 "The mean of an ensemble's weights is not a working network. Use "
                 "predict(mean_weights=True), which runs each member at its own."
             )
-        return replicate(self.contents.model, means)
+        return plain_copy(self.contents.model, means)
+
+    def sample_models(self, samples: int | None = None, *, seed: int = 0) -> list[nn.Module]:
+        """Plain copies of the model, in eval mode, at the draws that `predict` would use."""
+        draws = self._draws(self._count(samples), False, count("seed", seed, least=0))
+        means = self._by_name(mixture.mean)  # points are not drawn
+        return [plain_copy(self.contents.model, means | own) for own in draws.weights()]
+
+    def ensemble_model(self, samples: int | None = None, *, seed: int = 0) -> nn.Module:
+        """One module that runs all of `sample_models`, and stacks their outputs by draw."""
+        return Ensemble(self.sample_models(samples, seed=seed)).eval()
+
+    def prune(self, keep: float | None = None, data: Any = None, **options: Any) -> "Compressed":
+        """A plain model with this share of the weights or neurons, and a report.
+
+        With `data` it retrains as it prunes. `priorwise.compression.prune` lists the options.
+        """
+        from priorwise.compression import prune
+
+        return prune(self, keep, data, **options)
+
+    def quantize(self, bits: int | None = None, data: Any = None, **options: Any) -> "Compressed":
+        """A plain model whose weights lie on grids of 2**bits points, and a report.
+
+        With `data` it retrains first. `priorwise.compression.quantize` lists the options.
+        """
+        from priorwise.compression import quantize
+
+        return quantize(self, bits, data, **options)
+
+    def plot(self, prior: Any = None, *, names: str | Sequence[str] = "*") -> "Figure":
+        """Each parameter's posterior against its prior, as `priorwise.plots.plot_layers`."""
+        from priorwise.plots import plot_layers
+
+        return plot_layers(self, prior, names=names)
 
     def predict(
         self,
@@ -174,17 +218,31 @@ class Posterior:
         """Predicts from `samples` draws of the weights (32, or all particles), or from their means.
 
         `x` is an array, a tuple or dict of arrays, a Dataset or a DataLoader. The same `seed`
-        gives the same draws, whichever rows are predicted together.
+        gives the same draws, whichever rows are predicted together. A large prediction keeps only
+        its summaries, and reads `x` again for anything else.
         """
+        batches = Reread(self._inputs(x), count("batch_size", batch_size))
+        with self._predicting(samples, mean_weights, seed) as predict:
+            return predict(batches).summarised()
+
+    def predict_batches(
+        self,
+        x: Any,
+        samples: int | None = None,
+        *,
+        mean_weights: bool = False,
+        batch_size: int = _BATCH_SIZE,
+        seed: int = 0,
+    ) -> Iterator[Prediction]:
+        """As `predict`, for one batch at a time. All of them meet the same draws."""
+        batches = self._inputs(x).batches(count("batch_size", batch_size))
+        with self._predicting(samples, mean_weights, seed) as predict:
+            for batch in batches:
+                yield predict([batch]).summarised()
+
+    def _inputs(self, x: Any) -> Source:
         check_columns(x, self.record.columns)
-        source = as_source(x, self.blocks[0].mu, "the inputs", inputs=self.record.inputs)
-        outputs = [own for _, own in self._outputs(source, samples, mean_weights, batch_size, seed)]
-        if len({output.shape[2:] for output in outputs}) > 1:
-            raise DataError(
-                "The batches give outputs of different shapes, which cannot be joined. "
-                "Pad them to one length, or predict each batch on its own."
-            )
-        return self._prediction(outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1))
+        return as_source(x, self.blocks[0].mu, "the inputs", inputs=self.record.inputs)
 
     def evaluate(
         self,
@@ -200,23 +258,23 @@ class Posterior:
         check_columns(data, self.record.columns)
         source = as_source(data, self.blocks[0].mu, "the data")
         level = number("level", level, above=0, below=1)
-        return summarise(
-            self._prediction(outputs).scores(batch.target, level)
-            for batch, outputs in self._outputs(source, samples, mean_weights, batch_size, seed)
-        )
+        with self._predicting(samples, mean_weights, seed) as predict:
+            return summarise(
+                predict([batch]).scores(batch.target, level)
+                for batch in source.batches(count("batch_size", batch_size))
+            )
 
-    def _outputs(
-        self, source: Source, samples: int | None, mean_weights: bool, batch_size: int, seed: int
-    ) -> Iterator[tuple[Batch, Tensor]]:
+    @contextlib.contextmanager
+    def _predicting(
+        self, samples: int | None, mean_weights: bool, seed: int
+    ) -> Iterator[Callable[[Iterable[Batch]], Prediction]]:
         """Drawing is most of the cost of a few rows, so the last call's draws are kept."""
-        draws, key = None, None
-        for batch in source.batches(count("batch_size", batch_size)):
-            if draws is None:
-                key = self._count(samples), mean_weights, count("seed", seed, least=0), batch.rows
-                # Taken out while in use, so that two threads never share them.
-                draws = self._kept.pop(key, None) or self._draws(*key[:3])
-            yield batch, draws(batch, self._output)
-        self._kept = {key: draws} if draws and draws.is_small else {}
+        key = self._count(samples), mean_weights, count("seed", seed, least=0)
+        again = functools.partial(self._draws, *key)
+        # Taken out while in use, so that two threads never share them.
+        draws = self._kept.pop(key, None) or again()
+        yield lambda batches: self._prediction(outputs_of(batches, draws, again, self._output))
+        self._kept = {key: draws} if draws.is_small else {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}}
@@ -252,7 +310,7 @@ class Posterior:
     def _output(self, output: Any, others: dict[str, Tensor]) -> Tensor:
         return single_tensor(output, self.loss)
 
-    def _prediction(self, outputs: Tensor) -> Prediction:
+    def _prediction(self, outputs: Tiles) -> Prediction:
         return prediction(outputs, self.loss, self.learned, self.record.target_axes)
 
     def save(self, path: str | os.PathLike) -> None:

@@ -1,8 +1,9 @@
 """Everything that a prediction can be asked, and the answers that need no likelihood."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +13,15 @@ from priorwise.network.batches import as_tensor
 from priorwise.objective.checks import number
 from priorwise.objective.losses import Loss
 from priorwise.posterior.metrics import summarise
+from priorwise.posterior.prediction.averages import Mean, Spread, Summary
+from priorwise.posterior.prediction.tiles import Held, Tiles
+
+# How to summarise over draws, and what: values by draw, given a part and which rows it has.
+Wanted = Mapping[str, tuple[type[Summary], Callable[[Any, slice], Tensor]]]
+
+
+class Undefined(ObjectiveError):
+    """The loss does not define what was asked for."""
 
 
 class Prediction:
@@ -19,13 +29,64 @@ class Prediction:
 
     This base serves a loss that is not a likelihood. It knows the model's uncertainty, but
     nothing of the observations' noise, so it gives no intervals or densities.
+
+    Every answer is gathered from *parts*: predictions of the same kind for some of the draws and
+    rows, small enough to hold their outputs. Only a part's private members read `outputs`.
     """
 
+    _SUMMARIES: ClassVar[Wanted] = {
+        "mean": (Mean, lambda part, _: part._means),
+        "model_std": (Spread, lambda part, _: part._means),
+    }
+
     def __init__(
-        self, outputs: Tensor, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
+        self, outputs: Tensor | Tiles, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
     ) -> None:
-        self.outputs, self._loss, self._learned = outputs, loss, learned
-        self._target_axes = target_axes
+        self._tiles = Held(outputs) if isinstance(outputs, Tensor) else outputs
+        self._loss, self._learned, self._target_axes = loss, learned, target_axes
+        self._summaries: dict[str, Tensor] = {}
+
+    @functools.cached_property
+    def outputs(self) -> Tensor:
+        """The model's raw outputs, by draw and row. A large prediction makes them when asked."""
+        return self._tiles.whole()
+
+    def _part(self, outputs: Tensor) -> Self:
+        if isinstance(self._tiles, Held) and outputs is self.outputs:
+            return self
+        return type(self)(outputs, self._loss, self._learned, self._target_axes)
+
+    def _by_rows(self, wanted: Wanted) -> Iterator[tuple[slice, dict[str, Tensor]]]:
+        """One pass over the outputs. It leaves out what the loss does not define."""
+        for rows, tiles in itertools.groupby(self._tiles, lambda tile: tile.rows):
+            summaries = {name: kind() for name, (kind, _) in wanted.items()}
+            for tile in tiles:
+                part = self._part(tile.outputs)
+                for name in list(summaries):
+                    try:
+                        summaries[name].add(wanted[name][1](part, rows))
+                    except Undefined:
+                        if len(wanted) == 1:
+                            raise
+                        del summaries[name]
+            yield rows, {name: summary.result() for name, summary in summaries.items()}
+
+    def _over_draws(self, wanted: Wanted) -> dict[str, Tensor]:
+        found = [own for _, own in self._by_rows(wanted)]
+        names = [name for name in wanted if all(name in own for own in found)]
+        return {name: torch.cat([own.pop(name) for own in found]) for name in names}
+
+    def summarised(self) -> Self:
+        """Takes every summary in one pass, unless the outputs are held to take them from."""
+        if not isinstance(self._tiles, Held):
+            self._summaries = self._over_draws(self._SUMMARIES)
+        return self
+
+    def _summary(self, name: str) -> Tensor:
+        """A copy, which the user may change."""
+        if name not in self._summaries:
+            self._summaries |= self._over_draws({name: self._SUMMARIES[name]})
+        return self._summaries[name].clone()
 
     def _like_targets(self, values: Tensor) -> Tensor:
         """Drops or adds axes of length 1 to match the targets, so that `y - mean` is safe."""
@@ -36,8 +97,8 @@ class Prediction:
         return values
 
     def _target(self, y: Any) -> Tensor:
-        target = as_tensor(y, self.outputs.dtype).to(self.outputs.device)
-        rows = self.outputs.shape[1]
+        example, rows = self._tiles.example, self._tiles.rows
+        target = as_tensor(y, example.dtype).to(example.device)
         target = target.view(1) if target.ndim == 0 else target
         if len(target) != rows:
             raise DataError(
@@ -46,16 +107,16 @@ class Prediction:
             )
         if not target.isfinite().all():
             raise DataError("y holds NaN or infinite values. Drop those rows.")
-        self._loss.check_targets(self.outputs[0], target)
+        self._loss.check_targets(example, target)
         return target
 
     @functools.cached_property
     def _means(self) -> Tensor:
-        return self.outputs
+        return self.outputs if self.outputs.is_floating_point() else self.outputs.float()
 
     @property
     def mean(self) -> Tensor:
-        return self._like_means(self._means.mean(0))
+        return self._like_means(self._summary("mean"))
 
     def _like_means(self, values: Tensor) -> Tensor:
         return self._like_targets(values)
@@ -63,7 +124,7 @@ class Prediction:
     @property
     def model_std(self) -> Tensor:
         """How much the draws disagree about the mean. More data would shrink it."""
-        return self._like_means(self._means.std(0, correction=0))
+        return self._like_means(self._summary("model_std"))
 
     @property
     def noise_std(self) -> Tensor:
@@ -75,28 +136,27 @@ class Prediction:
         """The spread of a new observation: both kinds of uncertainty together."""
         return torch.hypot(self.model_std, self.noise_std)
 
-    @property
-    def _class_probs(self) -> Tensor:
-        """By draw, with the classes last."""
+    def _of_classes(self, name: str) -> Tensor:
+        """A summary that only labels have. In "classes", their probabilities go last."""
         raise ObjectiveError(f"{self._loss!r} predicts no classes. Use `mean` and `model_std`.")
 
     @property
     def probs(self) -> Tensor:
-        return self._class_probs.mean(0)
+        return self._of_classes("classes")
 
     @property
     def labels(self) -> Tensor:
-        return self._like_targets(self._class_probs.mean(0).argmax(-1))
+        return self._like_targets(self._of_classes("classes").argmax(-1))
 
     @property
     def entropy(self) -> Tensor:
         """All the uncertainty about each label, in nats."""
-        return self._like_targets(torch.special.entr(self._class_probs.mean(0)).sum(-1))
+        return self._like_targets(torch.special.entr(self._of_classes("classes")).sum(-1))
 
     @property
     def noise_entropy(self) -> Tensor:
         """The part that would remain if the weights were known."""
-        return self._like_targets(torch.special.entr(self._class_probs).sum(-1).mean(0))
+        return self._like_targets(self._of_classes("noise_entropy"))
 
     @property
     def model_entropy(self) -> Tensor:
@@ -109,10 +169,14 @@ class Prediction:
         For counts it includes both ends, and holds at least that probability.
         """
         tail = (1 - number("level", level, above=0, below=1)) / 2
-        return self.quantile(tail), self.quantile(1 - tail)
+        low, high = self._quantiles(tail, 1 - tail)
+        return low, high
 
     def quantile(self, probability: float) -> Tensor:
         """The least value that a new observation is at or below with this probability."""
+        return self._quantiles(probability)[0]
+
+    def _quantiles(self, *probabilities: float) -> list[Tensor]:
         raise self._needs_likelihood()
 
     def log_prob(self, y: Any) -> Tensor:
@@ -126,9 +190,12 @@ class Prediction:
     def scores(self, y: Any, level: float) -> dict[str, Tensor]:
         """What each row or target adds to the metrics."""
         target = self._target(y)
-        with torch.no_grad():
-            losses = [self._loss(output, target, **self._learned) for output in self.outputs]
-        return {"loss": torch.stack(losses).mean(0)}
+
+        @torch.no_grad()
+        def losses(part: Prediction, rows: slice) -> Tensor:
+            return torch.stack([self._loss(o, target[rows], **self._learned) for o in part.outputs])
+
+        return self._over_draws({"loss": (Mean, losses)})
 
     def metrics(self, y: Any, level: float = 0.9) -> dict[str, float]:
         """NLL, with accuracy and calibration error or with RMSE and the coverage at `level`.
@@ -144,5 +211,4 @@ class Prediction:
         )
 
     def __repr__(self) -> str:
-        draws, rows = self.outputs.shape[:2]
-        return f"Prediction({rows} rows, {draws} draws, {self._loss!r})"
+        return f"Prediction({self._tiles.rows} rows, {self._tiles.draws} draws, {self._loss!r})"

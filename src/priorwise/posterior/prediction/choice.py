@@ -8,15 +8,17 @@ from priorwise.objective.losses import Loss
 from priorwise.posterior.prediction.base import Prediction
 from priorwise.posterior.prediction.classes import Binary, Classes
 from priorwise.posterior.prediction.quantities import Quantities
+from priorwise.posterior.prediction.tiles import Tiles
 
 
 def prediction(
-    outputs: Tensor, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
+    outputs: Tensor | Tiles, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
 ) -> Prediction:
     likelihood = loss.likelihood
     if likelihood is None:
         return Prediction(outputs, loss, learned, target_axes)
-    distribution = likelihood.distribution(outputs[0], **learned)
+    example = outputs[0] if isinstance(outputs, Tensor) else outputs.example
+    distribution = likelihood.distribution(example, **learned)
     if isinstance(distribution, distributions.Bernoulli):
         return Binary(outputs, loss, learned, target_axes)
     if likelihood.predicts_labels or isinstance(distribution, distributions.Categorical):

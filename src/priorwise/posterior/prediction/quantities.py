@@ -1,26 +1,28 @@
 """Predictions of real numbers and counts."""
 
-import contextlib
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from priorwise.errors import ObjectiveError
 from priorwise.objective.checks import number
 from priorwise.objective.losses.cdfs import support_of
+from priorwise.posterior.prediction.averages import Mean
+from priorwise.posterior.prediction.base import Undefined, Wanted
 from priorwise.posterior.prediction.mixture import Mixture
 
 _INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _Unknown(ObjectiveError):
-    """The likelihood's distribution lacks what was asked for."""
-
-
 class Quantities(Mixture):
     """Each output's moments and quantiles are those of its own marginal."""
+
+    _SUMMARIES: ClassVar[Wanted] = {
+        **Mixture._SUMMARIES,
+        "noise_variance": (Mean, lambda part, _: part._moment("variance")),
+    }
 
     def _moment(self, name: str) -> Tensor:
         try:
@@ -31,38 +33,50 @@ class Quantities(Mixture):
             raise self._unknown(f"a {name}", "Use `quantile(0.5)` and `interval`")
         return self._by_draw(values)
 
-    def _unknown(self, what: str, remedy: str) -> _Unknown:
-        return _Unknown(f"{type(self._distribution).__name__} does not define {what}. {remedy}.")
+    def _unknown(self, what: str, remedy: str) -> Undefined:
+        return Undefined(f"{type(self._distribution).__name__} does not define {what}. {remedy}.")
 
     @functools.cached_property
     def _means(self) -> Tensor:
         return self._moment("mean")
 
-    @property
-    def noise_std(self) -> Tensor:
-        return self._like_targets(self._moment("variance").mean(0).sqrt())
-
-    def _cdf(self, values: Tensor) -> Tensor:
+    def _cdfs(self, values: Tensor) -> Tensor:
         try:
             each = self._likelihood.cdf(self._distribution, self._for_each_draw(values))
         except NotImplementedError:
             remedy = "Use the quantiles of `sample(4000)`, or define `cdf` on a Likelihood"
             raise self._unknown("a cdf, so it has no exact intervals", remedy) from None
-        return self._by_draw(each).mean(0)
+        return self._by_draw(each)
 
-    def quantile(self, probability: float) -> Tensor:
-        probability = number("probability", probability, above=0, below=1)
+    def _quantiles(self, *probabilities: float) -> list[Tensor]:
+        wanted = [number("probability", each, above=0, below=1) for each in probabilities]
+        parts = map(self._part, self._tiles.strips())
+        found = [[part._quantile(probability) for probability in wanted] for part in parts]
+        return [self._like_targets(torch.cat(pieces)) for pieces in zip(*found, strict=True)]
+
+    def _quantile(self, probability: float) -> Tensor:
         shape = self._distribution.batch_shape + self._distribution.event_shape
         like = self.outputs.new_empty(self.outputs.shape[1], *shape[1:])
-        return self._like_targets(_least(lambda values: self._cdf(values) >= probability, like))
+        return _least(lambda values: self._cdfs(values).mean(0) >= probability, like)
 
-    def _target_scores(self, observed: Tensor, level: float) -> dict[str, Tensor]:
+    def _to_score(self, target: Tensor) -> Wanted:
+        def cdfs(part: Quantities, rows: slice) -> Tensor:
+            """Below each target and up to it, along a last axis."""
+            observed = self._observed(target[rows])
+            up_to = part._cdfs(observed)
+            discrete = support_of(part._distribution).is_discrete
+            return torch.stack([part._cdfs(observed - 1) if discrete else up_to, up_to], -1)
+
+        return {"mean": self._SUMMARIES["mean"], "cdfs": (Mean, cdfs)}
+
+    def _target_scores(
+        self, found: dict[str, Tensor], observed: Tensor, level: float
+    ) -> dict[str, Tensor]:
         scores, tail = {}, (1 - level) / 2
-        with contextlib.suppress(_Unknown):
-            scores["error"] = observed - self._means.mean(0)
-        with contextlib.suppress(_Unknown):
-            up_to = self._cdf(observed)
-            below = self._cdf(observed - 1) if support_of(self._distribution).is_discrete else up_to
+        if "mean" in found:
+            scores["error"] = observed - found["mean"]
+        if "cdfs" in found:
+            below, up_to = found["cdfs"].unbind(-1)
             scores["covered"] = (up_to >= tail) & (below < 1 - tail)
         return scores
 

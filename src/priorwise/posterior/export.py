@@ -1,0 +1,37 @@
+"""Ordinary modules at chosen weights, for `torch.export` and for use without priorwise."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.network.replica import logits_of, replicate
+
+
+def plain_copy(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+    """Of the model's own class. Only its frozen parameters share memory with anything."""
+    with torch.inference_mode(False):
+        copy = replicate(model, {name: weight.clone() for name, weight in weights.items()})
+    for module in copy.modules():
+        vars(module).pop("flatten_parameters", None)  # with weights of its own, an RNN may again
+    return copy
+
+
+class Ensemble(nn.Module):
+    """Stacks its members' outputs along a new first axis."""
+
+    def __init__(self, members: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        outputs = []
+        for member in self.members:  # each gets its own inputs, in case it works in place
+            named = {key: _copied(value) for key, value in kwargs.items()}
+            outputs.append(logits_of(member(*map(_copied, args), **named)))
+        return torch.stack(outputs)
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value

@@ -1,0 +1,98 @@
+"""A model's outputs over draws and rows: held if they are few, and otherwise made again."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tensor
+
+from priorwise.errors import DataError
+from priorwise.network.batches import Batch
+from priorwise.network.members import Finish
+from priorwise.posterior.draws import Draws
+from priorwise.posterior.prediction.tiles import Held, Tile, Tiles
+
+MOST_HELD_OUTPUTS = 2**24
+_SUMMARIES = 3  # each as large as one draw's outputs
+
+
+def outputs_of(
+    batches: Iterable[Batch], draws: Draws, again: Callable[[], Draws], finish: Finish
+) -> Tiles:
+    """Unless the result is `Held`, its first pass goes on with `draws`, and later ones `again`."""
+    made = _Remade(batches, draws.count, again, finish)
+    tiles, held, size = made.tiles(draws), [], 0
+    for tile in tiles:
+        held.append(tile)
+        size += tile.outputs.numel()
+        if size > MOST_HELD_OUTPUTS and draws.count > _SUMMARIES:
+            made.begun = itertools.chain(_emptying(held), tiles)
+            return made
+    return Held(held[0].outputs if len(held) == 1 else made.joined(_emptying(held)))
+
+
+def _emptying(tiles: list[Tile]) -> Iterator[Tile]:
+    tiles.reverse()
+    while tiles:
+        yield tiles.pop()
+
+
+class _Remade(Tiles):
+    def __init__(
+        self,
+        batches: Iterable[Batch],
+        draws: int,
+        again: Callable[[], Draws],
+        finish: Finish,
+    ) -> None:
+        self._batches, self._again, self._finish = batches, again, finish
+        self.draws, self.rows = draws, 0
+        self.begun: Iterator[Tile] | None = None
+
+    def __iter__(self) -> Iterator[Tile]:
+        begun, self.begun = self.begun, None
+        return begun or self.tiles(self._again())
+
+    def tiles(self, draws: Draws) -> Iterator[Tile]:
+        rows = slice(0, 0)
+        for batch in self._batches:
+            rows, done = slice(rows.stop, rows.stop + batch.rows), 0
+            self.rows = max(self.rows, rows.stop)
+            for outputs in draws.stacks(batch, self._finish):
+                if not rows.start and not done:
+                    self.example = outputs[0].clone()
+                _check_shape(outputs[0], batch, self.example)
+                yield Tile(slice(done, done + len(outputs)), rows, outputs)
+                done += len(outputs)
+
+    def strips(self) -> Iterator[Tensor]:
+        draws = self._again()
+        most = max(1, MOST_HELD_OUTPUTS // 4 // (self.draws * self.example[0].numel()))
+        for batch in self._batches:
+            for start in range(0, batch.rows, most):
+                yield draws(_rows_of(batch, slice(start, start + most)), self._finish)
+
+    def whole(self) -> Tensor:
+        return self.joined(iter(self))
+
+    def joined(self, tiles: Iterator[Tile]) -> Tensor:
+        outputs = self.example.new_empty(self.draws, self.rows, *self.example.shape[1:])
+        for tile in tiles:
+            outputs[tile.draws, tile.rows] = tile.outputs
+        return outputs
+
+
+def _rows_of(batch: Batch, rows: slice) -> Batch:
+    return batch.map(lambda tensor: tensor[rows])
+
+
+def _check_shape(output: Tensor, batch: Batch, example: Tensor) -> None:
+    if len(output) != batch.rows:
+        raise DataError(
+            f"For {batch.rows} rows the model's output has shape {tuple(output.shape)}. "
+            "Have it return one row for each."
+        )
+    if output.shape[1:] != example.shape[1:]:
+        raise DataError(
+            "The batches give outputs of different shapes, which cannot be joined. "
+            "Pad them to one length, or use `predict_batches`."
+        )
