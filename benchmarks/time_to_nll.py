@@ -19,7 +19,8 @@ from torch.nn.functional import cross_entropy, linear
 import priorwise as pw
 from priorwise.network.sources import as_source
 from priorwise.objective.formulas import TensorOperations
-from priorwise.training.job import Choices, Job
+from priorwise.training.choices import Choices
+from priorwise.training.job import Job
 from priorwise.training.rule import move_location, move_log_sigma
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -69,7 +70,7 @@ def locally(training: Data, epochs: int, seed: int) -> tuple[pw.Posterior, float
             step, state["log_sigma_square"] = move_log_sigma(ops, now, by_log_sigma)
             state["log_sigma"] = state["log_sigma"] + step
     group.tensors |= state
-    return job.posterior(), seconds
+    return job.posterior(job.step.snapshot()), seconds
 
 
 def main() -> None:

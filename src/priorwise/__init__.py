@@ -28,12 +28,15 @@ if TYPE_CHECKING:
     from priorwise.objective.priors import FanIn as FanIn
     from priorwise.posterior import Posterior as Posterior
     from priorwise.posterior import load as load
+    from priorwise.training import callbacks as callbacks
+    from priorwise.training.factor.heuristic import Heuristic as Heuristic
     from priorwise.training.fit import fit as fit
     from priorwise.training.sweep import sweep as sweep
     from priorwise.training.variational import Variational as Variational
 
 # Names load on first use, so that the import is quick and the calculus runs without torch.
 _MODULES = {
+    "callbacks": "priorwise.training.callbacks",
     "errors": "priorwise.errors",
     "families": "priorwise.objective.families",
     "losses": "priorwise.objective.losses",
@@ -51,6 +54,7 @@ _HOMES = {
     "Wasserstein": "priorwise.objective.divergences",
     "FanIn": "priorwise.objective.priors",
     "Grouped": "priorwise.objective.penalties.blocks",
+    "Heuristic": "priorwise.training.factor.heuristic",
     "KL": "priorwise.objective.penalties",
     "Model": "priorwise.network.statistical",
     "Positive": "priorwise.network.statistical",

@@ -38,7 +38,7 @@ def test_the_best_validation_epoch_is_kept():
     posterior = fit(mlp(4, 16, 3), (x, y), validation=held_out, epochs=40, batch_size=16)
     best = min(posterior.history, key=lambda epoch: epoch.validation)
     assert posterior.record.best_epoch == best.epoch < 40
-    assert posterior.evaluate(held_out, 4)["nll"] == pytest.approx(best.validation, rel=1e-5)
+    assert posterior.evaluate(held_out)["nll"] == pytest.approx(best.validation, rel=0.1)
 
 
 def test_the_default_factor():

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -20,7 +20,9 @@ _COUNTING_BATCH = 128
 class Source(ABC):
     """Data that can be read again and again."""
 
-    targets_in_memory: Tensor | None = None
+    in_memory: Batch | None = None  # all the rows, if they are arrays
+    sampler: Any = None  # a DataLoader's
+    generators: Sequence[torch.Generator] = ()  # likewise
 
     @property
     @abstractmethod
@@ -38,6 +40,19 @@ class Source(ABC):
     @abstractmethod
     def check_targets(self, check: Callable[[Tensor], None]) -> None:
         """Has `check` see every target before the model does."""
+
+    def first(self, size: int) -> Batch:
+        """A batch to try the model on."""
+        return next(self.batches(size, shuffle=True))
+
+    def set_epoch(self, epoch: int) -> None:
+        """A DistributedSampler would otherwise repeat its order."""
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def rows_of_all_processes(self, batch: Batch) -> int:
+        """For the batch that was last yielded."""
+        return batch.rows
 
 
 def as_source(
@@ -66,12 +81,13 @@ def as_source(
 
 def _weights(given: Any, rows: int, dtype: torch.dtype) -> Tensor:
     weight = as_tensor(given, dtype).to(dtype)
-    if weight.shape != (rows,) or (weight < 0).any() or not weight.any():
+    shaped = weight.ndim in (1, 2) and weight.shape[-1] == rows and weight.numel()
+    if not shaped or (weight < 0).any() or not weight.any(-1).all():
         raise DataError(
             f"sample_weight must hold one number for each of the {rows} rows, "
             "none negative and not all 0."
         )
-    return weight
+    return weight if weight.ndim == 1 else weight.T.contiguous()
 
 
 def _tensors_of(data: Any) -> tuple[Tensor, ...] | None:
@@ -106,7 +122,7 @@ class _InMemory(Source):
         self._device = device
         self._home = device if small else next(batch.named())[1].device
         self._all = batch.map(lambda tensor: tensor.to(self._home))
-        self.targets_in_memory = self._all.target
+        self.in_memory = self._all
 
     @property
     def rows(self) -> int:
@@ -137,6 +153,10 @@ class _Loaded(Source):
         self._data, self._like, self._place, self._inputs = data, like, place, inputs
         self._check: Callable[[Tensor], None] = lambda target: None
         self._checked = False
+        if isinstance(data, DataLoader):
+            self.sampler = getattr(data.batch_sampler, "sampler", data.sampler)
+            own = data.generator, getattr(self.sampler, "generator", None)
+            self.generators = [g for g in dict.fromkeys(own) if isinstance(g, torch.Generator)]
 
     def _loader(self, size: int, shuffle: bool) -> DataLoader:
         if isinstance(self._data, DataLoader):

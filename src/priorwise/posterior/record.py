@@ -14,7 +14,7 @@ class Epoch(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """`ending` is "completed", "interrupted" or "diverged"."""
+    """`ending` is "completed", "stopped" by a callback, "interrupted", "diverged" or "own loop"."""
 
     penalty: str
     factor: float

@@ -30,15 +30,17 @@ def summary(
         ("penalty", record.penalty),
         ("factor", f"{record.factor:g}"),
         ("family", ", ".join(dict.fromkeys(repr(q.family) for q in blocks))),
-        ("epoch", _epoch(record)),
     ]
+    facts += [("epoch", _epoch(record))] if record.ending != "own loop" else []
     facts += [("elbo", f"{record.elbo:.2f}")] if record.elbo is not None else []
     if blocks[0].members:
         facts.append(
             ("members", f"{blocks[0].members:,}{f', {diagnostics}' if diagnostics else ''}")
         )
     rows = _each_weight(mean, std) if size <= _MOST_LISTED_WEIGHTS else _each_tensor(mean, std)
-    title = f"Posterior over {size:,} weights, from {record.rows:,} examples"
+    title = f"Posterior over {size:,} weights" + f", from {record.rows:,} examples" * bool(
+        record.rows
+    )
     return "\n".join([title, *(f"  {key:<8} {text}" for key, text in facts), "", *_aligned(rows)])
 
 

@@ -19,6 +19,10 @@ class Anchors:
         self._mean_pull = self._older_pull.clone()
         self._trust = weights.new_zeros(())
 
+    def tensors(self) -> list[Tensor]:
+        """What it carries from step to step, besides the weights."""
+        return [self._newer_pull, self._mean_pull, self._trust]
+
     def correct(self) -> None:
         self._pulls.addcmul_(self._mean_pull - self._older_pull, self._trust)
         self._older_pull.zero_()

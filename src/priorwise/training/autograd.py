@@ -3,7 +3,8 @@
 This serves any family and any penalty, and is the reference that the fused pass must match.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,8 @@ from torch import Tensor
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, map_positive, per_weight
 from priorwise.objective.formulas import TensorOperations
-from priorwise.training.group import Group, Wiring
-from priorwise.training.parts import Part, Start
+from priorwise.training.group import Group, Variant, Wiring
+from priorwise.training.parts import Part
 from priorwise.training.rule import (
     PARTICLE_STATE,
     move_location,
@@ -20,23 +21,29 @@ from priorwise.training.rule import (
     move_particle,
     within_bounds,
 )
+from priorwise.training.snapshot import moved
 
+_CHANGING = ("state", "_extras", "_extra_averages", "_noise")  # of a member
 _MOST_HALVINGS = 30
 _WAY_BACK = 4.0  # in log(sigma), from a start that lies outside the penalty's domain
 
 
 class AutogradGroup(Group):
-    def __init__(self, part: Part, starts: Sequence[Start], wiring: Wiring) -> None:
-        super().__init__(part, starts, wiring)
-        shared = {
-            name: per_weight([getattr(s, name) for s in starts], part.sites, wiring.weights)
-            for name in ("log_sigma", "lowest", "highest", "unit")
-        }
-        locations = torch.cat([s.location.reshape(len(s.location), -1) for s in starts], 1)
-        self.members = [
-            Member(part, shared | {"location": location}, wiring, index)
-            for index, location in enumerate(locations.expand(len(wiring.factors), -1))
+    def __init__(self, variants: Sequence[Variant], wiring: Wiring, backend: str) -> None:
+        super().__init__(variants, wiring, backend)
+        shared = [
+            {
+                name: per_weight([getattr(s, name) for s in starts], part.sites, wiring.weights)
+                for name in ("log_sigma", "lowest", "highest", "unit")
+            }
+            for part, starts in variants
         ]
+        rows = [s.location.reshape(len(s.location), -1) for s in variants[0].starts]
+        self.members = []
+        for index, location in enumerate(torch.cat(rows, 1).expand(len(wiring.factors), -1)):
+            own = index % len(variants)
+            start = shared[own] | {"location": location}
+            self.members.append(Member(variants[own].part, start, wiring, index))
 
     def advance(self, key: int) -> None:
         for member in self.members:
@@ -47,10 +54,17 @@ class AutogradGroup(Group):
         for member in self.members:
             member.state |= {"location": location.clone(), **_averages(location)}
 
-    def pool_squares(self) -> None:
-        mean = torch.stack([member.state["square"] for member in self.members]).mean(0)
+    def pool_squares(self, mean: Callable[[Tensor], Tensor]) -> None:
+        pooled = mean(torch.stack([member.state["square"] for member in self.members]))
         for member in self.members:
-            member.state["square"] = mean
+            member.state["square"] = pooled
+
+    def state(self) -> list[dict[str, Any]]:
+        return [{name: getattr(member, name) for name in _CHANGING} for member in self.members]
+
+    def restore(self, state: Sequence[Mapping[str, Any]]) -> None:
+        for member, own in zip(self.members, state, strict=True):
+            vars(member).update(moved(own, self.wiring.weights.device))
 
     def parameters(self) -> list[Tensor]:
         return [parameter for member in self.members for parameter in member.parameters()]

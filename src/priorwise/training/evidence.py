@@ -16,6 +16,7 @@ from priorwise.posterior import Posterior
 from priorwise.posterior.draws import Draws
 from priorwise.training.job import Job
 from priorwise.training.parts import Part
+from priorwise.training.snapshot import LEARNED, Snapshot
 
 _BATCH_SIZE = 1024
 _PLAIN_WORK = 2**27  # multiplications spent on a plain model's expectation
@@ -26,20 +27,24 @@ _CHUNK = 2**16
 
 
 @torch.no_grad()
-def evidence_bound(job: Job, posterior: Posterior) -> float | None:
+def evidence_bound(job: Job, snapshot: Snapshot, index: int) -> float | None:
     """A Monte Carlo estimate, or None unless the loss is a log-likelihood, every weight is
     random and every penalty is a KL to a proper prior. The factor plays no part in it."""
-    pairs = list(zip(job.parts, posterior.blocks, strict=False))  # the loss's own part is last
+    parts = job.setup.parts[index % len(job.setup.parts)]
+    parts = [part for part in parts if not part.sites[0].name.startswith(LEARNED)]
     is_bound = (
         job.loss.is_log_loss
         and not job.members
+        and job.team.mode != "fsdp"  # the whole posterior is on the host alone
         and all(
             part.family.marginal.has_scale and all(map(part.penalty.is_proper_kl, part.sites))
-            for part, _ in pairs
+            for part in parts
         )
     )
     if not is_bound:
         return None
+    posterior = job.posterior(snapshot, index)
+    pairs = zip(parts, posterior.blocks, strict=True)
     bound = -_expected_loss(job, posterior) - sum(_divergence(part, q) for part, q in pairs)
     return bound if math.isfinite(bound) else None
 
@@ -48,7 +53,7 @@ def _expected_loss(job: Job, posterior: Posterior) -> float:
     rows, passes = job.data.rows, _SHARE_OF_TRAINING * job.epochs
     count = max(1, min(_MOST_NETWORK_DRAWS, round(passes)))
     # Only in memory is a part of a pass a fair sample.
-    wanted = math.inf if job.data.targets_in_memory is None else passes * rows
+    wanted = math.inf if job.data.in_memory is None else passes * rows
     if job.recipe.plain:
         count, wanted = max(2, min(_MOST_DRAWS, _PLAIN_WORK // (rows * job.work_per_row))), math.inf
     draws = Draws(posterior.contents, count, job.seed, fresh=True)
@@ -62,10 +67,10 @@ def _expected_loss(job: Job, posterior: Posterior) -> float:
 
     total, seen = 0.0, 0
     for batch in job.data.batches(min(_BATCH_SIZE, 8 * job.batch_size), shuffle=True):
-        total, seen = total + mean_loss(batch), seen + batch.rows
+        total, seen = total + mean_loss(batch), seen + job.data.rows_of_all_processes(batch)
         if seen >= wanted:
             break
-    return total * rows / seen
+    return sum(job.team.gather(total)) * rows / seen
 
 
 def _divergence(part: Part, q: Block) -> float:

@@ -1,22 +1,16 @@
 """The one way in to training."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from priorwise.errors import ObjectiveError
-from priorwise.network.columns import check_columns, column_names
-from priorwise.network.precision import own_precision
-from priorwise.network.replica import trainable
-from priorwise.network.sources import as_source
-from priorwise.objective.checks import count, number
 from priorwise.posterior import Posterior
-from priorwise.training.choices import Choices
-from priorwise.training.job import Job
 from priorwise.training.loop import Loop
+from priorwise.training.progress import progress_report
+from priorwise.training.run import Run
 
 
 def fit(
@@ -26,7 +20,9 @@ def fit(
     loss: Any = None,
     penalty: Any = None,
     family: Any = "gaussian",
-    factor: float | None = None,
+    factor: Any = None,
+    pretrained: Any = None,
+    random: Any = None,
     members: int | None = None,
     start: Mapping[str, Any] | None = None,
     validation: Any = None,
@@ -38,6 +34,12 @@ def fit(
     init_sigma: float | Mapping[str, Any] | None = None,
     draws: int | None = None,
     antithetic: bool = True,
+    autocast: torch.dtype | None = None,
+    callbacks: Any = None,
+    checkpoint: str | os.PathLike | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
+    distributed: str | bool | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> Posterior:
@@ -50,72 +52,41 @@ def fit(
         loss: one of `pw.losses`. By default, categorical for integer targets and Gaussian with
             learned noise for floats.
         penalty: a `Penalty`, a formula, or a dict of them by name pattern. By default, a KL to
-            the fan-in prior.
+            the fan-in prior, or for pretrained weights to a prior centred on them.
         family: a name, one of `pw.families`, or a dict of them by name pattern.
-        factor: the penalty's weight against the summed loss. It is 1 unless `penalty` is left
-            out for a network with hidden layers; `posterior.factor` then says what was chosen.
+        factor: the penalty's weight against the summed loss: a number, "auto", "heuristic",
+            "heuristic-rescaled" or a `pw.Heuristic`. It is 1 unless `penalty` is left out for a
+            network with hidden layers, and then "auto". `posterior.factor` says what was used.
+        pretrained: True, False or name patterns. By default it is told from the weights.
+        random: name patterns, or "last" for the last layer. The rest train as points.
         members: fits this many posteriors from different starts, which predict as a mixture.
         start: for members or particles, starting values by parameter name, one row each.
         validation: data like `data`. The epoch that predicts them best is returned.
-        sample_weight: how many times each example counts.
+        sample_weight: how many times each example counts, or a row of that for each member.
         epochs: passes over the data. By default at least 20, and enough for 4,000 steps.
         batch_size: the most rows in a batch, by default 128, or 1% of a plain model's data if
             that is more. A DataLoader keeps its own.
         lr: Adam's largest step, for the means and a network's log-scales. By default each
             layer gets its own.
-        init_sigma: the starting scale of every weight, which by default suits each layer.
+        schedule: "cosine", or "constant" for steps that keep their size.
+        init_sigma: the starting scale, or a dict of numbers or tensors by name pattern. By
+            default it suits each layer.
         draws: draws of the weights per step: 1 for a network, up to 16 for a plain model.
         antithetic: whether an even number of draws comes in mirrored pairs.
+        autocast: `torch.bfloat16` runs a float32 model's products in that format.
+        callbacks: functions of a `pw.callbacks.State`, called after each scored epoch. One that
+            returns True stops the fit.
+        checkpoint: a file to save the whole run in: now and then, on SIGTERM, and at the end.
+        checkpoint_every: steps between checkpoints. By default, about a minute's.
+        resume: whether to go on from `checkpoint`, if it exists.
+        distributed: under torchrun, "ddp" (the default), "fsdp", "members", or False.
         seed: fixes the result. By default it is drawn from torch's global generator.
         progress: whether to show progress on standard error.
     """
-    like = next(iter(trainable(model).values()))
-    choices = Choices(
-        loss,
-        penalty,
-        family,
-        factor=None if factor is None else _factor(factor),
-        epochs=None if epochs is None else count("epochs", epochs, least=0),
-        batch_size=None if batch_size is None else count("batch_size", batch_size),
-        lr=None if lr is None else number("lr", lr, above=0),
-        init_sigma=init_sigma,
-        draws=None if draws is None else count("draws", draws),
-        antithetic=antithetic,
-        schedule=schedule,
-        members=None if members is None else count("members", members),
-        start=start,
-        columns=column_names(data),
-        seed=int(torch.randint(2**31, ())) if seed is None else count("seed", seed, least=0),
-    )
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        own_precision(like.device),
-        _own_randomness(choices.seed, like.device),
-    ):
-        job = Job(model, as_source(data, like, "the data", weight=sample_weight), choices)
-        held_out = None
-        if validation is not None:
-            check_columns(validation, choices.columns)
-            held_out = as_source(validation, like, "the validation data")
-            job.vet(held_out)
-        return Loop(job, held_out).run(progress)
-
-
-def _factor(given: Any) -> float:
-    factor = number("factor", given)
-    if factor < 0:
-        raise ObjectiveError(f"factor must be 0 or more, not {factor:g}.")
-    return factor
-
-
-@contextlib.contextmanager
-def _own_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds shuffling and dropout, and leaves the user's generators as they were."""
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
-        torch.default_generator.manual_seed(seed % 2**64)
-        if not on_cpu:
-            state = torch.Generator(device).manual_seed(seed % 2**64).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
-        yield
+    run = Run(model, data, locals())
+    with run.isolated():
+        job = run.job()
+        loop = Loop(job, run.validation, run.callbacks, run.checkpoints)
+        with progress_report(job.recipe.steps, run.progress and job.epochs > 0) as report:
+            loop.run(report)
+        return run.result(job, loop)

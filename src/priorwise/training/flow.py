@@ -5,7 +5,7 @@ in `mu` is a potential alone.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -46,7 +46,10 @@ def flow_of(penalty: Penalty) -> Flow:
 
 
 class Force:
-    """Adds one MMD's gradient, times `weight`, to the particles' gradients."""
+    """Adds one MMD's gradient, times `weight`, to the particles' gradients.
+
+    `joined` adds the particles of other processes to this one's.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,9 @@ class Force:
         weight: float,
         particles: Mapping[str, Tensor],
         gradients: Mapping[str, Tensor],
+        joined: Callable[[Tensor], Tensor],
     ) -> None:
+        self._joined = joined
         self._weight, self._sizes = weight, [site.size for site in sites]
         self._particles, self._gradients = (
             [tensors[site.name].view(-1, site.size) for site in sites]
@@ -64,7 +69,8 @@ class Force:
         self._repulsion = Repulsion(mmd, sites, self._particles[0])
 
     def correct(self) -> None:
-        force = self._repulsion(torch.cat(self._particles, 1))
+        own_particles = torch.cat(self._particles, 1)
+        force = self._repulsion(own_particles, self._joined(own_particles))
         for gradient, own in zip(self._gradients, force.split(self._sizes, 1), strict=True):
             gradient.add_(own, alpha=self._weight)
 
@@ -74,6 +80,7 @@ def forces(
     scale: float,
     particles: Mapping[str, Tensor],
     gradients: Mapping[str, Tensor],
+    joined: Callable[[Tensor], Tensor] = lambda own: own,
 ) -> list[Force]:
     """One kernel for each MMD, over all the parameters that it covers."""
     covered: dict[tuple[float, MMD], list[Site]] = {}
@@ -81,6 +88,6 @@ def forces(
         for repulsion in part.repulsions:
             covered.setdefault(repulsion, []).extend(part.sites)
     return [
-        Force(mmd, sites, scale * weight, particles, gradients)
+        Force(mmd, sites, scale * weight, particles, gradients, joined)
         for (weight, mmd), sites in covered.items()
     ]

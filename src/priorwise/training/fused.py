@@ -1,15 +1,15 @@
 """A part whose whole update is one elementwise pass over flat buffers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from priorwise.objective.block import Block, map_positive
 from priorwise.objective.families import MeanField
-from priorwise.training.group import Group, Wiring
+from priorwise.training.group import Group, Variant, Wiring
 from priorwise.training.lanes import WIDTH, Kernel, LaneOperations
-from priorwise.training.parts import Part, Start
+from priorwise.training.parts import Part
 from priorwise.training.remainder import feature_places
 from priorwise.training.rule import PARTICLE_STATE
 from priorwise.training.slopes import fused_pass
@@ -25,15 +25,16 @@ def can_fuse(part: Part) -> bool:
 class FusedGroup(Group):
     """`backend` is "lanes" (CPU only), "tensors", or "compiled" for tensors under torch.compile."""
 
-    def __init__(self, part: Part, starts: Sequence[Start], wiring: Wiring, backend: str) -> None:
-        super().__init__(part, starts, wiring)
+    def __init__(self, variants: Sequence[Variant], wiring: Wiring, backend: str) -> None:
+        super().__init__(variants, wiring, backend)
+        part = self.part
         assert part.forms is not None
-        self.tensors = self._state(starts) | self._constants(starts)
-        places = feature_places(part.forms)
-        for index, by_site in enumerate(places):
-            self.tensors[f"feature {index}"] = wiring.layout.pack(
-                [*wiring.weights.new_tensor(by_site)]
-            )
+        self.tensors = self._state(variants)
+        self._saved = [name for name in self.tensors if not name.startswith(("weight", "gradient"))]
+        self.tensors |= {name: rate.view(1, 1, 1) for name, rate in wiring.rates.items()}
+        self.tensors["factor"] = wiring.factors.view(-1, 1, 1)
+        constants = [*map(self._constants, variants)]
+        self.tensors |= {name: _joined([own[name] for own in constants]) for name in constants[0]}
         draws = wiring.weights.shape[1]
         form = part.forms[0]
         positive = part.sites[0].positive
@@ -42,7 +43,7 @@ class FusedGroup(Group):
             positive,
             form.closed,
             form.remainder,
-            len(places),
+            sum(name.startswith("feature") for name in self.tensors),
             draws,
             wiring.antithetic,
             part.temperature,
@@ -57,14 +58,16 @@ class FusedGroup(Group):
         else:
             self.kernel = TensorKernel(function, self.tensors, compiled=backend == "compiled")
 
-    def _state(self, starts: Sequence[Start]) -> dict[str, Tensor]:
-        wiring = self.wiring
+    def _state(self, variants: Sequence[Variant]) -> dict[str, Tensor]:
+        wiring, starts = self.wiring, variants[0].starts
         members, draws, _ = wiring.weights.shape
         grid = (members, wiring.layout.size // WIDTH, WIDTH)
         state = {"location": wiring.layout.pack_members([s.location for s in starts], members)}
         zeros = ["momentum", "square", *(PARTICLE_STATE if self.part.temperature else ())]
         if self.part.family.marginal.has_scale:
-            log_sigma = wiring.layout.pack([s.log_sigma for s in starts])
+            log_sigma = _joined(
+                [wiring.layout.pack([s.log_sigma for s in v.starts]) for v in variants]
+            )
             state["log_sigma"] = log_sigma.expand(grid).clone()
             zeros += ["log_sigma_square", *(f"noise {draw}" for draw in range(draws))]
         state |= {name: torch.zeros_like(state["location"]) for name in zeros}
@@ -73,15 +76,17 @@ class FusedGroup(Group):
             state[f"gradient {draw}"] = wiring.gradients[:, draw].view(grid)
         return state
 
-    def _constants(self, starts: Sequence[Start]) -> dict[str, Tensor]:
-        pack, like, forms = self.wiring.layout.pack, self.wiring.weights, self.part.forms or ()
-        constants = {name: rate.view(1, 1, 1) for name, rate in self.wiring.rates.items()}
-        constants["factor"] = self.wiring.factors.view(-1, 1, 1)
-        for name in ("lowest", "highest", "unit"):
-            constants[name] = pack([getattr(start, name) for start in starts])
+    def _constants(self, variant: Variant) -> dict[str, Tensor]:
+        pack, like, forms = self.wiring.layout.pack, self.wiring.weights, variant.part.forms or ()
+        constants = {
+            name: pack([getattr(start, name) for start in variant.starts])
+            for name in ("lowest", "highest", "unit")
+        }
         for name in forms[0].values:
             values = [torch.as_tensor(f.values[name], dtype=like.dtype) for f in forms]
             constants[f"value {name}"] = pack([value.to(like.device) for value in values])
+        for index, by_site in enumerate(feature_places(forms)):
+            constants[f"feature {index}"] = pack([*like.new_tensor(by_site)])
         return constants
 
     def advance(self, key: int) -> None:
@@ -92,8 +97,15 @@ class FusedGroup(Group):
         for name in ("momentum", "square"):
             self.tensors[name].zero_()
 
-    def pool_squares(self) -> None:
-        self.tensors["square"].copy_(self.tensors["square"].mean(0))
+    def pool_squares(self, mean: Callable[[Tensor], Tensor]) -> None:
+        self.tensors["square"].copy_(mean(self.tensors["square"]))
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: self.tensors[name] for name in self._saved}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for name in self._saved:
+            self.tensors[name].copy_(state[name])
 
     def parameters(self) -> list[Tensor]:
         return [self.tensors[name] for name in ("location", "log_sigma") if name in self.tensors]
@@ -103,3 +115,10 @@ class FusedGroup(Group):
         mu = map_positive(torch.exp, location, self.part.sites)
         sigma = log_sigma[0].exp_() if log_sigma else torch.zeros_like(mu)
         return Block(self.part.family, self.part.sites, mu, sigma)
+
+
+def _joined(grids: Sequence[Tensor]) -> Tensor:
+    """One grid for all members, or each member's."""
+    if all(torch.equal(grid, grids[0]) for grid in grids[1:]):
+        return grids[0]
+    return torch.cat(torch.broadcast_tensors(*grids))

@@ -1,8 +1,9 @@
 """What the step asks of the state of one part."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -27,11 +28,19 @@ class Wiring:
     antithetic: bool
 
 
-class Group(ABC):
-    """The variational parameters of one part, for all members."""
+class Variant(NamedTuple):
+    part: Part
+    starts: Sequence[Start]
 
-    def __init__(self, part: Part, starts: Sequence[Start], wiring: Wiring) -> None:
-        self.part, self.wiring = part, wiring
+
+class Group(ABC):
+    """The variational parameters of one part, for all members.
+
+    They share one variant, or have one each. Variants differ only in their prior's numbers.
+    """
+
+    def __init__(self, variants: Sequence[Variant], wiring: Wiring, backend: str) -> None:
+        self.part, self.wiring = variants[0].part, wiring
 
     @abstractmethod
     def advance(self, key: int) -> None:
@@ -42,12 +51,20 @@ class Group(ABC):
         """Moves every member there, forgetting the gradients on the way."""
 
     @abstractmethod
-    def pool_squares(self) -> None:
-        """Gives every member the mean of their average squared gradients."""
+    def pool_squares(self, mean: Callable[[Tensor], Tensor]) -> None:
+        """Gives every member the `mean` of their average squared gradients."""
 
     @abstractmethod
     def parameters(self) -> list[Tensor]:
         """The tensors that determine the posterior."""
+
+    @abstractmethod
+    def state(self) -> Any:
+        """Nested dicts and lists of all that changes, but for the wiring's buffers."""
+
+    @abstractmethod
+    def restore(self, state: Any) -> None:
+        """Takes up what `state` gave."""
 
     @abstractmethod
     def block(self) -> Block:

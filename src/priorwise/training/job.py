@@ -1,18 +1,20 @@
 """From a model, data and a user's choices to a step that is ready to run."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from priorwise.errors import ObjectiveError
 from priorwise.network.batches import Batch
 from priorwise.network.padding import Padding
+from priorwise.network.precision import widened
 from priorwise.network.probe import probe
 from priorwise.network.replica import aliases, replicate, trainable
 from priorwise.network.sources import Source
 from priorwise.objective.block import Site
+from priorwise.objective.checks import number
 from priorwise.objective.families import Particles
 from priorwise.objective.losses.choice import as_loss, default_loss
 from priorwise.objective.losses.location_scale import LocationScale
@@ -21,75 +23,168 @@ from priorwise.posterior.contents import Contents
 from priorwise.posterior.record import Record
 from priorwise.training import recipe
 from priorwise.training.choices import Choices
+from priorwise.training.factor.heuristic import Heuristic
+from priorwise.training.factor.reshaped import penalties_of, stretched
 from priorwise.training.parts import Part, split_into_parts, unpenalised
+from priorwise.training.pretrained import recognise
+from priorwise.training.processes.team import Team
 from priorwise.training.scatter import scattered
 from priorwise.training.sites import sites_of
-from priorwise.training.step import LEARNED, Step
+from priorwise.training.snapshot import LEARNED, Snapshot
+from priorwise.training.step import Setup, Step
+from priorwise.training.subset import random_parameters
+
+_HEURISTICS = {"heuristic": Heuristic(), "heuristic-rescaled": Heuristic(rescale=True)}
+
+
+class Rival(NamedTuple):
+    """One member of a sweep. `prior_scale` is None if the sweep leaves the priors alone."""
+
+    factor: float
+    prior_scale: float | None = None
+
+
+class _Objective(NamedTuple):
+    factor: float
+    parts: list[Part]
+    penalty: str  # as the summary shows it
 
 
 class Job:
-    """Everything that can be refused is refused here, before any training."""
+    """Everything that can be refused is refused here, before any training.
 
-    def __init__(self, model: nn.Module, data: Source, choices: Choices) -> None:
+    It makes one posterior, or one for each of `rivals`, and `records` has an entry for each.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Source,
+        choices: Choices,
+        rivals: Sequence[Rival] = (),
+        team: Team | None = None,
+    ) -> None:
         self.data, self.model, self.seed = data, _in_training_mode(model), choices.seed
-        self.weights: dict[str, Any] = dict(trainable(model))
-        self.first = next(data.batches(choices.batch_size or recipe.BATCH_SIZE, shuffle=True))
+        self.choices, self.team, self.rivals = choices, team or Team(), len(rivals) > 1
+        self.weights: dict[str, Any] = {n: widened(p) for n, p in trainable(model).items()}
+        self.tuner: Any = None
+        task = self._examine(model)
+        self.members = _count_members(self.given_parts, choices)
+        own_parts = self._start_loss()
+        objectives = [*map(self._rival, rivals)] or [self._objective(task)]
+        self.factor, self.parts = objectives[0].factor, objectives[0].parts + own_parts
+        self.work_per_row = _work_per_row(model, self.first)
+        sampled = sum(site.size for part in self.parts if part.temperature for site in part.sites)
+        task = task._replace(sampled=sampled)
+        self.recipe = recipe.choose(choices, task, data, self.members, self.work_per_row)
+        self.batch_size, self.epochs = self.recipe.batch_size, self.recipe.epochs
+        self.records = [self._record(objective) for objective in objectives]
+        scaled = len({rival.prior_scale for rival in rivals}) > 1
+        self.setup = Setup(
+            self.model,
+            self.weights,
+            [own.parts + own_parts for own in objectives] if scaled else [self.parts],
+            self.loss,
+            self.recipe,
+            [own.factor for own in objectives] * (self.members or 1),
+            self.seed,
+            Padding(model),
+            self._locations(),
+            choices.autocast,
+            self.rivals,
+        )
+        self.step = self.new_step(self.setup.factors)
+
+    def _examine(self, model: nn.Module) -> recipe.Task:
+        """Runs the model once, and settles the loss and what each parameter is given."""
+        choices, origin = self.choices, recognise(model, self.choices.pretrained)
+        size = choices.batch_size or recipe.network_batch_size(origin.fine_tuning)
+        self.first = self.data.first(size)
         trial = probe(model, self.first)
-        self._output, self._depth, self._padding = trial.output, trial.depth, Padding(model)
-        known = data.targets_in_memory
-        targets = self.first.target if known is None else known
+        self._output = trial.output
+        targets = (self.data.in_memory or self.first).target
         self.loss = (
             default_loss(self._output, targets) if choices.loss is None else as_loss(choices.loss)
         )
         likelihood = self.loss.likelihood
-        self._labels = likelihood is not None and likelihood.predicts_labels
+        labels = likelihood is not None and likelihood.predicts_labels
         in_units = isinstance(likelihood, LocationScale) and likelihood.noise != "input"
-        sites = sites_of(model, trial.used, targets if in_units else None)
-        self._size = sum(site.size for site in sites if site.name in trial.used)
-        self.parts = split_into_parts(sites, aliases(model), choices.penalty, choices.family)
-        self.members = _count_members(self.parts, choices)
-        self.random = any(part.family.marginal.has_scale for part in self.parts)
-        self._start_loss()
-        self.factor = self._choose_factor(choices)
-        if self.factor == 0:
-            self.parts = [dataclasses.replace(p, temperature=0, repulsions=()) for p in self.parts]
-        self.work_per_row = _work_per_row(model, self.first)
-        sampled = sum(site.size for part in self.parts if part.temperature for site in part.sites)
-        task = recipe.Task(
-            sites, aliases(model), self._depth, self._size, self._labels, self.random, sampled
-        )
-        self.recipe = recipe.choose(choices, task, data, self.members, self.work_per_row)
-        self.batch_size, self.epochs = self.recipe.batch_size, self.recipe.epochs
-        self._locations = None
-        if self.members:
-            own = [site for part in self.parts if not part.shared for site in part.sites]
-            self._locations = scattered(
-                own, self.weights, self.members, self.recipe.plain, choices.start
+        self._sites = sites_of(model, trial.used, targets if in_units else None, origin)
+        self._aliases = aliases(model)
+        self._random = random_parameters(model, choices.random, self.first)
+        self.size = sum(site.size for site in self._sites if site.name in trial.used)
+        self.given_parts = self._split(choices.penalty)
+        self.random = any(part.family.marginal.has_scale for part in self.given_parts)
+        facts = trial.depth, self.size, labels, self.random, 0, origin.fine_tuning
+        return recipe.Task(self._sites, self._aliases, *facts)
+
+    def _split(self, penalty: Any) -> list[Part]:
+        given = self._aliases, penalty, self.choices.family, self.weights, self._random
+        return split_into_parts(self._sites, *given)
+
+    def _objective(self, task: recipe.Task) -> _Objective:
+        factor, parts = self.choices.factor, self.given_parts
+        described = describe_penalty(self.choices.penalty, parts)
+        factor = _HEURISTICS.get(factor, factor) if isinstance(factor, str) else factor
+        if isinstance(factor, Heuristic):
+            value, penalties = factor.objective(self.model, self.first, parts)
+            changed = penalties != {s.name: own for s, own in penalties_of(parts).items()}
+            how = "with its prior rescaled" if factor.rescale else "weighted layer by layer"
+            return _Objective(
+                value, self._split(penalties), described + f", {how} by the heuristic" * changed
             )
-        self._record = Record(
-            penalty=describe_penalty(choices.penalty, self.parts[0]),
-            factor=self.factor,
-            rows=data.rows,
+        if factor is None or (isinstance(factor, str) and factor == "auto"):
+            return _Objective(self._default_factor(task), parts, described)
+        if isinstance(factor, str) or number("factor", factor) < 0:
+            raise ObjectiveError(
+                f"factor must be 0 or more, or 'auto', 'heuristic' or 'heuristic-rescaled', "
+                f"not {factor!r}."
+            )
+        if factor == 0:
+            refuse_learned_scale(parts)
+            parts = [dataclasses.replace(part, temperature=0, repulsions=()) for part in parts]
+        return _Objective(float(factor), parts, described)
+
+    def _default_factor(self, task: recipe.Task) -> float:
+        # Points need all of the prior to keep a learned noise from collapsing; labels have none.
+        particles = isinstance(self.given_parts[0].family, Particles)
+        tempers = self.random or task.fine_tuning or (task.labels and not particles)
+        if (self.choices.penalty is not None and self.choices.factor is None) or not tempers:
+            return 1.0
+        return recipe.default_factor(task, self.data.rows)
+
+    def _rival(self, rival: Rival) -> _Objective:
+        parts, described = (
+            self.given_parts,
+            describe_penalty(self.choices.penalty, self.given_parts),
+        )
+        if rival.prior_scale is not None:
+            parts = self._split(stretched(penalties_of(parts), rival.prior_scale))
+            described += f", with its prior {rival.prior_scale:g} times as wide" * (
+                rival.prior_scale != 1
+            )
+        return _Objective(rival.factor, parts, described)
+
+    def _record(self, objective: _Objective) -> Record:
+        return Record(
+            penalty=objective.penalty,
+            factor=objective.factor,
+            rows=self.data.rows,
             epochs=self.epochs,
-            seed=choices.seed,
+            seed=self.seed,
             target_axes=self.first.target.ndim,
             inputs=len(self.first.args),
-            columns=choices.columns,
+            columns=self.choices.columns,
         )
-        self.step = self.new_step([self.factor] * (self.members or 1))
 
-    def _choose_factor(self, choices: Choices) -> float:
-        if choices.factor == 0:
-            refuse_learned_scale(self.parts)
-        if choices.factor is not None:
-            return choices.factor
-        # Points need all of the prior to keep a learned noise from collapsing; labels have none.
-        tempers = self.random or (self._labels and not isinstance(self.parts[0].family, Particles))
-        if choices.penalty is not None or not tempers:
-            return 1.0
-        return recipe.default_factor(self._depth, self.data.rows, self._size, self._labels)
+    def _locations(self) -> dict[str, Tensor]:
+        if not self.members:
+            return {}
+        own = [site for part in self.parts if not part.shared for site in part.sites]
+        return scattered(own, self.weights, self.members, self.recipe.plain, self.choices.start)
 
-    def _start_loss(self) -> None:
+    def _start_loss(self) -> list[Part]:
+        """The part that holds the loss's own parameters, if it has any."""
         target = self.first.target
         learned = self.loss.start(self._output, target)
         self.vet(self.data)
@@ -107,53 +202,54 @@ class Job:
             )
         like = next(iter(self.weights.values()))
         learned = {LEARNED + name: value.detach().to(like) for name, value in learned.items()}
-        if learned:
-            self.weights |= learned
-            sites = [Site(name, tuple(value.shape)) for name, value in learned.items()]
-            self.parts.append(unpenalised(sites, shared=self.members is not None))
+        self.weights |= learned
+        sites = [Site(name, tuple(value.shape)) for name, value in learned.items()]
+        return [unpenalised(sites, shared=self.members is not None)] if sites else []
 
     def vet(self, data: Source) -> None:
         data.check_targets(lambda target: self.loss.check_targets(self._output, target))
 
-    def new_step(self, factors: list[float], backend: str | None = None) -> Step:
-        step = Step(
-            self.model,
-            self.weights,
-            self.parts,
-            self.loss,
-            self.recipe,
-            factors,
-            self.seed,
-            self._padding,
-            backend,
-            self._locations,
-        )
+    @property
+    def leap_epoch(self) -> int | None:
+        whole = not (self.members or self.rivals or self.team.mode == "fsdp")
+        return self.recipe.leap_epoch(self.random) if whole else None
+
+    def new_step(self, factors: Sequence[float], backend: str | None = None) -> Step:
+        setup = dataclasses.replace(self.setup, factors=factors)
+        step = _team_step(setup, self.team, backend) if self.team.mode else Step(setup, backend)
         step.prepare(self.first)
         return step
 
-    def posterior(self) -> Posterior:
-        """A copy of the step's present state."""
-        blocks, learned = self.step.blocks(), {}
+    def posterior(
+        self,
+        snapshot: Snapshot,
+        index: int = 0,
+        trace: Mapping[str, Tensor] | None = None,
+        **facts: Any,
+    ) -> Posterior:
+        """From a snapshot of that one posterior. `facts` go into its record."""
+        blocks, learned = list(snapshot.blocks), {}
         if blocks[-1].sites[0].name.startswith(LEARNED):
             last = blocks.pop().member(0)
             learned = {n.removeprefix(LEARNED): v for n, v in last.split(last.mu).items()}
         for q in blocks:
-            self._padding.restore(q.split(q.mu))
-            self._padding.restore(q.split(q.sigma), scale=0.0)
+            self.setup.padding.restore(q.split(q.mu))
+            self.setup.padding.restore(q.split(q.sigma), scale=0.0)
         blocks = blocks if self.members else [q.member(0) for q in blocks]
-        model, buffers = self.step.replica(0), self._member_buffers()
-        return Posterior(Contents(model, blocks, self.loss, learned, self._record, buffers))
+        model = replicate(self.step.replica(0), snapshot.buffers[0])
+        record = dataclasses.replace(self.records[index], **facts)
+        buffers = snapshot.differing_buffers()
+        return Posterior(Contents(model, blocks, self.loss, learned, record, buffers, trace or {}))
 
-    def _member_buffers(self) -> dict[str, Tensor]:
-        """Those that differ between members, such as a batch norm's statistics."""
-        if not self.members or self.step.members.batched:
-            return {}
-        each = [dict(self.step.replica(index).named_buffers()) for index in range(self.members)]
-        return {
-            name: torch.stack([own[name] for own in each])
-            for name, first in each[0].items()
-            if not all(torch.equal(own[name], first) for own in each)
-        }
+
+def _team_step(setup: Setup, team: Team, backend: str | None) -> Step:
+    from priorwise.training.processes.steps import DataParallelStep, MemberParallelStep
+
+    if team.mode == "fsdp":
+        from priorwise.training.processes.sharded import ShardedStep  # FSDP2 is slow to import
+
+        return ShardedStep(setup, team, backend)
+    return (DataParallelStep if team.mode == "ddp" else MemberParallelStep)(setup, team, backend)
 
 
 def _count_members(parts: list[Part], choices: Choices) -> int | None:
@@ -163,7 +259,7 @@ def _count_members(parts: list[Part], choices: Choices) -> int | None:
         if choices.start is not None and not choices.members:
             raise ObjectiveError("start is for particles or members. Set the model's own weights.")
         return choices.members
-    if choices.members or any(part.family != family for part in parts):
+    if choices.members or any(part.family != family for part in parts if not part.shared):
         raise ObjectiveError(
             "Each particle is a whole set of weights, so Particles takes no `members` and no other "
             "family beside it. Use family=pw.Particles(m) alone, and freeze what they should share."
@@ -194,5 +290,8 @@ def refuse_learned_scale(parts: list[Part]) -> None:
             )
 
 
-def describe_penalty(given: Any, first: Part) -> str:
-    return repr(dict(given) if isinstance(given, dict) else first.penalty)
+def describe_penalty(given: Any, parts: Sequence[Part]) -> str:
+    if isinstance(given, dict):
+        return repr(dict(given))
+    shown = parts if given is None else parts[:1]
+    return " and ".join(dict.fromkeys(repr(part.penalty) for part in shown))

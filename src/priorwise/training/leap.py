@@ -26,13 +26,16 @@ _OUT_OF_PASSES = 1  # SciPy's status
 def leap(job: Job) -> None:
     if job.data.rows * job.work_per_row * job.recipe.draws > _LARGEST_WORK:
         return
-    batches = list(job.data.batches(_BATCH_SIZE))
+    batches, seen = [], 0
+    for batch in job.data.batches(_BATCH_SIZE):
+        batches.append(batch)
+        seen += job.data.rows_of_all_processes(batch)
     passes = min(_MOST_PASSES, job.recipe.steps // (2 * len(batches)))
     if passes < _FEWEST_PASSES:
         return
     from scipy.optimize import minimize
 
-    objective = _Objective(job.step, batches, job.factor, job.data.rows)
+    objective = _Objective(job.step, batches, job.factor, job.data.rows / seen)
     here = np.zeros(sum(q.size for q in objective.blocks))
     before = objective(here)[0]
     # A valley's floor is so flat that only a failed line search shows its end.
@@ -46,13 +49,13 @@ def leap(job: Job) -> None:
 class _Objective:
     """Of the locations' moves, in units of their scales."""
 
-    def __init__(self, step: Step, batches: Sequence[Batch], factor: float, rows: int) -> None:
+    def __init__(self, step: Step, batches: Sequence[Batch], factor: float, scale: float) -> None:
         self._step, self._batches, self._factor = step, batches, factor
         self.blocks = step.blocks(0)
         wiring = step.groups[0].wiring
         draws = wiring.weights.shape[1]
         self._noise = [q.family.noise(q, draws, None, wiring.antithetic) for q in self.blocks]
-        self._loss_weight = rows / (draws * sum(batch.rows for batch in batches))
+        self._loss_weight = scale / draws
 
     def locations(self, moves: Tensor) -> list[Tensor]:
         pieces = moves.split([q.size for q in self.blocks])

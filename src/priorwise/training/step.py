@@ -1,8 +1,10 @@
 """One training step, for all members and draws."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,88 +18,119 @@ from priorwise.objective.losses import Loss
 from priorwise.training.anchors import ANCHORS, Anchors
 from priorwise.training.autograd import AutogradGroup
 from priorwise.training.averaging import Average
-from priorwise.training.flow import Force, forces
+from priorwise.training.flow import forces
 from priorwise.training.fused import FusedGroup, can_fuse
 from priorwise.training.graphs import CudaRecorder, Replayed
-from priorwise.training.group import Group, Wiring
+from priorwise.training.group import Group, Variant, Wiring
 from priorwise.training.layout import Layout
-from priorwise.training.parts import Part, Start
+from priorwise.training.parts import Part
 from priorwise.training.recipe import Recipe
 from priorwise.training.rule import Rates
+from priorwise.training.snapshot import LEARNED, Snapshot
 
-LEARNED = "loss:"  # marks the loss's own parameters among the model's
 _FEWEST_COMPILED_STEPS = 8_000  # compiling takes seconds, and saves under a millisecond a step
 _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
+
+
+@dataclass(frozen=True)
+class Setup:
+    """There is one member for each of `factors`, starting at `weights` or at its own row of
+    `locations`. `parts` holds one list for them all, or a list each, alike but for the priors.
+
+    Members that are `rivals` share nothing, so one may diverge while the others go on.
+    """
+
+    model: nn.Module
+    weights: Mapping[str, Tensor]
+    parts: Sequence[Sequence[Part]]
+    loss: Loss
+    recipe: Recipe
+    factors: Sequence[float]
+    seed: int
+    padding: Padding
+    locations: Mapping[str, Tensor] = field(default_factory=dict)
+    autocast: torch.dtype | None = None
+    rivals: bool = False
 
 
 class Step:
     """Draws weights, runs the model forward and backward, and moves the posterior.
 
-    There is one member for each of `factors`, starting at `weights` or at its own row of
-    `locations`. `backend` forces one of `FusedGroup`'s, or "autograd" for the reference.
+    `backend` forces one of `FusedGroup`'s, or "autograd" for the reference.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        weights: Mapping[str, Tensor],
-        parts: Sequence[Part],
-        loss: Loss,
-        recipe: Recipe,
-        factors: Sequence[float],
-        seed: int,
-        padding: Padding,
-        backend: str | None = None,
-        locations: Mapping[str, Tensor] | None = None,
-    ) -> None:
-        like = next(iter(weights.values())).detach()
-        self.count, self._loss, self._recipe = 0, loss, recipe
-        self._seed, self._on_cpu = seed, like.is_cpu
+    replayable = True
+    is_replicated = True  # whether all processes hold the same state
+    scoring_seed = 0
+
+    def __init__(self, setup: Setup, backend: str | None = None) -> None:
+        self.setup, self.count = setup, 0
+        recipe = self._recipe = setup.recipe
+        like = self._like()
+        self._on_cpu, self._far = like.is_cpu, 1.0
         self._rates = like.new_zeros(len(Rates._fields))
         self._rates_on_host = self._rates.cpu()  # the same tensor, on a CPU
         self._rates_to_set = self._rates_on_host.numpy()
-        rates = dict(zip(Rates._fields, self._rates, strict=True))
+        self.factors = like.new_tensor(setup.factors)  # read in place at each step
 
         self._rows = recipe.draws + ANCHORS * recipe.anchored  # of weights, for each member
-        backend = backend or _backend(like, recipe.steps, sum(map(Tensor.numel, weights.values())))
+        size = sum(map(Tensor.numel, setup.weights.values()))
+        backend = backend or _backend(like, recipe.steps, size)
         self.groups: list[Group] = []
-        self._anchors: list[Anchors] = []
+        self._weights: list[Tensor] = []
         self._gradients: list[Tensor] = []
-        drawn: dict[str, Tensor] = {}
-        pulls: dict[str, Tensor] = {}
-        for part in parts:
-            layout = Layout(part.sites)
-            own, gradients = (like.new_zeros(len(factors), self._rows, layout.size) for _ in "wg")
-            wiring = Wiring(
-                layout,
-                weights=own[:, : recipe.draws],
-                gradients=gradients[:, : recipe.draws],
-                factors=like.new_tensor(factors),
-                rates=rates,
-                antithetic=recipe.antithetic,
-            )
-            starts = [
-                dataclasses.replace(
-                    start, location=(locations or {}).get(site.name, start.location)
-                )
-                for site, start in zip(part.sites, part.starts(weights, recipe), strict=True)
-            ]
-            self.groups.append(_group(part, starts, wiring, backend))
-            self._anchors += [Anchors(own, gradients)] if recipe.anchored else []
-            self._gradients.append(gradients)
-            drawn |= layout.views(own.flatten(0, 1))
-            pulls |= layout.views(gradients.flatten(0, 1))
-        self._corrections: list[Anchors | Force] = [*self._anchors]
-        self._corrections += forces(parts, factors[0] / recipe.loss_scale, drawn, pulls)
+        self._drawn: dict[str, Tensor] = {}
+        self._pulls: dict[str, Tensor] = {}
+        for parts in zip(*setup.parts, strict=True):
+            self._add_group(parts, backend)
+        pairs = zip(self._weights, self._gradients, strict=True)
+        self._anchors = [Anchors(*pair) for pair in pairs if recipe.anchored]
+        self._corrections: list[Any] = [*self._anchors, *self._forces()]
         self._shared = [group.wiring.gradients for group in self.groups if group.part.shared]
-        self._drawn, self._far = drawn, 1.0
-        self._padding = padding
         self._draw_afresh()
-        self.members = Members(model, drawn, pulls)
+        self.members = self._members()
         self._average = Average()
         self._run: Callable[[Batch], Any] = self._forward_backward_advance
-        if like.is_cuda and all(isinstance(group, FusedGroup) for group in self.groups):
+        fused = all(isinstance(group, FusedGroup) for group in self.groups)
+        if like.is_cuda and fused and self.replayable:
             self._run = Replayed(self._run, CudaRecorder(like.device), self.members.python_state)
+
+    def _like(self) -> Tensor:
+        return next(iter(self.setup.weights.values())).detach()
+
+    def _add_group(self, parts: Sequence[Part], backend: str) -> None:
+        variants = [*map(self._variant, parts)]
+        layout, draws = Layout(variants[0].part.sites), self._recipe.draws
+        shape = len(self.factors), self._rows, layout.size
+        weights, gradients = self.factors.new_zeros(shape), self.factors.new_zeros(shape)
+        rates = dict(zip(Rates._fields, self._rates, strict=True))
+        paired = self._recipe.antithetic
+        wiring = Wiring(
+            layout, weights[:, :draws], gradients[:, :draws], self.factors, rates, paired
+        )
+        kind = FusedGroup if can_fuse(parts[0]) and backend != "autograd" else AutogradGroup
+        self.groups.append(kind(variants, wiring, backend))
+        self._weights.append(weights)
+        self._gradients.append(gradients)
+        self._drawn |= layout.views(weights.flatten(0, 1))
+        self._pulls |= layout.views(gradients.flatten(0, 1))
+
+    def _variant(self, part: Part) -> Variant:
+        starts, given = part.starts(self.setup.weights, self._recipe), self.setup.locations
+        return Variant(
+            part,
+            [
+                dataclasses.replace(start, location=given.get(site.name, start.location))
+                for site, start in zip(part.sites, starts, strict=True)
+            ],
+        )
+
+    def _forces(self) -> list:
+        weight = self.setup.factors[0] / self._recipe.loss_scale
+        return forces(self.setup.parts[0], weight, self._drawn, self._pulls)
+
+    def _members(self) -> Any:
+        return Members(self.setup.model, self._drawn, self._pulls, self.setup.autocast)
 
     def _set_rates(self, rates: Rates) -> None:
         self._rates_to_set[:] = rates
@@ -113,7 +146,7 @@ class Step:
 
     def prepare(self, batch: Batch) -> None:
         """Picks the faster way to run the members, by a trial on this batch."""
-        self.members.batch_if_faster(batch, RowLoss(self._row_losses, batch))
+        self.members.batch_if_faster(batch, RowLoss(self._row_losses, batch, summed=False))
         self.clear_gradients()
 
     def clear_gradients(self) -> None:
@@ -128,7 +161,7 @@ class Step:
         self._draw_afresh()
 
     def __call__(self, batch: Batch) -> Tensor | float:
-        """Returns the batch's loss, summed over examples, draws and members.
+        """Returns the batch's loss, summed over examples and draws, and over all but rival members.
 
         On an accelerator it is a tensor, valid until the next call, so that nothing waits.
         """
@@ -149,57 +182,121 @@ class Step:
 
     def backward(self, batch: Batch) -> Tensor | float:
         """Adds the gradients of the batch's loss at the drawn weights, and returns that loss."""
-        self._padding.restore(self._drawn)
-        losses = []
-        for loss in self.members.run(batch, RowLoss(self._row_losses, batch)):
-            (loss.sum() if loss.ndim else loss).backward()
-            losses.append(loss.detach())
-        total: Any = losses[0]
-        if len(losses) > 1 or total.ndim:  # anchors' rows do not count
-            total = torch.hstack(losses).view(-1, self._rows)[:, : self._recipe.draws].sum()
-        return total.item() if self._on_cpu else total
+        self._restore_padding()
+        sums = self._sums(batch)
+        if len(sums) > 1:  # anchors' rows do not count
+            sums = sums.view(-1, self._rows)[:, : self._recipe.draws]
+            sums = sums.sum(1) if self.setup.rivals else sums.sum()
+        if self.setup.rivals:
+            return sums
+        return sums.item() if self._on_cpu else sums.sum()
+
+    def _restore_padding(self) -> None:
+        self.setup.padding.restore(self._drawn)
+
+    def _sums(self, batch: Batch) -> Tensor:
+        return self.members.backward(batch, self._row_losses)
 
     def _forward_backward_advance(self, batch: Batch) -> Tensor | float:
         total = self.backward(batch)
         # Stopping short keeps the weights that caused a divergence for the message about it.
-        if not self._on_cpu or math.isfinite(total):
+        if not isinstance(total, float) or math.isfinite(total):
             for correction in self._corrections:
                 correction.correct()
             for gradients in self._shared:
-                gradients.copy_(gradients.mean(0))
+                gradients.copy_(self._mean_of_members(gradients))
             self._advance()
         return total
 
+    def _mean_of_members(self, values: Tensor) -> Tensor:
+        return values.mean(0)
+
     def _row_losses(self, output: Any, target: Tensor, others: Mapping[str, Tensor]) -> Tensor:
         learned = {name.removeprefix(LEARNED): value for name, value in others.items()}
-        return self._loss(output, target, **learned)
+        return self.setup.loss(output, target, **learned)
 
     def _advance(self) -> None:
         for index, group in enumerate(self.groups):
             # The kernel hashes its key, so keys need only differ.
             number = self.count * len(self.groups) + index
-            group.advance((self._seed * 0x9E3779B97F4A7C15 + number) % 2**64)
+            group.advance((self.setup.seed * 0x9E3779B97F4A7C15 + number) % 2**64)
             if self._recipe.pools_gradients:
-                group.pool_squares()
+                group.pool_squares(self._mean_of_members)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Lets the weights be overwritten and `losses` be taken, leaving training as it was."""
+        layers = [(m, m.training) for replica in self._replicas() for m in replica.modules()]
+        kept = [weights.clone() for weights in self._weights]
+        try:
+            for replica in self._replicas():
+                replica.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for layer, mode in layers:
+                layer.training = mode
+            for weights, own in zip(self._weights, kept, strict=True):
+                weights.copy_(own)
+
+    def losses(self, batch: Batch) -> Tensor:
+        """At the present weights, as (member, draw, example)."""
+        self._restore_padding()
+        losses = self._unsummed(batch)
+        return losses.reshape(len(self.factors), self._rows, -1)[:, : self._recipe.draws]
+
+    def _unsummed(self, batch: Batch) -> Tensor:
+        return self.members.stack(batch, RowLoss(self._row_losses, batch, summed=False))
+
+    def of_all_processes(self, losses: Tensor) -> Tensor:
+        """Joins what `losses` gave in each."""
+        return losses
+
+    def _replicas(self) -> list[nn.Module]:
+        rows = 1 if self.members.batched else len(self.factors) * self._rows
+        return [self.members.replica(row) for row in range(rows)]
 
     def blocks(self, member: int | None = None) -> list[Block]:
         """A copy of one member's posterior, or of them all."""
         stacked = [group.block() for group in self.groups]
         return stacked if member is None else [q.member(member) for q in stacked]
 
-    @property
-    def is_finite(self) -> bool:
-        return all(t.sum().isfinite() for group in self.groups for t in group.parameters())
+    def snapshot(self) -> Snapshot:
+        owners = self._replicas()[:: self._rows]
+        buffers = [{name: b.clone() for name, b in own.named_buffers()} for own in owners]
+        return Snapshot(self.blocks(), buffers)
 
     def replica(self, member: int) -> nn.Module:
         """The copy of the model that holds this member's buffers."""
         return self.members.replica(member * self._rows)
 
+    def state(self) -> dict[str, Any]:
+        """All that the next step depends on, but for torch's generator. The tensors are live."""
+        return {
+            "count": self.count,
+            "far": self._far,
+            "tensors": self._own_tensors(),
+            "groups": [group.state() for group in self.groups],
+            "average": self._average.state(),
+            "buffers": [dict(replica.named_buffers()) for replica in self._replicas()],
+        }
 
-def _group(part: Part, starts: Sequence[Start], wiring: Wiring, backend: str) -> Group:
-    if can_fuse(part) and backend != "autograd":
-        return FusedGroup(part, starts, wiring, backend)
-    return AutogradGroup(part, starts, wiring)
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.count, self._far = state["count"], state["far"]
+        for own, saved in zip(self._own_tensors(), state["tensors"], strict=True):
+            own.copy_(saved)
+        for group, saved in zip(self.groups, state["groups"], strict=True):
+            group.restore(saved)
+        self._average.restore(state["average"], self.factors.device)
+        for replica, saved in zip(self._replicas(), state["buffers"], strict=True):
+            for name, buffer in saved.items():
+                owner, _, role = name.rpartition(".")  # a cache may have grown, so no copy_
+                replica.get_submodule(owner)._buffers[role] = buffer.to(self.factors.device)
+
+    def _own_tensors(self) -> list[Tensor]:
+        # Between steps, only anchors have a gradient.
+        anchored = [tensor for anchors in self._anchors for tensor in anchors.tensors()]
+        return [self.factors, *self._weights, *anchored]
 
 
 def _backend(like: Tensor, steps: int, size: int) -> str:

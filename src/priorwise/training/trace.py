@@ -14,15 +14,15 @@ class Trace:
     """Follows every parameter of a small model, and the smallest ones of a large model."""
 
     def __init__(self) -> None:
-        self._records: dict[str, list[Tensor]] = {}
+        self.records: dict[str, list[Tensor]] = {}
 
     def add(self, particles: Mapping[str, Tensor]) -> None:
         total = 0
         for name in sorted(particles, key=lambda name: particles[name].numel()):
             total += particles[name].numel()
             if total <= _MOST_FOLLOWED or total == particles[name].numel():
-                self._records.setdefault(name, []).append(particles[name].clone())
+                self.records.setdefault(name, []).append(particles[name].clone())
 
     def paths(self) -> dict[str, Tensor]:
-        long = {name: r for name, r in self._records.items() if len(r) >= FEWEST_RECORDS}
+        long = {name: r for name, r in self.records.items() if len(r) >= FEWEST_RECORDS}
         return {name: torch.stack(records, dim=1) for name, records in sorted(long.items())}

@@ -38,10 +38,11 @@ class Repulsion:
             self._prior_points, self._prior_width = torch.cat(points, 1).to(like), self._width
         self._prior_height = (self._width / self._prior_width).log().sum().exp()
 
-    def __call__(self, particles: Tensor) -> Tensor:
+    def __call__(self, particles: Tensor, others: Tensor | None = None) -> Tensor:
         """Each row's gradient of its mean kernel with the others, less that with the prior."""
         to_prior = _kernel_slope(particles, self._prior_points, self._prior_width)
-        return _kernel_slope(particles, particles, self._width) - self._prior_height * to_prior
+        others = particles if others is None else others
+        return _kernel_slope(particles, others, self._width) - self._prior_height * to_prior
 
 
 def _kernel_slope(at: Tensor, others: Tensor, width: Tensor) -> Tensor:

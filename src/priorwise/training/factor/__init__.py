@@ -1,0 +1,1 @@
+"""Ways to choose the penalty's factor, or its prior's scale."""

@@ -1,0 +1,1 @@
+"""One fit across several processes, on torch.distributed."""

@@ -1,0 +1,228 @@
+"""The step with its weights sharded by FSDP2.
+
+Each rank holds, draws and moves its own rows of every parameter, so the fused pass needs no
+communication. FSDP2 gathers the drawn weights layer by layer, and scatters their gradients.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from priorwise.errors import ObjectiveError
+from priorwise.network.batches import Batch
+from priorwise.network.members import Finish, RowLoss
+from priorwise.network.precision import Precision
+from priorwise.network.replica import forward, replicate
+from priorwise.objective.block import Block, Site
+from priorwise.training.fused import can_fuse
+from priorwise.training.group import Variant
+from priorwise.training.parts import Part, Start
+from priorwise.training.processes.steps import TeamStep
+from priorwise.training.processes.team import Team
+from priorwise.training.randomness import mixed
+from priorwise.training.snapshot import Snapshot, moved
+from priorwise.training.step import Setup
+
+
+class Shard:
+    """One rank's rows of a parameter, as FSDP2 cuts them, padded to the same length on all ranks."""
+
+    def __init__(self, site: Site, team: Team) -> None:
+        self._shape, self._team = site.shape or (1,), team
+        self._length = math.ceil(self._shape[0] / team.size)
+        self.site = dataclasses.replace(site, shape=(self._length, *self._shape[1:]))
+
+    def of(self, value: Any, members: int = 0) -> Any:
+        """For a value that broadcasts to the parameter, after this many axes for the members."""
+        if not isinstance(value, Tensor):
+            return value
+        if value.ndim - members == len(self._shape) and value.shape[members] > 1:
+            rows = torch.arange(self._length, device=value.device) + self._team.rank * self._length
+            value = value.index_select(members, rows.clamp(max=self._shape[0] - 1))
+        return value.to(self._team.device)
+
+    def whole(self, own: Tensor) -> Tensor:
+        """All ranks' shards, flattened and without the padding."""
+        return self._team.stacked(own).flatten()[: math.prod(self._shape)]
+
+
+class ShardedStep(TeamStep):
+    is_replicated = False
+
+    def __init__(self, setup: Setup, team: Team, backend: str | None = None) -> None:
+        if len(setup.factors) > 1 or not all(map(can_fuse, setup.parts[0])):
+            raise ObjectiveError(
+                "distributed='fsdp' needs one posterior, a mean-field family and penalties that "
+                "are formulas in single weights. Use 'ddp' or 'members' for this objective."
+            )
+        self._shards = {s.name: Shard(s, team) for part in setup.parts[0] for s in part.sites}
+        self._home = next(iter(setup.weights.values())).device
+        self.scoring_seed = team.rank
+        super().__init__(
+            dataclasses.replace(setup, seed=mixed(setup.seed, team.rank)), team, backend
+        )
+
+    def _like(self) -> Tensor:
+        return super()._like().new_empty(0, device=self.team.device)
+
+    def _variant(self, part: Part) -> Variant:
+        shards = [self._shards[site.name] for site in part.sites]
+        starts = [
+            Start(**{n: shard.of(value, n == "location") for n, value in vars(start).items()})
+            for shard, start in zip(shards, super()._variant(part).starts, strict=True)
+        ]
+        forms = tuple(
+            dataclasses.replace(form, values={n: shard.of(v) for n, v in form.values.items()})
+            for shard, form in zip(shards, part.forms or (), strict=True)
+        )
+        sites = tuple(shard.site for shard in shards)
+        return Variant(dataclasses.replace(part, sites=sites, forms=forms), starts)
+
+    def _members(self) -> "ShardedModel":
+        return ShardedModel(self.setup, self._drawn, self._pulls, self.team)
+
+    def prepare(self, batch: Batch) -> None:
+        pass
+
+    def _restore_padding(self) -> None:
+        pass  # the rows lie on one rank, so the model does it once they are gathered
+
+    def _sums(self, batch: Batch) -> Tensor:
+        sums = super()._sums(batch)
+        self._average_buffers()
+        return self.team.sum(sums)
+
+    def _unsummed(self, batch: Batch) -> Tensor:
+        return self.members.losses(batch, self._row_losses)
+
+    def _advance(self) -> None:
+        with self._own_randomness(2):
+            super()._advance()
+
+    def _replicas(self) -> list[nn.Module]:
+        return [self.members.model]
+
+    def replica(self, member: int) -> nn.Module:
+        return self.setup.model
+
+    def snapshot(self) -> Snapshot:
+        own = super().snapshot()
+        pairs = zip(own.blocks, self.setup.parts[0], strict=True)
+        return Snapshot([self._whole(*pair) for pair in pairs], moved(own.buffers, self._home))
+
+    def _whole(self, q: Block, part: Part) -> Block:
+        def gathered(flat: Tensor) -> Tensor:
+            pieces = q.split(flat[0]).items()
+            return torch.cat([self._shards[n].whole(own).to(self._home) for n, own in pieces])[None]
+
+        return Block(q.family, part.sites, gathered(q.mu), gathered(q.sigma))
+
+
+class ShardedModel:
+    """What `Members` is to one process: runs the model at each row of the local `weights`."""
+
+    batched = False
+
+    def __init__(
+        self,
+        setup: Setup,
+        weights: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        team: Team,
+    ) -> None:
+        self._weights, self._gradients, self._team = weights, gradients, team
+        self._precision = dataclasses.replace(
+            Precision.of(setup.model, setup.autocast), device=team.device.type
+        )
+        self.model = replicate(setup.model, setup.weights)
+        scalars = {p for p in self.model.parameters() if not p.ndim}  # FSDP2 has no rows to cut
+        for scalar in scalars:
+            scalar.data = scalar.data.to(team.device, copy=True)
+        options: Any = {"mesh": init_device_mesh(team.device.type, (team.size,))}
+        for unit in _units(self.model):
+            fully_shard(unit, ignored_params=scalars, **options)
+        own = dict(self.model.named_parameters())
+        self._others = {
+            name: nn.Parameter(setup.weights[name].to(team.device, copy=True))
+            for name in weights.keys() - own.keys()
+        }
+        self._parameters = {name: (own | self._others)[name] for name in weights}
+        self._padding = [
+            (name, index, row.to(team.device)) for name, index, row in setup.padding._rows
+        ]
+
+    def _load(self, row: int) -> None:
+        for module in self.model.modules():
+            if hasattr(module, "reshard"):
+                module.reshard()  # or a pass without backward would leave its weights in use
+        for name, parameter in self._parameters.items():
+            drawn = self._weights[name][row]
+            for _, index, value in (own for own in self._padding if own[0] == name):
+                if 0 <= (local := index - self._team.rank * len(drawn)) < len(drawn):
+                    drawn[local] = value
+            if hasattr(parameter, "to_local"):
+                shard = parameter.to_local()
+                shard.copy_(drawn[: len(shard)])
+            else:
+                whole = self._team.stacked(drawn).flatten()[: parameter.numel()]
+                parameter.copy_(whole.view_as(parameter))
+
+    def _collect(self, row: int) -> None:
+        team = self._team
+        for name, parameter in self._parameters.items():
+            own, gradient = self._gradients[name][row], parameter.grad
+            if hasattr(parameter, "to_local"):
+                if gradient is not None:  # FSDP2 takes the mean over the ranks
+                    shard = gradient.to_local()  # type: ignore[attr-defined]
+                    own[: len(shard)].add_(shard, alpha=team.size)
+            else:
+                whole = team.sum(torch.zeros_like(parameter) if gradient is None else gradient)
+                shard = whole.flatten()[team.rank * own.numel() :][: own.numel()]
+                own.view(-1)[: len(shard)] += shard
+            parameter.grad = None
+
+    def _run(self, batch: Batch, finish: Callable[[Batch], Finish]) -> Iterator[Tensor]:
+        for row in range(len(next(iter(self._weights.values())))):
+            with torch.no_grad():
+                self._load(row)
+            own = batch.map(lambda tensor: tensor.to(self._team.device, copy=True))
+            yield finish(own)(forward(self.model, own, self._precision), dict(self._others))
+
+    def backward(self, batch: Batch, loss: Callable[..., Tensor]) -> Tensor:
+        sums = []
+        for row, total in enumerate(self._run(batch, lambda own: RowLoss(loss, own))):
+            total.backward()
+            self._collect(row)
+            sums.append(total.detach())
+        return torch.stack(sums)
+
+    def losses(self, batch: Batch, loss: Callable[..., Tensor]) -> Tensor:
+        return torch.stack([*self._run(batch, lambda own: RowLoss(loss, own, summed=False))])
+
+
+def _units(model: nn.Module) -> list[nn.Module]:
+    """The blocks of the outermost lists of layers, then the model, which takes the rest.
+
+    A block that shares a parameter with another, or is used twice, is left to the model.
+    """
+    uses: dict[int, int] = {}
+    for _, parameter in model.named_parameters(remove_duplicate=False):
+        uses[id(parameter)] = uses.get(id(parameter), 0) + 1
+
+    def blocks(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            listed = isinstance(module, nn.ModuleList | nn.Sequential)
+            own = [uses[id(parameter)] for parameter in child.parameters()]
+            callable_block = type(child).forward is not nn.Module.forward
+            if listed and callable_block and set(own) == {1}:
+                yield child
+            else:
+                yield from blocks(child)
+
+    return [*blocks(model), model]

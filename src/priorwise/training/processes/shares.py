@@ -1,0 +1,94 @@
+"""One rank's share of each batch."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from priorwise.errors import DataError
+from priorwise.network.batches import Batch
+from priorwise.network.sources import Source
+from priorwise.training.processes.team import Team
+from priorwise.training.randomness import mixed, own_randomness
+
+_HOST = torch.device("cpu")
+
+
+def share_of(source: Source, team: Team) -> Source:
+    if team.splits_data:
+        return Share(source, team)
+    if team.size > 1 and isinstance(source.sampler, DistributedSampler):
+        raise DataError(
+            "When members spread over the ranks, each rank needs all the data. "
+            "Remove the DistributedSampler."
+        )
+    return source
+
+
+class Share(Source):
+    """Counts rows and batches as one process would, but yields only this rank's rows.
+
+    Ranks cut up the same batch, unless a DistributedSampler has already given each its own.
+    Loading leaves the global generator alike on all ranks.
+    """
+
+    def __init__(self, whole: Source, team: Team) -> None:
+        self._whole, self._team = whole, team
+        self._sampler = whole.sampler if isinstance(whole.sampler, DistributedSampler) else None
+        self.in_memory, self.generators = whole.in_memory, whole.generators
+        self._rows_in_batch, self._compared = 0, False
+
+    @property
+    def rows(self) -> int:
+        return len(self._sampler.dataset) if self._sampler else self._whole.rows  # type: ignore[arg-type]
+
+    def epoch(self, size: int) -> tuple[int, int]:
+        batches, rows = self._whole.epoch(size)
+        return batches, rows * (self._team.size if self._sampler else 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._whole.set_epoch(epoch)
+
+    def check_targets(self, check: Callable[[Tensor], None]) -> None:
+        self._whole.check_targets(check)
+
+    def rows_of_all_processes(self, batch: Batch) -> int:
+        return self._rows_in_batch
+
+    def first(self, size: int) -> Batch:
+        own = next(self._loaded(size, shuffle=True))
+        device = own.target.device
+        first = self._team.agreed(lambda: own.map(Tensor.cpu))
+        if not (self._sampler or all(self._team.gather(first.target.equal(own.target.cpu())))):
+            raise DataError(
+                "The ranks read different data. Give each of them all of it, in the same order, "
+                "or a DataLoader with a DistributedSampler. For separate fits, pass "
+                "distributed=False."
+            )
+        return first.map(lambda tensor: tensor.to(device))
+
+    def _loaded(self, size: int, shuffle: bool) -> Iterator[Batch]:
+        seed = int(torch.randint(2**31, ())) if shuffle else 0
+        batches, own = self._whole.batches(size, shuffle), self._team.rank * bool(self._sampler)
+        for index in itertools.count():
+            with own_randomness(mixed(seed, index, own), _HOST):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
+
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        for batch in self._loaded(size, shuffle):
+            self._rows_in_batch = batch.rows * (self._team.size if self._sampler else 1)
+            yield batch if self._sampler else self._cut(batch)
+
+    def _cut(self, batch: Batch) -> Batch:
+        rank, size = self._team.rank, self._team.size
+        if rank < batch.rows:
+            return batch.map(lambda tensor: tensor[rank::size].contiguous())
+        # Every rank must run the model, so one with no row runs another's, which counts for nothing.
+        idle = batch.map(lambda tensor: tensor[:1])
+        weight = torch.ones(1, device=idle.target.device) if idle.weight is None else idle.weight
+        return idle._replace(weight=0 * weight)

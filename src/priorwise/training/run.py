@@ -1,0 +1,101 @@
+"""What `fit` and `sweep` both do with their arguments, before and after training."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from priorwise.errors import DataError, ObjectiveError
+from priorwise.network.columns import check_columns, column_names
+from priorwise.network.precision import own_precision, widened
+from priorwise.network.replica import call, replicate, trainable
+from priorwise.network.sources import as_source
+from priorwise.objective.checks import count
+from priorwise.posterior import Posterior
+from priorwise.training.callbacks import as_callbacks
+from priorwise.training.checkpoints import Checkpoints
+from priorwise.training.choices import Choices
+from priorwise.training.evidence import evidence_bound
+from priorwise.training.job import Job, Rival
+from priorwise.training.loop import Loop
+from priorwise.training.processes.shares import share_of
+from priorwise.training.processes.team import Team
+from priorwise.training.randomness import own_randomness
+
+
+class Run:
+    """`options` holds every keyword of `fit`. With `apart`, ranks do not share their jobs."""
+
+    def __init__(
+        self, model: nn.Module, data: Any, options: Mapping[str, Any], apart: bool = False
+    ) -> None:
+        like = widened(next(iter(trainable(model).values())).detach())
+        self._device = like.device
+        self.team = Team.join(options["distributed"], like.device, "members" if apart else "ddp")
+        self._crew = Team() if apart and self.team.mode == "members" else self.team
+        self.ranks_apart = self.team.size // self._crew.size
+        self.progress = options["progress"] and self.team.rank == 0
+        self.callbacks = as_callbacks(options["callbacks"])
+        self.checkpoints = _checkpoints(options)
+        names = {field.name for field in dataclasses.fields(Choices)} & options.keys()
+        given = {name: options[name] for name in names} | {"seed": self._seed(options["seed"])}
+        self.choices = Choices(**given, columns=column_names(data))
+        self.validation = None
+        with self.isolated():
+            self._model = self.team.first_model(model)
+            whole = as_source(data, like, "the data", weight=options["sample_weight"])
+            self._data = share_of(whole, self._crew)
+            if options["validation"] is not None:
+                check_columns(options["validation"], self.choices.columns)
+                held_out = as_source(options["validation"], like, "the validation data")
+                self.validation = share_of(held_out, self._crew)
+        if self.ranks_apart > 1:
+            share_of(whole, self.team)  # refuses data that are already split
+
+    def _seed(self, given: Any) -> int:
+        if given is not None:
+            return count("seed", given, least=0)
+        header = self.checkpoints and self.checkpoints.header()
+        return self.team.agreed(lambda: header["seed"] if header else int(torch.randint(2**31, ())))
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Whatever mode the caller is in, and without a trace in the caller's generators."""
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            own_precision(self._device),
+            own_randomness(self.choices.seed, self._device),
+        ):
+            yield
+
+    def job(self, rivals: Sequence[Rival] = ()) -> Job:
+        job = Job(self._model, self._data, self.choices, rivals, self._crew)
+        if self.validation:
+            job.vet(self.validation)
+            with torch.no_grad():  # explains inputs that do not suit the model
+                call(replicate(job.model, {}).eval(), next(self.validation.batches(job.batch_size)))
+        weight = job.first.weight
+        if weight is not None and weight.ndim == 2 and weight.shape[1] != job.members:
+            raise DataError(
+                f"sample_weight has a row for each of {weight.shape[1]} members, but the fit has "
+                f"{job.members or 1}. Set `members`, or give one number per example."
+            )
+        return job
+
+    def result(self, job: Job, loop: Loop, index: int = 0) -> Posterior:
+        best, elbo = loop.best[index], None
+        if best.ending in ("completed", "stopped"):
+            with contextlib.suppress(KeyboardInterrupt):
+                elbo = evidence_bound(job, best.snapshot, index)
+        return loop.posterior(index, elbo)
+
+
+def _checkpoints(options: Mapping[str, Any]) -> Checkpoints | None:
+    path, every, resume = (options[name] for name in ("checkpoint", "checkpoint_every", "resume"))
+    if not isinstance(resume, bool) or (path is None and (resume or every is not None)):
+        raise ObjectiveError("To write or resume checkpoints, pass checkpoint=path, resume=True.")
+    return None if path is None else Checkpoints(path, every, resume)

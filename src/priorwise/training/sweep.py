@@ -1,0 +1,141 @@
+"""Many factors and prior scales as the members of one run."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from priorwise.errors import DataError, DivergenceError, ObjectiveError
+from priorwise.objective.checks import number
+from priorwise.training.checkpoints import Checkpoints
+from priorwise.training.factor.heuristic import Heuristic
+from priorwise.training.fit import fit
+from priorwise.training.job import Job, Rival
+from priorwise.training.loop import Loop
+from priorwise.training.progress import Report, progress_report
+from priorwise.training.run import Run
+from priorwise.training.swept import Sweep
+
+_MOST_MEMBERS = 4_096
+_LARGEST_WORK_IN_CACHE = 2**21  # weights times examples; above it, a CPU is faster one by one
+_MOST_WEIGHTS_AT_ONCE = 2**27
+_USUAL_FACTORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+
+
+def sweep(
+    model: nn.Module,
+    data: Any,
+    factors: Iterable[float] = _USUAL_FACTORS,
+    prior_scales: Iterable[float] = (1.0,),
+    *,
+    validation: Any = None,
+    **options: Any,
+) -> Sweep:
+    """Fits every pair of a factor and a prior scale, and compares them on `validation`.
+
+    A prior scale multiplies the prior's width. Each member starts from the model's weights, sees
+    the same batches and keeps its own best epoch. The other options are those of `fit`.
+    """
+    rivals = _rivals(factors, prior_scales)
+    if validation is None:
+        raise DataError(
+            "A sweep compares its members on held-out rows. Pass validation=(x, y), or let "
+            "pw.fit choose with factor='auto'."
+        )
+    for name, remedy in (("factor", "Pass `factors`"), ("callbacks", "Use them with pw.fit")):
+        if name in options:
+            raise ObjectiveError(f"A sweep takes no `{name}`. {remedy}.")
+    bound = inspect.signature(fit).bind(model, data, validation=validation, **options)
+    bound.apply_defaults()
+    run = Run(model, data, bound.arguments, apart=True)
+    with run.isolated():
+        single = run.job(rivals[:1])
+        heuristic, steps = _heuristic(single), single.recipe.steps
+        size = min(_together(single), math.ceil(len(rivals) / run.ranks_apart))
+        if run.checkpoints:  # it keeps the seed, and each group has a file beside it
+            with run.team.first_only() as first:
+                if first:
+                    run.checkpoints.write(run.choices.seed, {}, None)
+        del single
+    groups = [rivals[start : start + size] for start in range(0, len(rivals), size)]
+    own = range(run.team.rank % run.ranks_apart, len(groups), run.ranks_apart)
+    results: dict[int, Any] = {}
+    with progress_report(steps * len(own), run.progress and steps > 0) as report:
+        for turn, index in enumerate(own):
+            checkpoints = run.checkpoints and run.checkpoints.named(str(index))
+            results[index] = _train(run, groups[index], checkpoints, _later(report, turn * steps))
+            if results[index][0][0].record.ending == "interrupted":
+                break
+    if run.ranks_apart > 1:
+        results = _of_all_ranks(run, groups, results)
+    trained = [
+        (rival, posterior)
+        for index in sorted(results)
+        for rival, posterior in zip(groups[index], results[index][0], strict=True)
+    ]
+    return Sweep(trained, validation, heuristic)
+
+
+def _rivals(factors: Any, prior_scales: Any) -> list[Rival]:
+    lists = []
+    for name, given in (("factors", factors), ("prior_scales", prior_scales)):
+        listed = isinstance(given, Iterable) and not isinstance(given, str)
+        values = [*itertools.islice(given, _MOST_MEMBERS + 1)] if listed else []
+        if not values:
+            raise ObjectiveError(f"{name} must list at least one number, such as [0.1, 0.3, 1].")
+        lists.append(dict.fromkeys(number(f"Each of {name}", v, above=0) for v in values))
+    if len(lists[0]) * len(lists[1]) > _MOST_MEMBERS:
+        raise ObjectiveError(f"A sweep has at most {_MOST_MEMBERS:,} members. Use a coarser grid.")
+    scales: list = [None] if [*lists[1]] == [1.0] else [*lists[1]]
+    return [Rival(factor, scale) for scale in scales for factor in lists[0]]
+
+
+def _heuristic(job: Job) -> float | None:
+    """Only for marking, so a model that has none can still be swept."""
+    try:
+        return Heuristic().factor(job.model, job.first, job.given_parts)
+    except ObjectiveError:
+        return None
+
+
+def _together(job: Job) -> int:
+    """An ensemble has members of its own, and a plain model's exact search takes one at a time."""
+    large = job.step.factors.is_cpu and job.size * job.batch_size > _LARGEST_WORK_IN_CACHE
+    if job.members or job.recipe.plain or large or job.team.mode == "fsdp":
+        return 1
+    return max(1, _MOST_WEIGHTS_AT_ONCE // job.size)
+
+
+def _later(report: Report, steps: int) -> Report:
+    return lambda done, note: report(steps + done, note)
+
+
+def _train(
+    run: Run, rivals: Sequence[Rival], checkpoints: Checkpoints | None, report: Report
+) -> tuple[list, list]:
+    """The posteriors, and what another rank needs to make them."""
+    with run.isolated():
+        job = run.job(rivals)
+        loop = Loop(job, run.validation, checkpoints=checkpoints)
+        try:
+            loop.run(report)
+        except DivergenceError as error:  # a member on its own
+            return [error.posterior], [(loop.best[0].state(), None)]
+        posteriors = [run.result(job, loop, index) for index in range(len(rivals))]
+    return posteriors, [(b.state(), p.elbo) for b, p in zip(loop.best, posteriors, strict=True)]
+
+
+def _of_all_ranks(run: Run, groups: Sequence[Sequence[Rival]], own: dict[int, Any]) -> dict:
+    results = dict(own)
+    for theirs in run.team.gather({index: states for index, (_, states) in own.items()}):
+        for index in theirs.keys() - own.keys():
+            with run.isolated():
+                loop = Loop(run.job(groups[index]), None)
+            for best, (state, _) in zip(loop.best, theirs[index], strict=True):
+                best.restore(state)
+            posteriors = [loop.posterior(i, elbo) for i, (_, elbo) in enumerate(theirs[index])]
+            results[index] = posteriors, theirs[index]
+    return results
