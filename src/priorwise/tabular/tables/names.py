@@ -10,17 +10,17 @@ from priorwise.errors import DataError
 
 def locate(wanted: Sequence[str], present: Sequence[str], purpose: str) -> list[int]:
     """Each wanted column's position. `purpose` says in an error what the columns are for."""
-    exact, loose = _positions(present), _positions([_key(name) for name in present])
+    exact, loose = _positions(present), _positions([name_key(name) for name in present])
     taken = {place for name in wanted for place in exact.get(name, ())}
     found = {
         name: exact.get(name)
-        or [place for place in loose.get(_key(name), ()) if place not in taken]
+        or [place for place in loose.get(name_key(name), ()) if place not in taken]
         for name in wanted
     }
     if absent := [name for name, places in found.items() if not places]:
         used = {place for places in found.values() for place in places}
-        others = {_key(name): name for place, name in enumerate(present) if place not in used}
-        if near := difflib.get_close_matches(_key(absent[0]), others, n=1):
+        others = {name_key(name): name for place, name in enumerate(present) if place not in used}
+        if near := difflib.get_close_matches(name_key(absent[0]), others, n=1):
             hint = f"Did you mean {others[near[0]]!r}?"
         else:
             hint = f"The table has {listed(present, 12)}."
@@ -32,21 +32,12 @@ def locate(wanted: Sequence[str], present: Sequence[str], purpose: str) -> list[
     return [found[name][0] for name in wanted]
 
 
-def find(name: str, present: Sequence[str], purpose: str) -> str:
-    """The table's own spelling of a column's name."""
-    return present[locate([name], present, purpose)[0]]
-
-
-def has(name: str, present: Sequence[str]) -> bool:
-    return _key(name) in map(_key, present)
-
-
 def listed(names: Sequence[str], most: int = 5) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(repr(name[:60]) for name in names[:most]) + more
 
 
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
     return re.sub(r"[\s_.\ufeff-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,16 @@ _DOUBTS = {
 
 @dataclass(frozen=True)
 class Spelling:
-    """How a column was written. `strays` counts the unreadable cells, by their text."""
+    """How a column was written. `strays` counts the unreadable cells, by their text.
+
+    `missing` holds the user's own words for a missing value, such as -999.
+    """
 
     kind: Kind
     convention: str | None = None
     unit: str | None = None
     strays: dict[str, int] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
 
     def describe_strays(self) -> str:
         shown = ", ".join(repr(text[:30]) for text in list(self.strays)[:3])
@@ -59,6 +63,7 @@ class Parser:
     survey: Callable[[], Iterable[pd.DataFrame]] | None = None
     place: Callable[[Any], str] = "row {}".format
     spellings: dict[str, Spelling] = field(default_factory=dict, init=False)
+    _balance: Counter[str] = field(default_factory=Counter, init=False)  # read less unreadable
     _votes: dict[str, Counter[str]] | None = field(default=None, init=False)
 
     def parse(self, frame: pd.DataFrame) -> pd.DataFrame:
@@ -90,23 +95,24 @@ class Parser:
         if column.dtype.kind == "m":
             column = column.dt.total_seconds()
         if column.dtype.kind == "M" and kind != "number":
-            self.spellings.setdefault(name, Spelling("date"))
+            self._record(name, "date")
             return as_dates(as_seconds(pd.to_datetime(column))), None
         if types.is_numeric_dtype(column) and kind != "date":
-            self.spellings.setdefault(name, Spelling("number"))
-            values = column.to_numpy(float, na_value=np.nan)
-            if self.missing:
-                values = np.where(Cells.of(column, self.missing).index < 0, np.nan, values)
-            return self._finite(name, values, column.index), None
-        cells = Cells.of(column, self.missing)
+            self._record(name, "number")
+            return self._finite(name, column.to_numpy(float, na_value=np.nan), column.index), None
+        cells = Cells.of(column, self._missing(name))
         readings = Readings.of(cells, kind) if kind else Readings.guess(cells)
         return (None, readings) if readings else (self._text(name, column), None)
 
     def _text(self, name: str, column: pd.Series) -> Any:
-        self.spellings[name] = Spelling("text")
-        if self.missing:
-            column = column.mask(Cells.of(column, self.missing).index < 0)
-        return column
+        missing = self._record(name, "text").missing
+        return column.mask(Cells.of(column, missing).index < 0) if missing else column
+
+    def _record(self, name: str, kind: Kind) -> Spelling:
+        return self.spellings.setdefault(name, Spelling(kind, missing=self._missing(name)))
+
+    def _missing(self, name: str) -> list[str]:
+        return [*self.missing, *(self.expected[name].missing if name in self.expected else ())]
 
     def _surveyed(self) -> dict[str, Counter[str]]:
         if self._votes is None and self.survey:
@@ -143,7 +149,7 @@ class Parser:
         self, name: str, readings: Readings, convention: str | None, rows: pd.Index
     ) -> np.ndarray:
         cells, stray = readings.cells, readings.unreadable
-        before = self.spellings.get(name, Spelling(readings.kind))
+        before = self._record(name, readings.kind)
         strays = Counter(before.strays)
         strays.update(dict(zip(cells.text[stray], cells.counts[stray].tolist(), strict=True)))
         if len(strays) > _STRAYS_KEPT:
@@ -153,8 +159,11 @@ class Parser:
         unit = before.unit if stray.all() else readings.unit
         if name in self.expected:
             self._check(name, readings, rows)
-        self.spellings[name] = Spelling(
-            readings.kind, convention or before.convention, unit, dict(strays.most_common())
+        self.spellings[name] = replace(
+            before,
+            convention=convention or before.convention,
+            unit=unit,
+            strays=dict(strays.most_common()),
         )
         values = self._finite(name, cells.by_row(readings.under(convention)), rows)
         return as_dates(values) if readings.kind == "date" else values
@@ -163,7 +172,8 @@ class Parser:
         """Refuses a column that is not what it was in training."""
         expected, cells = self.expected[name], readings.cells
         new = readings.unreadable & ~cells.text.isin(list(expected.strays)).to_numpy(bool)
-        if cells.counts[new].sum() > cells.counts.sum() / 2:
+        self._balance[name] += int(cells.counts[~new].sum() - cells.counts[new].sum())
+        if self._balance[name] < 0:
             row = cells.first_row(new)
             raise DataError(
                 f"Column {name!r} held {expected.kind}s in training, but here holds "
@@ -179,6 +189,8 @@ class Parser:
             )
 
     def _finite(self, name: str, values: np.ndarray, rows: pd.Index) -> np.ndarray:
+        if missing := self._missing(name):  # -999 also stands for -999.0
+            values = np.where(np.isin(values, pd.to_numeric(missing, "coerce")), np.nan, values)
         if (infinite := np.isinf(values)).any():
             raise DataError(
                 f"Column {name!r} holds infinity ({self.place(rows[infinite.argmax()])}). "

@@ -1,10 +1,9 @@
 """How a table's columns become a model's inputs."""
 
-import dataclasses
 import json
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,7 +97,7 @@ class Schema:
     def spelt(self, spellings: Mapping[str, Spelling]) -> "Schema":
         """For a table that was parsed beforehand: the same schema, knowing how it was written."""
         columns = (
-            c if c.spelling.kind == "text" else dataclasses.replace(c, spelling=spellings[c.name])
+            replace(c, spelling=replace(spellings[c.name], kind=c.spelling.kind))
             for c in self.columns
         )
         return Schema(tuple(columns), self.named)
@@ -108,7 +107,7 @@ class Schema:
         return pd.DataFrame([column.describe() for column in self.columns])
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "Schema":

@@ -1,0 +1,171 @@
+"""A file's rows as inputs and a target, for fitting and for scoring."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from priorwise.errors import DataError
+from priorwise.tabular.tables.cells import Cells
+from priorwise.tabular.tables.files.table import Table, select
+from priorwise.tabular.tables.labels import common_labels, label_codes
+from priorwise.tabular.tables.names import listed, locate
+from priorwise.tabular.tables.parsing import Parser, Spelling
+from priorwise.tabular.tables.schema import Schema
+
+Task = Literal["regression", "classification"]
+MOST_CLASSES = 1000
+LEAST_ROWS = 10
+_FEW_VALUES = 10
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The rows that have a target. `y` holds floats, or the labels of classes."""
+
+    x: pd.DataFrame
+    y: pd.Series
+    task: Task
+    unlabelled: int
+    spellings: dict[str, Spelling]
+    notes: list[str]
+
+
+def for_fitting(
+    table: Table,
+    target: str,
+    task: Task | None = None,
+    ignore: Sequence[str] = (),
+    categories: Sequence[str] = (),
+) -> Labelled:
+    names = table.names
+    (place,) = locate([target], names, "to take as the target")
+    ignored = set(locate(ignore, names, "to ignore")) - {place}
+    declared = {names[i] for i in locate(categories, names, "to read as categories")}
+    kept = [name for i, name in enumerate(names) if i not in ignored]
+    frame = select(table.read(), dict(zip(kept, locate(kept, names, ""), strict=True)))
+    target, notes = names[place], table.notes
+    if target in declared:
+        task = task or "classification"
+    as_text = declared | {target} if task == "classification" else declared
+    frame = frame.astype(dict.fromkeys(as_text, "category"))
+    if target not in as_text and frame[target].dtype == "category":
+        frame[target] = frame[target].astype(object)
+    parser = table.parser({})
+    x = parser.parse(frame)
+    y, spelling = x.pop(target), parser.spellings[target]
+    if spelling.kind == "date" or (spelling.kind == "text" and task == "regression"):
+        raise DataError(
+            f"The target {target!r} holds {spelling.kind}s such as {str(y.dropna().iloc[0])!r}, "
+            "not numbers. Choose another --target, or give --task classification."
+        )
+    task = task or _choose_task(y, spelling, notes)
+    if task == "classification":
+        y = _as_classes(frame[target].where(y.notna()))
+    if spelling.strays:
+        notes.append(f"The target {target!r}: {spelling.describe_strays()}.")
+    data = _with_targets(x, y, task, parser, notes)
+    _check_learnable(data)
+    return data
+
+
+def for_scoring(table: Table, target: str, schema: Schema, classes: Sequence | None) -> Labelled:
+    (place,) = locate([target], table.names, "to score against")
+    target, places = table.names[place], input_places(table, schema, target=place)
+    parser = table.parser(schema.spellings | {target: Spelling("text" if classes else "number")})
+    x = parser.parse(select(table.read(), places | {target: place}))
+    y, notes = x.pop(target), [*table.notes, *stray_notes(parser)]
+    if not classes:
+        return _with_targets(x, y, "regression", parser, notes)
+    cells = Cells.of(y)
+    codes = label_codes(cells, [str(label) for label in classes])
+    unknown = cells.by_row(codes < 0, False)
+    if unknown.any():
+        found = f"classes that the model never saw ({listed(list(cells.text[codes < 0]))})"
+        if (codes < 0).all():
+            known = listed([str(label) for label in classes])
+            raise DataError(f"{target!r} holds only {found}. Write them as in training: {known}.")
+        notes.append(f"{unknown.sum():,} rows have {found}, and are not scored.")
+    labels = np.array([*classes, None], object)[cells.by_row(codes, -1)]
+    y = pd.Series(labels, y.index, name=target, dtype=object)
+    return _with_targets(x[~unknown], y[~unknown], "classification", parser, notes)
+
+
+def input_places(table: Table, schema: Schema, target: int | None = None) -> dict[str, int]:
+    """Where the file has each input. A model that was fitted on an array takes them in order."""
+    names = list(schema.spellings)
+    if schema.named:
+        places = locate(names, table.names, "that the model was fitted with")
+        return dict(zip(names, places, strict=True))
+    inputs = [place for place in range(len(table.names)) if place != target]
+    if len(inputs) != len(schema.columns):
+        raise DataError(
+            f"The model was fitted on {len(schema.columns)} columns without names, but "
+            f"{table.path} has {len(inputs)}. Give those columns alone, in order."
+        )
+    return {column.name: place for column, place in zip(schema.columns, inputs, strict=True)}
+
+
+def stray_notes(parser: Parser) -> list[str]:
+    spellings = parser.spellings.items()
+    return [f"Column {name!r}: {s.describe_strays()}." for name, s in spellings if s.strays]
+
+
+def _choose_task(y: pd.Series, spelling: Spelling, notes: list[str]) -> Task:
+    counts = y.value_counts()
+    if spelling.kind == "text" or len(counts) <= 2:
+        return "classification"
+    values = np.sort(counts.index)
+    if len(values) > _FEW_VALUES or (values % 1).any():
+        return "regression"
+    numbered = values[0] in (0, 1) and (np.diff(values) == 1).all() and counts.min() >= 5
+    taken, other = ("classes", "regression") if numbered else ("quantities", "classification")
+    notes.append(
+        f"The target holds the whole numbers {values[0]:g} to {values[-1]:g}, which were taken as "
+        f"{taken}. --task {other} changes that."
+    )
+    return "classification" if numbered else "regression"
+
+
+def _as_classes(column: pd.Series) -> pd.Series:
+    cells = Cells.of(column)
+    labels = list(common_labels(cells).index)
+    codes = cells.by_row(label_codes(cells, labels), -1)
+    rows = np.array([*labels, None], object)[codes]
+    return pd.Series(rows, column.index, name=column.name, dtype=object)
+
+
+def _with_targets(
+    x: pd.DataFrame, y: pd.Series, task: Task, parser: Parser, notes: list[str]
+) -> Labelled:
+    present = y.notna()
+    if not present.any():
+        raise DataError(f"The target {y.name!r} is empty in every row. Give rows that have one.")
+    if unlabelled := int((~present).sum()):
+        rows = "row has no target and is" if unlabelled == 1 else "rows have no target and are"
+        notes.append(
+            f"{unlabelled:,} {rows} left out (the first: {parser.place(present.idxmin())})."
+        )
+    return Labelled(
+        x[present], y[present].infer_objects(), task, unlabelled, parser.spellings, notes
+    )
+
+
+def _check_learnable(data: Labelled) -> None:
+    name, rows, values = data.y.name, len(data.y), data.y.nunique()
+    if rows < LEAST_ROWS:
+        raise DataError(f"Only {rows} rows have a target, and a fit needs {LEAST_ROWS}. Add rows.")
+    if values == 1:
+        raise DataError(
+            f"The target {name!r} has a single class or value, {str(data.y.iloc[0])!r}, so there "
+            "is nothing to learn. Give rows with other values too."
+        )
+    if data.task == "classification" and values > min(MOST_CLASSES, rows / 2):
+        raise DataError(
+            f"The target {name!r} has {values:,} different values in {rows:,} rows, such as "
+            f"{listed(list(data.y[:3]))}: too many for classes (the limit is half the rows, and "
+            f"{MOST_CLASSES:,}). If they are numbers, correct the other cells or name them with "
+            "--missing."
+        )
