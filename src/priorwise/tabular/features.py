@@ -1,0 +1,125 @@
+"""From a table's encoded cells to a matrix on a common scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from priorwise.tabular.tables import Encoded
+
+_TRIMMED = 0.01  # of each tail, in measuring a column's scale
+_FARTHEST = 1e6  # standard deviations; it keeps every product finite
+_GUESSES = 8
+_MOST_KNOTS = 512  # over all the columns
+
+
+def centre_and_scale(values: np.ndarray) -> tuple[float, float]:
+    """The median, and an sd that a few wild values cannot set."""
+    centre = float(np.median(values))
+    ends = (
+        np.quantile(values, _TRIMMED, method="higher"),
+        np.quantile(values, 1 - _TRIMMED, method="lower"),
+    )
+    for kept in (values.clip(min(ends), max(ends)) - centre, values - centre):
+        if size := abs(kept).max():  # dividing by it keeps the squares in range
+            return centre, float((kept / size).std() * size or size)
+    return centre, abs(centre) or 1.0
+
+
+@dataclass(frozen=True)
+class Number:
+    """`knots` and `guesses` are quantiles, after scaling. The end knots are the data's range."""
+
+    centre: float
+    scale: float
+    has_gaps: bool
+    knots: list[float]
+    guesses: list[float]
+
+    @classmethod
+    def learn(cls, values: np.ndarray, bins: int, generator: np.random.Generator) -> "Number":
+        present = values[~np.isnan(values)]
+        known = present if len(present) else np.zeros(1)
+        centre, scale = centre_and_scale(known)
+        scaled = _scaled(known, centre, scale).astype(np.float32)
+        knots = np.unique(np.quantile(scaled, np.linspace(0, 1, bins + 1), method="nearest"))
+        return cls(
+            centre, scale, len(present) < len(values), knots.tolist(), _guesses(scaled, generator)
+        )
+
+
+@dataclass(frozen=True)
+class Category:
+    """The codes that training met, and the share of the rows that had each."""
+
+    codes: list[int]
+    shares: list[float]
+    guesses: list[float]
+
+    @classmethod
+    def learn(cls, values: np.ndarray, generator: np.random.Generator) -> "Category":
+        codes, counts = np.unique(values, return_counts=True)
+        return cls(codes.tolist(), (counts / len(values)).tolist(), _guesses(values, generator))
+
+
+@dataclass(frozen=True)
+class Features:
+    """The matrix has the scaled numbers, a flag for each that had gaps, and then the codes."""
+
+    numbers: list[Number]
+    categories: list[Category]
+
+    @classmethod
+    def learn(cls, inputs: Encoded, generator: np.random.Generator) -> "Features":
+        rows, columns = inputs.numbers.shape
+        bins = max(1, min(round(3 * rows**0.25), 64, _MOST_KNOTS // max(columns, 1)))
+        return cls(
+            [Number.learn(column, bins, generator) for column in inputs.numbers.T],
+            [Category.learn(column, generator) for column in inputs.categories.T],
+        )
+
+    @property
+    def flags(self) -> int:
+        return sum(number.has_gaps for number in self.numbers)
+
+    def _scaled(self, inputs: Encoded) -> np.ndarray:
+        centres = np.array([number.centre for number in self.numbers])
+        return _scaled(inputs.numbers, centres, np.array([n.scale for n in self.numbers]))
+
+    def matrix(self, inputs: Encoded) -> np.ndarray:
+        """It has NaN for the unknown: a gap or a level of a kind that training never met."""
+        numbers = self._scaled(inputs)
+        flagged = np.array([number.has_gaps for number in self.numbers], bool)
+        gaps = np.isnan(numbers)
+        numbers[gaps & flagged] = 0
+        codes = [
+            np.where(np.isin(column, category.codes), column, np.nan)
+            for category, column in zip(self.categories, inputs.categories.T, strict=True)
+        ]
+        matrix = np.column_stack([numbers, gaps[:, flagged], *codes])
+        return matrix if matrix.shape[1] else np.zeros((len(matrix), 1))
+
+    def guessed(self, matrix: np.ndarray) -> np.ndarray:
+        """Several copies, each with other likely values in place of the unknown."""
+        guesses = [number.guesses for number in self.numbers] + [[0.0] * _GUESSES] * self.flags
+        guesses += [category.guesses for category in self.categories]
+        return np.where(np.isnan(matrix), np.array(guesses).T[:, None], matrix)
+
+    def distance(self, inputs: Encoded) -> np.ndarray:
+        """How many standard deviations each row lies outside the range of the training data."""
+        numbers = self._scaled(inputs)
+        low, high = (np.array([number.knots[end] for number in self.numbers]) for end in (0, -1))
+        return np.linalg.norm(np.nan_to_num(numbers - numbers.clip(low, high)), axis=1)
+
+
+def _scaled(
+    values: np.ndarray, centre: np.ndarray | float, scale: np.ndarray | float
+) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return ((values - centre) / scale).clip(-_FARTHEST, _FARTHEST)
+
+
+def _guesses(values: np.ndarray, generator: np.random.Generator) -> list[float]:
+    """Evenly spaced quantiles, shuffled so that the guesses for two columns are unrelated."""
+    return np.quantile(
+        values, (generator.permutation(_GUESSES) + 0.5) / _GUESSES, method="nearest"
+    ).tolist()

@@ -1,0 +1,101 @@
+"""The noise's size and shape, from held-out residuals. Each refinement must earn its place."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributions
+
+from priorwise.objective.losses import Likelihood
+from priorwise.tabular.minimise import minimise
+
+_GUARD_WIDTH = 3.0
+_START_SHARES, _START_WIDTHS = (0.4, 0.5, 0.1), (0.5, 1.0, 2.0)
+_SHAPE_NUMBERS = 9
+_NATS_PER_NUMBER = 1.5  # what a refinement must gain for each number that it adds
+_SLOPE_SD = 0.5
+
+
+@dataclass(frozen=True)
+class Noise(Likelihood):
+    """A mixture of Gaussians with mean 0 and variance 1, moved and scaled by the two outputs.
+
+    It can be skewed and heavy-tailed, yet always has an sd, and its quantiles are quick to find.
+    """
+
+    shares: list[float]
+    offsets: list[float]
+    widths: list[float]
+
+    def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Distribution:
+        mean, sd = output[..., :1], output[..., 1:]
+        shares, offsets, widths = map(output.new_tensor, (self.shares, self.offsets, self.widths))
+        return distributions.MixtureSameFamily(
+            distributions.Categorical(shares, validate_args=False),
+            distributions.Normal(mean + sd * offsets, sd * widths, validate_args=False),
+            validate_args=False,
+        )
+
+    def __repr__(self) -> str:
+        return "Gaussian noise" if len(self.shares) <= 2 else "skewed or heavy-tailed noise"
+
+
+@dataclass(frozen=True)
+class NoiseFit:
+    """The sd is exp(level + cues @ slopes), and the mean is `bias` sds above the location."""
+
+    noise: Noise
+    level: float
+    slopes: list[float]
+    bias: float
+
+
+def fit_noise(residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool) -> NoiseFit:
+    """`cues` are centred columns that may tell of the noise's size, on a log scale."""
+    rows = float(weight.sum().square() / weight.square().sum())
+    weight = weight / weight.sum()
+    unit = float(weight @ residuals.abs()) * math.sqrt(math.pi / 2)
+    unit = max(unit, 1e-6)
+    # A perfect fit is still no more exact than its arithmetic.
+    residuals = residuals / unit + torch.linspace(-1e-6, 1e-6, len(residuals)) / unit
+
+    def attempt(varies: bool, shaped: bool) -> tuple[float, Tensor, Tensor, Tensor]:
+        def read(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            level, slopes, shape = values.split([1, cues.shape[1], _SHAPE_NUMBERS])
+            return level, slopes * varies, _components(shape if shaped else None, skewed, rows)
+
+        def cost(values: Tensor) -> Tensor:
+            level, slopes, (shares, offsets, widths) = read(values)
+            log_scale = level + cues @ slopes
+            z = (residuals * (-log_scale).exp() - offsets[:, None]) / widths[:, None]
+            densities = ((shares / widths).log()[:, None] - z.square() / 2).logsumexp(0)
+            prior = (slopes / _SLOPE_SD).square().sum() + values[-_SHAPE_NUMBERS:].square().sum()
+            return weight @ (log_scale - densities) + prior / (2 * rows)
+
+        values, least = minimise(cost, 1 + cues.shape[1] + _SHAPE_NUMBERS)
+        added = varies * cues.shape[1] + shaped * 3  # the prior holds the shape's others
+        return least * rows + _NATS_PER_NUMBER * added, *read(values)
+
+    attempts = [attempt(varies, shaped) for varies in (False, True) for shaped in (False, True)]
+    _, level, slopes, (shares, offsets, widths) = min(attempts, key=lambda found: found[0])
+    mean = shares @ offsets
+    sd = (shares @ ((offsets - mean).square() + widths.square())).sqrt()
+    noise = Noise(shares.tolist(), ((offsets - mean) / sd).tolist(), (widths / sd).tolist())
+    # As in Student's t, an sd that comes from few rows is widened.
+    level = float(level + (unit * sd).log()) + math.log1p(2 / rows)
+    return NoiseFit(noise, level, slopes.tolist(), float(mean / sd))
+
+
+def _components(shape: Tensor | None, skewed: bool, rows: float) -> Tensor:
+    """Shares, offsets and widths. The last guards against an error too rare to have been met."""
+    if shape is None:
+        found = torch.tensor([[1.0], [0.0], [1.0]], dtype=torch.float64)
+    else:
+        logits, offsets, log_widths = shape.view(3, 3)
+        shares = (shape.new_tensor(_START_SHARES).log() + 2 * logits).softmax(0)
+        widths = shape.new_tensor(_START_WIDTHS) * log_widths.exp()
+        found = torch.stack([shares, offsets * skewed, widths])
+    rare = 0.5 / (rows + 10)
+    width = _GUARD_WIDTH * (found[0] @ found[2].square()).sqrt()
+    guard = torch.stack([width.new_tensor(rare), width.new_zeros(()), width])
+    return torch.column_stack([found * found.new_tensor([[1 - rare], [1], [1]]), guard])

@@ -1,0 +1,169 @@
+"""Real targets: how models are trained for them, blended, and given their noise."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.linear_model import Ridge
+from torch import Tensor
+from torch.nn import functional
+
+from priorwise.objective.losses import Gaussian, Loss, StudentT
+from priorwise.objective.losses.location_scale import LocationScale
+from priorwise.objective.losses.robust import Robust
+from priorwise.posterior import Posterior
+from priorwise.posterior.prediction import Prediction, prediction
+from priorwise.tabular.features import centre_and_scale
+from priorwise.tabular.minimise import minimise
+from priorwise.tabular.noise import Noise, fit_noise
+from priorwise.tabular.rows import Rows
+
+_TIED = 0.02  # the chance that two targets are equal, above which they are lumpy
+_WILDEST = 1e3  # standard deviations
+_FAR = 3.0  # standard deviations outside the data, where doubt nears the target's own sd
+_TINY = 1e-7
+
+
+class Quantities:
+    """The models give a location, and perhaps a raw scale, for the standardised target."""
+
+    def __init__(self, rows: Rows, loss: Loss | None) -> None:
+        self._centre, self._scale = centre_and_scale(rows.target)
+        self.target = ((rows.target - self._centre) / self._scale).clip(-_WILDEST, _WILDEST)
+        self._rows, self._given = rows, None if loss is None else _rescaled(loss, self._scale)
+        counts = np.unique(self.target, return_counts=True)[1]
+        # On ratings, counts and runs of zeros, a flexible noise would fit the commonest value.
+        self._lumpy = counts @ (counts - 1) > _TIED * len(rows) ** 2
+
+    def objective(self, linear: bool) -> tuple[Loss, int]:
+        if self._given is not None:
+            return self._given, 1 + (getattr(self._given.likelihood, "noise", None) == "input")
+        return (Gaussian(), 1) if linear or self._lumpy else (StudentT(4.0, noise="input"), 2)
+
+    def solve_linear(
+        self, solver: Any, x: np.ndarray, weight: np.ndarray, strength: float
+    ) -> tuple[Any, np.ndarray]:
+        ridge = Ridge(strength).fit(x, self.target[: len(x)], weight)
+        solution = np.zeros((self.objective(linear=True)[1], x.shape[1] + 1))
+        solution[0] = [*ridge.coef_, ridge.intercept_]
+        return None, solution
+
+    def _first(self, count: int) -> tuple[Tensor, Tensor]:
+        weight = torch.from_numpy(self._rows.weight[:count])
+        return torch.from_numpy(self.target[:count]), weight / weight.sum()
+
+    def score(self, outputs: Tensor) -> float:
+        target, weight = self._first(len(outputs))
+        if self._given is not None and self._given.likelihood is None:
+            return float(
+                weight @ self._given(outputs, target, **self._given.start(outputs, target))
+            )
+        # The NLL under a generalised Gaussian of the best scale, trusting the model's own or not.
+        power = 2.0 if self._lumpy else 1.0
+        errors, log_scale = (target - outputs[:, 0]).abs() + _TINY, _log_scale(outputs)
+        return min(
+            float((weight @ (errors / own.exp()) ** power).log() / power + weight @ own)
+            for own in (0 * log_scale, log_scale / 2, log_scale)
+        )
+
+    def shares(self, outputs: list[Tensor]) -> Tensor:
+        if self._given is not None:
+            return best_alone([*map(self.score, outputs)])
+        target, weight = self._first(len(outputs[0]))
+        errors = target - torch.stack([own[:, 0] for own in outputs])
+        errors = errors - errors.median(1, keepdim=True).values
+        # Squared errors, but for the rare gross one.
+        bend = float(errors.abs().quantile(0.98, dim=1).min()) + _TINY
+
+        def cost(logits: Tensor) -> Tensor:
+            blended = logits.softmax(0) @ errors / bend
+            blended = blended - weight @ blended.clamp(-1, 1)
+            return (weight @ functional.huber_loss(blended, 0 * blended, "none") + _TINY).log()
+
+        return minimise(cost, len(outputs))[0].softmax(0)
+
+    def calibrate(self, outputs: list[Tensor], shares: Tensor) -> "Spread":
+        target, weight = self._first(len(outputs[0]))
+        stacked = side_by_side(outputs)
+        location, cues = shares @ stacked[..., 0], _cues(stacked, shares)
+        usual = weight @ cues
+        found = fit_noise(target - location, cues - usual, weight, skewed=self._given is None)
+        return Spread(
+            shares.tolist(),
+            self._centre,
+            self._scale,
+            found.level - float(usual @ usual.new_tensor(found.slopes)),
+            found.slopes,
+            [cues.amin(0).tolist(), cues.amax(0).tolist()],
+            found.bias,
+            dataclasses.asdict(found.noise),
+        )
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The blended location with calibrated noise, in the target's own units."""
+
+    shares: list[float]
+    centre: float
+    scale: float
+    level: float
+    slopes: list[float]
+    cue_range: list[list[float]]
+    bias: float
+    noise: dict[str, list[float]]
+
+    def predict(self, outputs: Tensor, distance: Tensor, posterior: Posterior) -> Prediction:
+        shares, slopes, ends = map(outputs.new_tensor, (self.shares, self.slopes, self.cue_range))
+        cues = torch.stack([_cues(draw, shares) for draw in outputs.unbind(1)]).mean(0)
+        sd = (self.level + cues.clamp(*ends) @ slopes).exp()
+        means = torch.tensordot(shares, outputs[..., 0], 1) + self.bias * sd
+        # Held-out errors already hold the members' usual disagreement, so it is not added again.
+        variance = torch.maximum(sd.square() - means.var(0, correction=0), sd.square() / 2)
+
+        # Members can agree far from the data by chance, so distance adds doubt of its own. Most
+        # of it sets the draws apart, and the rest widens each enough to fill the gaps.
+        far = distance / _FAR
+        doubt = far.square() / (1 + far / 8)
+        ranks = (means.argsort(dim=0, stable=True).argsort(0).double() + 0.5) / len(means)
+        means = means + 0.9 * doubt * torch.special.ndtri(ranks)
+        sd = (variance + (0.5 * doubt).square()).sqrt().expand_as(means)
+        own_units = torch.stack([self.centre + self.scale * means, self.scale * sd], -1)
+        return prediction(own_units, Noise(**self.noise), {}, 1)
+
+    def __str__(self) -> str:
+        size = "a size that depends on the inputs" if any(self.slopes) else "constant size"
+        return f"{Noise(**self.noise)!r} of {size}"
+
+
+def best_alone(scores: list[float]) -> Tensor:
+    return torch.eye(len(scores), dtype=torch.float64)[np.nan_to_num(scores, nan=math.inf).argmin()]
+
+
+def side_by_side(outputs: list[Tensor]) -> Tensor:
+    """Stacked, with zeros for the outputs that a model lacks."""
+    width = max(own.shape[-1] for own in outputs)
+    return torch.stack([functional.pad(own, (0, width - own.shape[-1])) for own in outputs])
+
+
+def _log_scale(outputs: Tensor) -> Tensor:
+    raw = outputs[..., 1] if outputs.shape[-1] > 1 else torch.zeros_like(outputs[..., 0])
+    return (functional.softplus(raw) + _TINY).log()
+
+
+def _cues(outputs: Tensor, shares: Tensor) -> Tensor:
+    """What may tell of a row's noise: the location, and each model's own idea of the scale."""
+    location = (shares @ outputs[..., 0] / 2).asinh()
+    return torch.column_stack([2 * location, 2 * location.square(), _log_scale(outputs).T])
+
+
+def _rescaled(loss: Any, scale: float) -> Loss:
+    """A fixed noise is given in the target's own units."""
+    if isinstance(loss, Robust):
+        return dataclasses.replace(loss, likelihood=_rescaled(loss.likelihood, scale))  # type: ignore
+    if isinstance(loss, LocationScale) and isinstance(loss.noise, float | tuple):
+        return dataclasses.replace(loss, noise=np.divide(loss.noise, scale))  # type: ignore
+    return loss

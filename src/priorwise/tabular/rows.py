@@ -1,0 +1,86 @@
+"""The training rows, each in one fold. An ensemble's member learns from all folds but its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from priorwise.errors import DataError
+from priorwise.tabular.tables import Encoded
+
+_HEAVY_SHARE = 0.02  # of all the weight; a fold cannot do without such a row
+
+
+@dataclass(frozen=True)
+class Rows:
+    """They are in a random order, so the first few are a fair sample."""
+
+    inputs: Encoded
+    target: np.ndarray
+    weight: np.ndarray
+    fold: np.ndarray
+    folds: int
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+    @classmethod
+    def deal(
+        cls,
+        inputs: Encoded,
+        target: np.ndarray,
+        weight: np.ndarray,
+        folds: int,
+        generator: np.random.Generator,
+    ) -> "Rows":
+        """Copies of a row become one row with their weight, so that none vouches for another
+        across folds. The result depends neither on the rows' order nor on how they are repeated.
+        """
+        pattern = _ranks(np.column_stack(inputs)) if sum(a.size for a in inputs) else 0 * weight
+        _, first, copy_of = np.unique(
+            _ranks(np.column_stack([pattern, target])), return_index=True, return_inverse=True
+        )
+        weight = np.bincount(copy_of, weight)
+        # Where the same inputs recur with other targets, copies are separate observations.
+        recurs = pd.Series(pattern[first]).duplicated(keep=False).to_numpy()
+        spread = recurs | (weight > _HEAVY_SHARE * weight.sum())
+        pieces = np.where(spread, weight.clip(1, folds), 1).astype(int)
+        if pieces.sum() < 2:
+            raise DataError("There is only 1 sample to learn from. Give at least two rows.")
+        if (pieces == 1).mean() > 0.5:
+            weight = weight / weight[pieces == 1].mean()
+
+        # Dealing in the target's order gives each fold its share of every class or range.
+        order = np.lexsort([generator.random(len(first)), target[first]])
+        order = order.repeat(pieces[order])
+        folds, shuffle = min(folds, len(order)), generator.permutation(len(order))
+        order = order[shuffle]
+        kept = first[order]
+        return cls(
+            take(inputs, kept), target[kept], (weight / pieces)[order], shuffle % folds, folds
+        )
+
+    def head(self, count: int) -> "Rows":
+        span = slice(count)
+        return Rows(
+            take(self.inputs, span),
+            self.target[span],
+            self.weight[span],
+            self.fold[span],
+            self.folds,
+        )
+
+    def member_weights(self) -> np.ndarray:
+        """How much each member learns from each row."""
+        return self.weight.astype(np.float32) * (self.fold != np.arange(self.folds)[:, None])
+
+
+def take(inputs: Encoded, rows: Any) -> Encoded:
+    return Encoded(inputs.numbers[rows], inputs.categories[rows])
+
+
+def _ranks(table: np.ndarray) -> np.ndarray:
+    """Each row's place among the distinct rows, in the order of their bytes."""
+    table = np.ascontiguousarray(table + 0.0)  # which also turns -0 into 0
+    return np.unique(table.view(f"V{table.strides[0]}").ravel(), return_inverse=True)[1]
