@@ -1,51 +1,150 @@
-"""Many members of a plain stack of dense layers, as batched matrix products.
+"""A plain stack of dense layers, forward and backward by hand.
 
-For small networks, vmap's own overhead would be half of the step.
+For small networks the overheads of autograd and vmap would be most of the step.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Softplus)
+from priorwise.network import kernels
+
+_NAMES = ("weight", "bias")
+_aten = torch.ops.aten
+# The slope in an activation's input, given the layer, the slope in its output, and both values.
+_SLOPES: dict[type, Callable[[Any, Tensor, Tensor, Tensor], Tensor]] = {
+    nn.ReLU: lambda _, g, x, y: _aten.threshold_backward.default(g, y, 0),
+    nn.Tanh: lambda _, g, x, y: _aten.tanh_backward.default(g, y),
+    nn.Sigmoid: lambda _, g, x, y: _aten.sigmoid_backward.default(g, y),
+    nn.SiLU: lambda _, g, x, y: _aten.silu_backward.default(g, x),
+    nn.GELU: lambda m, g, x, y: _aten.gelu_backward.default(g, x, approximate=m.approximate),
+    nn.ELU: lambda m, g, x, y: _aten.elu_backward.default(g, m.alpha, 1, 1, False, x),
+    nn.LeakyReLU: lambda m, g, x, y: _aten.leaky_relu_backward(g, x, m.negative_slope, False),
+    nn.Softplus: lambda m, g, x, y: _aten.softplus_backward.default(g, x, m.beta, m.threshold),
+}
+
+
+def dense_layers(
+    model: nn.Module, weights: Mapping[str, Tensor], inputs: tuple[Tensor, ...]
+) -> list[tuple[str, nn.Module]] | None:
+    """Each layer with its names' prefix, or None if the model is anything else.
+
+    Subclasses, hooks, ties and frozen layers are left to the general path.
+    """
+    layers = list(_in_order("", model))
+    first = layers[0][1]
+    flattens = type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1)
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    suits = (
+        len(inputs) == 1
+        and (inputs[0].ndim == 2 or (flattens and inputs[0].ndim > 2))
+        and all(
+            type(layer) is nn.Linear or type(layer) in _SLOPES for _, layer in layers[flattens:]
+        )
+        and all(name in weights and name.endswith(_NAMES) for name in names)
+        and all(map(_is_as_built, model.modules()))
+    )
+    return layers[flattens:] if suits else None
+
+
+def _in_order(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    if type(module) is not nn.Sequential:
+        yield prefix, module
+        return
+    for name, child in module.named_modules(remove_duplicate=False):
+        if name and "." not in name and type(child) is not nn.Identity:
+            yield from _in_order(f"{prefix}{name}.", child)
+
+
+def _is_as_built(module: nn.Module) -> bool:
+    """Whether it has no hook, and no `forward` but its class's."""
+    own = vars(module)
+    return "forward" not in own and not any(own[name] for name in own if name.endswith("hooks"))
 
 
 class DenseStack:
-    def __init__(self, model: nn.Module) -> None:
-        self._layers = [("", model)]
-        if type(model) is nn.Sequential:
-            everything = model.named_modules(remove_duplicate=False)
-            self._layers = [(f"{name}.", layer) for name, layer in everything if name]
-        self._model = model
+    """The stack at one row of weights. Results are (row, feature)."""
 
-    def suits(self, weights: Mapping[str, Tensor], inputs: tuple[Tensor, ...]) -> bool:
-        """Subclasses, hooks, ties and frozen layers are left to the general path."""
-        hooked = any(
-            value and name.endswith("hooks")
-            for module in self._model.modules()
-            for name, value in vars(module).items()
-            if isinstance(value, dict)
-        )
-        names = [name for name, _ in self._model.named_parameters(remove_duplicate=False)]
-        return (
-            [x.ndim for x in inputs] == [2]
-            and all(type(layer) in (nn.Linear, *_ELEMENTWISE) for _, layer in self._layers)
-            and all(name in weights for name in names)
-            and not hooked
-        )
+    def __init__(
+        self,
+        layers: list[tuple[str, nn.Module]],
+        weights: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+    ) -> None:
+        self._layers: list[tuple[Any, ...]] = [
+            (layer, *(own.get(prefix + name) for own in (weights, gradients) for name in _NAMES))
+            for prefix, layer in layers
+        ]
+        self._first = min(i for i, (_, layer) in enumerate(layers) if type(layer) is nn.Linear)
 
-    def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """The outputs, as (member, row, feature). Inside, rows go last, as weights are stored."""
-        hidden = x.T
-        for prefix, layer in self._layers:
-            if type(layer) is not nn.Linear:
-                hidden = layer(hidden)
-                continue
-            weight, bias = weights[prefix + "weight"], weights.get(prefix + "bias")
-            if hidden.ndim == 2:  # the members share their input, so one product serves all
-                hidden = (weight.flatten(0, 1) @ hidden).view(*weight.shape[:2], -1)
+    def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The output, and what `backward` needs. Neither changes `x`."""
+        values = [self._turned(x if x.ndim == 2 else x.flatten(1))]
+        for index, (layer, weight, bias, *_) in enumerate(self._layers):
+            hidden = values[-1]
+            if weight is not None:
+                values.append(self._product(hidden, weight, bias))
+            elif type(layer) is nn.ReLU:  # its slope needs only its output
+                fresh = index and self._layers[index - 1][1] is not None
+                values.append(hidden.relu_() if fresh else hidden.relu())
             else:
-                hidden = torch.bmm(weight, hidden)
-            hidden = hidden if bias is None else hidden + bias[:, :, None]
-        return hidden.mT
+                values.append(
+                    layer.forward(hidden.clone() if vars(layer).get("inplace") else hidden)
+                )
+        return self._turned(values[-1]), values
+
+    def backward(self, slope: Tensor, values: list[Tensor]) -> None:
+        """Adds to the gradients, given the slope in the output."""
+        slope = self._turned(slope)
+        for index in range(len(self._layers) - 1, self._first - 1, -1):
+            layer, weight, _, *gradients = self._layers[index]
+            if weight is None:
+                slope = _SLOPES[type(layer)](layer, slope, values[index], values[index + 1])
+                continue
+            self._add_gradients(slope, values[index], *gradients)
+            if index > self._first:
+                slope = self._back(slope, weight)
+
+    def _turned(self, values: Tensor) -> Tensor:
+        return values
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return kernels.linear(x, weight, bias)
+
+    def _back(self, slope: Tensor, weight: Tensor) -> Tensor:
+        return kernels.product(slope, weight)
+
+    def _add_gradients(self, slope: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        kernels.add_product(weight, slope.T, x)
+        if bias is not None:
+            bias.add_(slope.sum(0))
+
+
+class DenseStacks(DenseStack):
+    """The stack at several rows of weights at once. Results are (member, row, feature).
+
+    Inside, the rows go last, as the weights are stored.
+    """
+
+    def _turned(self, values: Tensor) -> Tensor:
+        return values.mT
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.ndim == 2:  # the members share their input, so one product serves all
+            hidden = kernels.product(weight.flatten(0, 1), x).view(*weight.shape[:2], -1)
+        else:
+            hidden = torch.bmm(weight, x)
+        return hidden if bias is None else hidden.add_(bias.unsqueeze(2))
+
+    def _back(self, slope: Tensor, weight: Tensor) -> Tensor:
+        return torch.bmm(weight.mT, slope)
+
+    def _add_gradients(self, slope: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        if x.ndim == 2:
+            weight.add_(kernels.product(slope.flatten(0, 1), x.T).view(weight.shape))
+        else:
+            weight.add_(torch.bmm(slope, x.mT))
+        if bias is not None:
+            bias.add_(slope.sum(2))

@@ -22,12 +22,12 @@ def is_wide(x: Tensor, rows: int, multiplications: int) -> bool:
         multiplications >= _FEWEST_MULTIPLICATIONS
         and rows >= _FEWEST_ROWS
         and _HAS_WIDE_PRODUCTS
-        and _is_plain(x)
+        and is_plain(x)
         and torch.backends.mkldnn.enabled
     )
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_plain(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and (
         x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided
     )
@@ -37,19 +37,38 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = input.numel() // max(1, input.shape[-1])
     if (
         is_wide(input, rows, rows * weight.numel())
-        and _is_plain(weight)
+        and is_plain(weight)
         and weight.ndim == 2
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
     ):
-        # What torch.compile calls. The public way, through to_mkldnn, copies twice.
-        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+        return _wide(input, weight, bias)
     return functional.linear(input, weight, bias)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    if is_wide(left, min(left.shape), len(left) * right.numel()):
+        return _wide(left, right.T, None)
+    return torch.mm(left, right)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if is_wide(left, min(left.shape), len(left) * right.numel()):
+        total.add_(_wide(left, right.T, None))
+    else:
+        total.addmm_(left, right)
+
+
+def _wide(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # With gaps between its rows, a weight would get oneDNN's slow reference code.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    # What torch.compile calls. The public way, through to_mkldnn, copies twice.
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def conv2d(input: Tensor, *others: Any, **named: Any) -> Tensor:
     """A few images at a time, since oneDNN pads the channels of a copy that it then reorders."""
     rows = max(16, _CACHED_NUMBERS // max(1, input.shape[-1] * input.shape[-2]))
-    if not _is_plain(input) or input.ndim != 4 or len(input) < 2 * rows:
+    if not is_plain(input) or input.ndim != 4 or len(input) < 2 * rows:
         return functional.conv2d(input, *others, **named)
     pieces = input.tensor_split(len(input) // rows)
     return torch.cat([functional.conv2d(piece, *others, **named) for piece in pieces])
@@ -75,7 +94,7 @@ def halves(
 
 def max_pool2d(input: Tensor, *settings: Any, **named: Any) -> Tensor:
     """Torch's own also finds where each maximum was, which takes twenty times as long."""
-    if not (_is_plain(input) and halves(*settings, **named)):
+    if not (is_plain(input) and halves(*settings, **named)):
         return functional.max_pool2d(input, *settings, **named)
     rows = torch.maximum(input[..., :-1:2, :], input[..., 1::2, :])
     return torch.maximum(rows[..., :-1:2], rows[..., 1::2])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 class Padding:
     def __init__(self, model: nn.Module) -> None:
         names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
-        self._rows = [
+        self.rows = [
             (names[id(m.weight)], m.padding_idx, m.weight[m.padding_idx].detach().clone())
             for m in model.modules()
             if isinstance(m, nn.Embedding) and m.padding_idx is not None and id(m.weight) in names
@@ -16,6 +16,6 @@ class Padding:
 
     def restore(self, weights: Mapping[str, Tensor], scale: float = 1.0) -> None:
         """Writes the model's own rows, times `scale`, into each of these that has one."""
-        for name, index, row in self._rows:
+        for name, index, row in self.rows:
             if name in weights:
                 weights[name][..., index, :] = scale * row

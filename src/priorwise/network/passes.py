@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
 from priorwise.network.batches import Batch
-from priorwise.network.members import Finish
 from priorwise.network.precision import Precision
 from priorwise.network.recorder import Recorder, memory_of
 from priorwise.network.replica import call, replicate
+from priorwise.network.row_loss import Finish
 from priorwise.network.tape import Tape, leaves
 
 # Each pair is for a CPU and for other devices.

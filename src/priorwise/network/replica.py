@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from priorwise.errors import DataError, ModelError
 from priorwise.network.batches import Batch
 from priorwise.network.precision import Precision, widened
+from priorwise.network.quick_layers import QuickForward
 
 _TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
 
@@ -83,6 +84,8 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
         if name in weights and parameter.data_ptr() != weights[name].data_ptr():
             parameter.data = weights[name].detach()
     for module in replica.modules():
+        if isinstance(vars(module).get("forward"), QuickForward):
+            del module.forward
         if isinstance(module, nn.RNNBase):  # it would move the weights out of our memory
             module.flatten_parameters = _stay  # type: ignore[method-assign]
     return replica

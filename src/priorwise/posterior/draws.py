@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from priorwise.network.batches import Batch
-from priorwise.network.members import Finish
 from priorwise.network.passes import Drawn, Passes
 from priorwise.network.precision import own_precision
 from priorwise.network.replica import call
+from priorwise.network.row_loss import Finish
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import FullCovariance, Gaussian, LowRank
 from priorwise.objective.families.mean_field import MeanField

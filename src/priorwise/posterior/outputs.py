@@ -7,7 +7,7 @@ from torch import Tensor
 
 from priorwise.errors import DataError
 from priorwise.network.batches import Batch
-from priorwise.network.members import Finish
+from priorwise.network.row_loss import Finish
 from priorwise.posterior.draws import Draws
 from priorwise.posterior.prediction.tiles import Held, Tile, Tiles
 

@@ -154,7 +154,7 @@ class ShardedModel:
         }
         self._parameters = {name: (own | self._others)[name] for name in weights}
         self._padding = [
-            (name, index, row.to(team.device)) for name, index, row in setup.padding._rows
+            (name, index, row.to(team.device)) for name, index, row in setup.padding.rows
         ]
 
     def _load(self, row: int) -> None:

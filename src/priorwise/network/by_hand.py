@@ -1,0 +1,56 @@
+"""A dense stack together with a loss, for one row of weights or for several."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from priorwise.network.batches import Batch
+from priorwise.network.dense import DenseStack
+from priorwise.network.row_loss import Finish, RowLoss, Slopes
+
+
+@dataclass(frozen=True)
+class ByHand:
+    """`others` are the weights at `rows` that are not the model's, and `pulls` their gradients."""
+
+    stack: DenseStack
+    rows: int | slice
+    others: dict[str, Tensor]
+    pulls: dict[str, Tensor]
+
+    def run(self, batch: Batch, finish: Finish) -> Tensor:
+        return self._finished(finish, self.stack.forward(*batch.args)[0], self.others)
+
+    def backward(
+        self, batch: Batch, weight: Tensor | None, loss: RowLoss, slopes: Slopes | None
+    ) -> Tensor:
+        """`weight` is by row of weights, and then by row of the batch."""
+        output, values = self.stack.forward(*batch.args)
+        weight = None if weight is None else weight[self.rows]
+        if slopes:
+            sums, slope, pulls = slopes(output, batch.target, self.others, weight)
+        else:
+            sums, slope, pulls = self._by_autograd(output, loss, weight)
+        self.stack.backward(slope, values)
+        for name, gradient in self.pulls.items():
+            gradient.add_(pulls[name])
+        return sums
+
+    def _by_autograd(
+        self, output: Tensor, loss: RowLoss, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        leaves = [value.detach().requires_grad_() for value in (output, *self.others.values())]
+        others = dict(zip(self.others, leaves[1:], strict=True))
+        losses = self._finished(loss, leaves[0].clone(), others)  # a loss may work in place
+        sums = (losses if weight is None else losses * weight).sum(-1)
+        total = sums.sum() if sums.ndim else sums
+        slope, *pulls = torch.autograd.grad(total, leaves, materialize_grads=True)
+        return sums.detach(), slope, dict(zip(others, pulls, strict=True))
+
+    def _finished(self, finish: Finish, output: Tensor, others: dict[str, Tensor]) -> Tensor:
+        if isinstance(self.rows, int):
+            return finish(output, others)
+        if not others and isinstance(finish, RowLoss):
+            return finish.of_all(output)
+        return torch.vmap(finish, randomness="different")(output, others)

@@ -1,0 +1,129 @@
+"""Every faster way to train agrees with plain autograd on the user's own module."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from problems import fit, mlp
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from priorwise import losses
+from priorwise.network.batches import Batch
+from priorwise.network.members import Members, RowLoss
+from priorwise.training.loss_slopes import slopes_of
+
+
+def compare(model, x, y, loss, rows, weight=None):
+    """Returns the members, after checking their sums, gradients and forward pass."""
+    output = model(x.clone())
+    starts = dict(model.named_parameters()) | loss.start(output, y)
+    weights = {n: p.detach() + 0.05 * torch.randn(rows, *p.shape) for n, p in starts.items()}
+    gradients = {name: torch.zeros_like(each) for name, each in weights.items()}
+    batch, given = Batch((x,), {}, y, weight), x.clone()
+
+    def row_losses(output, target, others):
+        return loss(output, target, **others)
+
+    members = Members(model, weights, gradients)
+    members.batch_if_faster(batch, RowLoss(row_losses, batch, summed=False))
+    for gradient in gradients.values():
+        gradient.fill_(1)  # they are added to
+    sums = members.backward(batch, row_losses, slopes_of(loss))
+    with torch.no_grad():
+        by_row = members.stack(batch, RowLoss(row_losses, batch, summed=False))
+    assert torch.equal(x, given)
+    for row in range(rows):
+        twin = copy.deepcopy(model)
+        own = {name: each[row].clone().requires_grad_() for name, each in weights.items()}
+        for name, parameter in twin.named_parameters():
+            parameter.data, own[name] = own[name].data, parameter
+        learned = {name: own[name] for name in own.keys() - dict(twin.named_parameters())}
+        expected = loss(twin(x.clone()), y, **learned)
+        assert_close(by_row[row], expected, rtol=1e-4, atol=1e-4)
+        if weight is not None:
+            column = weight if weight.ndim == 1 else weight[:, row * weight.shape[1] // rows]
+            expected = expected * column
+        expected.sum().backward()
+        assert_close(sums[row], expected.sum(), rtol=1e-4, atol=1e-4)
+        for name, gradient in gradients.items():
+            assert_close(gradient[row] - 1, own[name].grad, rtol=1e-3, atol=1e-3)
+    return members
+
+
+ACTIVATIONS = [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.SiLU(inplace=True), nn.GELU("tanh")]
+ACTIVATIONS += [nn.ELU(0.5, inplace=True), nn.LeakyReLU(0.3), nn.Softplus(2, 1)]
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda layer: type(layer).__name__)
+def test_dense_stacks_by_hand(activation, rows, monkeypatch):
+    inner = nn.Sequential(nn.Linear(6, 5, bias=False), activation, nn.Identity())
+    model = nn.Sequential(nn.Flatten(), nn.Tanh(), inner, nn.Linear(5, 4), nn.Tanh(), nn.ReLU())
+    model.append(nn.Linear(4, 3))
+    x, y, loss = torch.randn(9, 2, 3), torch.arange(9) % 3, losses.Categorical()
+    members = compare(model, x, y, loss, rows)
+    monkeypatch.delattr(torch.autograd, "backward")
+    monkeypatch.delattr(torch.autograd, "grad")
+    assert members.backward(Batch((x,), {}, y), None, slopes_of(loss)).shape == (rows,)
+
+
+LOSSES = {
+    "categorical": (losses.Categorical(), lambda: torch.arange(8.0)[:, None] % 2),
+    "padded": (losses.Categorical(ignore_index=2), lambda: torch.arange(8) % 3),
+    "learned noise": (losses.Gaussian(), lambda: torch.randn(8, 2)),
+    "fixed noise": (losses.Gaussian([0.5, 2.0]), lambda: torch.randint(5, (8, 2))),
+    "predicted noise": (losses.Gaussian("input"), lambda: torch.randn(8)),
+    "student": (losses.StudentT(), lambda: torch.randn(8, 2)),
+}
+
+
+@pytest.mark.parametrize("weight", [None, (8,), (8, 2)], ids=str)
+@pytest.mark.parametrize("rows", [2, 6])
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses_and_weights(name, rows, weight):
+    loss, targets = LOSSES[name]
+    compare(mlp(3, 4, 2), torch.randn(8, 3), targets(), loss, rows, weight and torch.rand(weight))
+
+
+class Custom(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.run, self.body = forward, mlp(128, 128, 128, 3)
+
+    def forward(self, x):
+        return self.run(self.body, x)
+
+
+def own_gradient(body, x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(body(x).square().sum(), x, create_graph=True)[0][:, :3]
+
+
+WIDE = {
+    "stack": lambda: mlp(128, 128, 128, 3),
+    "sequences": lambda: Custom(lambda body, x: body(x.view(64, 2, 128).repeat(2, 1, 1)).sum(1)),
+    "checkpointed": lambda: Custom(functools.partial(checkpoint, use_reentrant=False)),
+    "own gradient": lambda: Custom(own_gradient),
+    "vmap inside": lambda: Custom(lambda body, x: torch.vmap(body)(x[None])[0]),
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_wide_layers(name):
+    x, y = torch.randn(128, 128), torch.arange(128) % 3
+    compare(WIDE[name](), x, y, losses.Categorical(), 2, torch.rand(128, 2))
+
+
+@pytest.mark.parametrize("size", [18, 19])
+def test_pooling_with_ties_and_odd_sizes(size):
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
+    model.append(nn.Linear(256, 3))
+    x, y = torch.randn(16, 1, size, size), torch.arange(16) % 3
+    x[:, :, :8] = 0
+    compare(model, x, y, losses.Categorical(), 1)
+    layers = fit(model, (x, y), epochs=1, factor=1.0).mean_model().modules()
+    assert not any("forward" in vars(layer) for layer in layers)
