@@ -1,0 +1,275 @@
+"""Finds a model's hidden layers, and what reads each one's units, from its torch.fx graph."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from priorwise.compression.norms import BATCH_NORMS
+from priorwise.network.replica import aliases, replicate
+
+_SPATIAL_AXES = {nn.Linear: 0, nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3}
+_POINTWISE_MODULES = (
+    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish),
+    *(nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Softsign, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid),
+    *(nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout),
+)
+_POINTWISE_NAMES = {
+    *("relu", "relu_", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish"),
+    *("tanh", "sigmoid", "softplus", "softsign", "hardtanh", "hardswish", "hardsigmoid"),
+    *("sin", "cos", "exp", "abs", "square", "neg", "add", "sub", "mul", "truediv", "pow"),
+}
+_INERT_NAMES = {"contiguous", "dropout", "dropout1d", "dropout2d", "dropout3d"}
+_POOLS = {
+    pool: axes
+    for axes in (1, 2, 3)
+    for kind in ("max", "avg")
+    for pool in (
+        getattr(nn, f"{kind.title()}Pool{axes}d"),
+        getattr(nn, f"Adaptive{kind.title()}Pool{axes}d"),
+        getattr(functional, f"{kind}_pool{axes}d"),
+        getattr(functional, f"adaptive_{kind}_pool{axes}d"),
+    )
+}
+
+Step = str | Callable[[Tensor], Tensor]  # a module's name, or a function of each value alone
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A layer that reads units through `steps`. `norm` is a batch norm that alone reads it."""
+
+    name: str
+    steps: tuple[Step, ...]
+    norm: str | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A dense or convolutional layer that is not known to give the model's output.
+
+    It can shrink only if it has `readers`. `norm` is a batch norm that alone reads it.
+    """
+
+    name: str
+    known_hidden: bool = False
+    readers: tuple[Reader, ...] = ()
+    norm: str | None = None
+
+
+def find_layers(model: nn.Module) -> list[Layer]:
+    own = {name for name, names in aliases(model).items() if len(names) == 1}
+    found: dict[str, Layer | None] = {
+        name: Layer(name)
+        for name, module in model.named_modules()
+        if type(module) in _SPATIAL_AXES and name and _is_own(name, module, own)
+    }
+    # Tracing runs the user's forward, which may keep the tracer's stand-ins.
+    for prefix, graph in _graphs(replicate(model, {}).eval(), ""):
+        found |= _Graph(model, prefix, graph, own).layers(found)
+    for name, module in model.named_modules():
+        if type(module) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer):
+            first, second = (f"{name}.linear{index}".lstrip(".") for index in (1, 2))
+            if _is_pointwise(module.activation) and first in found and second in found:
+                found[first] = Layer(first, True, (Reader(second, (module.activation,)),))
+    return [layer for layer in found.values() if layer]
+
+
+def _graphs(module: nn.Module, prefix: str) -> Iterator[tuple[str, fx.Graph]]:
+    """The graphs of the largest parts that can be traced."""
+    if not any(True for _ in module.children()):
+        return
+    try:
+        graph = fx.Tracer().trace(module)
+    except Exception:  # a forward that branches on its input can fail in any way
+        for name, child in module.named_children():
+            yield from _graphs(child, f"{prefix}{name}.")
+    else:
+        yield prefix, graph
+
+
+def _is_own(name: str, module: nn.Module, own: Collection[str]) -> bool:
+    """Whether its parameters are all trained and untied, and its weight is not derived."""
+    roles = [role for role, _ in module.named_parameters()]
+    return set(roles) <= {"weight", "bias"} and all(f"{name}.{role}" in own for role in roles)
+
+
+def _is_pointwise(step: Any) -> bool:
+    home = getattr(step, "__module__", None) or ""
+    known = home.startswith(("torch", "_operator")) and _name_of(step) in _POINTWISE_NAMES
+    return known or type(step) in _POINTWISE_MODULES
+
+
+def _name_of(target: Any) -> str:
+    return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
+class _Graph:
+    def __init__(self, model: nn.Module, prefix: str, graph: fx.Graph, own: Collection[str]):
+        self._model, self._prefix, self._own = model, prefix, own
+        self._nodes = list(graph.nodes)
+        self._uses = Counter(
+            prefix + (node.target if node.op == "call_module" else node.target.rpartition(".")[0])
+            for node in self._nodes
+            if node.op in ("call_module", "get_attr")
+        )
+        self._exposed: set[fx.Node] = set()  # those that reach the output past every matrix
+        for node in reversed(self._nodes):
+            passed_on = (u in self._exposed and not self._has_matrix(u) for u in _users(node))
+            if node.op == "output" or any(passed_on):
+                self._exposed.add(node)
+
+    def layers(self, candidates: Collection[str]) -> dict[str, Layer | None]:
+        """None for a layer that must keep its units."""
+        found: dict[str, Layer | None] = {}
+        for node in self._nodes:
+            name = self._name(node)
+            if name not in candidates:
+                continue
+            exposed = node in self._exposed
+            if self._uses[name] > 1 or (exposed and not self._prefix):
+                found[name] = None
+                continue
+            layer = self._module(node)
+            readers = self._readers(node, layer, _SPATIAL_AXES[type(layer)], ())
+            readers = readers if readers and getattr(layer, "groups", 1) == 1 else []
+            found[name] = Layer(name, not exposed, tuple(readers), self._norm_after(node))
+        return found
+
+    def _name(self, node: fx.Node) -> str:
+        return f"{self._prefix}{node.target}" if node.op == "call_module" else ""
+
+    def _module(self, node: fx.Node) -> Any:
+        return self._model.get_submodule(self._name(node)) if self._name(node) else None
+
+    def _has_matrix(self, node: fx.Node) -> bool:
+        return bool(self._name(node)) and any(p.ndim > 1 for p in self._module(node).parameters())
+
+    def _can_change(self, node: fx.Node) -> bool:
+        name = self._name(node)
+        return self._uses[name] == 1 and _is_own(name, self._module(node), self._own)
+
+    def _norm_after(self, node: fx.Node) -> str | None:
+        users, units = _users(node), len(self._module(node).weight)
+        norm = self._module(users[0]) if len(users) == 1 else None
+        fits = type(norm) in BATCH_NORMS and norm.num_features == units and norm.track_running_stats
+        return self._name(users[0]) if fits and self._can_change(users[0]) else None
+
+    def _readers(
+        self, node: fx.Node, layer: Any, axes: int, steps: tuple[Step, ...]
+    ) -> list[Reader] | None:
+        """None if anything mixes the units or counts on their number. `axes` are spatial."""
+        readers = []
+        for user in _users(node, rows_only=True):
+            values = [each for each in user.all_input_nodes if not _is_rows(each)]
+            if values != [node] or not user.args:
+                return None
+            if type(self._module(user)) in _SPATIAL_AXES:
+                if not self._reads(user, layer, axes):
+                    return None
+                readers.append(Reader(self._name(user), steps, self._norm_after(user)))
+                continue
+            passage = self._through(user, len(layer.weight), axes)
+            further = passage and self._readers(user, layer, passage[0], steps + passage[1])
+            if not further:
+                return None
+            readers += further
+        return readers
+
+    def _reads(self, user: fx.Node, layer: Any, axes: int) -> bool:
+        reader, units = self._module(user), len(layer.weight)
+        places, odd = divmod(reader.weight.shape[1], units)
+        flattened = _SPATIAL_AXES[type(layer)] > axes
+        return (
+            _SPATIAL_AXES[type(reader)] == axes
+            and getattr(reader, "groups", 1) == 1
+            and (not odd and (places == 1 or flattened))
+            and self._can_change(user)
+        )
+
+    def _through(self, user: fx.Node, units: int, axes: int) -> tuple[int, tuple[Step, ...]] | None:
+        """The spatial axes left after an operation that keeps units apart, and what it does to a
+        constant."""
+        module, called = self._module(user), _name_of(user.target)
+        if type(module) in (*BATCH_NORMS, nn.PReLU):
+            shared = type(module) is nn.PReLU and module.num_parameters == 1
+            width = getattr(module, "num_features", None) or module.num_parameters
+            tracks = getattr(module, "track_running_stats", True)
+            fits = shared or (width == units and tracks and self._can_change(user))
+            return (axes, (self._name(user),)) if fits else None
+        if _is_pointwise(module):
+            return axes, (self._name(user),)
+        if _POOLS.get(user.target if module is None else type(module)) == axes:
+            return axes, ()
+        if _flattens(user, module):
+            return 0, ()
+        if module is not None or user.op == "output":
+            return None
+        if called in _INERT_NAMES:
+            return axes, ()
+        if called in ("mean", "amax") and _covers_space(user, axes):
+            return (axes if _argument(user, 2, "keepdim", False) else 0), ()
+        method = user.op == "call_method" and called in _POINTWISE_NAMES
+        if (method or _is_pointwise(user.target)) and len(user.all_input_nodes) == 1:
+            return axes, (functools.partial(_apply, user),)
+        return None
+
+
+def _apply(node: fx.Node, values: Tensor) -> Tensor:
+    function: Any = (
+        getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+    )
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda _: values)
+    return function(*args, **kwargs)
+
+
+def _argument(node: fx.Node, place: int, name: str, default: Any = None) -> Any:
+    return node.args[place] if place < len(node.args) else node.kwargs.get(name, default)
+
+
+def _is_shape(node: Any) -> bool:
+    if not isinstance(node, fx.Node):
+        return False
+    return node.target == "size" or (node.target is getattr and node.args[1] == "shape")
+
+
+def _is_rows(node: Any) -> bool:
+    """Whether it is x.size(0) or x.shape[0]."""
+    if _is_shape(node):
+        return node.target == "size" and _argument(node, 1, "dim") == 0
+    is_item = isinstance(node, fx.Node) and node.target is operator.getitem
+    return is_item and _is_shape(node.args[0]) and node.args[1] == 0
+
+
+def _users(node: fx.Node, rows_only: bool = False) -> list[fx.Node]:
+    """Without those that read only its shape, or with `rows_only` only its number of rows."""
+
+    def harmless(user: fx.Node) -> bool:
+        whole = user.target is getattr or _argument(user, 1, "dim") is None
+        return not rows_only or _is_rows(user) or (whole and all(map(_is_rows, user.users)))
+
+    return [user for user in node.users if not (_is_shape(user) and harmless(user))]
+
+
+def _flattens(node: fx.Node, module: Any) -> bool:
+    if module is not None:
+        return type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1)
+    if _name_of(node.target) == "flatten":
+        return (_argument(node, 1, "start_dim"), _argument(node, 2, "end_dim", -1)) == (1, -1)
+    shape: Any = node.args[1:]
+    shape = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+    is_reshape = _name_of(node.target) in ("view", "reshape") and len(shape) == 2
+    return is_reshape and _is_rows(shape[0]) and shape[1] == -1
+
+
+def _covers_space(node: fx.Node, axes: int) -> bool:
+    given = _argument(node, 1, "dim")
+    dims = given if isinstance(given, tuple | list) else [given]
+    whole = all(isinstance(dim, int) for dim in dims)
+    return whole and sorted(dim % (axes + 2) for dim in dims) == list(range(2, axes + 2))
