@@ -1,0 +1,186 @@
+"""The posterior of one part, as parameters that any optimiser can move."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from priorwise.errors import ObjectiveError
+from priorwise.network.precision import own_precision, widened
+from priorwise.objective.block import Block, map_positive
+from priorwise.objective.formulas import TensorOperations
+from priorwise.objective.formulas.tensors import widest_dtype
+from priorwise.objective.penalties import Penalty
+from priorwise.training.parts import Part
+from priorwise.training.rule import within_bounds
+from priorwise.training.variational import shards
+from priorwise.training.variational.passes import log_sigma
+from priorwise.training.variational.slots import Slot
+
+Settings = Mapping[str, Tensor | float]
+_MOST_HALVINGS = 30
+_NARROWER = 4.0  # in log(sigma)
+
+
+class Group(nn.Module, ABC):
+    """A slot's settings are its starting log(sigma), its bounds and the prior's constants. One
+    that is a single number lies in `table`, and one that varies by weight is a frozen companion.
+    """
+
+    table: Tensor
+
+    def __init__(
+        self,
+        part: Part,
+        settings: Sequence[Settings],
+        owners: Mapping[str, list[tuple[nn.Module, str]]],
+        first_stream: int,
+    ) -> None:
+        super().__init__()
+        self.family, self.sites, self.columns = part.family, part.sites, tuple(settings[0])
+        self.penalty: Penalty | None = part.penalty
+        self.spent = False  # whether a backward pass has come by, which a step may have followed
+        low, high = part.family.sigma_bounds
+        learns_scale = part.family.marginal.has_scale and not (low and low == high)
+        limited = any(form.sigma_limit != math.inf for form in part.forms or ())
+        self.learned = ("location", "widening") if learns_scale else ("location",)
+        self._bounded = learns_scale and bool(low or high or limited)
+        self._safe: list[Tensor] = []
+        self.slots: list[Slot] = []
+        table = []
+        for row, (site, own) in enumerate(zip(part.sites, settings, strict=True)):
+            module, role = owners[site.name][0]
+            like = getattr(module, role).detach()
+            companions = {"widening": nn.Parameter(torch.zeros_like(like))} if learns_scale else {}
+            for name, value in own.items():
+                if isinstance(value, Tensor) and value.numel() > 1:
+                    each = torch.empty_like(like).copy_(value.detach())
+                    companions[name] = nn.Parameter(each, requires_grad=False)
+            table.append([0.0 if name in companions else float(own[name]) for name in self.columns])
+            stream = first_stream + row
+            self.slots.append(Slot.install(site, owners[site.name], companions, row, stream))
+        self.register_buffer("table", like.new_tensor(table, dtype=widest_dtype(like)))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.to(torch.bfloat16)` must not round the objective's constants."""
+        table, self._safe = self.table, []
+        super()._apply(fn, recurse)
+        if self.table.dtype != table.dtype:
+            self.table = table.to(self.table.device, widest_dtype(self.table))
+        return self
+
+    @abstractmethod
+    def draw(
+        self, slots: Sequence[Slot], key: int, priced: bool
+    ) -> tuple[dict[Slot, Tensor], Tensor | None]:
+        """The weights that belong to `key`, and the penalty if `priced` and it comes free."""
+
+    def means(self, slots: Sequence[Slot]) -> dict[Slot, Tensor]:
+        means = {slot: shards.whole(slot.tensors()["location"]) for slot in slots}
+        for slot in (slot for slot in slots if slot.site.positive):
+            q = self._marginals([slot], [slot.tensors()])
+            own = q.family.at(slot.site).mean(q)
+            means[slot] = own.view_as(means[slot]).to(means[slot].dtype)
+        return means
+
+    def gain(self, slot: Slot) -> float:
+        return float(self.table[slot.row, self.columns.index("gain")])
+
+    def now(self, slot: Slot, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """These tensors of a slot, in 32 bits or more, with its other settings."""
+        wide = {name: widened(tensor) for name, tensor in tensors.items()}
+        row = self.table[slot.row].to(wide["location"], copy=True)
+        return dict(zip(self.columns, row, strict=True)) | wide
+
+    def sigma(self, now: Mapping[str, Tensor]) -> Tensor:
+        location = now["location"]
+        if not self.family.marginal.has_scale:
+            return torch.zeros_like(location)
+        free = log_sigma(now)
+        held = within_bounds(TensorOperations(free.dtype, free.device), now, free.detach())
+        # As in the fused pass, a scale at its bound still feels the way back.
+        return (held + (free - free.detach())).exp().expand_as(location)
+
+    def _marginals(self, slots: Sequence[Slot], tensors: Sequence[Mapping[str, Tensor]]) -> Block:
+        each = [
+            self.now(slot, {name: shards.whole(tensor) for name, tensor in own.items()})
+            for slot, own in zip(slots, tensors, strict=True)
+        ]
+        sites = tuple(slot.site for slot in slots)
+        location = torch.cat([now["location"].flatten() for now in each])
+        sigma = torch.cat([self.sigma(now).flatten() for now in each])
+        return Block(self.family, sites, map_positive(torch.exp, location, sites), sigma)
+
+    def block(self) -> Block:
+        """The whole posterior, differentiable in the parameters."""
+        return self._marginals(self.slots, [slot.tensors() for slot in self.slots])
+
+    def value(self) -> Tensor:
+        """The penalty, by plain autograd."""
+        assert self.penalty is not None
+        with own_precision(self.table.device):
+            q = self.block()
+            if q.mu.requires_grad:  # norm(mu) has the slope 0/0 at 0, where biases often start
+                zero = q.mu == 0
+                q.mu.register_hook(lambda slope: slope.masked_fill(zero & ~slope.isfinite(), 0.0))
+            return self.penalty.value(q)
+
+    def confine(self) -> None:
+        """Brings back what the optimiser took past a bound, or to an infinite penalty."""
+        for slot in self.slots if self._bounded else ():
+            own = {name: shards.local(t).data for name, t in slot.tensors().items()}
+            now = self.now(slot, own)
+            ends = ((now[end] - now["start"]) / now["gain"] for end in ("lowest", "highest"))
+            own["widening"].clamp_(*(end.to(own["widening"]) for end in ends))
+        if self.penalty is not None and self.penalty.has_barrier:
+            self.stay_finite(self.penalty)
+
+    @torch.no_grad()
+    def stay_finite(self, penalty: Penalty) -> None:
+        """Halves the way from the last finite state, or at first from narrower scales, until
+        the penalty is finite."""
+        moving = list(itertools.product(self.slots, self.learned))
+        tensors = [*(slot.tensors()[name] for slot, name in moving), *self.parameters()]
+        present = [shards.local(tensor).data for tensor in tensors]
+        safe = self._safe
+        if [t.shape for t in safe] != [t.shape for t in present]:
+            safe = [tensor.clone() for tensor in present]
+            for (slot, name), own in zip(moving, safe, strict=False):
+                if name == "widening":
+                    own -= _NARROWER / self.gain(slot)
+        for _ in range(_MOST_HALVINGS):
+            if (value := penalty.value(self.block())).isfinite():
+                self._safe = [tensor.clone() for tensor in present]
+                return
+            for tensor, old in zip(present, safe, strict=True):
+                tensor.lerp_(old, 0.5)
+        raise ObjectiveError(
+            f"{penalty!r} is {float(value)} at the weights of {self.sites[0].name!r}, with "
+            f"{self.family!r}. Choose a prior that covers the family's draws, or another family."
+        )
+
+
+class Node(torch.autograd.Function):
+    """A draw in the graph. It saves nothing, since the key gives the noise again. So backward
+    may pass through it many times, as it does from reentrant checkpoints."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Callable, backward: Callable, *parameters: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.slopes = backward
+        return tuple(forward())
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        dense = [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
+        return None, None, *ctx.slopes(dense)
+
+
+def flattened(tensors: Sequence[Mapping[str, Tensor]], names: Sequence[str]) -> list[Tensor]:
+    return [own[name] for own, name in itertools.product(tensors, names)]

@@ -1,0 +1,75 @@
+"""A part in any other family, such as a correlated one, drawn by the family's own code."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.network.precision import own_precision, widened
+from priorwise.objective.block import Block
+from priorwise.training.variational import shards
+from priorwise.training.variational.group import Group, Node, flattened
+from priorwise.training.variational.slots import Slot
+from priorwise.training.variational.tensors import generator_for
+
+
+class Joint(Group):
+    """`moves` holds how far the family's other parameters are from their starts."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.starts, self.moves = nn.Module(), nn.ParameterDict()
+        with torch.no_grad():
+            extras = self.family.start_extras(super().block().mu)
+        like = self.slots[0].tensors()["location"]
+        for name, start in extras.items():
+            self.starts.register_buffer(name, start.to(like.dtype))
+            self.moves[name] = nn.Parameter(torch.zeros_like(start, dtype=like.dtype))
+
+    def _block(self, tensors: Sequence[Mapping[str, Tensor]], moves: Mapping[str, Any]) -> Block:
+        q = self._marginals(self.slots, tensors)
+        starts = {name: widened(start) for name, start in self.starts.named_buffers()}
+        moves = {name: widened(shards.whole(move)) for name, move in moves.items()}
+        q = dataclasses.replace(q, extras=starts)
+        return self.family.moved(q, torch.zeros_like(q.sigma), moves)
+
+    def block(self) -> Block:
+        return self._block([slot.tensors() for slot in self.slots], dict(self.moves))
+
+    def draw(
+        self, slots: Sequence[Slot], key: int, priced: bool
+    ) -> tuple[dict[Slot, Tensor], Tensor | None]:
+        tensors = [{n: shards.whole(t) for n, t in s.tensors().items()} for s in self.slots]
+        moves = {name: shards.whole(move) for name, move in self.moves.items()}
+        parameters = [*flattened(tensors, self.learned), *moves.values()]
+
+        def backward(gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
+            # Stand-ins keep the parameters' hooks, DDP's among them, out of this inner pass.
+            own = [{n: t.detach().requires_grad_() for n, t in each.items()} for each in tensors]
+            own_moves = {name: move.detach().requires_grad_() for name, move in moves.items()}
+            with torch.enable_grad():
+                pairs = zip(self._weights(own, own_moves, key), gradients, strict=True)
+                pulls = [(weight * pull).sum() for weight, pull in pairs if pull is not None]
+            leaves = [*flattened(own, self.learned), *own_moves.values()]
+            if not pulls:
+                return [None] * len(leaves)
+            return torch.autograd.grad(pulls, leaves, allow_unused=True)
+
+        drawn = Node.apply(lambda: self._weights(tensors, moves, key), backward, *parameters)
+        return dict(zip(self.slots, drawn, strict=True)), None
+
+    def _weights(
+        self, tensors: Sequence[Mapping[str, Tensor]], moves: Mapping[str, Tensor], key: int
+    ) -> list[Tensor]:
+        with own_precision(self.table.device):
+            q = self._block(tensors, moves)
+            generator = generator_for(key, self.slots[0].stream, q.mu.device)
+            drawn = q.split(self.family.draw(q, self.family.noise(q, 1, generator, False))[0])
+        weights = []
+        for slot, own in zip(self.slots, tensors, strict=True):
+            weights.append(drawn[slot.site.name].to(own["location"].dtype, copy=True))
+            for row in slot.padding_rows():
+                weights[-1][row] = own["location"][row].detach()
+        return weights

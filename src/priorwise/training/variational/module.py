@@ -1,0 +1,185 @@
+"""`Variational` itself."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.errors import ModelError, ObjectiveError
+from priorwise.network.padding import Padding
+from priorwise.network.replica import replicate, trainable
+from priorwise.objective.checks import count, number
+from priorwise.objective.losses.choice import as_loss
+from priorwise.posterior import Posterior
+from priorwise.posterior.contents import Contents
+from priorwise.posterior.record import Record
+from priorwise.training.choices import Choices
+from priorwise.training.fine_tuning import log_sigma_step
+from priorwise.training.variational.blueprint import Blueprint
+from priorwise.training.variational.draws import Draws, units_in
+from priorwise.training.variational.independent import fresh_key
+from priorwise.training.variational.setup import set_up
+from priorwise.training.variational.stage import Scene
+from priorwise.training.variational.usage import Usage, learned_values
+
+_LONG_RUN = 10_000  # steps
+
+
+class Variational(nn.Module):
+    """A copy of `model` that runs at a new draw of its weights in every call, eval mode included.
+
+    For n examples, minimising `mean loss + bnn.penalty() / n` minimises the objective of `fit`.
+    The copy is `bnn.model`. It shares the frozen parameters of the original, which never changes.
+
+    Args:
+        penalty, family, pretrained, random, init_sigma: as for `fit`, but for `Particles`.
+        factor: what `penalty()` is multiplied by. It is 1, unless `penalty` is left out for a
+            pretrained network, or for any network with `rows`: then it is `fit`'s rule of thumb.
+        rows: the number of training examples.
+
+    >>> bnn = Variational(nn.Linear(3, 1))
+    >>> bnn.random
+    ('weight', 'bias')
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        penalty: Any = None,
+        family: Any = "gaussian",
+        factor: float | None = None,
+        rows: int | None = None,
+        pretrained: Any = None,
+        random: Any = None,
+        init_sigma: float | Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if factor is not None and (factor := number("factor", factor)) < 0:
+            raise ObjectiveError(f"factor must be 0 or more, not {factor:g}.")
+        choices = Choices(
+            penalty=penalty,
+            family=family,
+            factor=factor,
+            pretrained=pretrained,
+            random=random,
+            init_sigma=init_sigma,
+        )
+        self.rows = None if rows is None else count("rows", rows)
+        matrices = [weight for weight in trainable(model).values() if weight.ndim > 1]
+        classes = bool(matrices) and len(matrices[-1]) > 1
+        with torch.inference_mode(False):
+            self.model, groups, self.factor, self._description = set_up(
+                model, choices, self.rows, classes
+            )
+        self.groups, self.usage = nn.ModuleList(groups), Usage(classes)
+        self._groups = tuple(groups)
+        self._blueprint = Blueprint(model, self.model)
+        self._draws = Draws(groups, self._blueprint.modules)
+        order = list(trainable(model))
+        spread = [s.name for g in groups if g.family.marginal.has_scale for s in g.sites]
+        self.random = tuple(sorted(spread, key=order.index))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        scene, output = self._begin(), None
+        try:
+            output = _run(self.model, args, kwargs)
+        finally:
+            self._end(scene, args, kwargs, output)
+        return output
+
+    @torch.compiler.disable
+    def _begin(self) -> Scene:
+        return self._draws.begin(units_in(self))
+
+    @torch.compiler.disable
+    def _end(self, scene: Scene, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        self._draws.end(scene, (args, kwargs), output)
+        self.usage.watch(args, output)
+        self._blueprint.check_first_output(output)
+
+    @torch.compiler.disable
+    def penalty(self) -> Tensor:
+        """`factor` times the penalty on all the weights, to be divided by the number of examples.
+
+        Where a prior has no closed form it is an unbiased estimate, and exact under `no_grad`.
+        Under FSDP, every rank must call it.
+        """
+        self._reshard()
+        return self.factor * self._draws.penalty()
+
+    def _reshard(self) -> None:
+        """FSDP keeps some parameters whole between the passes, and may free them at any time."""
+        unit: Any
+        for unit in units_in(self):
+            unit.reshard()
+
+    def mean_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Within this block, the model runs at its mean weights."""
+        return self._draws.holding(None, bool(units_in(self)))
+
+    def one_draw(self) -> contextlib.AbstractContextManager[None]:
+        """Within this block every call shares one draw, as do the other methods of `bnn.model`."""
+        return self._draws.holding(fresh_key(), bool(units_in(self)))
+
+    def parameter_groups(self, steps: int = _LONG_RUN) -> list[dict[str, Any]]:
+        """For Adam and its kin: the means, and then the scales with no weight decay and with
+        learning rates of their own, at which they settle within so many `steps`."""
+        rate = log_sigma_step(count("steps", steps))
+        by_gain: dict[float, list[Tensor]] = {}
+        for group in self._groups:
+            for slot in group.slots if "widening" in group.learned else ():
+                by_gain.setdefault(group.gain(slot), []).append(slot.tensors()["widening"])
+            for move in group.parameters():
+                by_gain.setdefault(1.0, []).append(move)
+        taken = {id(scale) for scales in by_gain.values() for scale in scales}
+        means = [p for p in self.parameters() if p.requires_grad and id(p) not in taken]
+        return [{"params": means}] + [
+            {"params": scales, "lr": rate / gain, "weight_decay": 0.0}
+            for gain, scales in by_gain.items()
+        ]
+
+    @torch.no_grad()
+    def posterior(self, loss: Any = None, *, learned: Mapping[str, Any] | None = None) -> Posterior:
+        """A copy of the present posterior. Under FSDP, every rank must call it and gets it all.
+
+        Args:
+            loss: the one of `pw.losses` that your loop computes. A classifier needs none. For
+                other models, predictions without it have no intervals or densities.
+            learned: the loss's own parameters, such as `{"log_noise": ...}`.
+        """
+        self._reshard()
+        blocks = [group.block() for group in self._groups]
+        loss = self.usage.loss() if loss is None else as_loss(loss)
+        model = self._blueprint.filled()
+        model = replicate(
+            model, {s.name: model.get_parameter(s.name) for q in blocks for s in q.sites}
+        )
+        padding = Padding(model)
+        for q in blocks:
+            padding.restore(q.split(q.sigma), scale=0.0)
+        record = Record(
+            penalty=self._description,
+            factor=self.factor,
+            rows=self.rows or 0,
+            epochs=0,
+            seed=0,
+            target_axes=self.usage.target_axes(loss),
+            inputs=self.usage.inputs,
+            ending="own loop",
+        )
+        values = learned_values(loss, learned, blocks[0].mu)
+        return Posterior(Contents(model, blocks, loss, values, record))
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise ModelError("nn.DataParallel would lose the draws. Use DistributedDataParallel.")
+
+    def extra_repr(self) -> str:
+        return f"penalty={self._description}, factor={self.factor:g}, random={len(self.random)}"
+
+
+def _run(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """A frame that torch.compile can start from, which torch's own layers are not."""
+    return model(*args, **kwargs)

@@ -1,0 +1,76 @@
+"""The fused pass without its optimiser, cut in two: a draw, and the slopes at that draw."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+
+from priorwise.calculus import Z
+from priorwise.objective.families import MeanField
+from priorwise.objective.families.mean_field import inside_unit
+from priorwise.objective.formulas import Operations, Program, stabilise
+from priorwise.training.lanes import LaneOperations
+from priorwise.training.rule import within_bounds
+from priorwise.training.slopes import FusedPass
+
+
+def log_sigma(now: Mapping[str, Any]) -> Any:
+    """The optimiser moves `widening`, which starts at 0. So weight decay draws a scale toward
+    its start rather than toward 1, and `gain` lets it move at the means' learning rate."""
+    return now["start"] + now["gain"] * now["widening"] if "widening" in now else now["start"]
+
+
+class Passes(FusedPass):
+    """Elementwise functions of a slot's tensors and settings, by name, and of its noise.
+
+    Where the penalty has no closed form, its value and slopes are estimates from the draw.
+    """
+
+    def __init__(
+        self,
+        family: MeanField,
+        positive: bool,
+        closed: sympy.Expr,
+        remainder: sympy.Expr,
+        features: int,
+    ) -> None:
+        super().__init__(
+            family, positive, closed, remainder, features, draws=1, paired=False, temperature=0.0
+        )
+        self.family = family
+        self._penalty = Program(stabilise(closed), stabilise(remainder))
+        self.runs_on_lanes = self.runs_on(LaneOperations) and self._penalty.runs_on(LaneOperations)
+
+    def noise(self, ops: Operations, uniform: Callable[[], Any]) -> Any:
+        uniforms = {name: inside_unit(ops, uniform()) for name in self._noise.inputs}
+        return self._noise(ops, uniforms)[0]
+
+    def _at(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
+        at = {name[6:]: value for name, value in now.items() if name.startswith("value ")}
+        sigma = ops.exp(within_bounds(ops, now, log_sigma(now))) if self._has_scale else 0.0
+        at |= {"mu": self._mu(ops, now["location"]), "sigma": sigma, Z.name: noise}
+        return at | {"theta": self._weight(ops, at)[0]}
+
+    def weight(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
+        return {"weight": self._at(ops, now, noise)["theta"]}
+
+    def weight_and_penalty(
+        self, ops: Operations, now: Mapping[str, Any], noise: Any
+    ) -> dict[str, Any]:
+        at = self._at(ops, now, noise)
+        closed, remainder = self._penalty(ops, at)
+        # Among billions of draws, a few land on a pole exactly.
+        if not isinstance(remainder, float):
+            remainder = ops.where(ops.abs(remainder) == float("inf"), 0.0, remainder)
+        return {"weight": at["theta"], "sum": closed + remainder}
+
+    def slopes(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
+        """For the `gradient` in the weight, and the penalty times `factor`."""
+        at = self._at(ops, now, noise)
+        drawn = {"weight 0": at["theta"], "noise 0": noise, "gradient 0": now["gradient"]}
+        along = self._gradient(ops, {**now, **drawn, "loss_scale": 1.0}, at["sigma"])
+        return {"along location": along[0], "along widening": along[1] * now["gain"]}
+
+
+passes = functools.lru_cache(maxsize=128)(Passes)

@@ -1,0 +1,152 @@
+"""Makes the model read one draw of its weights: in its forward pass, and again in the backward
+pass, when a checkpoint inside it recomputes.
+
+A draw only shadows the parameters, as attributes of their modules. So optimisers, `state_dict`
+and FSDP never see noise.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.training.variational.slots import Slot, named_weights
+
+Weights = Mapping[Slot, Tensor]
+_DEEPEST_OUTPUT = 4
+
+
+class Scene:
+    """The weights of one pass, or of one sharded `unit` within the `outer` scene's pass.
+
+    It lets go of them when it can, lest a kept loss keep them too, and makes the same ones again
+    if they are needed. It is `live` while its pass runs, forward or backward.
+    """
+
+    def __init__(
+        self,
+        key: int | None,
+        make: Callable[[], Weights],
+        weights: Weights,
+        outer: "Scene | None",
+        unit: nn.Module | None,
+    ) -> None:
+        self.key, self._make, self.outer, self.unit = key, make, outer, unit
+        self.live = True
+        self._weights: Weights | None = weights
+
+    def weights(self) -> Weights:
+        if self._weights is None:
+            with torch.enable_grad():
+                self._weights = self._make()
+        return self._weights
+
+    def release(self) -> None:
+        self._weights = None
+
+
+def _chain(scene: Scene | None) -> list[Scene]:
+    """The scenes that are shown with it, from the outermost in."""
+    if scene is None:
+        return []
+    return [scene] if scene.unit is None else [*_chain(scene.outer), scene]
+
+
+class Stage:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = modules
+        self._shadows: list[tuple[dict[str, Any], str]] = []
+        self.scene: Scene | None = None
+
+    def _show(self, scene: Scene | None) -> None:
+        weights = [own.weights() for own in _chain(scene)]
+        for attributes, name in self._shadows:
+            attributes.pop(name, None)
+        self.scene, self._shadows = scene, []
+        for own in weights:
+            for slot, weight in own.items():
+                for module, role in slot.owners:
+                    self._shadow(module, role, weight)
+        for module in self._modules if scene else ():
+            self._shadow(module, "named_parameters", types.MethodType(named_weights, module))
+
+    def _shadow(self, module: nn.Module, name: str, value: Any) -> None:
+        self._shadows.append((module.__dict__, name))
+        module.__dict__[name] = value
+
+    def enter(
+        self,
+        key: int | None,
+        make: Callable[[], Weights],
+        weights: Weights,
+        unit: nn.Module | None = None,
+    ) -> Scene:
+        scene = Scene(key, make, weights, self.scene, unit)
+        self._show(scene)
+        return scene
+
+    def exit(self, scene: Scene) -> None:
+        scene.live = False
+        self._show(scene.outer)
+
+    def return_in_backward(self, scene: Scene, inputs: Any, output: Any) -> None:
+        """Autograd takes later operations first. So from the moment that it reaches a pass's
+        output until it reaches an earlier pass's, any recomputation belongs to that pass."""
+        given = {id(tensor) for tensor in results(inputs)}
+        for tensor in results(output):
+            if id(tensor) not in given:
+                tensor.register_hook(functools.partial(self._resume, scene))
+
+    def _resume(self, scene: Scene, gradient: Tensor) -> None:
+        if scene not in _chain(self.scene):
+            scene.live = True
+            self._switch(scene)
+            # As DDP and FSDP do: torch has no other way to learn that a backward pass has ended.
+            torch.autograd.Variable._execution_engine.queue_callback(_Exit(self, scene))
+
+    def leave(self, scene: Scene) -> None:
+        """Ends a scene's backward pass."""
+        scene.live = False
+        if scene in _chain(self.scene):
+            outer = scene.outer
+            while outer is not None and not outer.live:
+                outer = outer.outer
+            self._switch(outer)
+
+    def _switch(self, scene: Scene | None) -> None:
+        staying = _chain(scene)
+        for old in _chain(self.scene):
+            if old not in staying:
+                old.release()
+        self._show(scene)
+
+
+class _Exit:
+    """Leaves a scene once. Autograd drops its callbacks uncalled when a backward pass fails."""
+
+    def __init__(self, stage: Stage, scene: Scene) -> None:
+        self._pending = [(stage, scene)]
+
+    def __call__(self) -> None:
+        while self._pending:
+            Stage.leave(*self._pending.pop())
+
+    __del__ = __call__
+
+
+def results(value: Any, depth: int = _DEEPEST_OUTPUT) -> Iterator[Tensor]:
+    """The computed tensors in any container or object. A view's base stands for it, since a
+    change in place would take the view's hooks out of the graph."""
+    if isinstance(value, Tensor):
+        base = value if value._base is None else value._base
+        if base.grad_fn is not None:
+            yield base
+    elif depth and not isinstance(value, nn.Module):
+        parts = (
+            value if isinstance(value, tuple | list | Mapping) else getattr(value, "__dict__", ())
+        )
+        for part in parts.values() if isinstance(parts, Mapping) else parts:
+            yield from results(part, depth - 1)
