@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from priorwise.cli import formulas
+from priorwise.cli.tables import commands as tables
 from priorwise.errors import PriorwiseError
 
 app = typer.Typer(
@@ -17,6 +18,8 @@ app = typer.Typer(
 for command in (formulas.explain, formulas.solve, formulas.penalty):
     # A formula may begin with a minus sign, which would otherwise be read as an option.
     app.command(context_settings={"ignore_unknown_options": True})(command)
+for command in (tables.fit, tables.predict, tables.evaluate, tables.sweep):
+    app.command()(command)
 
 
 @app.command()
@@ -42,7 +45,7 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Translate between penalties and priors."""
+    """Translate between penalties and priors, and predict from tables with uncertainty."""
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -7,6 +7,8 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 TEXT = "string[pyarrow]"
 MISSING = frozenset(
@@ -47,7 +49,9 @@ class Cells:
         return cells.without(MISSING | {word.strip().lower() for word in missing})
 
     def without(self, words: Collection[str]) -> "Cells":
-        kept = ~self.text.str.lower().isin(list(words)).to_numpy(bool)
+        listed = pc.is_in(pc.utf8_lower(pa.array(self.text)), pa.array(words, pa.string()))
+        if (kept := ~np.asarray(listed)).all():
+            return self
         places = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
         return Cells(self.text[kept].reset_index(drop=True), self.stored[kept], places[self.index])
 

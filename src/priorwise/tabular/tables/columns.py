@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from priorwise.tabular.tables.cells import Cells
-from priorwise.tabular.tables.dates import as_seconds
+from priorwise.tabular.tables.cells import Cells, matches
+from priorwise.tabular.tables.dates import as_dates, as_seconds
 from priorwise.tabular.tables.labels import common_labels, label_codes
 from priorwise.tabular.tables.names import listed
 from priorwise.tabular.tables.parsing import Spelling
@@ -42,6 +42,7 @@ class Column:
             cells = Cells.of(values)
             missing = int((cells.index < 0).sum())
             role, note, parts = _text_role(cells, isinstance(values.dtype, pd.CategoricalDtype))
+            note += _why_not_numbers(cells)
         else:
             numbers = as_seconds(values) if spelling.kind == "date" else values.to_numpy()
             present = numbers[~np.isnan(numbers)]
@@ -91,8 +92,10 @@ def _quantity_role(present: np.ndarray, missing: int, spelling: Spelling) -> tup
     cycles = tuple(
         cycle for cycle, period in _CYCLES.items() if _shows_cycle(np.unique(present), period)
     )
-    first, last = (np.datetime64(int(time // _DAY), "D") for time in (low, high))
-    return "date", f"{first} to {last}" + "".join(f", time of {c}" for c in cycles), cycles
+    ends = as_dates(np.array([low, high]))
+    first, last = np.datetime_as_string(ends, "D" if high - low >= _DAY else "m")
+    span = f"{first} to {last}".replace("1970-01-01T", "")  # a time with no date
+    return "date", span + "".join(f", time of {cycle}" for cycle in cycles), cycles
 
 
 def _shows_cycle(times: np.ndarray, period: float) -> bool:
@@ -127,3 +130,10 @@ def _text_role(cells: Cells, declared: bool) -> tuple:
     if pooled := len(counts) - len(levels):
         note += f"; {pooled:,} rare ones pooled"
     return "category", note, levels
+
+
+def _why_not_numbers(cells: Cells) -> str:
+    words = ~matches(cells.text, r"[-+]?[\d.,]+")
+    if not 0 < cells.counts[words].sum() < cells.counts.sum() / 2:
+        return ""
+    return f"; mostly numbers, but for {listed([text[:24] for text in cells.text[words]], 2)}"

@@ -1,5 +1,6 @@
 """A file's rows as inputs and a target, for fitting and for scoring."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from priorwise.errors import DataError
-from priorwise.tabular.tables.cells import Cells
+from priorwise.tabular.tables.cells import Cells, matches
 from priorwise.tabular.tables.files.table import Table, select
 from priorwise.tabular.tables.labels import common_labels, label_codes
 from priorwise.tabular.tables.names import listed, locate
@@ -56,11 +57,8 @@ def for_fitting(
     parser = table.parser({})
     x = parser.parse(frame)
     y, spelling = x.pop(target), parser.spellings[target]
-    if spelling.kind == "date" or (spelling.kind == "text" and task == "regression"):
-        raise DataError(
-            f"The target {target!r} holds {spelling.kind}s such as {str(y.dropna().iloc[0])!r}, "
-            "not numbers. Choose another --target, or give --task classification."
-        )
+    if spelling.kind == "date" or task == "regression":
+        _check_numbers(y, spelling, "Choose another --target, or give --task classification")
     task = task or _choose_task(y, spelling, notes)
     if task == "classification":
         y = _as_classes(frame[target].where(y.notna()))
@@ -74,10 +72,15 @@ def for_fitting(
 def for_scoring(table: Table, target: str, schema: Schema, classes: Sequence | None) -> Labelled:
     (place,) = locate([target], table.names, "to score against")
     target, places = table.names[place], input_places(table, schema, target=place)
-    parser = table.parser(schema.spellings | {target: Spelling("text" if classes else "number")})
+    if place in places.values():
+        raise DataError(f"{target!r} is also an input of the model. Give another --target.")
+    parser = table.parser(schema.spellings | ({target: Spelling("text")} if classes else {}))
+    parser.missing += tuple({word for s in schema.spellings.values() for word in s.missing})
     x = parser.parse(select(table.read(), places | {target: place}))
-    y, notes = x.pop(target), [*table.notes, *stray_notes(parser)]
+    y = x.pop(target)
+    notes = [*table.notes, *stray_notes(parser), *unseen_notes(unseen_counts(schema, x))]
     if not classes:
+        _check_numbers(y, parser.spellings[target], "Correct it, or give another --target")
         return _with_targets(x, y, "regression", parser, notes)
     cells = Cells.of(y)
     codes = label_codes(cells, [str(label) for label in classes])
@@ -113,6 +116,18 @@ def stray_notes(parser: Parser) -> list[str]:
     return [f"Column {name!r}: {s.describe_strays()}." for name, s in spellings if s.strays]
 
 
+def unseen_counts(schema: Schema, x: pd.DataFrame) -> Counter[str]:
+    levelled = [column for column in schema.used if column.role == "category" and column.parts]
+    return Counter({c.name: int((c.codes(x[c.name]) < 0).sum()) for c in levelled})
+
+
+def unseen_notes(counts: Counter[str]) -> list[str]:
+    return [
+        f"Column {name!r}: {count:,} of a category that was rare or unseen in training."
+        for name, count in (+counts).items()
+    ]
+
+
 def _choose_task(y: pd.Series, spelling: Spelling, notes: list[str]) -> Task:
     counts = y.value_counts()
     if spelling.kind == "text" or len(counts) <= 2:
@@ -127,6 +142,13 @@ def _choose_task(y: pd.Series, spelling: Spelling, notes: list[str]) -> Task:
         f"{taken}. --task {other} changes that."
     )
     return "classification" if numbered else "regression"
+
+
+def _check_numbers(y: pd.Series, spelling: Spelling, remedy: str) -> None:
+    if spelling.kind != "number":
+        text = Cells.of(y).text
+        words = listed(list(text[~matches(text, r"[-+]?[\d.,]+")]) or list(text), 3)
+        raise DataError(f"The target {y.name!r} holds {words}, not numbers. {remedy}.")
 
 
 def _as_classes(column: pd.Series) -> pd.Series:

@@ -15,7 +15,7 @@ def common_labels(cells: Cells) -> pd.Series:
     exact = pd.Series(cells.counts).groupby(_plain(cells.text).to_numpy(object)).sum()
     exact = exact.sort_values(ascending=False, kind="stable")
     labels = exact.index.to_series()
-    folded = labels.str.lower()
+    folded = labels.str.lower().str.replace(r"(\w)\.$", r"\1", regex=True)
     # Case is a typist's whim, but for short codes that are common both ways: AA, Aa and aa.
     share = exact / exact.groupby(folded).transform("sum")
     apart = (labels.str.len() <= _CODE_LENGTH) & (share >= 0.1) & (exact >= 5)
@@ -28,8 +28,13 @@ def label_codes(cells: Cells, labels: Sequence[str]) -> np.ndarray:
     """Each distinct cell's place among the labels, or -1. The exact spelling goes first."""
     known, text = _plain(pd.Series(labels, dtype=TEXT)), _plain(cells.text)
     exact = {label: place for place, label in enumerate(known)}
-    folded = {label.lower(): place for label, place in reversed(exact.items())}
-    return np.array([exact.get(t, folded.get(t.lower(), -1)) for t in text], dtype=np.int64)
+    loose = {_loose(label): place for label, place in reversed(exact.items())}
+    return np.array([exact.get(t, loose.get(_loose(t), -1)) for t in text], dtype=np.int64)
+
+
+def _loose(label: str) -> str:
+    """A spreadsheet drops a code's leading zeros."""
+    return label.lstrip("0") if label.isdigit() else label.lower().removesuffix(".")
 
 
 def _plain(text: pd.Series) -> pd.Series:

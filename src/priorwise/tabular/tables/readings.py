@@ -11,7 +11,7 @@ from priorwise.tabular.tables.dates import read_dates
 from priorwise.tabular.tables.numerals import read_numbers
 
 Kind = Literal["number", "date", "text"]
-_FEW = 10
+_FEW, _SAMPLE = 10, 200
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Readings:
     @classmethod
     def guess(cls, cells: Cells) -> "Readings | None":
         """None for a column that holds neither numbers nor dates."""
+        if len(cells.text) > _SAMPLE and not matches(cells.text[:_SAMPLE], r".*\d.*").any():
+            return None
         both = (cls.of(cells, kind) for kind in ("number", "date"))
         return next((readings for readings in both if readings._convincing()), None)
 

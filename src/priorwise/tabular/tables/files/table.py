@@ -39,8 +39,10 @@ class Table:
     ) -> None:
         self.path, self._options = path.expanduser(), options or ReadOptions()
         _check_file(self.path)
-        is_parquet = path.suffix.lower() in (".parquet", ".pq")
-        self._source = Parquet(self.path) if is_parquet else Grid(self.path, wanted, self._options)
+        self.is_typed = path.suffix.lower() in (".parquet", ".pq")
+        self._source = (
+            Parquet(self.path) if self.is_typed else Grid(self.path, wanted, self._options)
+        )
         self.names, self.notes = self._source.names, self._source.notes
         if len(self.names) > MOST_COLUMNS:
             raise FileError(
@@ -79,10 +81,18 @@ class Table:
                     "of its rows. Only predict takes a file of any size."
                 )
         frame = pd.concat(chunks)
-        if isinstance(self._source, Grid) and _ends_in_totals(frame):
+        if self.ends_in_totals(frame):
             self.notes.append(f"Line {frame.index[-1]} holds totals, and was skipped.")
             return frame.iloc[:-1]
         return frame
+
+    def ends_in_totals(self, frame: pd.DataFrame) -> bool:
+        """A last row that starts with a word like Total, which no other row has in that column."""
+        cells = Cells.of(frame.iloc[-1].astype(object))
+        if self.is_typed or len(frame) < 3 or not matches(cells.text[:1].str.lower(), _TOTAL).any():
+            return False
+        column = Cells.of(frame.iloc[:, int((cells.index == 0).argmax())])
+        return column.counts[column.index[-1]] == 1
 
     def parser(
         self, expected: Mapping[str, Spelling], places: Mapping[str, int] | None = None
@@ -117,12 +127,3 @@ def _check_file(path: Path) -> None:
         raise FileError(f"{path} is empty. Give a table with a header and rows.")
     if path.suffix.lower() in _OTHER_FORMATS:
         raise FileError(f"{path.suffix} files are not read. Save {path} as CSV, Parquet or xlsx.")
-
-
-def _ends_in_totals(frame: pd.DataFrame) -> bool:
-    """A last row that starts with a word like Total, which no other row has in that column."""
-    cells = Cells.of(frame.iloc[-1].astype(object))
-    if len(frame) < 3 or not matches(cells.text[:1].str.lower(), _TOTAL).any():
-        return False
-    column = Cells.of(frame.iloc[:, int((cells.index == 0).argmax())])
-    return column.counts[column.index[-1]] == 1

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -19,6 +20,8 @@ from priorwise.tabular.tables.cells import TEXT, matches
 MOST_SHEET_ROWS = 2**20 - 1
 _FORMULA = r"(?s:[\t\r].*|\s*[-+=@].*)"
 _HARMLESS = r"\s*[-+]+|\s*[-+][$€£]?[\d.,' ]+([eE][-+]?\d+)?(%| [A-Za-z]{1,4})?\s*"
+# Text that a number holds without loss or doubt: not 007, 1.234 or a sixteenth digit.
+_NUMERAL = re.compile(r"(?=.{1,15}$)-?(0|[1-9][0-9]*)(?!\.[0-9]{3}$)(\.[0-9]*[1-9])?")
 _NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 Chunks = Iterable[pd.DataFrame]
@@ -42,6 +45,19 @@ def write_text(file: TextIO, chunks: Chunks, separator: str = ",") -> None:
         safe = pd.concat([_defused(column) for _, column in chunk.items()], axis=1)
         header = False if number else list(_defused(chunk.columns.to_series()))
         safe.to_csv(file, sep=separator, header=header, index=False, lineterminator="\n")
+
+
+def write_json(file: TextIO, chunks: Chunks) -> None:
+    """An array with an object for each row."""
+    for number, chunk in enumerate(chunks):
+        rows = _as_arrow(chunk).to_pylist()
+        objects = (json.dumps({k: _known(v) for k, v in row.items()}, default=str) for row in rows)
+        file.write((",\n" if number else "[\n") + ",\n".join(objects))
+    file.write("\n]\n")
+
+
+def _known(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _defused(column: pd.Series) -> pd.Series:
@@ -74,7 +90,12 @@ def _as_arrow(chunk: pd.DataFrame) -> pa.Table:
         column.astype(TEXT) if column.dtype in (object, "category") else column
         for _, column in chunk.items()
     ]
-    return pa.Table.from_arrays([pa.array(column) for column in columns], list(chunk.columns))
+    names: dict[str, None] = {}
+    for name in chunk.columns:  # neither Parquet nor JSON can use a name twice
+        while name in names:
+            name += "_"
+        names[name] = None
+    return pa.Table.from_arrays([pa.array(column) for column in columns], list(names))
 
 
 def _workbook(path: Path, chunks: Chunks) -> None:
@@ -89,6 +110,8 @@ def _workbook(path: Path, chunks: Chunks) -> None:
             return value
         if isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None:
             return value
+        if isinstance(value, str) and _NUMERAL.fullmatch(value):
+            return float(value)
         text = WriteOnlyCell(sheet, _NOT_IN_XML.sub("", str(value)))
         text.data_type = "s"
         return text

@@ -1,0 +1,83 @@
+"""Refuses a write that would lose something. Only an earlier run's like output is replaced."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from priorwise.errors import FileError, PriorwiseError
+
+PAGE_MARK = '<meta name="generator" content="priorwise">'
+PREDICTION = "prediction"
+
+
+class Destinations:
+    def __init__(self, inputs: list[Path], force: bool) -> None:
+        self._taken = {path.expanduser(): "reads" for path in inputs}
+        self._force = force
+
+    def model(self, path: Path | None, target: str) -> Path | None:
+        return self._claim(path, f"a model of {target!r}", lambda p: _is_model_of(p, target))
+
+    def page(self, path: Path | None) -> Path | None:
+        return self._claim(path, "an earlier report", _is_page)
+
+    def predictions(self, path: Path | None) -> Path | None:
+        return self._claim(path, "a table of predictions", _has_predictions)
+
+    def _claim(self, path: Path | None, like: str, is_like: Callable[[Path], bool]) -> Path | None:
+        if path is None:
+            return None
+        path = path.expanduser()
+        try:
+            self._check_place(path)
+            if path.exists() and path.stat().st_size and not (self._force or is_like(path)):
+                raise FileError(
+                    f"{path} exists and is not {like}. Choose another path, or give --force to "
+                    "replace it."
+                )
+        except OSError as error:
+            raise FileError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
+        self._taken[path] = "also writes"
+        return path
+
+    def _check_place(self, path: Path) -> None:
+        for other, use in self._taken.items():
+            both_exist = path.exists() and other.exists()
+            if path.samefile(other) if both_exist else path.resolve() == other.resolve():
+                raise FileError(f"{path} is a file that this command {use}. Choose another path.")
+        if path.exists() and not path.is_file():
+            raise FileError(f"{path} is a folder or a device. Give the path of a file.")
+        folder = path.resolve().parent
+        if not folder.is_dir():
+            raise FileError(f"Cannot write {path}: there is no folder {folder}. Create it first.")
+        if not os.access(path if path.exists() else folder, os.W_OK):
+            raise FileError(f"Cannot write {path}: it is read-only. Choose another path.")
+
+
+def _is_model_of(path: Path, target: str) -> bool:
+    import safetensors
+
+    from priorwise.tabular.tables.names import name_key
+
+    try:
+        with safetensors.safe_open(path, framework="np") as file:
+            saved = json.loads((file.metadata() or {})["priorwise-table"])["target"]
+    except (safetensors.SafetensorError, LookupError, ValueError):
+        return False
+    return name_key(str(saved)) == name_key(target)
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return PAGE_MARK.encode() in file.read(1024)
+
+
+def _has_predictions(path: Path) -> bool:
+    from priorwise.tabular.tables.files import Table
+
+    try:
+        names = [name.split("new_")[-1] for name in Table(path, [PREDICTION]).names]
+    except PriorwiseError:
+        return False
+    return PREDICTION in names and names[-1].startswith(("upper", "probability_"))

@@ -1,0 +1,120 @@
+"""`priorwise predict`: one chunk of rows at a time, so that the table may be of any size."""
+
+import contextlib
+import io
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from priorwise import tabular
+from priorwise.cli.tables.destinations import PREDICTION
+from priorwise.cli.tables.options import Reading, Showing
+from priorwise.errors import FileError, ObjectiveError
+from priorwise.tabular.tables.cells import Cells, matches
+from priorwise.tabular.tables.files import Table, writing
+from priorwise.tabular.tables.files.table import select
+from priorwise.tabular.tables.labelled import input_places, stray_notes, unseen_counts, unseen_notes
+from priorwise.tabular.tables.names import locate
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+def run(
+    path: Path,
+    data: Path,
+    out: Path | None,
+    keep: list[str] | None,
+    reading: Reading,
+    showing: Showing,
+) -> None:
+    model = tabular.load(path)
+    table = reading.open(data, list(model.schema_.spellings))
+    most = writing.MOST_SHEET_ROWS
+    if out and out.suffix.lower() == ".xlsx" and table.count_rows(most) > most:
+        raise FileError(f"A sheet holds {most:,} rows, and {data} has more. Write CSV or Parquet.")
+    typed = writing.keeps_types(out) if out else showing.as_json
+    predictions = _Predictions(model, table, keep, typed, showing)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    if out:
+        writing.write_table(out, predictions)
+        showing.progress(f"Wrote {predictions.rows:,} rows to {out}")
+        if showing.as_json:
+            print(
+                json.dumps({"rows": predictions.rows, "out": str(out), "notes": predictions.notes})
+            )
+    elif showing.as_json:
+        writing.write_json(sys.stdout, predictions)
+    else:
+        writing.write_text(sys.stdout, predictions)
+    for note in predictions.notes:
+        print(f"Note: {note}", file=sys.stderr)
+
+
+class _Predictions:
+    """The table's chunks, with predictions beside them.
+
+    With `typed`, the model's numbers and dates are copied as it read them, rather than as text.
+    """
+
+    def __init__(
+        self, model: Any, table: Table, keep: list[str] | None, typed: bool, showing: Showing
+    ) -> None:
+        self._model, self._table, self._showing = model, table, showing
+        self._places = input_places(table, model.schema_)
+        self._parser = table.parser(model.schema_.spellings, self._places)
+        self._kept = locate(keep, table.names, "to keep") if keep else range(len(table.names))
+        quantities = [name for name, s in model.schema_.spellings.items() if s.kind != "text"]
+        self._typed = quantities if typed and not table.is_typed else []
+        self._unseen: Counter[str] = Counter()
+        self.rows = 0
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._table.notes, *stray_notes(self._parser), *unseen_notes(self._unseen)]
+
+    def __iter__(self) -> Iterator[pd.DataFrame]:
+        due = time.monotonic() + _SECONDS_BETWEEN_LINES
+        for chunk in self._table.chunks():
+            x = self._parser.parse(select(chunk, self._places))
+            self._unseen += unseen_counts(self._model.schema_, x)
+            if not self.rows:  # yes and no are numbers to the model, but not to the reader
+                self._typed = [
+                    n for n in self._typed if _has_digits(chunk.iloc[:, self._places[n]])
+                ]
+            for name in self._typed:
+                chunk.isetitem(self._places[name], x[name])
+            copied, answers = chunk.iloc[:, self._kept], self._answers(x)
+            while answers.columns.isin(copied.columns).any():
+                answers = answers.add_prefix("new_")
+            yield pd.concat([copied, answers], axis=1)
+            self.rows += len(chunk)
+            if time.monotonic() > due:
+                due = time.monotonic() + _SECONDS_BETWEEN_LINES
+                self._showing.progress(f"Predicted {self.rows:,} rows")
+        if self._table.ends_in_totals(chunk):
+            self._table.notes.append(f"Line {chunk.index[-1]} seems to hold totals, but was kept.")
+
+    def _answers(self, x: pd.DataFrame) -> pd.DataFrame:
+        if hasattr(self._model, "classes_"):
+            classes, probs = self._model.classes_, self._model.predict_proba(x)
+            answers = {PREDICTION: classes[probs.argmax(1)]}
+            answers |= {f"probability_{c}": p for c, p in zip(classes, probs.T, strict=True)}
+        else:
+            prediction = self._model.predict_distribution(x)
+            answers = {PREDICTION: prediction.mean}
+            with contextlib.suppress(ObjectiveError):  # a loss that is not a likelihood has neither
+                answers["std"] = prediction.std
+                answers["lower"], answers["upper"] = prediction.interval(self._showing.level)
+            answers = {name: values.numpy() for name, values in answers.items()}
+        return pd.DataFrame(answers, index=x.index)
+
+
+def _has_digits(column: pd.Series) -> bool:
+    return bool(matches(Cells.of(column).text, r".*\d.*").any())
