@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from priorwise.compression.draft import Draft
-from priorwise.posterior.summary import _aligned as aligned
+from priorwise.posterior.summary import aligned
 
 _STEP_BYTES = 4
 

@@ -41,7 +41,7 @@ def summary(
     title = f"Posterior over {size:,} weights" + f", from {record.rows:,} examples" * bool(
         record.rows
     )
-    return "\n".join([title, *(f"  {key:<8} {text}" for key, text in facts), "", *_aligned(rows)])
+    return "\n".join([title, *(f"  {key:<8} {text}" for key, text in facts), "", *aligned(rows)])
 
 
 def _learned(name: str, value: Tensor) -> str:
@@ -77,7 +77,7 @@ def _each_tensor(mean: Mapping[str, Tensor], std: Mapping[str, Tensor]) -> list[
     return rows
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
         "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows

@@ -43,9 +43,10 @@ def fingerprint(job: Job, validation: Source | None) -> dict[str, Any]:
 
 def difference(other: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
     """The first way in which this job differs from the other."""
-    trained = {"other": set(other["model"]["frozen"]), "own": set(own["model"]["frozen"])}
+    if not other:
+        return "it is a sweep's"
     if other["model"]["shapes"] == own["model"]["shapes"]:
-        for name in sorted(trained["other"] ^ trained["own"]):
+        for name in sorted(other["model"]["frozen"].keys() ^ own["model"]["frozen"].keys()):
             return f"{name!r} is frozen in one model and not in the other"
     if problem := identity.difference(other["model"], own["model"]):
         return f"the model differs: {problem}"

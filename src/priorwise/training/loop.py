@@ -100,6 +100,11 @@ class Loop:
                 self._save()
         except KeyboardInterrupt:
             self._interrupted()
+        except ValueError as error:
+            # Torch's distributions raise at a NaN, rather than pass it on.
+            if "to satisfy the constraint" not in str(error):
+                raise
+            raise self._diverged(self._epoch + 1) from error
         finally:
             for callback in self._callbacks:
                 getattr(callback, "close", int)()

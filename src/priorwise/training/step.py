@@ -23,6 +23,7 @@ from priorwise.training.fused import FusedGroup, can_fuse
 from priorwise.training.graphs import CudaRecorder, Replayed
 from priorwise.training.group import Group, Variant, Wiring
 from priorwise.training.layout import Layout
+from priorwise.training.loss_slopes import slopes_of
 from priorwise.training.parts import Part
 from priorwise.training.recipe import Recipe
 from priorwise.training.rule import Rates
@@ -89,7 +90,7 @@ class Step:
         self._shared = [group.wiring.gradients for group in self.groups if group.part.shared]
         self._draw_afresh()
         self.members = self._members()
-        self._average = Average()
+        self._slopes, self._average = slopes_of(setup.loss), Average()
         self._run: Callable[[Batch], Any] = self._forward_backward_advance
         fused = all(isinstance(group, FusedGroup) for group in self.groups)
         if like.is_cuda and fused and self.replayable:
@@ -195,7 +196,7 @@ class Step:
         self.setup.padding.restore(self._drawn)
 
     def _sums(self, batch: Batch) -> Tensor:
-        return self.members.backward(batch, self._row_losses)
+        return self.members.backward(batch, self._row_losses, self._slopes)
 
     def _forward_backward_advance(self, batch: Batch) -> Tensor | float:
         total = self.backward(batch)

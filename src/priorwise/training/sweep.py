@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from priorwise.errors import DataError, DivergenceError, ObjectiveError
+from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError
 from priorwise.objective.checks import number
 from priorwise.training.checkpoints import Checkpoints
 from priorwise.training.factor.heuristic import Heuristic
@@ -55,10 +55,8 @@ def sweep(
         single = run.job(rivals[:1])
         heuristic, steps = _heuristic(single), single.recipe.steps
         size = min(_together(single), math.ceil(len(rivals) / run.ranks_apart))
-        if run.checkpoints:  # it keeps the seed, and each group has a file beside it
-            with run.team.first_only() as first:
-                if first:
-                    run.checkpoints.write(run.choices.seed, {}, None)
+        if run.checkpoints:
+            _claim(run, run.checkpoints)
         del single
     groups = [rivals[start : start + size] for start in range(0, len(rivals), size)]
     own = range(run.team.rank % run.ranks_apart, len(groups), run.ranks_apart)
@@ -93,6 +91,16 @@ def _rivals(factors: Any, prior_scales: Any) -> list[Rival]:
     return [Rival(factor, scale) for scale in scales for factor in lists[0]]
 
 
+def _claim(run: Run, checkpoints: Checkpoints) -> None:
+    """The given path keeps only the seed. Each group of members has a file beside it."""
+    header = checkpoints.header()
+    if header and header["fingerprint"]:
+        raise FileError(f"{checkpoints.path} is the checkpoint of a fit. Give another path.")
+    with run.team.first_only() as first:
+        if first and not header:
+            checkpoints.write(run.choices.seed, {}, None)
+
+
 def _heuristic(job: Job) -> float | None:
     """Only for marking, so a model that has none can still be swept."""
     try:
@@ -122,8 +130,15 @@ def _train(
         loop = Loop(job, run.validation, checkpoints=checkpoints)
         try:
             loop.run(report)
-        except DivergenceError as error:  # a member on its own
-            return [error.posterior], [(loop.best[0].state(), None)]
+        except DivergenceError as error:
+            if len(rivals) == 1:
+                return [error.posterior], [(loop.best[0].state(), None)]
+            # A loss that raises at one member's NaN stops them all, so each goes alone.
+            each = [
+                _train(run, [rival], checkpoints and checkpoints.named(str(index)), report)
+                for index, rival in enumerate(rivals)
+            ]
+            return [own for (own,), _ in each], [own for _, (own,) in each]
         posteriors = [run.result(job, loop, index) for index in range(len(rivals))]
     return posteriors, [(b.state(), p.elbo) for b, p in zip(loop.best, posteriors, strict=True)]
 

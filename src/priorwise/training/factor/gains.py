@@ -47,7 +47,7 @@ def _gain(name: str, args: tuple, kwargs: dict[str, Any]) -> float | None:
     if name in _LEAKY:
         slope = args[1] if len(args) > 1 else kwargs.get("negative_slope", 0.01)
         return math.sqrt(2 / (1 + float(torch.as_tensor(slope).detach().square().mean())))
-    if name == "hardtanh" and args[1:3] == (0.0, 6.0):  # how nn.ReLU6 is written
+    if name == "hardtanh" and (kwargs.get("min_val"), kwargs.get("max_val")) == (0, 6):  # ReLU6
         name = "relu"
     return float(nn.init.calculate_gain(_KNOWN[name])) if name in _KNOWN else None  # type: ignore[arg-type]
 

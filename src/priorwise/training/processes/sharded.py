@@ -31,7 +31,7 @@ from priorwise.training.step import Setup
 
 
 class Shard:
-    """One rank's rows of a parameter, as FSDP2 cuts them, padded to the same length on all ranks."""
+    """One rank's rows of a parameter, as FSDP2 cuts them, padded to one length."""
 
     def __init__(self, site: Site, team: Team) -> None:
         self._shape, self._team = site.shape or (1,), team
@@ -194,7 +194,7 @@ class ShardedModel:
             own = batch.map(lambda tensor: tensor.to(self._team.device, copy=True))
             yield finish(own)(forward(self.model, own, self._precision), dict(self._others))
 
-    def backward(self, batch: Batch, loss: Callable[..., Tensor]) -> Tensor:
+    def backward(self, batch: Batch, loss: Callable[..., Tensor], slopes: Any) -> Tensor:
         sums = []
         for row, total in enumerate(self._run(batch, lambda own: RowLoss(loss, own))):
             total.backward()

@@ -88,7 +88,7 @@ class Share(Source):
         rank, size = self._team.rank, self._team.size
         if rank < batch.rows:
             return batch.map(lambda tensor: tensor[rank::size].contiguous())
-        # Every rank must run the model, so one with no row runs another's, which counts for nothing.
+        # Every rank must run the model, so one with no row runs another's at no weight.
         idle = batch.map(lambda tensor: tensor[:1])
         weight = torch.ones(1, device=idle.target.device) if idle.weight is None else idle.weight
         return idle._replace(weight=0 * weight)
