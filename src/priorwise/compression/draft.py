@@ -13,8 +13,10 @@ from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Dirac, Family, Gaussian, MeanField
 from priorwise.objective.patterns import select
 from priorwise.posterior import Posterior
+from priorwise.posterior.export import plain_copy
 
-_NORM_GAINS = ("weight_g", "original0")  # weight normalisation keeps a gain as a column
+# Weight normalisation splits a matrix into a column of gains and rows that it divides by length.
+_NORM_GAINS, _DIRECTIONS = ("weight_g", "original0"), ("weight_v", "original1")
 
 
 @dataclass
@@ -46,6 +48,13 @@ class Weights:
     def signal_to_noise(self) -> Tensor:
         std = self.sigma * float(self.family.marginal.variance) ** 0.5
         return (self.mean.abs() / std).nan_to_num(0.0)
+
+    def vital(self, scores: Tensor) -> Tensor:
+        """The best weight, or the best of each row that is divided by its length. Were it 0 too,
+        the layer would be cut right through or give NaN."""
+        rows = scores.reshape(len(scores) if self.site.name.endswith(_DIRECTIONS) else 1, -1)
+        best = torch.zeros_like(rows, dtype=torch.bool)
+        return best.scatter(1, rows.argmax(1, keepdim=True), True).view(scores.shape)
 
     def hold(self, which: Tensor, values: Tensor) -> None:
         self.held, self.mean = self.held | which, values.where(which, self.mean)
@@ -115,11 +124,10 @@ class Draft:
 
     def plain(self) -> nn.Module:
         """A model that owns all its tensors, and holds nothing of priorwise."""
-        model = self.model().eval()
+        model = plain_copy(self.skeleton, {name: w.mean for name, w in self.weights.items()})
         for parameter in model.parameters():
-            parameter.data = parameter.detach().clone()
-        for module in model.modules():
-            vars(module).pop("flatten_parameters", None)
+            if not parameter.requires_grad:
+                parameter.data = parameter.detach().clone()
         return model
 
 

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from priorwise.compression.draft import Draft
 from priorwise.network.replica import call
@@ -24,36 +24,23 @@ def keep_frozen_norms(model: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def recentre_norms(draft: Draft, data: Any, seed: int) -> None:
-    """Takes the running means again at the final weights.
-
-    The variances stay. They include the weights' noise, and without it a unit that was mostly
-    noise would be amplified far beyond anything that the next layer has seen.
-    """
+def refresh_norms(draft: Draft, data: Any, seed: int) -> None:
+    """Takes the running statistics again: at the final weights, with no noise or dropout."""
     model = draft.model().eval()
-    seen: dict[nn.Module, int] = {}
-
-    def recentre(norm: Any, inputs: tuple[Tensor, ...]) -> None:
-        values = inputs[0].transpose(0, 1).flatten(1)
-        seen[norm] += values.shape[1]
-        mean = values.to(norm.running_mean).mean(1)
-        norm.running_mean.lerp_(mean, values.shape[1] / seen[norm])
-
-    for module in model.modules():
-        if (
-            isinstance(module, BATCH_NORMS)
-            and module.track_running_stats
-            and not _is_frozen(module)
-        ):
-            seen[module] = 0
-            module.register_forward_pre_hook(recentre)
-    if not seen:
+    norms = [m for m in model.modules() if isinstance(m, BATCH_NORMS) and not _is_frozen(m)]
+    counts = [norm.num_batches_tracked for norm in norms if norm.num_batches_tracked is not None]
+    if not counts:
         return
+    for norm in norms:
+        norm.train().momentum = None  # a plain average of the batches since the count was 0
+    for seen in counts:
+        seen.zero_()
     like = next(iter(draft.weights.values())).mean
     with own_randomness(seed, like.device):
         batches = as_source(data, like, "the data").batches(BATCH_SIZE, shuffle=True)
         for batch in itertools.islice(batches, _BATCHES):
-            call(model, batch)
+            if batch.rows > 1:
+                call(model, batch)
     for own, taken in zip(draft.skeleton.buffers(), model.buffers(), strict=True):
         own.copy_(taken)
 

@@ -17,9 +17,9 @@ from priorwise.posterior import Posterior
 
 _STAGES = (1, 1, 1, 1, 1, 1, 4)  # their shares of the epochs
 _SCORES = {"snr": "signal-to-noise ratio", "magnitude": "magnitude"}
-_DIRECTIONS = ("weight_v", "original1")  # weight normalisation divides by their rows' lengths
 
 
+@torch.inference_mode(False)
 def prune(
     posterior: Posterior,
     keep: float | None = None,
@@ -99,11 +99,9 @@ def prune_weights(
 
 
 def _weight_scores(weights: Weights, by: str) -> Tensor:
-    """Each parameter's best weight is infinite, so that no layer is cut right through."""
     scores = weights.signal_to_noise if by == "snr" else weights.mean.abs()
-    rows = len(scores) if weights.site.name.endswith(_DIRECTIONS) else 1
-    scores = scores.masked_fill(weights.removed, -1.0).reshape(rows, -1)
-    return scores.scatter(1, scores.argmax(1, keepdim=True), torch.inf)
+    scores = scores.masked_fill(weights.removed, -1.0)
+    return scores.masked_fill(weights.vital(scores), torch.inf)
 
 
 def _prune_neurons(
@@ -116,8 +114,9 @@ def _prune_neurons(
     first = [unit_scores(draft, layer, by) for layer in layers]
     counts = [(len(scores), max(1, wanted(scores))) for scores in first]
     for progress, epochs in _schedule(training):
-        for layer, (start, final) in zip(layers, counts, strict=True):
-            best = unit_scores(draft, layer, by).topk(_on_the_way(start, final, progress))
+        ranked = [unit_scores(draft, layer, by) for layer in layers]
+        for layer, scores, (start, final) in zip(layers, ranked, counts, strict=True):
+            best = scores.topk(_on_the_way(start, final, progress))
             remove_units(draft, layer, best.indices.sort().values)
         training.run(epochs, [f"{layer.name}.weight" for layer in layers if not layer.readers])
 

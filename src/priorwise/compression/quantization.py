@@ -52,6 +52,7 @@ class _Grid:
         return codes * self.step
 
 
+@torch.inference_mode(False)
 def quantize(
     posterior: Posterior,
     bits: int | None = None,
@@ -118,6 +119,11 @@ def _given_steps(
                 f"A step of {steps[name]:g} would round all of {name!r} to 0, as its largest "
                 f"weight is {largest:.3g}. Give a smaller step, or only bits."
             )
+        if needed and largest / steps[name] >= 2 ** (_MOST_BITS - 1) - 1:
+            raise ObjectiveError(
+                f"A step of {steps[name]:g} would take over {_MOST_BITS} bits for {name!r}, whose "
+                f"largest weight is {largest:.3g}. Give a larger step."
+            )
     return steps
 
 
@@ -137,6 +143,8 @@ def _best_step(weights: Weights, bits: int) -> float:
 def _hold_nearest(weights: Weights, grid: _Grid, held: float) -> None:
     """Weights beyond the grid's ends are held at once, as the cosine would not bring them in."""
     nearest = grid.nearest(weights.mean)
+    lost = weights.vital(weights.mean.abs()) & (nearest == 0)
+    nearest = (grid.step * weights.mean.sign()).where(lost, nearest)
     distance = (nearest - weights.mean).abs()
     which = weights.held | (distance > grid.step / 2)
     live = distance.masked_fill(which, 0.0)[~weights.removed]

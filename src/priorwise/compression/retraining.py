@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributions import LogNormal, Normal
 
 from priorwise.compression.draft import Draft, Weights
-from priorwise.compression.norms import keep_frozen_norms, recentre_norms
+from priorwise.compression.norms import keep_frozen_norms, refresh_norms
 from priorwise.compression.pull import Pull, slack
 from priorwise.errors import ObjectiveError
 from priorwise.network.replica import aliases
@@ -86,7 +86,7 @@ class Retraining:
 
     def finish(self) -> None:
         if self._data is not None:
-            recentre_norms(self._draft, self._data, next(self._seeds))
+            refresh_norms(self._draft, self._data, next(self._seeds))
 
     def _penalties(self, pulled: Collection[str], strength: float) -> dict[str, Penalty]:
         draft, bases = self._draft, self._bases()

@@ -18,8 +18,8 @@ _SPATIAL_AXES = {nn.Linear: 0, nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3}
 _POINTWISE_MODULES = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish),
     *(nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Softsign, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid),
-    *(nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout),
 )
+_INERT_MODULES = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _POINTWISE_NAMES = {
     *("relu", "relu_", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish"),
     *("tanh", "sigmoid", "softplus", "softsign", "hardtanh", "hardswish", "hardsigmoid"),
@@ -205,7 +205,8 @@ class _Graph:
             return (axes, (self._name(user),)) if fits else None
         if _is_pointwise(module):
             return axes, (self._name(user),)
-        if _POOLS.get(user.target if module is None else type(module)) == axes:
+        kind = user.target if module is None else type(module)
+        if kind in _INERT_MODULES or _POOLS.get(kind) == axes:
             return axes, ()
         if _flattens(user, module):
             return 0, ()

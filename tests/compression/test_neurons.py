@@ -1,0 +1,192 @@
+import pytest
+import torch
+from problems import blobs, fit, mlp
+from torch import nn
+from torch.nn import functional
+
+from priorwise.errors import ModelError
+
+
+class Net(nn.Module):
+    def __init__(self, run, **parts):
+        super().__init__()
+        self.run = run
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def convolution(run, width, **parts):
+    return Net(run, conv=nn.Conv2d(2, 6, 3), out=nn.Linear(width, 3), **parts)
+
+
+def dense(run, **parts):
+    return Net(lambda m, x: run(m, x.flatten(1)), a=nn.Linear(72, 8), out=nn.Linear(8, 3), **parts)
+
+
+def two_heads(m, x):
+    hidden = 2 * m.a(x).tanh()
+    return m.out(hidden) + m.other(functional.leaky_relu(hidden, 0.3))
+
+
+def residual(m, x):
+    hidden = m.a(x)
+    return m.out(hidden + m.block(hidden))
+
+
+def tied():
+    model = dense(lambda m, x: m.out(m.c(m.b(m.a(x).relu()))), b=nn.Linear(8, 8), c=nn.Linear(8, 8))
+    model.c.weight = model.b.weight
+    return model
+
+
+def frozen_reader():
+    model = dense(lambda m, x: m.out(m.a(x).relu()))
+    model.out.requires_grad_(False)
+    return model
+
+
+# With each pruned layer's width afterwards, which stays if the layer cannot shrink.
+MODELS = {
+    "dense": (lambda: nn.Sequential(nn.Flatten(), *mlp(72, 8, 6, 3)), {"1": 4, "3": 3}),
+    "no biases": (
+        lambda: nn.Sequential(
+            *(nn.Flatten(), nn.Linear(72, 8, bias=False), nn.Sigmoid(), nn.Linear(8, 3, bias=False))
+        ),
+        {"1": 4},
+    ),
+    "convolutions": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(2, 6, 2), nn.PReLU(6), nn.Dropout2d(), nn.Conv2d(6, 4, 2), nn.Softplus()),
+            *(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3)),
+        ),
+        {"0": 3, "3": 2},
+    ),
+    "batch norms": (
+        lambda: nn.Sequential(
+            *(
+                nn.Conv2d(2, 6, 3, bias=False),
+                nn.BatchNorm2d(6),
+                nn.GELU(),
+                nn.AdaptiveAvgPool2d(1),
+            ),
+            *(
+                nn.Flatten(),
+                nn.Linear(6, 8, bias=False),
+                nn.BatchNorm1d(8),
+                nn.ELU(),
+                nn.Linear(8, 3),
+            ),
+        ),
+        {"0": 3, "5": 4},
+    ),
+    "view by rows": (
+        lambda: convolution(
+            lambda m, x: m.out((h := functional.max_pool2d(m.conv(x), 2)).view(h.size(0), -1)), 24
+        ),
+        {"conv": 3},
+    ),
+    "spatial mean": (
+        lambda: convolution(lambda m, x: m.out(torch.sigmoid(m.conv(x)).mean((-2, -1))), 6),
+        {"conv": 3},
+    ),
+    "two heads": (lambda: dense(two_heads, other=nn.Linear(8, 3)), {"a": 4}),
+    "residual": (lambda: dense(residual, block=mlp(8, 6, 8)), {"a": 8, "block.0": 3, "block.2": 8}),
+    "fixed view": (
+        lambda: convolution(lambda m, x: m.out(m.conv(x).view(-1, 96)), 96),
+        {"conv": 6},
+    ),
+    "across channels": (
+        lambda: convolution(lambda m, x: m.out(m.conv(x)).mean((1, 2)), 4),
+        {"conv": 6},
+    ),
+    "softmax": (lambda: dense(lambda m, x: m.out(m.a(x).softmax(1))), {"a": 8}),
+    "uses its width": (lambda: dense(lambda m, x: m.out(h := m.a(x)) / h.shape[1]), {"a": 8}),
+    "tied": (tied, {"a": 8}),
+    "frozen reader": (frozen_reader, {"a": 8}),
+    "branching": (
+        lambda: dense(lambda m, x: m.out(m.b(m.a(x))) if x.sum() < 1e9 else 0, b=mlp(8, 6, 8)),
+        {"b.0": 3},
+    ),
+    "transformer": (
+        lambda: nn.Sequential(
+            nn.Flatten(1, 2),
+            nn.TransformerEncoderLayer(6, 2, 8, batch_first=True),
+            *(nn.Flatten(), nn.Linear(72, 3)),
+        ),
+        {"1.linear1": 4},
+    ),
+}
+
+
+def images():
+    x = torch.randn(64, 2, 6, 6, generator=torch.Generator().manual_seed(0))
+    return x, x[:, 0, :3, 0].argmax(1)
+
+
+def fitted(name):
+    torch.manual_seed(0)
+    return fit(MODELS[name][0](), images(), factor=0.1, epochs=5)
+
+
+def silence(layer, units, norm):
+    """The reference: these units give their bias alone, or the centre of their batch norm."""
+
+    def constant(module, inputs, output):
+        values = module.bias if module.bias is not None else torch.zeros(len(module.weight))
+        values = norm.running_mean if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d) else values
+        output.movedim(1 if isinstance(module, nn.Conv2d) else -1, -1)[..., units] = values[units]
+
+    layer.register_forward_hook(constant)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_smaller_model_is_the_dense_one_with_its_weakest_units_silenced(name):
+    posterior, widths, x = fitted(name), MODELS[name][1], images()[0]
+    for own in widths:
+        reference = posterior.mean_model()
+        ratios = (posterior.mean[f"{own}.weight"] / posterior.std[f"{own}.weight"]).flatten(1)
+        layer, modules = reference.get_submodule(own), [*reference.modules(), None]
+        weakest = ratios.norm(dim=1).argsort()[: len(ratios) // 2]
+        silence(layer, weakest, modules[modules.index(layer) + 1])
+        small, _ = posterior.prune(0.5, unit="neurons", names=own)
+        torch.testing.assert_close(small(x), reference(x), atol=1e-4, rtol=1e-4)
+    small, report = posterior.prune(0.5, unit="neurons")
+    assert {own: len(small.get_submodule(own).weight) for own in widths} == widths
+    assert report.parameters_after == sum(p.numel() for p in small.parameters())
+
+
+@pytest.mark.parametrize("name", ["dense", "convolutions", "residual"])
+def test_units_that_ignore_their_inputs_go_from_every_layer_at_no_cost(name):
+    torch.manual_seed(0)
+    model, x = MODELS[name][0]().eval(), images()[0]
+    for own in MODELS[name][1]:
+        model.get_submodule(own).weight.data[::2] = 0
+    small, _ = fit(model, images(), factor=1, epochs=0).prune(0.5, unit="neurons")
+    torch.testing.assert_close(small(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["no biases", "batch norms", "residual", "convolutions"])
+def test_retraining_reaches_the_same_sizes(name):
+    posterior = fitted(name)
+    at_once = posterior.prune(0.5, unit="neurons").report
+    small, report = posterior.prune(0.5, images(), unit="neurons", epochs=4, progress=False)
+    assert report.entries == at_once.entries
+    assert small.train()(images()[0]).shape == (64, 3)
+
+
+def test_a_shrunk_model_loads_into_the_narrower_architecture():
+    posterior = fit(mlp(4, 40, 20, 3), blobs(), factor=0.05, epochs=150)
+    small, report = posterior.prune(0.1, blobs(), unit="neurons", epochs=300, progress=False)
+    assert str(small) == str(mlp(4, 4, 2, 3))
+    mlp(4, 4, 2, 3).load_state_dict(small.state_dict())
+    assert report.after["accuracy"] > 0.9 and "40x4 to 4x4" in str(report)
+
+
+def test_layers_are_named_where_the_graph_is_unknown_and_the_output_is_never_pruned():
+    small, _ = fitted("branching").prune(0.25, unit="neurons", names="a")
+    assert small.a.weight.any(1).sum() == 2 and len(small.b[0].weight) == 6
+    with pytest.raises(ModelError, match="does not give the output"):
+        fitted("dense").prune(0.5, unit="neurons", names="5")
