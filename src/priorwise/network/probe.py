@@ -1,5 +1,6 @@
 """One trial pass before training, which finds mistakes early and tells what the model is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,14 +28,7 @@ def probe(model: nn.Module, batch: Batch) -> Probe:
     replica = replicate(model, weights).eval()
     output = call(replica, batch.map(Tensor.clone))
     parts = _tensors_in(output)
-    reached = _leaves(parts)
-    for name, parameter in originals.items():
-        if id(parameter) in reached:
-            raise ModelError(
-                f"A copy of the model still uses the original's {name!r}, through a lambda, a "
-                "hook or a global. Reach layers through `self` in forward, so that a copy "
-                "uses its own."
-            )
+    refuse_borrowed(originals, parts)
     # Only a real backward pass sees inside a reentrant checkpoint.
     if sums := [part.sum() for part in parts if part.requires_grad]:
         torch.autograd.backward(sums)
@@ -56,11 +50,23 @@ def probe(model: nn.Module, batch: Batch) -> Probe:
     return Probe(output, used, depth)
 
 
+def refuse_borrowed(originals: Mapping[str, Tensor], outputs: list[Tensor]) -> None:
+    """`outputs` are a copy's, which must not have been computed from `originals`."""
+    reached = _leaves(outputs)
+    for name, parameter in originals.items():
+        if id(parameter) in reached:
+            raise ModelError(
+                f"A copy of the model still uses the original's {name!r}, through a lambda, a "
+                "hook or a global. Reach layers through `self` in forward, so that a copy "
+                "uses its own."
+            )
+
+
 def _tensors_in(output: Any) -> list[Tensor]:
     if isinstance(output, Tensor):
         return [output]
-    parts = output.values() if isinstance(output, dict) else output
-    if not isinstance(output, dict | tuple | list):
+    parts = output.values() if isinstance(output, Mapping) else output
+    if not isinstance(output, Mapping | tuple | list):
         raise ModelError(f"The model returns {type(output).__name__}. Have it return a tensor.")
     return [tensor for part in parts if part is not None for tensor in _tensors_in(part)]
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from priorwise.atomic import write_bytes
+from priorwise.atomic import replacing
 from priorwise.errors import FileError, PriorwiseError
 from priorwise.network.precision import widened
 from priorwise.network.replica import replicate
@@ -50,8 +50,16 @@ def write(path: str | os.PathLike, saved: Contents) -> None:
         "loss": describe(saved.loss, losses),
         "record": dataclasses.asdict(saved.record),
     }
-    own = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
-    write_bytes(path, safetensors.torch.save(own, {_HEADER: json.dumps(header)}))
+    # Means and scales are written from where they lie. The rest might overlap, which is refused.
+    own = {
+        name: t.detach().to("cpu", copy=not name.startswith(("mu/", "sigma/"))).contiguous()
+        for name, t in tensors.items()
+    }
+    with replacing(path) as draft:
+        try:
+            safetensors.torch.save_file(own, draft, {_HEADER: json.dumps(header)})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
 
 
 def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Contents:
@@ -60,7 +68,7 @@ def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> C
     try:
         with safetensors.safe_open(os.path.expanduser(path), framework="pt") as file:
             header = _header(path, file.metadata() or {})
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         return _assemble(path, header, tensors, model, loss, family)
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error}. Check the path.") from error
@@ -112,14 +120,18 @@ def _assemble(
         )
     like = widened(model.get_parameter(trained[0]).new_empty(0))
 
-    def under(prefix: str) -> dict[str, Tensor]:
+    def under(prefix: str, copy: bool = True) -> dict[str, Tensor]:
+        """The tensors map the file, which may change, so all must be copied in the end."""
         found = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
         if not all(tensor.isfinite().all() for tensor in found.values()):
             raise ValueError(f"{prefix} holds values that are not finite")
-        return {n: t.to(like if t.is_floating_point() else like.device) for n, t in found.items()}
+        return {
+            n: t.to(like if t.is_floating_point() else like.device, copy=copy)
+            for n, t in found.items()
+        }
 
     members = () if header["members"] is None else (header["members"],)
-    mu, sigma, blocks = under("mu/"), under("sigma/"), []
+    mu, sigma, blocks = under("mu/", copy=False), under("sigma/", copy=False), []
     for index, block in enumerate(header["blocks"]):
         own = family is not None and "custom" in block["family"]
         kind = as_family(family) if own else rebuild(block["family"], families)

@@ -30,7 +30,7 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 def _checksum(tensor: Tensor) -> int:
     # As float32, so that a model moved to float64 is still the same model.
-    return zlib.crc32(tensor.detach().to("cpu", torch.float32).contiguous().numpy().tobytes())
+    return zlib.crc32(tensor.detach().to("cpu", torch.float32).contiguous().view(-1).numpy().data)
 
 
 def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:

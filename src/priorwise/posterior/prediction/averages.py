@@ -52,10 +52,10 @@ class Spread(Summary):
     _sd: Tensor
 
     def _add(self, values: Tensor) -> None:
-        mean = values.mean(0)
         # Measured from the first draw, equal draws have a spread of exactly 0.
         gaps = values - values[0]
-        gaps -= gaps.mean(0)
+        shift = gaps.mean(0)
+        mean, gaps = values[0] + shift, gaps.sub_(shift)
         scale = gaps.abs().amax(0).clamp(min=torch.finfo(gaps.dtype).tiny)  # squares could overflow
         sd = scale * gaps.div_(scale).square_().mean(0).sqrt()
         if self._count:
