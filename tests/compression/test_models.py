@@ -75,7 +75,8 @@ def test_it_is_pruned_and_quantised_and_nothing_else_changes(name):
     model, posterior = fitted(name)
     originals = model, posterior.contents.model
     before = copy.deepcopy([own.state_dict() for own in originals])
-    small, report = posterior.quantize(3, sequences(), keep=0.4, batch_size=32, progress=False)
+    options = {"epochs": 30, "batch_size": 32, "progress": False}
+    small, report = posterior.quantize(3, sequences(), keep=0.4, **options)
     assert report.after["accuracy"] > 0.8 and report.kept < 0.41
     assert all(len(small.get_parameter(own).unique()) <= 8 for own in report.entries)
     assert type(small) is type(model) and not small.training

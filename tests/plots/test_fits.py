@@ -153,3 +153,11 @@ def test_a_deep_model_of_points_shows_a_selection():
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(13)])
     figure = plot_layers(fit(model, blobs(), family="dirac", epochs=0))
     assert len(figure.axes) == 24 and figure.get_suptitle().startswith("24 of 26")
+
+
+def test_a_positive_parameter_has_its_own_default_prior():
+    problem, _ = line()
+    model = pw.Model(lambda x, gain, shift: gain * x + shift, gain=pw.Positive(1.0), shift=0.0)
+    figure = fit(model, (problem.x, problem.y), epochs=0).plot(names="gain")
+    theta, density = drawn(figure)["prior"]
+    np.testing.assert_allclose(density, stats.lognorm.pdf(theta, 1), rtol=1e-5)

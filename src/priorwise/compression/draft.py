@@ -3,16 +3,19 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.network.replica import aliases, replicate
+from priorwise.network.sources import Source, as_source
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Dirac, Family, Gaussian, MeanField
 from priorwise.objective.patterns import select
 from priorwise.posterior import Posterior
+from priorwise.posterior.contents import Contents
 from priorwise.posterior.export import plain_copy
 
 # Weight normalisation splits a matrix into a column of gains and rows that it divides by length.
@@ -104,6 +107,13 @@ class Draft:
         patterns = names if isinstance(names, list | tuple) and names else [names]
         return [select("names", pattern, aliases(self.skeleton)) for pattern in patterns]
 
+    @property
+    def like(self) -> Tensor:
+        return next(iter(self.weights.values())).mean
+
+    def source(self, data: Any) -> Source:
+        return as_source(data, self.like, "the data")
+
     def model(self) -> nn.Module:
         """At the present means. It shares their memory, and the frozen parameters'."""
         return replicate(self.skeleton, {name: w.mean for name, w in self.weights.items()})
@@ -119,8 +129,8 @@ class Draft:
         """The model alone as a posterior, which can score it."""
         means = [(w.site, w.mean.flatten()) for w in self.weights.values()]
         blocks = [Block(Dirac(), (site,), mean, torch.zeros_like(mean)) for site, mean in means]
-        changes = {"model": self.skeleton, "blocks": blocks, "learned": self.learned}
-        return Posterior(dataclasses.replace(self.posterior.contents, member_buffers={}, **changes))
+        loss, record = self.posterior.loss, self.posterior.record
+        return Posterior(Contents(self.skeleton, blocks, loss, self.learned, record))
 
     def plain(self) -> nn.Module:
         """A model that owns all its tensors, and holds nothing of priorwise."""

@@ -82,8 +82,8 @@ def _carry(draft: Draft, reader: Reader, constants: Tensor) -> Tensor:
     """What the reader sees of units with these constant outputs."""
     values = constants.clone()[None]
     for step in reader.steps:
-        own = _module(draft, step) if isinstance(step, str) else step
-        if isinstance(own, BATCH_NORMS):  # whose forward would insist on spatial axes
+        own: Any = _module(draft, step) if isinstance(step, str) else step
+        if type(own) in BATCH_NORMS:  # whose forward would insist on spatial axes
             values = (values - own.running_mean) / (own.running_var + own.eps).sqrt()
             values = values * own.weight + own.bias if own.affine else values
         elif isinstance(own, nn.PReLU):

@@ -8,7 +8,6 @@ from torch import nn
 
 from priorwise.compression.draft import Draft
 from priorwise.network.replica import call
-from priorwise.network.sources import as_source
 from priorwise.training.randomness import own_randomness
 from priorwise.training.recipe import BATCH_SIZE
 
@@ -35,9 +34,8 @@ def refresh_norms(draft: Draft, data: Any, seed: int) -> None:
         norm.train().momentum = None  # a plain average of the batches since the count was 0
     for seen in counts:
         seen.zero_()
-    like = next(iter(draft.weights.values())).mean
-    with own_randomness(seed, like.device):
-        batches = as_source(data, like, "the data").batches(BATCH_SIZE, shuffle=True)
+    with own_randomness(seed, draft.like.device):
+        batches = draft.source(data).batches(BATCH_SIZE, shuffle=True)
         for batch in itertools.islice(batches, _BATCHES):
             if batch.rows > 1:
                 call(model, batch)

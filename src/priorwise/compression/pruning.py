@@ -52,10 +52,10 @@ def prune(
     if (keep is None) == (threshold is None):
         raise ObjectiveError("Give either keep, a share such as 0.1, or a threshold on the score.")
     keep = None if keep is None else share(keep)
-    threshold = None if threshold is None else number("threshold", threshold, above=0)
+    least = 0.0 if threshold is None else number("threshold", threshold, above=0)
 
     def wanted(scores: Tensor) -> int:
-        return round(keep * len(scores)) if keep else int((scores > threshold).sum())
+        return round(keep * len(scores)) if keep else int((scores > least).sum())
 
     draft = Draft(posterior)
     training = Retraining(draft, data, retraining)

@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -19,8 +20,9 @@ from priorwise.objective.penalties.base import as_penalty
 from priorwise.objective.priors import FanIn, Pretrained
 from priorwise.training.fit import fit
 from priorwise.training.pretrained import recognise
+from priorwise.training.recipe import BATCH_SIZE
 
-_FEWEST_EPOCHS = 10
+_FEWEST_EPOCHS, _FEWEST_STEPS = 10, 500
 _PASSED_ON = ("sample_weight", "batch_size", "lr", "draws", "pretrained", "autocast", "progress")
 _OPTIONS = ("epochs", "penalty", "factor", "seed", *_PASSED_ON)
 
@@ -38,8 +40,12 @@ class Retraining:
             if data is None and name not in ("seed", "progress"):
                 raise ObjectiveError(f"{name} is for retraining. Give the training data as `data`.")
         record = draft.posterior.record
-        epochs = given.get("epochs", max(record.epochs, _FEWEST_EPOCHS))
-        self._epochs = 0 if data is None else count("epochs", epochs, least=0)
+        if data is None or "epochs" in given:
+            self._epochs = count("epochs", given.get("epochs", 0), least=0)
+        else:
+            size = count("batch_size", given.get("batch_size", BATCH_SIZE))
+            enough = math.ceil(_FEWEST_STEPS / draft.source(data).epoch(size)[0])
+            self._epochs = max(record.epochs, _FEWEST_EPOCHS, enough)
         self.spent = 0
         self._draft, self._data, self._penalty = draft, data, given.get("penalty")
         self._factor = number("factor", given.get("factor", record.factor))

@@ -157,7 +157,7 @@ class _Graph:
 
     def _norm_after(self, node: fx.Node) -> str | None:
         users, units = _users(node), len(self._module(node).weight)
-        norm = self._module(users[0]) if len(users) == 1 else None
+        norm: Any = self._module(users[0]) if len(users) == 1 else None
         fits = type(norm) in BATCH_NORMS and norm.num_features == units and norm.track_running_stats
         return self._name(users[0]) if fits and self._can_change(users[0]) else None
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from priorwise.objective.patterns import assign
+from priorwise.objective.patterns import assign, select
 from priorwise.plots.canvas import BLUE, GREY, ORANGE, as_array, canvas
 
 if TYPE_CHECKING:
@@ -34,9 +34,8 @@ def plot_layers(
     from priorwise.network.replica import aliases
 
     every = {n: own for n, own in aliases(posterior.contents.model).items() if n in posterior.mean}
-    patterns = [names] if isinstance(names, str) else names
-    matched = {name for pattern in patterns for name in assign({pattern: True}, every)}
-    wanted = [name for name in every if name in matched] or [*every]
+    matched = select("names", names, every)
+    wanted = [name for name in every if name in matched]
     shown = [wanted[i] for i in np.unique(np.linspace(0, len(wanted) - 1, _MOST_PANELS, dtype=int))]
     sites = {site.name: site for q in posterior.blocks for site in q.sites}
     priors = _priors(posterior, prior, every, sites)
@@ -48,12 +47,13 @@ def plot_layers(
     columns = min(len(shown), _COLUMNS)
     rows = math.ceil(len(shown) / columns)
     figure = Figure(figsize=(max(4.5, 3 * columns), 0.5 + 2.2 * rows), layout="constrained")
-    entries = {}
+    entries: dict[str, Any] = {}
     for index, name in enumerate(shown):
         _, ax = canvas(figure.add_subplot(rows, columns, index + 1))
         _draw(ax, sites[name], draws[name], posterior.mean[name], priors.get(name))
         entries |= dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=4, frameon=False)
+    handles = [*entries.values()]
+    figure.legend(handles, [*entries], loc="outside lower center", ncols=4, frameon=False)
     if len(shown) < len(wanted):
         figure.suptitle(f"{len(shown)} of {len(wanted)} parameters; choose others with names=")
     return figure
@@ -67,14 +67,15 @@ def _priors(
     from priorwise.objective.penalties import KL
     from priorwise.objective.priors import FanIn, as_prior
 
+    positive = LogNormal(0.0, 1.0)
     if given is None:
-        if posterior.record.penalty != repr(KL(FanIn())):
+        defaults = {repr(KL(FanIn())), repr(KL(positive))}
+        if not defaults.issuperset(posterior.record.penalty.split(" and ")):
             return {}
-        given = {name: LogNormal(0.0, 1.0) for name, site in sites.items() if site.positive}
+        given = {}
     # As in `fit`, a parameter that no pattern names has the default.
-    chosen = dict.fromkeys(every, FanIn()) | assign(
-        given if isinstance(given, Mapping) else {"*": given}, every
-    )
+    chosen: dict[str, Any] = {n: positive if s.positive else FanIn() for n, s in sites.items()}
+    chosen |= assign(given if isinstance(given, Mapping) else {"*": given}, every)
     return {n: own.prior if isinstance(own, KL) else as_prior(own) for n, own in chosen.items()}
 
 

@@ -101,7 +101,8 @@ def plot_bands(
     for sign, label in ((1, "mean ± 2 model sd"), (-1, "_below")):
         ax.plot(at, (mean + sign * doubt)[order], "--", color=BLUE, linewidth=0.8, label=label)
     if dots:
-        ax.scatter(*np.concatenate(dots, axis=1), 9, ORANGE, linewidths=0, label="observed")
+        across, up = np.concatenate(dots, axis=1)
+        ax.scatter(across, up, s=9, color=ORANGE, linewidths=0, label="observed")
     ax.set(xlabel="rows, ranked by their mean" if x is None else "x", ylabel="y")
     ax.legend(frameon=False, fontsize="small")
     return figure
