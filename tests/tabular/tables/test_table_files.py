@@ -61,6 +61,7 @@ STYLES = {
     "capitals": HEADER.upper() + BODY,
     "padded": styled(sep=";").replace(";", " ; "),
     "title": "Sales, by y\n\nExported,today,,\n" + CLEAN,
+    "settings": "Target,y,,\n" + CLEAN,
     "separator line": "sep=;\n" + styled(sep=";"),
     "units": HEADER + "kg,,,m/s\n" + BODY,
     "empty rows": HEADER + "\n  \n".join(LINES) + ",,,\n,,,\n",
@@ -104,6 +105,7 @@ FAULTS = {
     "line 14: 2 cells": CLEAN + "5,Os",
     "line 2: a quote is not closed": CLEAN.replace("Oslo", '"Oslo', 1),
     "Did you mean 'yy'": CLEAN.replace(",y", ",yy"),
+    "no column 'y'": TRUTH.rename(columns={"y": "z"}).assign(city="Y").to_csv(),
     "2 columns are named 'mass'": CLEAN.replace("city", "mass"),
     "single class or value, 'a'": TRUTH.assign(y="a").to_csv(),
     "empty in every row": TRUTH.assign(y="?").to_csv(),
@@ -145,6 +147,7 @@ def test_rows_without_a_target_are_counted(saved):
     [
         (["cat", "Cat ", "dog"], "classification", {"cat", "dog"}),
         (["yes", "no", "YES"], "classification", {"no", "YES"}),
+        (["yes", "no", "unknown"], "classification", {"no", "yes", "unknown"}),
         (["0", "1.0", "2"], "classification", {"0", "1", "2"}),
         (["3", "5", "6"], "regression", {3, 5, 6}),
     ],

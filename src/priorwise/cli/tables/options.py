@@ -47,7 +47,7 @@ class Reading:
             raise ObjectiveError(f"--separator takes one character or tab, not {separator!r}.")
         if self.decimal not in (None, ".", ","):
             raise ObjectiveError(f"--decimal takes . or , and not {self.decimal!r}.")
-        own = {"separator": separator, "missing": tuple(self.missing or ())}
+        own: dict[str, Any] = {"separator": separator, "missing": tuple(self.missing or ())}
         own["date_order"] = self.date_order and self.date_order.value
         return Table(path, wanted, ReadOptions(**vars(self) | own))
 

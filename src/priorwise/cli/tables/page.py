@@ -22,7 +22,9 @@ h1 { font-size: 1.5rem; overflow-wrap: anywhere; }
 h2 { font-size: 1.15rem; margin: 2rem 0 .5rem; }
 .wide { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .3rem 1.2rem .3rem 0; text-align: left; border-bottom: 1px solid #dde2e8; }
+th, td { white-space: nowrap; padding: .3rem 1.2rem .3rem 0;
+         text-align: left; border-bottom: 1px solid #dde2e8; }
+td:last-child:not(.figure) { white-space: normal; min-width: 18rem; }
 th { color: #4d5968; font-weight: 600; }
 .figure { text-align: right; }
 .plots { display: flex; flex-wrap: wrap; gap: 1.5rem; margin-top: 2rem; }

@@ -16,7 +16,7 @@ from priorwise import tabular
 from priorwise.cli.tables.destinations import PREDICTION
 from priorwise.cli.tables.options import Reading, Showing
 from priorwise.errors import FileError, ObjectiveError
-from priorwise.tabular.tables.cells import Cells, matches
+from priorwise.tabular.tables.cells import Cells, has_digits
 from priorwise.tabular.tables.files import Table, writing
 from priorwise.tabular.tables.files.table import select
 from priorwise.tabular.tables.labelled import input_places, stray_notes, unseen_counts, unseen_notes
@@ -82,12 +82,11 @@ class _Predictions:
     def __iter__(self) -> Iterator[pd.DataFrame]:
         due = time.monotonic() + _SECONDS_BETWEEN_LINES
         for chunk in self._table.chunks():
-            x = self._parser.parse(select(chunk, self._places))
+            inputs = select(chunk, self._places)
+            x = self._parser.parse(inputs)
             self._unseen += unseen_counts(self._model.schema_, x)
             if not self.rows:  # yes and no are numbers to the model, but not to the reader
-                self._typed = [
-                    n for n in self._typed if _has_digits(chunk.iloc[:, self._places[n]])
-                ]
+                self._typed = [n for n in self._typed if has_digits(Cells.of(inputs[n]).text)]
             for name in self._typed:
                 chunk.isetitem(self._places[name], x[name])
             copied, answers = chunk.iloc[:, self._kept], self._answers(x)
@@ -114,7 +113,3 @@ class _Predictions:
                 answers["lower"], answers["upper"] = prediction.interval(self._showing.level)
             answers = {name: values.numpy() for name, values in answers.items()}
         return pd.DataFrame(answers, index=x.index)
-
-
-def _has_digits(column: pd.Series) -> bool:
-    return bool(matches(Cells.of(column).text, r".*\d.*").any())

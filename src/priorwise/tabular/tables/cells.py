@@ -70,6 +70,10 @@ def matches(text: pd.Series, pattern: str) -> np.ndarray:
     return text.str.fullmatch(f"(?:{pattern})").to_numpy(bool)
 
 
+def has_digits(text: pd.Series) -> bool:
+    return bool(text.str.contains("[0-9]").any())
+
+
 def _tidy(text: pd.Series) -> pd.Series:
     if (unusual := ~matches(text, "[!-~]*")).any():
         plain = text[unusual].str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")

@@ -100,7 +100,11 @@ def _quantity_role(present: np.ndarray, missing: int, spelling: Spelling) -> tup
 
 def _shows_cycle(times: np.ndarray, period: float) -> bool:
     """Whether the times cover the cycle more than once, and sample it finely enough."""
-    return np.ptp(times) > 1.5 * period and np.quantile(np.diff(times), 0.1) < 0.6 * period
+    if np.ptp(times) < 1.5 * period:
+        return False
+    if period == _DAY:  # summer time alone gives midnight two values in UTC
+        return len(np.unique(times % _DAY)) > 2
+    return np.quantile(np.diff(times), 0.1) < 0.6 * period
 
 
 def _is_id(name: str, values: np.ndarray) -> bool:

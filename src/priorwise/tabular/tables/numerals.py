@@ -5,7 +5,7 @@ import pandas as pd
 
 from priorwise.tabular.tables.cells import Cells, matches
 
-_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _PLAIN = r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 _LAKHS = r"[1-9]\d?(?:,\d\d)+,\d{3}"
 _CURRENCY = "[$€£¥₹]"
@@ -43,7 +43,7 @@ def _bare(text: pd.Series, counts: np.ndarray, rows: int) -> tuple[pd.Series, st
             fitting = fitting.copy()
             fitting[fitting] = (units == unit).to_numpy(bool)
             text = text.mask(fitting, text.str.replace(_WITH_UNIT, r"\1\3\5", regex=True))
-    text = text.str.lower().replace(_TRUTHS)
+    text = text.str.lower().replace(TRUTHS)
     text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     text = text.str.replace(r"^(.*\d)-$", r"-\1", regex=True)
     return text.str.replace("^\N{EN DASH}", "-", regex=True), unit

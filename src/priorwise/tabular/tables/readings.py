@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from priorwise.tabular.tables.cells import NO_QUANTITY, Cells, matches
+from priorwise.tabular.tables.cells import NO_QUANTITY, Cells, has_digits
 from priorwise.tabular.tables.dates import read_dates
-from priorwise.tabular.tables.numerals import read_numbers
+from priorwise.tabular.tables.numerals import TRUTHS, read_numbers
 
 Kind = Literal["number", "date", "text"]
 _FEW, _SAMPLE = 10, 200
@@ -33,8 +33,11 @@ class Readings:
     @classmethod
     def guess(cls, cells: Cells) -> "Readings | None":
         """None for a column that holds neither numbers nor dates."""
-        if len(cells.text) > _SAMPLE and not matches(cells.text[:_SAMPLE], r".*\d.*").any():
-            return None
+        if not has_digits(
+            cells.text[:_SAMPLE]
+        ):  # but yes and no, with no third answer, are 1 and 0
+            truths = cells.text.str.lower().isin(list(TRUTHS)).all()
+            return cls.of(cells, "number") if truths else None
         both = (cls.of(cells, kind) for kind in ("number", "date"))
         return next((readings for readings in both if readings._convincing()), None)
 
@@ -70,7 +73,7 @@ class Readings:
         share = counts[stray].sum() / counts.sum()
         if values > _FEW:  # a few words, however common, stand in for missing values
             return share <= 0.1 or stray.sum() <= 3
-        if not matches(self.cells.text[~stray], r".*\d.*").any():  # yes, no and maybe
+        if not has_digits(self.cells.text[~stray]):
             return False
         # Few values, as in 0, 1, 2, 3+: the odd one out is a level if it recurs.
         return share <= 0.02 or (counts[stray].sum() == 1 and values > 2)

@@ -2,13 +2,14 @@
 
 import re
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from priorwise.tabular.tables.cells import MISSING
 from priorwise.tabular.tables.names import name_key
 
-ROWS_EXAMINED = 200
+ROWS_EXAMINED, _CELLS_EXAMINED = 200, 100_000
 # A row's line in the file, and its cells. An empty cell is "".
 Row = tuple[int, Sequence[Any]]
 
@@ -30,17 +31,26 @@ def find_header(head: Sequence[Row], wanted: Sequence[str], line: int | None) ->
     rows = [row for row in head if filled(row[1]) and line in (None, row[0])]
     if not rows:
         return None
+    rows = rows[: max(_CELLS_EXAMINED // len(rows[-1][1]), 20)]
     usual = statistics.median_high(filled(cells) for _, cells in rows[len(rows) // 2 :])
     keys = set(map(name_key, wanted))
+    found = {
+        tuple(cells): {(p, key) for p, c in enumerate(cells) if (key := name_key(str(c))) in keys}
+        for _, cells in rows
+    }
+    # A word that recurs down a column is one of its values, not its name.
+    uses = Counter(hit for hits in found.values() for hit in hits)
+
+    def is_full(cells: Sequence[Any]) -> bool:
+        """pandas and R leave the first column, of row labels, without a name."""
+        return filled(cells) + (cells[0] == "" and str(cells[-1]).strip() != "") >= usual
+
     headers = [
-        Header(number, cells, len(keys.intersection(name_key(str(cell)) for cell in cells)))
+        Header(number, cells, sum(uses[hit] <= 2 for hit in found[tuple(cells)]))
         for number, cells in rows
-        if filled(cells) >= max(usual / 2, min(usual, 2)) or _lacks_one(cells, usual)
+        if filled(cells) >= max(usual / 2, 2) or is_full(cells)
     ]
-    best = max(headers, key=lambda header: header.known)
-    if best.known:
-        return best
-    return next(h for h in headers if filled(h.cells) >= usual or _lacks_one(h.cells, usual))
+    return max(headers, key=lambda header: (header.known, is_full(header.cells)))
 
 
 def holds_units(cells: Sequence[Any], below: Sequence[Row]) -> bool:
@@ -57,11 +67,6 @@ def holds_units(cells: Sequence[Any], below: Sequence[Row]) -> bool:
 
 def filled(cells: Sequence[Any]) -> int:
     return sum(1 for cell in cells if str(cell).strip())
-
-
-def _lacks_one(cells: Sequence[Any], usual: int) -> bool:
-    """pandas and R leave the first column, of row labels, without a name."""
-    return cells[0] == "" and filled(cells) == usual - 1
 
 
 def _is_numeral(cell: Any) -> bool:

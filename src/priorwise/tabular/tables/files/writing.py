@@ -63,9 +63,13 @@ def _known(value: Any) -> Any:
 def _defused(column: pd.Series) -> pd.Series:
     if column.dtype.kind in "biufMm":
         return column
-    text = column.astype(object).astype(TEXT).fillna("") if column.dtype != TEXT else column
+    text = column if column.dtype == TEXT else _as_text(column)
     text = text.fillna("").str.replace("\r\n?", "\n", regex=True)  # a bare CR would go unquoted
     return text.mask(matches(text, _FORMULA) & ~matches(text, _HARMLESS), "'" + text)
+
+
+def _as_text(column: pd.Series) -> pd.Series:
+    return column.astype(object).map(str, na_action="ignore").astype(TEXT)
 
 
 def _delimited(separator: str) -> Callable[[Path, Chunks], None]:
@@ -87,7 +91,7 @@ def _parquet(path: Path, chunks: Chunks) -> None:
 def _as_arrow(chunk: pd.DataFrame) -> pa.Table:
     """A column that could change its type between chunks becomes text."""
     columns = [
-        column.astype(TEXT) if column.dtype in (object, "category") else column
+        _as_text(column) if column.dtype in (object, "category") else column
         for _, column in chunk.items()
     ]
     names: dict[str, None] = {}
