@@ -22,6 +22,7 @@ from priorwise.objective.penalties.base import Formula, as_penalty
 from priorwise.objective.penalties.by_name import ByName
 from priorwise.objective.penalties.optimum import preferred_sigma
 from priorwise.objective.priors import FanIn, Pretrained
+from priorwise.training.fine_tuning import POINTS_SHARE
 from priorwise.training.flow import flow_of
 from priorwise.training.recipe import Recipe
 
@@ -113,15 +114,16 @@ def split_into_parts(
     a prior around their `weights`. Those outside `random` are points, and their parts come last."""
     penalties = _by_name(penalty, as_penalty, aliases)
     families = _by_name(family, as_family, aliases)
-    fan_in, near, gaussian = KL(FanIn()), KL(Pretrained(weights or {})), Gaussian()
+    fan_in, gaussian = KL(FanIn()), Gaussian()
+    near, loosely = KL(Pretrained(weights or {})), KL(Pretrained(weights or {}, POINTS_SHARE))
     points = set() if random is None else {site.name for site in sites} - set(random)
     groups: dict[Any, list[_Pairing]] = {}
     owners: dict[Any, Family] = {}
     for site in sorted(sites, key=lambda site: site.name in points):
         whole = Dirac() if site.name in points else families.get(site.name, gaussian)
         site = dataclasses.replace(site, positive=site.positive or whole.marginal.multiplicative)
-        default = KL(LogNormal(0.0, 1.0)) if site.positive else near if site.pretrained else fan_in
-        own = penalties.get(site.name) or default
+        default = (loosely if site.name in points else near) if site.pretrained else fan_in
+        own = penalties.get(site.name) or (KL(LogNormal(0.0, 1.0)) if site.positive else default)
         alone = whole.at(site)
         try:
             form = _form(

@@ -1,7 +1,7 @@
 """The defaults of a fit. They follow from the job's size and shape, never from a clock."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ _AVERAGED_SHARE = 0.6
 _SEARCHING_SHARE, _ADAPTING_SHARE = 0.3, 0.5
 _HEATING = 0.2  # the noise of batches raises the temperature by at most half of this
 _LARGEST_SAMPLED_BATCH = 4_096
+_LEAST_PEAK = 0.04  # a network's largest step, in units
 _SMALL_SIZE = 0.02  # the size assumed for a bias, or for weights that start at 0
 
 
@@ -103,14 +104,11 @@ class Recipe:
         # Memory grows with time, so large early gradients, which would stall sigma, soon fade.
         averaging = (self.loss_scale, max(0.1, 1 / step), 1 / min(step, 10 + step / 10))
         if not self.plain:
-            peak = self.lr or min(0.12, max(0.04, 5.5 / math.sqrt(self.steps + 1)))
-            warm_up = 1.0 if self.constant else min(1.0, step / min(100, 1 + self.steps / 10))
+            peak = self.lr or min(0.12, max(_LEAST_PEAK, 5.5 / math.sqrt(self.steps + 1)))
             for_scales = self.lr or 0.01
-            if self.fine_tuning:
-                peak, for_scales = (
-                    self.lr or fine_tuning.PEAK,
-                    fine_tuning.log_sigma_step(self.steps),
-                )
+            if self.fine_tuning:  # an `lr` that suits the means would leave the scales unmoved
+                peak, for_scales = self.lr or _LEAST_PEAK, fine_tuning.log_sigma_step(self.steps)
+            warm_up = 1.0 if self.constant else min(1.0, step / min(100, 1 + self.steps / 10))
             return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, for_scales * cosine)
         log_sigma_step = 0.2 * 0.03**progress
         if self.lr:
@@ -144,7 +142,7 @@ class Recipe:
         if self.plain:
             return site.spread
         if site.pretrained or self.fine_tuning:
-            return fine_tuning.step(site, start, self.depth) / fine_tuning.PEAK
+            return fine_tuning.step(site, start, self.depth) / _LEAST_PEAK
         return min(site.spread, site.gain * (0.1 if len(site.shape) == 1 else 0.25))
 
     def start_sigma(self, site: Site, start: Tensor, preferred: float) -> float | Tensor:
@@ -172,6 +170,7 @@ class Task(NamedTuple):
     random: bool  # whether any weight has a scale
     sampled: int  # how many weights follow Langevin dynamics
     fine_tuning: bool = False
+    chosen: Collection[str] | None = None  # the parameters that `random` names
 
 
 def choose(
@@ -258,15 +257,14 @@ def default_epochs(batches: int) -> int:
     return max(_FEWEST_EPOCHS, math.ceil(_DEFAULT_STEPS / batches))
 
 
-def default_factor(task: Task, rows: int, *old: Any) -> float:
+def default_factor(task: Task, rows: int) -> float:
     """1 without hidden layers. With them, a mean-field posterior predicts best when tempered,
-    the more so the fewer examples there are per weight. Labels can take more tempering than
+    the more so the fewer examples there are per random weight. Labels can take more tempering than
     quantities, whose learned noise would shrink to fit the training data."""
-    if old:  # until job.py passes the task
-        task = Task((), {}, task, old[0], old[1], True, 0)
     if task.depth <= 1:
         return 1.0
-    if task.fine_tuning:
-        return fine_tuning.FACTOR
-    factor = 0.1 * rows / task.size if task.labels else 0.35 * math.sqrt(rows / task.size)
-    return float(f"{min(1.0, max(1e-3, factor)):.2g}")
+    chosen = (site.size for site in task.sites if site.name in (task.chosen or ()))
+    per_weight = rows / (sum(chosen) or task.size)
+    factor = 0.1 * per_weight if task.labels or task.fine_tuning else 0.35 * math.sqrt(per_weight)
+    least = fine_tuning.LEAST_FACTOR if task.fine_tuning else 1e-3
+    return float(f"{min(1.0, max(least, factor)):.2g}")

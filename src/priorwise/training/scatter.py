@@ -10,6 +10,7 @@ from torch import Tensor
 from priorwise.errors import ObjectiveError
 from priorwise.network.batches import as_tensor
 from priorwise.objective.block import Site
+from priorwise.training.fine_tuning import start_sigma
 
 _PLAIN_SPREAD = 0.5
 _TRAINED_SPREAD = 0.1
@@ -20,7 +21,7 @@ def scattered(
 ) -> dict[str, Tensor]:
     """Each parameter's `count` starting locations: those `given` by name, or else chosen here.
 
-    Weights that may be pretrained are only nudged, never drawn anew.
+    Weights that may have been trained are only nudged, never drawn anew.
     """
     given = _checked(given or {}, sites, weights, count)
     starts = {}
@@ -31,6 +32,8 @@ def scattered(
             starts[site.name] = given[site.name].log() if site.positive else given[site.name]
         elif site.positive:
             starts[site.name] = weight.log() + _PLAIN_SPREAD * noise
+        elif site.pretrained and not plain:
+            starts[site.name] = weight + start_sigma(site, weight) * noise
         elif plain:
             spread = torch.where(weight == 0, site.spread, _PLAIN_SPREAD * weight.abs())
             starts[site.name] = weight + spread * noise
@@ -47,7 +50,7 @@ def scattered(
 
 def _is_untrained(weight: Tensor) -> bool:
     """Whether a matrix just fills one of the ranges that torch's layers start in. A few steps of
-    training take some entry outside."""
+    training take some entry outside, long before `recognise` could tell."""
     if weight.ndim < 2:
         return False
     inputs, outputs = weight[0].numel(), weight[:, 0].numel()

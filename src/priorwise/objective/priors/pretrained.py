@@ -9,7 +9,7 @@ from priorwise.objective.block import Site
 from priorwise.objective.checks import number
 from priorwise.objective.priors.base import Density, Prior, normal
 
-_SHARE = 0.05
+_SHARE = 0.2
 _SMALLEST_VECTOR = 0.02  # biases near 0 still need room to move
 
 
