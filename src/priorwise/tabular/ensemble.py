@@ -51,10 +51,3 @@ class Ensemble:
                     draws
                 ]
         return outputs
-
-
-def held_out(posterior: Posterior, matrix: np.ndarray, fold: np.ndarray) -> Tensor:
-    """As (row, output): the mean output of the member that did not learn from each row."""
-    outputs = posterior.predict(matrix).outputs
-    by_member = outputs.unflatten(0, (-1, posterior.members)).mean(0)
-    return by_member[torch.from_numpy(fold), torch.arange(len(fold))].double()

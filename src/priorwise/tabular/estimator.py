@@ -28,7 +28,6 @@ from priorwise.tabular.search import Search, Settings
 from priorwise.tabular.tables import Encoded, Schema
 from priorwise.tabular.task import Task
 
-_LEAST_SHARE = 0.03  # below it, an ensemble is not worth its cost in prediction
 _CHUNK_ROWS = 8_192
 
 
@@ -89,17 +88,12 @@ class Estimator(BaseEstimator, ABC):
             raise DataError(f"{family!r} needs a row for each particle to leave out. Use fewer.")
         features, task = Features.learn(rows.inputs, generator), self._task(rows, loss)
         with torch.inference_mode(False), torch.enable_grad():
-            search = Search(task, rows, features, settings)
-            ensembles = list(search.ensembles())
-            outputs = [search.held_out(ensemble.posterior) for ensemble in ensembles]
-            shares = task.shares(outputs)
-            kept = [int(i) for i in shares.argsort(descending=True) if shares[i] >= _LEAST_SHARE]
-            blend = task.calibrate([outputs[i] for i in kept], shares[kept] / shares[kept].sum())
+            ensembles, blend = Search(task, rows, features, settings).run()
 
         # Only now, so that a fit which fails leaves the estimator as it was.
         vars(self).update(attributes)
         self.schema_, self.features_, self.blend_ = schema, features, blend
-        self.ensembles_ = [ensembles[i].widened() for i in kept]
+        self.ensembles_ = ensembles
         self.target_name_ = None if name is None else str(name)
         return self
 

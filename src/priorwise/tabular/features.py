@@ -8,6 +8,7 @@ from priorwise.tabular.tables import Encoded
 
 _TRIMMED = 0.01  # of each tail, in measuring a column's scale
 _FARTHEST = 1e6  # standard deviations; it keeps every product finite
+_MARGIN = 0.75  # standard deviations
 _GUESSES = 8
 _MOST_KNOTS = 512  # over all the columns
 
@@ -105,10 +106,13 @@ class Features:
         return np.where(np.isnan(matrix), np.array(guesses).T[:, None], matrix)
 
     def distance(self, inputs: Encoded) -> np.ndarray:
-        """How many standard deviations each row lies outside the range of the training data."""
+        """How many standard deviations each row lies outside the training data's range, beyond
+        a margin that ordinary new rows reach."""
         numbers = self._scaled(inputs)
         low, high = (np.array([number.knots[end] for number in self.numbers]) for end in (0, -1))
-        return np.linalg.norm(np.nan_to_num(numbers - numbers.clip(low, high)), axis=1)
+        return np.linalg.norm(
+            np.nan_to_num(numbers - numbers.clip(low - _MARGIN, high + _MARGIN)), axis=1
+        )
 
 
 def _scaled(

@@ -1,19 +1,16 @@
 """Labels: how models are trained for them, blended and calibrated."""
 
-import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
 
 from priorwise.objective.losses import Categorical, Loss
 from priorwise.posterior import Posterior
 from priorwise.posterior.prediction import Prediction, prediction
+from priorwise.tabular.linear import logistic
 from priorwise.tabular.minimise import minimise
 from priorwise.tabular.rows import Rows
 
@@ -33,20 +30,8 @@ class Labels:
     def objective(self, linear: bool) -> tuple[Loss, int]:
         return self._loss, len(self._shares)
 
-    def solve_linear(
-        self, solver: Any, x: np.ndarray, weight: np.ndarray, strength: float
-    ) -> tuple[Any, np.ndarray]:
-        # A faint average row of each class keeps every class in every fold.
-        classes = len(self._shares)
-        solver = solver or LogisticRegression(warm_start=True)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            solver.set_params(C=1 / strength).fit(
-                np.vstack([x, np.tile(x.mean(0), (classes, 1))]),
-                np.append(self.target[: len(x)], np.arange(classes)),
-                np.append(weight, np.full(classes, 0.01)),
-            )
-        solution = np.column_stack([solver.coef_, solver.intercept_])
-        return solver, solution if classes > 2 else np.vstack([-solution, solution]) / 2
+    def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
+        return logistic(x, rows, len(self._shares), self.score)
 
     def _log_loss(self, logits: Tensor) -> Tensor:
         """One row's worth of doubt is spread over the labels, so that classes which the held-out
@@ -76,7 +61,7 @@ class Labels:
     def shares(self, outputs: list[Tensor]) -> Tensor:
         return self._best(torch.stack(outputs))[0]
 
-    def calibrate(self, outputs: list[Tensor], shares: Tensor) -> "Odds":
+    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> "Odds":
         sharpness = self._best(torch.tensordot(shares, torch.stack(outputs), 1)[None])[1]
         return Odds(shares.tolist(), sharpness, self._shares.tolist())
 

@@ -14,6 +14,7 @@ _START_SHARES, _START_WIDTHS = (0.4, 0.5, 0.1), (0.5, 1.0, 2.0)
 _SHAPE_NUMBERS = 9
 _NATS_PER_NUMBER = 1.5  # what a refinement must gain for each number that it adds
 _SLOPE_SD = 0.5
+_WILDEST = 10.0  # times a large residual; one slip of the pen must not set every sd
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def fit_noise(residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool) -> 
     """`cues` are centred columns that may tell of the noise's size, on a log scale."""
     rows = float(weight.sum().square() / weight.square().sum())
     weight = weight / weight.sum()
+    wildest = _WILDEST * residuals.abs().quantile(0.98, interpolation="lower")
+    residuals = residuals.clamp(-wildest, wildest) if wildest else residuals
     unit = float(weight @ residuals.abs()) * math.sqrt(math.pi / 2)
     unit = max(unit, 1e-6)
     # A perfect fit is still no more exact than its arithmetic.
@@ -73,7 +76,7 @@ def fit_noise(residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool) -> 
             return weight @ (log_scale - densities) + prior / (2 * rows)
 
         values, least = minimise(cost, 1 + cues.shape[1] + _SHAPE_NUMBERS)
-        added = varies * cues.shape[1] + shaped * 3  # the prior holds the shape's others
+        added = varies * cues.shape[1] + shaped * 4  # the prior holds the shape's others
         return least * rows + _NATS_PER_NUMBER * added, *read(values)
 
     attempts = [attempt(varies, shaped) for varies in (False, True) for shaped in (False, True)]

@@ -1,7 +1,6 @@
 """Targets under a likelihood that has no location and scale, such as counts under a Poisson."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +22,8 @@ class OwnLikelihood:
     def objective(self, linear: bool) -> tuple[Loss, int]:
         return self._loss, 1
 
-    def solve_linear(
-        self, solver: Any, x: np.ndarray, weight: np.ndarray, strength: float
-    ) -> tuple[Any, np.ndarray]:
-        return None, np.zeros((1, x.shape[1] + 1))  # there is no solver, so training does it all
+    def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
+        return 1.0, np.zeros((rows.folds, 1, x.shape[1] + 1))  # no solver, so training does it all
 
     def score(self, outputs: Tensor) -> float:
         target = torch.from_numpy(self.target[: len(outputs)])
@@ -36,7 +33,7 @@ class OwnLikelihood:
     def shares(self, outputs: list[Tensor]) -> Tensor:
         return best_alone([*map(self.score, outputs)])
 
-    def calibrate(self, outputs: list[Tensor], shares: Tensor) -> "AsFitted":
+    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> "AsFitted":
         return AsFitted(shares.tolist())
 
 

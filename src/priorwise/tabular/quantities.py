@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.linear_model import Ridge
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,6 +16,7 @@ from priorwise.objective.losses.robust import Robust
 from priorwise.posterior import Posterior
 from priorwise.posterior.prediction import Prediction, prediction
 from priorwise.tabular.features import centre_and_scale
+from priorwise.tabular.linear import ridge
 from priorwise.tabular.minimise import minimise
 from priorwise.tabular.noise import Noise, fit_noise
 from priorwise.tabular.rows import Rows
@@ -24,6 +24,8 @@ from priorwise.tabular.rows import Rows
 _TIED = 0.02  # the chance that two targets are equal, above which they are lumpy
 _WILDEST = 1e3  # standard deviations
 _FAR = 3.0  # standard deviations outside the data, where doubt nears the target's own sd
+_LUCK = 4.0  # nats, over all the rows
+_AVERAGING = 0.17  # the sd shrinks as this power of the ratio of seen to held-out errors
 _TINY = 1e-7
 
 
@@ -43,13 +45,10 @@ class Quantities:
             return self._given, 1 + (getattr(self._given.likelihood, "noise", None) == "input")
         return (Gaussian(), 1) if linear or self._lumpy else (StudentT(4.0, noise="input"), 2)
 
-    def solve_linear(
-        self, solver: Any, x: np.ndarray, weight: np.ndarray, strength: float
-    ) -> tuple[Any, np.ndarray]:
-        ridge = Ridge(strength).fit(x, self.target[: len(x)], weight)
-        solution = np.zeros((self.objective(linear=True)[1], x.shape[1] + 1))
-        solution[0] = [*ridge.coef_, ridge.intercept_]
-        return None, solution
+    def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
+        strength, solutions = ridge(x, self.target[: len(x)], rows, robust=not self._lumpy)
+        raw_scales = self.objective(linear=True)[1] - 1
+        return strength, np.pad(solutions, [(0, 0), (0, raw_scales), (0, 0)])
 
     def _first(self, count: int) -> tuple[Tensor, Tensor]:
         weight = torch.from_numpy(self._rows.weight[:count])
@@ -83,22 +82,33 @@ class Quantities:
             blended = blended - weight @ blended.clamp(-1, 1)
             return (weight @ functional.huber_loss(blended, 0 * blended, "none") + _TINY).log()
 
-        return minimise(cost, len(outputs))[0].softmax(0)
+        # The networks were stopped and blended on these same rows, which flatters them.
+        logits, least = minimise(cost, len(outputs))
+        linear = torch.eye(len(outputs), dtype=torch.float64)[0]
+        gain = len(target) * (float(cost(linear.log())) - least) / 2
+        return logits.softmax(0) if gain > _LUCK else linear
 
-    def calibrate(self, outputs: list[Tensor], shares: Tensor) -> "Spread":
+    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> "Spread":
         target, weight = self._first(len(outputs[0]))
         stacked = side_by_side(outputs)
         location, cues = shares @ stacked[..., 0], _cues(stacked, shares)
         usual = weight @ cues
         found = fit_noise(target - location, cues - usual, weight, skewed=self._given is None)
+        # A single member made each held-out error. The more that members memorise their own rows,
+        # the more of that error their average removes.
+        errors = [
+            weight @ (target - at).abs() + _TINY
+            for at in (shares @ side_by_side(seen)[..., 0], location)
+        ]
+        averaging = _AVERAGING * float((errors[0] / errors[1]).clamp(0.4, 1).log())
         return Spread(
             shares.tolist(),
             self._centre,
             self._scale,
-            found.level - float(usual @ usual.new_tensor(found.slopes)),
+            found.level + averaging - float(usual @ usual.new_tensor(found.slopes)),
             found.slopes,
             [cues.amin(0).tolist(), cues.amax(0).tolist()],
-            found.bias,
+            found.bias / math.exp(averaging),
             dataclasses.asdict(found.noise),
         )
 

@@ -13,19 +13,20 @@ from torch.distributions import Normal
 from priorwise.objective.families import Particles
 from priorwise.objective.penalties import KL
 from priorwise.posterior import Posterior
-from priorwise.tabular.ensemble import Ensemble, held_out
+from priorwise.tabular.ensemble import Ensemble
 from priorwise.tabular.features import Features
 from priorwise.tabular.networks import GATE_UNIT, Design, Network
 from priorwise.tabular.rows import Rows
-from priorwise.tabular.task import Task
+from priorwise.tabular.task import Blend, Task
 from priorwise.training.fit import fit
 
 _MOST_SCORED_ROWS = 50_000
-_MOST_LINEAR_CELLS = 2**23  # a linear model is solved on as many rows as fill them
-_STRENGTHS = 10.0 ** np.arange(3, -7, -0.5)  # of a linear model's prior
-_FACTOR, _FIRMER = 0.1, 5.0
+_MOST_LINEAR_CELLS = 2**22  # a linear model is solved on as many rows as fill them
+_FACTOR = 0.1
+_STEP_WORK = 2**21  # weights times rows, up to which the members run as one batch
 _GATE_SD = 0.2 / GATE_UNIT
-_LOOK_SPACING = 1.3  # the ratio of one scored epoch to the one before
+_LOOK_SPACING = 1.5  # the ratio of one scored epoch to the one before
+_LEAST_SHARE = 0.03  # below it, an ensemble is not worth its cost in prediction
 _CLEARLY_WORSE = 0.03  # nats a row
 
 
@@ -48,34 +49,57 @@ class Search:
         self._task, self._rows, self._features, self._settings = task, rows, features, settings
         self._matrix = features.matrix(rows.inputs).astype(np.float32)
         self._weights = rows.member_weights()
-        self._batch_size = int(np.clip(len(rows) // 256, 128, 1024))
 
-    def ensembles(self) -> Iterator[Ensemble]:
+    def run(self) -> tuple[list[Ensemble], Blend]:
+        """The ensembles that earn a share, largest first, and how they predict together."""
+        ensembles = list(self._ensembles())
+        unseen = [self._held_out(ensemble.posterior) for ensemble in ensembles]
+        shares = self._task.shares(unseen)
+        kept = [int(i) for i in shares.argsort(descending=True) if shares[i] >= _LEAST_SHARE]
+        ensembles, unseen = [ensembles[i] for i in kept], [unseen[i] for i in kept]
+        seen = [
+            self._seen(ensemble.posterior) if ensemble.design.hidden else outputs
+            for ensemble, outputs in zip(ensembles, unseen, strict=True)
+        ]
+        blend = self._task.calibrate(unseen, seen, shares[kept] / shares[kept].sum())
+        return [ensemble.widened() for ensemble in ensembles], blend
+
+    def _ensembles(self) -> Iterator[Ensemble]:
         yield self._linear()
         settings = self._settings
         hidden = (64, 64) if settings.hidden is None else settings.hidden
         for kind in ("smooth", "detailed") if hidden else ():
             outputs = self._task.objective(linear=False)[1]
             design = Design(kind, hidden, outputs, gated=settings.penalty is None)
-            epochs = self._epochs()
-            first = self._trained(design, self._factor(_FACTOR), epochs)
-            yield first
-            if first.epoch < epochs / 3 and settings.factor is None and settings.penalty is None:
-                yield self._trained(design, _FACTOR * _FIRMER, math.ceil(epochs / 2))
+            yield self._trained(design, self._factor(_FACTOR))
 
-    def held_out(self, posterior: Posterior) -> Tensor:
-        scored = slice(_MOST_SCORED_ROWS)
-        return held_out(posterior, self._matrix[scored], self._rows.fold[scored])
+    def _held_out(self, posterior: Posterior) -> Tensor:
+        return self._outputs(posterior, self._rows.fold)
+
+    def _seen(self, posterior: Posterior) -> Tensor:
+        return self._outputs(posterior, (self._rows.fold + 1) % self._rows.folds)
+
+    def _outputs(self, posterior: Posterior, member: np.ndarray) -> Tensor:
+        """As (row, output): the mean output of one given member for each of the first rows."""
+        outputs = posterior.predict(self._matrix[:_MOST_SCORED_ROWS]).outputs
+        by_member = outputs.unflatten(0, (-1, self._rows.folds)).mean(0)
+        rows = np.arange(by_member.shape[1])
+        return by_member[member[rows], rows].double()
 
     def _factor(self, default: float) -> float:
         if self._settings.factor is not None:
             return self._settings.factor
         return default if self._settings.penalty is None else 1.0
 
-    def _epochs(self) -> int:
+    def _batch_size(self, design: Design) -> int:
+        weights = sum(weight.numel() for weight in self._model(design).parameters())
+        fewest = np.clip(_STEP_WORK // weights, 32, 128)
+        return int(np.clip(len(self._rows) // 256, fewest, 1024))
+
+    def _epochs(self, design: Design) -> int:
         rows = len(self._rows)
-        steps = min(10 * rows, 1_200 * max(1, rows / 1_000) ** 0.6, 6_000)
-        batches = math.ceil(rows / self._batch_size)
+        steps = min(10 * rows, 1_000 * max(1, rows / 1_000) ** 0.55, 6_000)
+        batches = math.ceil(rows / self._batch_size(design))
         return self._settings.epochs or max(5, math.ceil(steps / batches))
 
     def _model(self, design: Design) -> Network:
@@ -86,35 +110,17 @@ class Search:
     def _linear(self) -> Ensemble:
         design = Design("linear", (), self._task.objective(linear=True)[1], gated=False)
         expansion = self._model(design).expansion
-        kept = slice(max(_MOST_LINEAR_CELLS // expansion.width, 2_000))
-        x = expansion(torch.from_numpy(self._matrix[kept])).double().numpy()
-        strength, solutions = self._solve(x, self._weights[:, kept], self._rows.fold[kept])
+        rows = self._rows.head(max(_MOST_LINEAR_CELLS // expansion.width, 2_000))
+        x = expansion(torch.from_numpy(self._matrix[: len(rows)])).double().numpy()
+        strength, solutions = self._task.solve_linear(x, rows)
         start = {"layers.0.weight": solutions[..., :-1], "layers.0.bias": solutions[..., -1]}
         if not self._settings.exact:
-            return self._trained(design, self._factor(1.0), self._epochs(), start)
+            return self._trained(design, self._factor(1.0), start)
         # The fan-in prior's precision is the width.
         return Ensemble(design, self._fit(design, strength / expansion.width, 0, start))
 
-    def _solve(self, x: np.ndarray, weights: np.ndarray, fold: np.ndarray) -> tuple[float, Any]:
-        """Weakens the prior for as long as the held-out rows gain by it."""
-        solvers: Any = [None] * len(weights)
-        scored = slice(_MOST_SCORED_ROWS)
-        path: list[tuple[float, float, np.ndarray]] = []
-        for strength in _STRENGTHS:
-            found = (
-                self._task.solve_linear(solver, x, weight, strength)
-                for solver, weight in zip(solvers, weights, strict=True)
-            )
-            solvers, each = zip(*found, strict=True)
-            solutions = np.stack(each)
-            outputs = x[scored] @ solutions[..., :-1].swapaxes(1, 2) + solutions[:, None, :, -1]
-            own = outputs[fold[scored], np.arange(outputs.shape[1])]
-            path.append((self._task.score(torch.from_numpy(own)), strength, solutions))
-            if strength < 1 and path[-1][0] > path[-2][0] - 1e-4:
-                break
-        return min(path, key=lambda point: point[0])[1:]
-
-    def _trained(self, design: Design, factor: float, epochs: int, start: Any = None) -> Ensemble:
+    def _trained(self, design: Design, factor: float, start: Any = None) -> Ensemble:
+        epochs = self._epochs(design)
         best: Any = None
         best_score, next_look = math.inf, epochs / 50
 
@@ -123,7 +129,7 @@ class Search:
             if state.epoch < min(next_look, epochs):
                 return False
             next_look, posterior = state.epoch * _LOOK_SPACING, state.posterior
-            score = self._task.score(self.held_out(posterior))
+            score = self._task.score(self._held_out(posterior))
             if best is None or score < best_score:
                 best, best_score = Ensemble(design, posterior), score
             patient = state.epoch < max(2 * best.epoch, epochs / 5)
@@ -148,7 +154,7 @@ class Search:
             start=start,
             sample_weight=self._weights,
             epochs=epochs,
-            batch_size=self._batch_size,
+            batch_size=self._batch_size(design),
             seed=settings.seed,
             progress=settings.progress,
             distributed=False,

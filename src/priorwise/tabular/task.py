@@ -1,6 +1,6 @@
 """What regression and classification must each tell the search."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from priorwise.objective.losses import Loss
 from priorwise.posterior import Posterior
 from priorwise.posterior.prediction import Prediction
+from priorwise.tabular.rows import Rows
 
 
 class Blend(Protocol):
@@ -30,16 +31,15 @@ class Task(Protocol):
     def objective(self, linear: bool) -> tuple[Loss, int]:
         """The loss that a model trains with, and how many outputs it needs."""
 
-    def solve_linear(
-        self, solver: Any, x: np.ndarray, weight: np.ndarray, strength: float
-    ) -> tuple[Any, np.ndarray]:
-        """Fits the first rows under a Gaussian prior of this precision, going on from an earlier
-        `solver` if there is one. Returns it, and each output's weights followed by its bias."""
+    def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
+        """Chooses the precision of a Gaussian prior, and fits each member under it. The result
+        is as (member, output, input), with the bias as a last input."""
 
     def score(self, outputs: Tensor) -> float:
         """In nats a row, and blind to faults that calibration will mend. Lower is better."""
 
     def shares(self, outputs: list[Tensor]) -> Tensor:
-        """How much each ensemble should count."""
+        """How much each ensemble should count. The linear one is first."""
 
-    def calibrate(self, outputs: list[Tensor], shares: Tensor) -> Blend: ...
+    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> Blend:
+        """`seen` are like `outputs`, but from members of the networks that learned those rows."""
