@@ -11,8 +11,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
-from priorwise.errors import ModelError
-from priorwise.network.probe import _leaves
+from priorwise.network.probe import refuse_borrowed
 from priorwise.network.replica import replicate, trainable
 from priorwise.training.variational import shards
 from priorwise.training.variational.stage import results
@@ -30,13 +29,7 @@ class Blueprint:
     def check_first_output(self, output: Any) -> None:
         """Refuses a working copy that still reaches the original's weights."""
         if self._originals and (computed := list(results(output))):
-            reached = _leaves(computed)
-            for name, parameter in self._originals.items():
-                if id(parameter) in reached:
-                    raise ModelError(
-                        f"A copy of the model still uses the original's {name!r}. Reach layers "
-                        "through `self` in forward, not through a lambda, a hook or a global."
-                    )
+            refuse_borrowed(dict(self._originals), computed)
             self._originals = {}
 
     def filled(self) -> nn.Module:

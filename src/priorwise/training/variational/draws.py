@@ -21,7 +21,7 @@ class _Prices(NamedTuple):
     """The penalties that came with the last draw, and the parameters' versions then."""
 
     values: dict[Group, Tensor]
-    versions: list[int]
+    versions: list[tuple]
 
 
 class Draws:
@@ -52,9 +52,9 @@ class Draws:
             self._prices = _Prices(values, self._versions())
         return weights
 
-    def _versions(self) -> list[int]:
+    def _versions(self) -> list[tuple]:
         slots = (slot for group in self._groups for slot in group.slots)
-        return [tensor._version for slot in slots for tensor in slot.tensors().values()]
+        return [(id(t), t._version, t.requires_grad) for s in slots for t in s.tensors().values()]
 
     @contextlib.contextmanager
     def holding(self, key: int | None, sharded: bool) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -44,7 +44,7 @@ class Group(nn.Module, ABC):
         super().__init__()
         self.family, self.sites, self.columns = part.family, part.sites, tuple(settings[0])
         self.penalty: Penalty | None = part.penalty
-        self.spent = False  # whether a backward pass has come by, which a step may have followed
+        self.spent = False  # whether the parameters may have changed since the last priced draw
         low, high = part.family.sigma_bounds
         learns_scale = part.family.marginal.has_scale and not (low and low == high)
         limited = any(form.sigma_limit != math.inf for form in part.forms or ())
@@ -56,7 +56,13 @@ class Group(nn.Module, ABC):
         for row, (site, own) in enumerate(zip(part.sites, settings, strict=True)):
             module, role = owners[site.name][0]
             like = getattr(module, role).detach()
-            companions = {"widening": nn.Parameter(torch.zeros_like(like))} if learns_scale else {}
+            # Scales that start unequal do so through their widenings, which saves a companion.
+            starts = torch.as_tensor(own["start"])
+            own = {**own, "start": starts.median()}
+            companions = {}
+            if learns_scale:
+                widening = torch.empty_like(like).copy_((starts - own["start"]) / own["gain"])
+                companions["widening"] = nn.Parameter(widening)
             for name, value in own.items():
                 if isinstance(value, Tensor) and value.numel() > 1:
                     each = torch.empty_like(like).copy_(value.detach())
@@ -68,7 +74,7 @@ class Group(nn.Module, ABC):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to(torch.bfloat16)` must not round the objective's constants."""
-        table, self._safe = self.table, []
+        table, self._safe, self.spent = self.table, [], True
         super()._apply(fn, recurse)
         if self.table.dtype != table.dtype:
             self.table = table.to(self.table.device, widest_dtype(self.table))
@@ -166,8 +172,8 @@ class Group(nn.Module, ABC):
 
 
 class Node(torch.autograd.Function):
-    """A draw in the graph. It saves nothing, since the key gives the noise again. So backward
-    may pass through it many times, as it does from reentrant checkpoints."""
+    """A draw in the graph. The key can give its noise again, so backward may pass through it
+    many times, as it does from reentrant checkpoints."""
 
     @staticmethod
     def forward(ctx: Any, forward: Callable, backward: Callable, *parameters: Tensor) -> Any:
@@ -182,5 +188,5 @@ class Node(torch.autograd.Function):
         return None, None, *ctx.slopes(dense)
 
 
-def flattened(tensors: Sequence[Mapping[str, Tensor]], names: Sequence[str]) -> list[Tensor]:
+def flattened(tensors: Iterable[Mapping[str, Tensor]], names: Sequence[str]) -> list[Tensor]:
     return [own[name] for own, name in itertools.product(tensors, names)]

@@ -1,14 +1,14 @@
 """A mean-field part: one fused pass draws it and prices it, and one more gives all its slopes."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
-from priorwise.network.precision import widened
 from priorwise.objective.penalties import Form
 from priorwise.training.parts import Part
 from priorwise.training.remainder import feature_places
@@ -20,6 +20,8 @@ from priorwise.training.variational.slots import Slot
 from priorwise.training.variational.tensors import run_on_tensors
 
 _BUNDLE = 2**22  # weights; the gradients in one bundle's draw are freed before the next's pass
+_MOST_KEPT_NOISE = 2**20  # up to here, reading the noise back is faster than making it again
+Bundle = dict[Slot, dict[str, Tensor]]
 
 
 def fresh_key() -> int:
@@ -48,9 +50,8 @@ class Independent(Group):
         priced = priced and self.penalty is None
         weights: dict[Slot, Tensor] = {}
         values = []
-        for bundle in _bundles(slots):
-            tensors = [{n: shards.whole(t) for n, t in slot.tensors().items()} for slot in bundle]
-            *drawn, value = self._node(bundle, tensors, key, priced)
+        for bundle in _bundles(slots, shards.whole):
+            *drawn, value = _Draw(self, bundle, key, priced).node()
             weights.update(zip(bundle, drawn, strict=True))
             values.append(value)
         return weights, functools.reduce(torch.add, values) if priced else None
@@ -58,16 +59,12 @@ class Independent(Group):
     def value(self) -> Tensor:
         if self.penalty is not None:
             return super().value()
-        like = self.slots[0].tensors()["location"]
-        tensors = {s: {n: shards.local(t) for n, t in s.tensors().items()} for s in self.slots}
+        like, bundles = self.slots[0].tensors()["location"], _bundles(self.slots, shards.local)
         if torch.is_grad_enabled():
             key = 0 if self._form.remainder == 0 else shards.agreed(fresh_key(), like)
-            values = [
-                self._node(bundle, [tensors[slot] for slot in bundle], key, priced=True)[-1]
-                for bundle in _bundles(self.slots)
-            ]
+            values = [_Draw(self, bundle, key, priced=True).node()[-1] for bundle in bundles]
         else:
-            values = [self._exact(self.now(slot, own)) for slot, own in tensors.items()]
+            values = [self._exact(self.now(*item)) for bundle in bundles for item in bundle.items()]
         return shards.summed(functools.reduce(torch.add, values), like)
 
     def _exact(self, now: Mapping[str, Tensor]) -> Tensor:
@@ -76,96 +73,89 @@ class Independent(Group):
         form = Form(self._form.closed, self._form.remainder, values)
         return form(mu, self.sigma(now), self.family).sum() if mu.numel() else mu.sum()
 
-    def _node(
-        self, slots: Sequence[Slot], tensors: Sequence[dict[str, Tensor]], key: int, priced: bool
-    ) -> tuple[Tensor, ...]:
-        """Each slot's weights, and last the penalty on them all."""
-
-        def forward() -> list[Tensor]:
-            function = "weight_and_penalty" if priced else "weight"
-            weights, value = self._run(function, ("weight",), slots, tensors, key)
-            for slot, own, weight in zip(slots, tensors, weights, strict=True):
-                for row in _padding_rows(slot, weight):
-                    weight[row] = own["location"][row]
-            return [*weights, value]
-
-        def backward(gradients: list[Tensor | None]) -> list[Tensor | None]:
-            self.spent = True
-            *pulls, factor = gradients
-            reached = [i for i, pull in enumerate(pulls) if pull is not None or factor is not None]
-            found = iter(self._slopes(reached, slots, tensors, pulls, key, factor))
-            return [
-                next(found) if index in reached else None
-                for index in range(len(slots))
-                for _ in self.learned
-            ]
-
-        return Node.apply(forward, backward, *flattened(tensors, self.learned))
-
-    def _slopes(
-        self,
-        reached: Sequence[int],
-        slots: Sequence[Slot],
-        tensors: Sequence[dict[str, Tensor]],
-        pulls: Sequence[Tensor | None],
-        key: int,
-        factor: Tensor | None,
-    ) -> list[Tensor]:
-        if not reached:
-            return []
-        slots, inputs = [slots[index] for index in reached], []
-        for index in reached:
-            own, pull = tensors[index], pulls[index]
-            inputs.append(
-                own | {"gradient": torch.zeros_like(own["location"]) if pull is None else pull}
-            )
-        wanted = tuple(f"along {name}" for name in self.learned)
-        slopes, _ = self._run("slopes", wanted, slots, inputs, key, factor)
-        for index, slope in enumerate(slopes):
-            for row in _padding_rows(slots[index // len(wanted)], slope):
-                slope[row] = 0
-        return slopes
-
-    def _run(
-        self,
-        function: str,
-        outputs: tuple[str, ...],
-        slots: Sequence[Slot],
-        tensors: Sequence[Mapping[str, Tensor]],
-        key: int,
-        factor: Tensor | None = None,
+    def run(
+        self, function: str, outputs: tuple[str, ...], bundle: Bundle, key: int, factor: Any = 0.0
     ) -> tuple[list[Tensor], Tensor]:
-        form, like = self._form, tensors[0]["location"]
+        """One of the passes: each slot's `outputs` in turn, in 32 bits or more, and their sum."""
+        form, first = self._form, next(iter(bundle.values()))
         own = passes(
             self.family, self.sites[0].positive, form.closed, form.remainder, self._features
         )
-        items = [
-            Item([*map(widened, inputs.values())], slot.row, slot.stream)
-            for slot, inputs in zip(slots, tensors, strict=True)
-        ]
-        task = Task(own, function, self.columns, tuple(tensors[0]), outputs)
-        run = run_on_lanes if like.is_cpu and own.runs_on_lanes else run_on_tensors
-        results, value = run(task, items, self.table, key, 0.0 if factor is None else factor)
-        return [r if r.dtype == like.dtype else r.to(like.dtype) for r in results], value
+        items = [Item([*inputs.values()], slot.row, slot.stream) for slot, inputs in bundle.items()]
+        run = run_on_lanes if first["location"].is_cpu and own.runs_on_lanes else run_on_tensors
+        task = Task(own, function, self.columns, tuple(first), outputs)
+        return run(task, items, self.table, key, factor)
 
 
-def _bundles(slots: Sequence[Slot]) -> Iterator[list[Slot]]:
-    """Runs of slots that one kernel can take together."""
-    bundle: list[Slot] = []
+class _Draw:
+    """A bundle's weights at one key, and the way back from their gradients."""
+
+    def __init__(self, group: Independent, bundle: Bundle, key: int, priced: bool) -> None:
+        self._group, self._bundle, self._key, self._priced = group, bundle, key, priced
+        self._dtype = next(iter(bundle.values()))["location"].dtype
+        small = sum([own["location"].numel() for own in bundle.values()]) <= _MOST_KEPT_NOISE
+        self._keeps_noise = small and torch.is_grad_enabled() and group.family.marginal.has_scale
+        self._noise: dict[Slot, Tensor] = {}
+
+    def node(self) -> tuple[Tensor, ...]:
+        """Each slot's weights, and last the penalty on them all."""
+        parameters = flattened(self._bundle.values(), self._group.learned)
+        return Node.apply(self._forward, self._backward, *parameters)
+
+    def _forward(self) -> list[Tensor]:
+        function = "weight_and_penalty" if self._priced else "weight"
+        outputs = ("weight", "noise") if self._keeps_noise else ("weight",)
+        weights, value = self._group.run(function, outputs, self._bundle, self._key)
+        if self._keeps_noise:
+            weights, self._noise = weights[::2], dict(zip(self._bundle, weights[1::2], strict=True))
+        if weights[0].dtype != self._dtype:
+            weights = [weight.to(self._dtype) for weight in weights]
+        for (slot, own), weight in zip(self._bundle.items(), weights, strict=True):
+            for row in _padding_rows(slot, weight):
+                weight[row] = own["location"][row]
+        return [*weights, value]
+
+    def _backward(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+        group, (*pulls, factor) = self._group, gradients
+        group.spent, noise, self._noise = True, self._noise, {}
+        reached: Bundle = {}
+        for (slot, own), pull in zip(self._bundle.items(), pulls, strict=True):
+            if pull is not None or factor is not None:
+                pull = torch.zeros_like(own["location"]) if pull is None else pull
+                reached[slot] = own | {"gradient": pull} | ({"noise": noise[slot]} if noise else {})
+        wanted, found = tuple([f"along {name}" for name in group.learned]), []
+        if reached:
+            found, _ = group.run(
+                "slopes", wanted, reached, self._key, 0 if factor is None else factor
+            )
+        each = iter(found)
+        slopes: list[Tensor | None] = []
+        for slot, _ in itertools.product(self._bundle, wanted):
+            slopes.append(slope := next(each) if slot in reached else None)
+            for row in () if slope is None else _padding_rows(slot, slope):
+                slope[row] = 0  # type: ignore[index]
+        return slopes
+
+
+def _bundles(slots: Sequence[Slot], take: Callable[[Tensor], Tensor]) -> Iterator[Bundle]:
+    """Runs of slots that one kernel can work on together, with what to `take` of their tensors."""
+    bundle: Bundle = {}
     size, kind = 0, None
     for slot in slots:
-        location = slot.tensors()["location"]
+        tensors = slot.tensors()
+        if any(map(shards.is_sharded, tensors.values())):
+            tensors = {name: take(tensor) for name, tensor in tensors.items()}
+        location = tensors["location"]
         own = slot.companions, location.dtype, location.device
         if bundle and (own != kind or size >= _BUNDLE):
             yield bundle
-            bundle, size = [], 0
-        bundle.append(slot)
+            bundle, size = {}, 0
+        bundle[slot] = tensors
         size, kind = size + location.numel(), own
     if bundle:
         yield bundle
 
 
-def _padding_rows(slot: Slot, tensor: Tensor) -> list[int]:
+def _padding_rows(slot: Slot, tensor: Tensor) -> Sequence[int]:
     """A shard has none to restore: it gives only the penalty, and is never run."""
-    rows = slot.padding_rows()
-    return rows if rows and tensor.shape == slot.site.shape else []
+    return slot.padding_rows if slot.padding_rows and tensor.shape == slot.site.shape else ()

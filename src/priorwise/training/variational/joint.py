@@ -70,6 +70,6 @@ class Joint(Group):
         weights = []
         for slot, own in zip(self.slots, tensors, strict=True):
             weights.append(drawn[slot.site.name].to(own["location"].dtype, copy=True))
-            for row in slot.padding_rows():
+            for row in slot.padding_rows:
                 weights[-1][row] = own["location"][row].detach()
         return weights

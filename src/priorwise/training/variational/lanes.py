@@ -45,13 +45,13 @@ def run_on_lanes(
     task: Task, items: Sequence[Item], table: Tensor, key: int, factor: Tensor | float
 ) -> tuple[list[Tensor], Tensor]:
     """The outputs of each item in turn, and the total of the function's "sum"."""
-    dtype = items[0].inputs[0].dtype
-    table = table.double().contiguous()
+    dtype = torch.promote_types(items[0].inputs[0].dtype, torch.float32)
+    table = table.to("cpu", torch.float64).contiguous()
     first, stride = table.data_ptr(), 8 * len(task.settings)
     frame = [key, struct.unpack("Q", struct.pack("d", factor))[0], 0, len(items)]
     outputs, kept, total = [], [], 0
     for inputs, row, stream in items:
-        size = inputs[0].numel()
+        size, shape = inputs[0].numel(), inputs[0].shape
         frame += (size, stream, first + row * stride)
         for tensor in inputs:
             if tensor.dtype != dtype or not tensor.is_contiguous():
@@ -61,7 +61,7 @@ def run_on_lanes(
                 raise RuntimeError("A weight was resized, moved or freed apart from its scale.")
             frame.append(tensor.data_ptr())
         for _ in task.outputs:
-            outputs.append(torch.empty_like(inputs[0], memory_format=torch.contiguous_format))
+            outputs.append(inputs[0].new_empty(shape, dtype=dtype))
             frame.append(outputs[-1].data_ptr())
         total += size
     threads = max(1, min(torch.get_num_threads(), total // (WIDTH * ROWS_PER_THREAD)))
@@ -69,7 +69,7 @@ def run_on_lanes(
     frame[_SUMS] = sums.buffer_info()[0]
     packed = array.array("Q", frame)
     _compiled(task, dtype).run(packed.buffer_info()[0], threads)
-    return outputs, torch.scalar_tensor(sum(sums), dtype=torch.float64, device="cpu").to(dtype)
+    return outputs, table.new_tensor(sum(sums), dtype=dtype)
 
 
 @functools.lru_cache(maxsize=128)
@@ -142,7 +142,7 @@ class _Share:
                 self._copy(self._spare[name], places[name], left)
         inputs = {name: Lanes(b, b.load(used[name], align=4)) for name in task.inputs}
         ops = LaneOperations(b, self._element)
-        noise = task.passes.noise(ops, uniform)
+        noise = inputs["noise"] if "noise" in inputs else task.passes.noise(ops, uniform)
         new = getattr(task.passes, task.function)(ops, {**now, **inputs}, noise)
         for name in task.outputs:
             b.store(ops.lift(new[name]).value, used[name], align=4)

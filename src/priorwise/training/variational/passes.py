@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy
 
-from priorwise.calculus import Z
+from priorwise.calculus import SIGMA, Z
 from priorwise.objective.families import MeanField
 from priorwise.objective.families.mean_field import inside_unit
 from priorwise.objective.formulas import Operations, Program, stabilise
@@ -14,9 +14,11 @@ from priorwise.training.lanes import LaneOperations
 from priorwise.training.rule import within_bounds
 from priorwise.training.slopes import FusedPass
 
+_LOG_SIGMA = sympy.Symbol("log sigma", real=True)
+
 
 def log_sigma(now: Mapping[str, Any]) -> Any:
-    """The optimiser moves `widening`, which starts at 0. So weight decay draws a scale toward
+    """The optimiser moves `widening`, which starts near 0. So weight decay draws a scale toward
     its start rather than toward 1, and `gain` lets it move at the means' learning rate."""
     return now["start"] + now["gain"] * now["widening"] if "widening" in now else now["start"]
 
@@ -39,7 +41,8 @@ class Passes(FusedPass):
             family, positive, closed, remainder, features, draws=1, paired=False, temperature=0.0
         )
         self.family = family
-        self._penalty = Program(stabilise(closed), stabilise(remainder))
+        closed = stabilise(closed).xreplace({sympy.log(SIGMA): _LOG_SIGMA})  # which is at hand
+        self._penalty = Program(closed, stabilise(remainder))
         self.runs_on_lanes = self.runs_on(LaneOperations) and self._penalty.runs_on(LaneOperations)
 
     def noise(self, ops: Operations, uniform: Callable[[], Any]) -> Any:
@@ -48,12 +51,15 @@ class Passes(FusedPass):
 
     def _at(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
         at = {name[6:]: value for name, value in now.items() if name.startswith("value ")}
-        sigma = ops.exp(within_bounds(ops, now, log_sigma(now))) if self._has_scale else 0.0
+        sigma = 0.0
+        if self._has_scale:
+            at[_LOG_SIGMA.name] = within_bounds(ops, now, log_sigma(now))
+            sigma = ops.exp(at[_LOG_SIGMA.name])
         at |= {"mu": self._mu(ops, now["location"]), "sigma": sigma, Z.name: noise}
         return at | {"theta": self._weight(ops, at)[0]}
 
     def weight(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
-        return {"weight": self._at(ops, now, noise)["theta"]}
+        return {"weight": self._at(ops, now, noise)["theta"], "noise": noise}
 
     def weight_and_penalty(
         self, ops: Operations, now: Mapping[str, Any], noise: Any
@@ -63,7 +69,7 @@ class Passes(FusedPass):
         # Among billions of draws, a few land on a pole exactly.
         if not isinstance(remainder, float):
             remainder = ops.where(ops.abs(remainder) == float("inf"), 0.0, remainder)
-        return {"weight": at["theta"], "sum": closed + remainder}
+        return {"weight": at["theta"], "noise": noise, "sum": closed + remainder}
 
     def slopes(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
         """For the `gradient` in the weight, and the penalty times `factor`."""

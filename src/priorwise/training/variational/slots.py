@@ -1,5 +1,6 @@
 """Where the tensors of one parameter's posterior live in the model."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,7 @@ class Slot:
             found[name] = held[f"{role}{_MARK}{name}"]
         return found
 
+    @functools.cached_property
     def padding_rows(self) -> list[int]:
         """Embedding rows whose gradient torch hides, and which must therefore get no noise."""
         return [

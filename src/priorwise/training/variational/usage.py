@@ -33,7 +33,7 @@ class Usage(nn.Module):
         self.inputs, self.output_axes = len(args), output.ndim
         if output.ndim < 2 or output.shape[-1] < 2:
             self.classes, self.settled = False, True
-        elif (output.detach().float().logsumexp(-1).abs() < _ROUNDING).all():  # log-probabilities
+        elif _is_log_probability(output.detach()):
             self.classes, self.settled = True, True
         elif output.grad_fn is not None:
             output.register_hook(self._judge)
@@ -50,6 +50,11 @@ class Usage(nn.Module):
 
     def target_axes(self, loss: Loss) -> int:
         return max(1, self.output_axes - isinstance(loss.likelihood, Categorical))
+
+
+def _is_log_probability(output: Tensor) -> bool:
+    tolerance = _ROUNDING if output.element_size() < 4 else 1e-5
+    return bool((output.float().logsumexp(-1).abs() < tolerance).all())
 
 
 def _logits(output: Any) -> Any:

@@ -1,0 +1,314 @@
+"""It behaves as any module does, in the loops and on the models that people have."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+
+import pytest
+import torch
+from problems import blobs, flat, mlp
+from torch import nn
+from torch.distributions import Normal
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+import priorwise as pw
+from priorwise.errors import ModelError, ObjectiveError
+
+X, Y = blobs(12)
+
+
+def gradients(bnn, loss):
+    """Of `loss()`, always at the same noise."""
+    torch.manual_seed(1)
+    bnn.zero_grad()
+    loss().backward()
+    return torch.cat([p.grad.flatten() for p in bnn.parameters() if p.requires_grad])
+
+
+def objective(bnn, run=None):
+    return lambda: cross_entropy((bnn if run is None else run)(X), Y) + bnn.penalty() / 100
+
+
+def stepped(bnn):
+    gradients(bnn, objective(bnn))
+    torch.optim.Adam(bnn.parameters(), 0.01).step()
+    return bnn
+
+
+class Checkpointed(nn.Module):
+    """Its checkpoint is a method that reads a weight itself, and its output is no tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 3)
+        self.reentrant = None
+
+    def block(self, x):
+        return (self.middle(x).tanh() @ self.middle.weight).tanh()
+
+    def forward(self, x):
+        x = self.first(x)
+        for _ in range(2):
+            plain = self.reentrant is None
+            x = self.block(x) if plain else checkpoint(self.block, x, use_reentrant=self.reentrant)
+        return Normal(self.last(x), 1.0, validate_args=False)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")  # torch's, for nested reentrant ones
+@pytest.mark.parametrize("family", ["gaussian", "low-rank"])
+@pytest.mark.parametrize("around", [None, False, True])
+@pytest.mark.parametrize("inside", [None, False, True])
+def test_each_recomputation_sees_the_draw_of_its_own_pass(inside, around, family):
+    bnn = pw.Variational(Checkpointed(), family=family, init_sigma=0.3)
+
+    def one(x):
+        return bnn(x).log_prob(torch.ones(()))
+
+    def three_passes(run):
+        return sum(k * run(X.clone().requires_grad_()).mean() for k in (1, 2, 3)) + bnn.penalty()
+
+    expected = gradients(bnn, lambda: three_passes(one))
+    bnn.model.reentrant = inside
+    run = one if around is None else lambda x: checkpoint(one, x, use_reentrant=around)
+    torch.testing.assert_close(gradients(bnn, lambda: three_passes(run)), expected)
+    assert isinstance(bnn.model.middle.weight, nn.Parameter)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_retained_graph_sees_the_same_draw_again(reentrant):
+    bnn = pw.Variational(Checkpointed(), init_sigma=0.3)
+    bnn.model.reentrant = reentrant
+    loss = bnn(X).mean.square().sum()
+    loss.backward(retain_graph=True)
+    once = bnn.model.middle.weight.grad.clone()
+    bnn(X)
+    loss.backward()
+    torch.testing.assert_close(bnn.model.middle.weight.grad, 2 * once)
+
+
+def test_accumulation_in_any_order_gives_the_whole_batchs_gradient():
+    bnn = pw.Variational(mlp(4, 8, 3))
+
+    def in_halves():
+        with bnn.one_draw():
+            first = cross_entropy(bnn(X[:6]), Y[:6]) / 2
+            first.backward()
+            (bnn.penalty() / 200).backward()
+            penalty = bnn.penalty() / 200
+            return cross_entropy(bnn(X[6:]), Y[6:]) / 2 + penalty
+
+    torch.testing.assert_close(gradients(bnn, in_halves), gradients(bnn, objective(bnn)))
+    nn.utils.clip_grad_norm_(bnn.parameters(), 0.01)
+    assert nn.utils.get_total_norm([p.grad for p in bnn.parameters()]) <= 0.0101
+
+
+def test_it_draws_in_eval_mode_too_and_runs_at_the_mean_on_request():
+    model = mlp(4, 8, 3)
+    bnn = pw.Variational(model).eval()
+    with torch.inference_mode():
+        assert not torch.equal(bnn(X), bnn(X))
+    with bnn.mean_weights():
+        assert torch.equal(bnn(X), model(X))
+    with bnn.one_draw():
+        assert torch.equal(bnn(X), bnn.model(X))
+        assert not torch.equal(bnn(X), model(X))
+
+
+def test_autocast_casts_each_new_draw():
+    bnn = pw.Variational(mlp(4, 8, 3))
+    expected = gradients(bnn, objective(bnn))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert bnn(X).dtype == torch.bfloat16
+        assert not torch.equal(bnn(X), bnn(X))
+        found = gradients(bnn, objective(bnn))
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+def test_torch_compile_traces_the_model_once_and_changes_nothing():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    bnn = pw.Variational(mlp(4, 8, 3))
+    compiled = torch.compile(bnn, backend=backend)
+    for _ in range(3):
+        expected = gradients(bnn, objective(stepped(bnn)))
+        torch.testing.assert_close(gradients(bnn, objective(bnn, compiled)), expected)
+    assert len(graphs) == 1
+    with bnn.mean_weights():
+        torch.testing.assert_close(compiled(X), bnn.posterior().mean_model()(X))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_models_checkpoints_see_their_draws(whole):
+    bnn = pw.Variational(Checkpointed(), init_sigma=0.3)
+    bnn.model.reentrant = False
+
+    def two_passes(run):
+        return lambda: run(X).mean.square().sum() + run(X).mean.sum() + bnn.penalty()
+
+    expected = gradients(bnn, two_passes(bnn))
+    if not whole:
+        bnn.model.compile(backend="eager", fullgraph=True)
+    run = torch.compile(bnn, backend="eager") if whole else bnn
+    torch.testing.assert_close(gradients(bnn, two_passes(run)), expected)
+
+
+def through_state_dict(bnn, **options):
+    file = io.BytesIO()
+    torch.save(bnn.state_dict(), file)
+    other = pw.Variational(mlp(4, 8, 3, seed=5), **options)
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    return other
+
+
+@pytest.mark.parametrize("options", [{}, {"pretrained": True}, {"family": "full"}], ids=str)
+@pytest.mark.parametrize("way", ["state_dict", "deepcopy", "pickle"])
+def test_a_copy_made_in_mid_step_has_the_same_objective_and_its_own_life(way, options):
+    bnn = stepped(pw.Variational(mlp(4, 8, 3), **options))
+    bnn(X)
+    other = {
+        "state_dict": lambda: through_state_dict(bnn, **options),
+        "deepcopy": lambda: copy.deepcopy(bnn),
+        "pickle": lambda: pickle.loads(pickle.dumps(bnn)),
+    }[way]()
+    expected = gradients(bnn, objective(bnn))
+    assert torch.equal(gradients(other, objective(other)), expected)
+    stepped(other)
+    assert torch.equal(gradients(bnn, objective(bnn)), expected)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "low-rank"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("before", [False, True])
+def test_other_dtypes(dtype, family, before):
+    reference = pw.Variational(mlp(4, 8, 3), family=family)
+    bnn = pw.Variational(mlp(4, 8, 3).to(dtype if before else torch.float32), family=family)
+    bnn.to(dtype)
+    assert bnn.penalty().item() == pytest.approx(reference.penalty().item(), rel=2e-3)
+    assert gradients(bnn, objective(bnn, lambda x: bnn(x.to(dtype)))).dtype == dtype
+    assert bnn.posterior().predict(X).probs.isfinite().all()
+
+
+def test_no_noise_is_left_after_a_failure_in_either_pass():
+    model = mlp(4, 8, 3)
+    bnn, before = pw.Variational(model), model(X)
+
+    def fail(gradient):
+        raise RuntimeError("out of memory")
+
+    with pytest.raises(RuntimeError):
+        bnn(X[:, :2])
+    assert torch.equal(bnn.model(X), before)
+    x = X.clone().requires_grad_()
+    x.register_hook(fail)
+    with pytest.raises(RuntimeError):
+        bnn(x).sum().backward()
+    assert torch.equal(bnn.model(X), before)
+    stepped(bnn)
+    assert torch.equal(model(X), before)
+    assert [name for name, _ in model.named_parameters()][:2] == ["0.weight", "0.bias"]
+
+
+def test_a_kept_loss_does_not_keep_the_draw_and_a_dropped_module_is_freed():
+    bnn, seen = pw.Variational(mlp(4, 8, 3)), []
+    bnn.model[0].register_forward_pre_hook(lambda m, _: seen.append(weakref.ref(m.weight)))
+    loss = objective(bnn)()
+    loss.backward()
+    assert seen[0]() is None
+    bnn(X)
+    mean = weakref.ref(bnn.model[0].weight)
+    del bnn, loss
+    gc.collect()
+    assert mean() is None
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(7, 4, padding_idx=0)
+        self.lstm = nn.LSTM(4, 4, num_layers=2, batch_first=True)
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.norm = nn.BatchNorm1d(4)
+        self.head = nn.Linear(4, 7, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        x = self.lstm(self.embed(tokens))[0]
+        return self.head(self.norm(self.attention(x, x, x)[0][:, -1]))
+
+
+def test_recurrent_attention_tied_and_normalised_layers_run_at_the_draw():
+    model, tokens = Language(), torch.randint(7, (5, 3))
+    bnn = pw.Variational(model, init_sigma=0.1)
+    with bnn.one_draw():
+        drawn = {name: weight.detach() for name, weight in bnn.model.named_parameters()}
+        output = bnn(tokens)
+    assert bnn.random == tuple(drawn) == tuple(dict(model.named_parameters()))
+    assert not any(torch.equal(drawn[name], p) for name, p in model.named_parameters())
+    assert not drawn["embed.weight"][0].any()
+    expected = torch.func.functional_call(copy.deepcopy(model), drawn, tokens)
+    torch.testing.assert_close(output, expected)
+
+    output.square().sum().backward()
+    assert all(p.grad is not None for p in bnn.parameters())
+    posterior = pickle.loads(pickle.dumps(copy.deepcopy(bnn))).posterior()
+    plain = posterior.mean_model()
+    assert plain.head.weight is plain.embed.weight
+    assert plain.norm.running_mean.any() and not model.norm.running_mean.any()
+    assert not posterior.std["embed.weight"][0].any()
+    with bnn.eval().mean_weights():
+        torch.testing.assert_close(plain(tokens), bnn(tokens))
+
+
+def test_frozen_weights_get_no_noise_and_no_copy():
+    model = mlp(4, 8, 3)
+    model[0].requires_grad_(False)
+    bnn = stepped(pw.Variational(model))
+    assert bnn.random == tuple(bnn.posterior().mean) == ("2.weight", "2.bias")
+    with bnn.one_draw():
+        assert bnn.model[0].weight.data_ptr() == model[0].weight.data_ptr()
+
+
+def test_a_model_that_reaches_past_its_copy_is_refused():
+    class Closure(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 3)
+            self.run = lambda x: self.layer(x)
+
+        def forward(self, x):
+            return self.run(x)
+
+    with pytest.raises(ModelError, match="still uses"):
+        pw.Variational(Closure())(X)
+
+
+def test_a_classifier_is_recognised_and_its_posterior_is_a_copy_that_saves(tmp_path):
+    model = mlp(4, 8, 3)
+    bnn = stepped(pw.Variational(model))
+    posterior = bnn.posterior()
+    posterior.save(tmp_path / "posterior")
+    stepped(bnn)
+    loaded = pw.load(tmp_path / "posterior", model)
+    assert torch.equal(flat(loaded.mean), flat(posterior.mean))
+    assert torch.equal(loaded.predict(X).probs, posterior.predict(X).probs)
+    assert posterior.predict(X).labels.shape == Y.shape
+
+
+def test_a_regressor_is_not_taken_for_a_classifier_and_needs_its_noise():
+    bnn = pw.Variational(mlp(4, 8, 3))
+    (bnn(X) - X[:, :3]).square().mean().backward()
+    prediction = through_state_dict(bnn).posterior().predict(X)
+    assert prediction.mean.shape == (12, 3)
+    with pytest.raises(ObjectiveError, match="loss="):
+        prediction.interval(0.9)
+    with pytest.raises(ObjectiveError, match="log_noise"):
+        bnn.posterior(pw.losses.Gaussian())
+    posterior = bnn.posterior(pw.losses.Gaussian(), learned={"log_noise": 0.0})
+    torch.testing.assert_close(posterior.predict(X).noise_std, torch.ones(12, 3))
