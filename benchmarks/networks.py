@@ -21,6 +21,14 @@ def lenet() -> nn.Sequential:
     return nn.Sequential(*features, *dense(400, 120, 84, 10))
 
 
+def vgg13() -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise([3, 64, 128, 256, 512, 512]):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()]
+        layers += [nn.Conv2d(outputs, outputs, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
+
+
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[], nn.Sequential]
@@ -48,4 +56,5 @@ WORKLOADS = {
     "mlp": Workload(lambda: dense(784, 200, 100, 10), (784,), 128, 420, 2),
     "wide": Workload(lambda: dense(784, 1024, 1024, 10), (784,), 128, 150, 1),
     "lenet": Workload(lenet, (3, 32, 32), 128, 150, 1),
+    "vgg13": Workload(vgg13, (3, 32, 32), 128, 6, 1),
 }

@@ -61,7 +61,8 @@ def as_torchbnn(model: Any) -> nn.Module:
         if isinstance(layer, nn.Linear):
             return bnn.BayesLinear(0, 0.1, layer.in_features, layer.out_features)
         if isinstance(layer, nn.Conv2d):
-            return bnn.BayesConv2d(0, 0.1, layer.in_channels, layer.out_channels, layer.kernel_size)
+            sizes = layer.in_channels, layer.out_channels, layer.kernel_size
+            return bnn.BayesConv2d(0, 0.1, *sizes, padding=layer.padding)
         return layer
 
     return nn.Sequential(*map(convert, model))
@@ -129,7 +130,8 @@ def in_jax(layer: nn.Module, x: Any, *weights: Any) -> Any:
     if isinstance(layer, nn.Linear):
         return x @ weights[0].T + weights[1]
     if isinstance(layer, nn.Conv2d):
-        return jax.lax.conv(x, weights[0], (1, 1), "VALID") + weights[1][:, None, None]
+        padding = "SAME" if any(layer.padding) else "VALID"
+        return jax.lax.conv(x, weights[0], (1, 1), padding) + weights[1][:, None, None]
     if isinstance(layer, nn.MaxPool2d):
         rows, channels, height, width = x.shape
         return x.reshape(rows, channels, height // 2, 2, width // 2, 2).max((3, 5))

@@ -3,6 +3,7 @@
     make benchmark-setup
     .venv/bin/python benchmarks/predict.py [--networks mlp lenet] [--rows 1 10000] [--quick]
     .venv/bin/python benchmarks/predict.py --memory    # many draws; 100M weights; save and load
+    .venv/bin/python benchmarks/predict.py --backbone  # needs transformers
 
 Everyone returns the mean of the class probabilities. Each peer is timed on the whole input and on
 batches of 128 and 1,024 rows, and its best counts. priorwise keeps its last draws, so it is timed
@@ -12,6 +13,7 @@ with a new seed for each call as well as with the same one.
 import argparse
 import contextlib
 import dataclasses
+import functools
 import itertools
 import multiprocessing
 import statistics
@@ -175,6 +177,20 @@ def many_weights() -> None:
         measured(f"{size}, load", lambda: pw.load(path, model))
 
 
+def backbone() -> None:
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    x = torch.randint(1000, (8, 64))
+    for random in ("classifier", "layer.5."):
+        model = DistilBertForSequenceClassification(DistilBertConfig()).eval()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(random in name or "classifier" in name)
+        posterior = untrained(model, x)
+        once = milliseconds(torch.no_grad()(functools.partial(model, x)), 1, time.process_time)
+        own = milliseconds(functools.partial(posterior.predict, x, DRAWS), 1, time.process_time)
+        print(f"  DistilBERT, random from {random} on: {DRAWS} draws cost {own / once:.1f} passes")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -186,7 +202,11 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="fewer repeats, and one batch size")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     parser.add_argument("--memory", action="store_true", help="how much large jobs grow a process")
+    parser.add_argument("--backbone", action="store_true", help="the cost with frozen layers")
     options = parser.parse_args()
+    if options.backbone:
+        backbone()
+        return
     if options.memory:
         jobs = [(many_draws, 4096, 256), (many_draws, 4096, 2048), (many_draws, 32768, 256)]
         context = multiprocessing.get_context("spawn")

@@ -1,7 +1,7 @@
 """Milliseconds per training step: priorwise beside its peers, interleaved in one run.
 
     make benchmark-setup
-    .venv/bin/python benchmarks/step.py [--networks mlp tiny] [--device cuda]
+    .venv/bin/python benchmarks/step.py [--networks mlp tiny] [--members 16] [--device cuda]
 
 priorwise is timed through whole calls to `fit`, so its figure includes checking the data and
 setting up. The peers' set-up is left out, and so is everyone's first round, which compiles.
@@ -10,6 +10,7 @@ setting up. The peers' set-up is left out, and so is everyone's first round, whi
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +24,13 @@ import priorwise as pw
 def through_fit(work: Workload, x: Tensor, y: Tensor, **choices: Any) -> Round:
     model = work.build().to(x.device)
     return lambda: pw.fit(
-        model, (x, y), epochs=work.epochs, batch_size=work.batch, progress=False, **choices
+        model,
+        (x, y),
+        factor=1.0,
+        epochs=work.epochs,
+        batch_size=work.batch,
+        progress=False,
+        **choices,
     )
 
 
@@ -50,15 +57,17 @@ def variants() -> dict[str, dict[str, Any]]:
     }
 
 
-def median_milliseconds(rounds: dict[str, Round], steps: int, repeats: int) -> dict[str, float]:
+def median_milliseconds(
+    rounds: dict[str, Round], steps: int, repeats: int, clock: Callable[[], float]
+) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in rounds}
     for _ in range(repeats + 1):
         for name, train in rounds.items():
-            start = time.perf_counter()
+            start = clock()
             train()
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            times[name].append((time.perf_counter() - start) * 1e3 / steps)
+            times[name].append((clock() - start) * 1e3 / steps)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
@@ -76,18 +85,26 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--variants", action="store_true", help="time other objectives, not peers")
+    parser.add_argument("--members", type=int, help="also time a step of this many members")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--quick", action="store_true", help="one round after the first")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
     torch.set_float32_matmul_precision("high" if options.device != "cpu" else "highest")  # as JAX
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    repeats = 1 if options.quick else options.rounds
     for network in options.networks:
         work = WORKLOADS[network]
         x, y = work.data(options.device)
         rounds = {"priorwise": through_fit(work, x, y)}
+        if options.members:
+            rounds[f"{options.members} members"] = through_fit(work, x, y, members=options.members)
         if options.variants:
             rounds |= {name: through_fit(work, x, y, **own) for name, own in variants().items()}
         else:
-            rounds |= {name: peer(work, x, y) for name, peer in PEERS.items()}
+            rounds |= {name: PEERS[name](work, x, y) for name in options.peers}
         title = f"{network}, batch {work.batch}, {options.device}"
-        show(title, median_milliseconds(rounds, work.steps, options.rounds))
+        show(title, median_milliseconds(rounds, work.steps, repeats, clock))
 
 
 if __name__ == "__main__":

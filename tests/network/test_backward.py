@@ -127,3 +127,30 @@ def test_pooling_with_ties_and_odd_sizes(size):
     compare(model, x, y, losses.Categorical(), 1)
     layers = fit(model, (x, y), epochs=1, factor=1.0).mean_model().modules()
     assert not any("forward" in vars(layer) for layer in layers)
+
+
+class Images(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.flatten, self.layouts = flatten, []
+        self.body = nn.Sequential(nn.Conv2d(2, 16, 3), nn.BatchNorm2d(16), nn.MaxPool2d(2))
+        self.head = nn.Linear(64, 3)
+
+    def forward(self, x):
+        self.layouts.append(x.is_contiguous())
+        return self.head(self.flatten(self.body(x)))
+
+
+@pytest.mark.parametrize(
+    ("flatten", "as_given"),
+    [
+        (lambda h: h.flatten(1), False),
+        (lambda h: h.view(len(h), -1), True),
+        (lambda h: h.as_strided((len(h), 64), (64, 1)), True),
+    ],
+    ids=["flatten", "view", "strides"],
+)
+def test_channels_go_last_only_where_the_model_does_not_mind(flatten, as_given):
+    x, y = torch.randn(8, 2, 6, 6), torch.arange(8) % 3
+    members = compare(Images(flatten), x, y, losses.Categorical(), 1)
+    assert members.replica(0).layouts[-1] == as_given

@@ -12,7 +12,9 @@ import priorwise as pw
 from priorwise import losses
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.posterior import draws, outputs, rereading
+from priorwise.posterior.prediction import prediction
 from priorwise.posterior.prediction.averages import Spread
+from priorwise.posterior.prediction.inversion import by_bisection
 
 ROWS, DRAWS = 11, 14
 CASES = {
@@ -38,12 +40,12 @@ def problem(name):
 
 def shrink(monkeypatch):
     monkeypatch.setattr(outputs, "MOST_HELD_OUTPUTS", 50)
-    monkeypatch.setattr(draws, "_MOST_STACKED_RESULTS", 24)
+    monkeypatch.setitem(draws._MOST_STACKED_RESULTS, True, 24)
 
 
-def answer(ask, prediction):
+def answer(ask, p):
     try:
-        return ask(prediction)
+        return ask(p)
     except ObjectiveError as error:
         return {str(error): 0}
 
@@ -68,7 +70,7 @@ def test_every_answer_is_the_same(name, monkeypatch):
 def test_the_rows_of_a_sample_share_their_draw(monkeypatch):
     shrink(monkeypatch)
     x, loss = torch.randn(ROWS, 3), losses.Gaussian(1e-5)
-    posterior = fit(mlp(3, 1), (x, x[:, 0]), loss=loss, epochs=0, init_sigma=1.0)
+    posterior = fit(mlp(3, 4, 1), (x, x[:, 0]), loss=loss, epochs=0, factor=1.0, init_sigma=1.0)
     large = posterior.predict(x, DRAWS, batch_size=4)
     samples = large.sample(200, seed=1)
     assert torch.equal(large.sample(200, seed=1), samples)
@@ -88,10 +90,10 @@ def test_inputs_that_change_are_kept_or_refused(monkeypatch):
     shuffled = posterior.predict(DataLoader(TensorDataset(x), 4, shuffle=True), DRAWS)
     x[-1] += 1
     assert_close(kept.log_prob(y), expected)
-    for prediction in reread, shuffled:
-        assert prediction.std.shape == y.shape
+    for own in reread, shuffled:
+        assert own.std.shape == y.shape
         with pytest.raises(DataError, match="have changed"):
-            prediction.log_prob(y)
+            own.log_prob(y)
 
 
 def test_batches_meet_the_same_draws():
@@ -119,3 +121,13 @@ def test_a_spread_in_pieces_is_accurate_at_any_scale(centre, scale):
     for piece in values.split([1, 7, 30, 2]):
         spread.add(piece)
     assert_close(spread.result(), values.double().std(0, correction=0).float(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("gap", [0.0, 3.0, 1e3])
+@pytest.mark.parametrize("probability", [1e-4, 0.05, 0.5, 0.9])
+def test_quick_quantiles_are_those_of_bisection(probability, gap):
+    centres = torch.randn(6, 50) + gap * (torch.arange(6) % 2)[:, None]
+    found = prediction(centres, losses.Laplace(0.5), {}, 1).quantile(probability)
+    each = torch.distributions.Laplace(centres, 0.5, validate_args=False)
+    exact = by_bisection(lambda values: each.cdf(values).mean(0), probability, found)
+    assert_close(found, exact, rtol=0, atol=1e-3 + 1e-5 * gap)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from priorwise.network.batches import Batch
 from priorwise.network.by_hand import ByHand
 from priorwise.network.dense import DenseStack, DenseStacks, dense_layers
+from priorwise.network.image_layout import channels_last, suits_channels_last
 from priorwise.network.precision import Precision
 from priorwise.network.quick_layers import quicken
 from priorwise.network.replica import forward, replicate, unwrap
@@ -44,7 +45,7 @@ class Members:
         self._rounded: dict[int, list[tuple[Tensor, Tensor]]] = {}
         self._chunks: list[dict[str, Tensor]] = []
         self._slots: dict[str, str] = {}
-        self._quick = False
+        self._quick = self._channels_last = False
         self._stacks: list[ByHand] = []
 
     @property
@@ -126,6 +127,7 @@ class Members:
         replica, others = self._row(row)
         for rounded, weight in self._rounded[row]:
             rounded.copy_(weight)
+        batch = channels_last(batch) if self._channels_last else batch
         return finish(forward(replica, batch, self._precision), others)
 
     def _run_chunk(self, chunk: dict[str, Tensor], batch: Batch, finish: Finish) -> Tensor:
@@ -157,6 +159,9 @@ class Members:
             rows = range(self._rows)
             self._stacks = [self._dense(DenseStack, layers, row) for row in rows if layers]
             self._quick = like.is_cpu
+            self._channels_last = like.is_cpu and suits_channels_last(
+                self._model, _at(self._weights, 0), batch
+            )
             self._replicas.clear()
 
     def _dense(self, kind: type[DenseStack], layers: Any, rows: int | slice) -> ByHand:

@@ -40,10 +40,15 @@ class Drawn:
         self._precision = Precision.of(model)
         own = dict(self._replica.named_parameters()) | dict(self._replica.named_buffers())
         self._moving = [own[name] for name in weights]
+        places = {tensor.data_ptr() for tensor in self._moving}
         self._states = [(vars(layer), _copied(vars(layer))) for layer in self._replica.modules()]
         kept = leaves([state for _, state in self._states])
         self._fixed = {memory_of(part) for part in kept if isinstance(part, Tensor)}
-        self._scripted = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+        self._scripted = any(
+            isinstance(layer, torch.jit.ScriptModule)
+            and any(parameter.data_ptr() in places for parameter in layer.parameters())
+            for layer in self._replica.modules()
+        )
         self._compiled = any(
             type(m).__module__.startswith("torch._dynamo") or vars(m).get("_compiled_call_impl")
             for m in self._replica.modules()
@@ -155,7 +160,7 @@ class Passes:
         if drawn.vectorises:
             return torch.cat([replay(*(each[span] for each in drawn.weights)) for span in spans])
         with warnings.catch_warnings():
-            warnings.simplefilter("error")  # vmap warns where it falls back to a slow loop
+            warnings.filterwarnings("error", "There is a performance drop")  # vmap's own loop
             drawn.vectorises = True
             results = self._vectorised(rows, first_draw)
         if not torch.allclose(results[0], self._one(rows[0], first_draw + rows[0]), 1e-2, 1e-3):

@@ -41,7 +41,7 @@ class QuickForward:
             rows = x.numel() // self.layer.in_features
             return kernels.is_wide(x, rows, rows * self.layer.weight.numel())
         even = x.ndim == 4 and x.shape[2] % 2 == x.shape[3] % 2 == 0
-        return even and x.numel() >= _FEWEST_NUMBERS
+        return even and x.is_contiguous() and x.numel() >= _FEWEST_NUMBERS
 
 
 def quicken(model: nn.Module) -> None:

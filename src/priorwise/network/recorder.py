@@ -69,12 +69,12 @@ class Recorder(TorchFunctionMode):
         self._lost = True  # until the call is accounted for, even if the model catches an error
         try:
             account = self._before(function, args, kwargs)
-        except RuntimeError:
+        except Exception:  # such as a tensor with no memory of its own, under the model's vmap
             return function(*args, **kwargs)
         result = function(*args, **kwargs)
         try:
             account(result)
-        except RuntimeError:
+        except Exception:
             return result
         self._lost = False
         return result

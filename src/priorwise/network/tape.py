@@ -55,9 +55,15 @@ def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def leaves(nest: Any) -> list:
-    found: list = []
-    mapped(found.append, nest)
-    return found
+    """What `mapped` would give to its function."""
+    kind = type(nest)
+    if kind is dict:
+        nest = nest.values()
+    elif kind is slice:
+        nest = nest.start, nest.stop, nest.step
+    elif kind is not list and (kind is torch.Size or not isinstance(nest, tuple)):
+        return [nest]
+    return [leaf for part in nest for leaf in leaves(part)]
 
 
 def _slots(nest: Any) -> list[int]:
@@ -98,7 +104,7 @@ class Tape:
             return values[leaf.index] if type(leaf) is Slot else leaf
 
         for place, call in enumerate(self._calls):
-            args, kwargs = mapped(filled, call.args), mapped(filled, call.kwargs)
+            args, kwargs = mapped(filled, call.args), call.kwargs and mapped(filled, call.kwargs)
             if call.autocast:
                 with torch.autocast(*call.autocast, cache_enabled=False):
                     result = call.function(*args, **kwargs)

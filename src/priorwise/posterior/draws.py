@@ -22,7 +22,7 @@ _MOST_HELD_WEIGHTS = 2**25  # but at least one pair of draws is held
 _MOST_KEPT_WEIGHTS = 2**23
 _MOST_HELD_DRAWS = 256
 _MOST_DRAWN_AT_ONCE = 2**19  # drawing makes several temporary copies
-_MOST_STACKED_RESULTS = 2**21
+_MOST_STACKED_RESULTS = {True: 2**19, False: 2**24}  # on a CPU, for its cache, and elsewhere
 
 
 class Draws:
@@ -55,18 +55,20 @@ class Draws:
         """The same, a bounded number of draws at a time."""
         if not self._blocks:
             with self._plainly():
-                result = finish(call(self._posterior.model, batch.map(Tensor.clone)), {})
+                result = finish(call(self._posterior.model, batch.map(Tensor.clone)), {}).detach()
             yield result.expand(self.count, *result.shape)
             return
         passes = None
         for first, held in self._rounds():
             with self._plainly():
                 passes = passes or Passes(self._network(), batch, finish)
-            step = max(1, _MOST_STACKED_RESULTS // max(1, passes.first.numel()))
+            step = max(
+                1, _MOST_STACKED_RESULTS[passes.first.is_cpu] // max(1, passes.first.numel())
+            )
             for start in range(0, held, step):
                 with self._plainly():
                     results = passes.stack(range(start, min(start + step, held)), first)
-                yield results
+                yield results.detach()  # TorchScript can give them a graph regardless
 
     def weights(self) -> Iterator[dict[str, Tensor]]:
         """Each draw's random weights and its member's buffers, valid until the next."""

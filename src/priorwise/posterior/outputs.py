@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
 from torch import Tensor
 
 from priorwise.errors import DataError
@@ -25,9 +26,12 @@ def outputs_of(
         held.append(tile)
         size += tile.outputs.numel()
         if size > MOST_HELD_OUTPUTS and draws.count > _SUMMARIES:
+            _check_shape(tile.outputs[0], tile.rows, made.example)
             made.begun = itertools.chain(_emptying(held), tiles)
             return made
-    return Held(held[0].outputs if len(held) == 1 else made.joined(_emptying(held)))
+    if held[-1].rows.start:
+        return Held(made.joined(_emptying(held)))
+    return Held(torch.cat([tile.outputs for tile in held]))
 
 
 def _emptying(tiles: list[Tile]) -> Iterator[Tile]:
@@ -58,9 +62,10 @@ class _Remade(Tiles):
             rows, done = slice(rows.stop, rows.stop + batch.rows), 0
             self.rows = max(self.rows, rows.stop)
             for outputs in draws.stacks(batch, self._finish):
-                if not rows.start and not done:
+                if rows.start:
+                    _check_shape(outputs[0], rows, self.example)
+                elif not done:
                     self.example = outputs[0].clone()
-                _check_shape(outputs[0], batch, self.example)
                 yield Tile(slice(done, done + len(outputs)), rows, outputs)
                 done += len(outputs)
 
@@ -85,11 +90,11 @@ def _rows_of(batch: Batch, rows: slice) -> Batch:
     return batch.map(lambda tensor: tensor[rows])
 
 
-def _check_shape(output: Tensor, batch: Batch, example: Tensor) -> None:
-    if len(output) != batch.rows:
+def _check_shape(output: Tensor, rows: slice, example: Tensor) -> None:
+    if len(output) != rows.stop - rows.start:
         raise DataError(
-            f"For {batch.rows} rows the model's output has shape {tuple(output.shape)}. "
-            "Have it return one row for each."
+            f"For {rows.stop - rows.start} rows the model's output has shape "
+            f"{tuple(output.shape)}. Have it return one row for each."
         )
     if output.shape[1:] != example.shape[1:]:
         raise DataError(

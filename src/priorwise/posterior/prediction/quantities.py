@@ -1,7 +1,7 @@
 """Predictions of real numbers and counts."""
 
+import contextlib
 import functools
-from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -11,9 +11,8 @@ from priorwise.objective.checks import number
 from priorwise.objective.losses.cdfs import support_of
 from priorwise.posterior.prediction.averages import Mean
 from priorwise.posterior.prediction.base import Undefined, Wanted
+from priorwise.posterior.prediction.inversion import by_bisection, by_secants
 from priorwise.posterior.prediction.mixture import Mixture
-
-_INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Quantities(Mixture):
@@ -54,10 +53,23 @@ class Quantities(Mixture):
         found = [[part._quantile(probability) for probability in wanted] for part in parts]
         return [self._like_targets(torch.cat(pieces)) for pieces in zip(*found, strict=True)]
 
+    def _cdf(self, values: Tensor) -> Tensor:
+        return self._cdfs(values).mean(0)
+
     def _quantile(self, probability: float) -> Tensor:
         shape = self._distribution.batch_shape + self._distribution.event_shape
-        like = self.outputs.new_empty(self.outputs.shape[1], *shape[1:])
-        return _least(lambda values: self._cdfs(values).mean(0) >= probability, like)
+        values = self.outputs.new_empty(self.outputs.shape[1], *shape[1:])
+        unsolved = torch.ones(len(values), dtype=torch.bool, device=values.device)
+        with contextlib.suppress(Undefined):
+            if not support_of(self._distribution).is_discrete:
+                sd = self._summary("model_std").hypot(self._summary("noise_variance").sqrt())
+                if sd.isfinite().all():
+                    values, solved = by_secants(self._cdf, probability, self._summary("mean"), sd)
+                    unsolved = ~solved.reshape(len(solved), -1).all(1)
+        if unsolved.any():
+            rest = self._part(self.outputs[:, unsolved])
+            values[unsolved] = by_bisection(rest._cdf, probability, values[unsolved])
+        return values
 
     def _to_score(self, target: Tensor) -> Wanted:
         def cdfs(part: Quantities, rows: slice) -> Tensor:
@@ -79,23 +91,3 @@ class Quantities(Mixture):
             below, up_to = found["cdfs"].unbind(-1)
             scores["covered"] = (up_to >= tail) & (below < 1 - tail)
         return scores
-
-
-def _least(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
-    """For each element, the least float at which a rising condition holds.
-
-    It bisects the floats' bit patterns, which sort as they do. So it needs no bracket or
-    moments, takes one step per bit at any scale, and lands on a count exactly.
-    """
-    integer = _INTEGERS_BY_SIZE[like.element_size()]
-
-    def as_float(rank: Tensor) -> Tensor:
-        return rank.sign() * rank.abs().view(like.dtype)
-
-    high = torch.full_like(like, torch.inf).view(integer)
-    low = -high
-    for _ in range(8 * like.element_size()):
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)  # their sum could overflow
-        reached = holds(as_float(middle))
-        low, high = low.where(reached, middle), middle.where(reached, high)
-    return as_float(high)

@@ -1,0 +1,52 @@
+"""Where a cdf reaches a probability, for many elements at once."""
+
+from collections.abc import Callable
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+Cdf = Callable[[Tensor], Tensor]
+
+_INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_SECANTS = 10
+_ROUNDINGS = 64  # how closely a secant must come, in rounding errors of the sd
+
+
+def by_bisection(cdf: Cdf, probability: float, like: Tensor) -> Tensor:
+    """For each element, the least float at which the cdf reaches `probability`.
+
+    It bisects the floats' bit patterns, which sort as they do. So it needs no bracket or
+    moments, takes one step per bit at any scale, and lands on a count exactly.
+    """
+    integer = _INTEGERS_BY_SIZE[like.element_size()]
+
+    def as_float(rank: Tensor) -> Tensor:
+        return rank.sign() * rank.abs().view(like.dtype)
+
+    high = torch.full_like(like, torch.inf).view(integer)
+    low = -high
+    for _ in range(8 * like.element_size()):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)  # their sum could overflow
+        reached = cdf(as_float(middle)) >= probability
+        low, high = low.where(reached, middle), middle.where(reached, high)
+    return as_float(high)
+
+
+def by_secants(cdf: Cdf, probability: float, mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+    """The same in a few steps for a smooth cdf, and where that answer was confirmed.
+
+    On the scale of normal scores, most cdfs are nearly straight lines.
+    """
+    score, eps = NormalDist().inv_cdf(probability), torch.finfo(mean.dtype).eps
+    value, slope = mean + score * sd, 1 / sd
+    margin = eps * (_ROUNDINGS * sd + value.abs())
+    miss = torch.special.ndtri(cdf(value)) - score
+    for _ in range(_MOST_SECANTS):
+        step = (miss / slope).nan_to_num(0, 0, 0)
+        value, moving = value - step, step.abs() > margin
+        if not moving.any():
+            break
+        before, miss = miss, torch.special.ndtri(cdf(value)) - score
+        slope = ((before - miss) / step).where(moving & (before != miss), slope)
+    return value, (cdf(value - margin) < probability) & (cdf(value + margin) >= probability)
