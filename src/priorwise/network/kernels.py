@@ -23,7 +23,7 @@ def is_wide(x: Tensor, rows: int, multiplications: int) -> bool:
         and rows >= _FEWEST_ROWS
         and _HAS_WIDE_PRODUCTS
         and is_plain(x)
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 

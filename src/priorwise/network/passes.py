@@ -116,8 +116,9 @@ def _random_state(device: torch.device) -> tuple:
     states = [torch.get_rng_state()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device))
-    _, words, *place = np.random.get_state()  # type: ignore[misc]
-    return random.getstate(), bytes(words), place, [state.numpy().tobytes() for state in states]
+    legacy: Any = np.random.get_state()
+    words = [state.numpy().tobytes() for state in states] + [legacy[1].tobytes()]
+    return random.getstate(), words, legacy[2:]
 
 
 class Passes:

@@ -116,9 +116,11 @@ class Recorder(TorchFunctionMode):
                 if recorded and memory_of(tensor) not in self._varying:
                     self._take_over(tensor, copies[id(tensor)])
             if recorded:
-                stand_ins = mapped(lambda part: self._stand_in(part, copies), (args, kwargs))
+                given, named = mapped(lambda part: self._stand_in(part, copies), (args, kwargs))
                 steady = {memory_of(t) for t in constants if not self._varies(t, noted=False)}
-                self._add(function, *stand_ins, mapped(lambda r: self._outcome(r, steady), result))
+                self._add(
+                    function, given, named, mapped(lambda r: self._outcome(r, steady), result)
+                )
             self._note(tensors + leaves(result))
 
         return account
@@ -135,7 +137,8 @@ class Recorder(TorchFunctionMode):
         """Whether it depends on the weights, in which case it has a slot from now on."""
         memory = memory_of(tensor)
         if noted and not self._is_models(memory) and self._versions.get(memory) != tensor._version:
-            if not tensor.is_floating_point():  # one more draw would not show that it varies
+            # Labels made from the weights could well be the same at one more draw.
+            if self._calls and not tensor.is_floating_point():
                 raise _Lost
             self.doubtful = True
         if memory not in self._varying:
