@@ -27,7 +27,10 @@ def step(site: Site, start: Tensor, depth: int) -> float:
     if site.name.startswith(LEARNED):  # a learned noise may have to shrink many times over
         return 0.05
     if not site.pretrained:
-        return site.gain * (1e-2 if depth <= 1 or start.ndim < 2 else 1e-3)
+        if depth <= 1 or start.ndim < 2:
+            return 1e-2 * site.gain
+        # An adapter's second matrix starts at 0, and has too few inputs for its fan-in to guide.
+        return min(1e-2 * site.gain, 0.028 * site.spread) if start.any() else 1e-3 * site.gain
     size = typical_size(start, site)
     if start.ndim < 2:
         return 1e-3 * size

@@ -15,8 +15,10 @@ from priorwise.objective.patterns import select
 
 _FEWEST_MATRICES, _FEWEST_WEIGHTS = 8, 1_000_000  # a model with less of both is simply refitted
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 256, 1_024
-_PROOF, _HINT = 1e-30, 1e-6  # p-values: that the model is pretrained, and then that a matrix is
+# P-values. One proof or many hints show that the model was trained; a hint then marks a matrix.
+_PROOF, _HINT, _FEWEST_HINTS = 1e-30, 1e-6, 3
 _HEAVY_TAILS = 6.0  # standard errors of kurtosis
+_FEWEST_FOR_TAILS = 1_000
 _EQUAL_LENGTHS = 1e-3
 
 
@@ -44,8 +46,10 @@ def recognise(model: nn.Module, given: Any = None) -> Origin:
 
 
 def _aliases(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, list[str]]:
-    every = list(model.named_parameters(remove_duplicate=False))
-    return {n: [alias for alias, p in every if p is model.get_parameter(n)] for n in weights}
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return {name: names[id(model.get_parameter(name))] for name in weights}
 
 
 def _trained(weights: dict[str, Tensor]) -> set[str]:
@@ -54,10 +58,12 @@ def _trained(weights: dict[str, Tensor]) -> set[str]:
     if len(matrices) < _FEWEST_MATRICES and size < _FEWEST_WEIGHTS:
         return set()
     evidence = {name: _examine(weights[name]) for name in matrices}
-    if all(found.p_value > _PROOF for found in evidence.values()):
+    p_values = [found.p_value for found in evidence.values()]
+    hints = sum(p_value < _HINT for p_value in p_values)
+    if min(p_values, default=1) > _PROOF and hints < max(_FEWEST_HINTS, len(matrices) / 3):
         return set()
     verdicts = {n: found.p_value < _HINT or found.heavy_tails for n, found in evidence.items()}
-    return {name for name in weights if verdicts.get(name, False)} | _vectors(weights, verdicts)
+    return {name for name, verdict in verdicts.items() if verdict} | _vectors(weights, verdicts)
 
 
 def _is_matrix(weight: Tensor) -> bool:
@@ -94,44 +100,43 @@ class _Evidence(NamedTuple):
 
 
 def _examine(weight: Tensor) -> _Evidence:
-    sample = _sample(weight)
-    sample = sample[sample.any(1)]  # padding rows
-    if len(sample) < 2 or not sample.isfinite().all():
+    """Looks at evenly spaced rows and columns, so that a large matrix costs no more."""
+    rows = _spaced(weight.squeeze(), _SAMPLE_ROWS).flatten(1).cpu().double()
+    rows = rows[rows.any(1)]  # without padding
+    if len(rows) < 2 or not rows.isfinite().all():
         return _Evidence()
-    lengths = sample.norm(dim=1)
-    if (lengths / lengths.median() - 1).abs().median() < _EQUAL_LENGTHS and len(sample) > 2:
+    lengths = rows.norm(dim=1)
+    if (lengths / lengths.median() - 1).abs().median() < _EQUAL_LENGTHS and len(rows) > 2:
         return _Evidence()  # built from a formula, as sinusoids, identities and ramps are
+    # Some schemes repeat rows or columns, as for sub-pixel convolutions and paired units.
+    sample = _distinct(_distinct(_spaced(rows.T, _SAMPLE_COLUMNS)).T)
     centred = sample - sample.median()
-    return _Evidence(_correlation_p_value(centred.sign()), _has_heavy_tails(centred))
+    return _Evidence(_correlation_p_value(centred.sign().float()), _has_heavy_tails(centred))
 
 
-def _sample(weight: Tensor) -> Tensor:
-    """Evenly spaced rows and columns, so that the cost does not grow with the matrix."""
-    matrix = weight.squeeze().flatten(1)
-    rows, columns = matrix.shape
-    spaced = matrix[:: math.ceil(rows / _SAMPLE_ROWS), :: math.ceil(columns / _SAMPLE_COLUMNS)]
-    return spaced.cpu().double()
+def _spaced(rows: Tensor, most: int) -> Tensor:
+    return rows[:: math.ceil(len(rows) / most)]
+
+
+def _distinct(rows: Tensor) -> Tensor:
+    """One of each set of rows that are equal or opposite."""
+    fingerprints = (rows * torch.arange(rows.shape[1], dtype=rows.dtype).sin().exp()).sum(1)
+    ordered, order = fingerprints.abs().sort()
+    return rows[order[ordered.diff(prepend=ordered[:1] - 1) > 1e-12 * ordered]]
 
 
 def _correlation_p_value(signs: Tensor) -> float:
-    # Some schemes repeat rows or columns, as for sub-pixel convolutions and paired units.
-    for _ in range(2):
-        signs = _distinct_rows(signs).T
+    """Each pair of rows adds a chi-squared term."""
     signs = signs.T if len(signs) > signs.shape[1] else signs
     products, overlaps = (signs @ signs.T).triu(1), (signs.abs() @ signs.abs().T).triu(1)
     pairs = int(overlaps.count_nonzero())
     return float(chdtrc(pairs, float((products**2 / overlaps.clamp(min=1)).sum()))) if pairs else 1
 
 
-def _distinct_rows(signs: Tensor) -> Tensor:
-    """One of each set of rows that are equal or opposite."""
-    fingerprints = signs.double() @ torch.arange(1, 1 + signs.shape[1]).double().sin().exp()
-    ordered, order = fingerprints.abs().sort()
-    return signs[order[ordered.diff(prepend=ordered[:1] - 1) > 1e-9]].float()
-
-
 def _has_heavy_tails(centred: Tensor) -> bool:
     """No usual scheme has heavier ones than a Gaussian."""
     squares = centred[centred != 0] ** 2
+    if len(squares) < _FEWEST_FOR_TAILS:
+        return False
     kurtosis = squares.square().mean() / squares.mean() ** 2
     return bool((kurtosis - 3) * math.sqrt(len(squares) / 24) > _HEAVY_TAILS)

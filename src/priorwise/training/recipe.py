@@ -259,12 +259,14 @@ def default_epochs(batches: int) -> int:
 
 def default_factor(task: Task, rows: int) -> float:
     """1 without hidden layers. With them, a mean-field posterior predicts best when tempered,
-    the more so the fewer examples there are per random weight. Labels can take more tempering than
+    the more so the fewer examples there are per weight. Labels can take more tempering than
     quantities, whose learned noise would shrink to fit the training data."""
     if task.depth <= 1:
         return 1.0
-    chosen = (site.size for site in task.sites if site.name in (task.chosen or ()))
-    per_weight = rows / (sum(chosen) or task.size)
-    factor = 0.1 * per_weight if task.labels or task.fine_tuning else 0.35 * math.sqrt(per_weight)
-    least = fine_tuning.LEAST_FACTOR if task.fine_tuning else 1e-3
-    return float(f"{min(1.0, max(least, factor)):.2g}")
+    if task.fine_tuning:
+        weights = sum(site.size for site in task.sites if site.name in (task.chosen or ()))
+        factor = max(fine_tuning.LEAST_FACTOR, 0.1 * rows / (weights or task.size))
+    else:
+        per_weight = rows / task.size
+        factor = max(1e-3, 0.1 * per_weight if task.labels else 0.35 * math.sqrt(per_weight))
+    return float(f"{min(1.0, factor):.2g}")

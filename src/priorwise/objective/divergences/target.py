@@ -14,12 +14,13 @@ from priorwise.objective.divergences.law import Law
 from priorwise.objective.divergences.rule import FAR
 from priorwise.objective.divergences.scores import quantiles
 from priorwise.objective.formulas import evaluate, stabilise
-from priorwise.objective.priors.base import LINE, POSITIVES, Density
+from priorwise.objective.priors.base import LINE, LOC, POSITIVES, SCALE, Density, normal
 from priorwise.objective.quadrature.chunks import CHUNK
 from priorwise.objective.quadrature.integrand import Integrand, rows_of, value_at
 from priorwise.objective.quadrature.sharpness import sharp_places
 
 Value = float | Tensor  # one number for all weights, or a tensor in the prior's own shape
+_NORMAL = normal(0.0, 1.0).log_density
 _LANDMARKS = (0.0, -1.0, 1.0, -3.0, 3.0, -6.5, 6.5)  # normal scores
 
 
@@ -29,13 +30,19 @@ class Target:
     def __init__(self, density: Density) -> None:
         self.density = density
         self.logarithmic = density.support == POSITIVES
-        tensors = {n: v for n, v in density.values.items() if isinstance(v, Tensor) and v.ndim}
-        self.shape = torch.broadcast_shapes(*(value.shape for value in tensors.values()))
+        shapes = (value.shape for value in density.values.values() if isinstance(value, Tensor))
+        self.shape = torch.broadcast_shapes(*shapes)
         self._moments: dict[bool, tuple[Value, Value]] = {}
-        self.rows = torch.arange(self.shape.numel())
-        self._values: dict[str, Value] = {
-            name: self.column(value) if name in tensors else float(value)
-            for name, value in density.values.items()
+
+    @functools.cached_property
+    def rows(self) -> Tensor:
+        return torch.arange(self.shape.numel())
+
+    @functools.cached_property
+    def _values(self) -> dict[str, Value]:
+        return {
+            name: self.column(value) if isinstance(value, Tensor) and value.ndim else float(value)
+            for name, value in self.density.values.items()
         }
 
     def column(self, value: Value) -> Tensor:
@@ -57,7 +64,9 @@ class Target:
 
     @functools.cached_property
     def _normal(self) -> tuple[Value, Value] | None:
-        formula = self._log_density
+        formula, given = self._log_density, self.density.values
+        if self.shape and formula == _NORMAL and isinstance(given[SCALE.name], float):
+            return given[LOC.name], given[SCALE.name]  # a whole network's centres, left uncopied
         if self.density.support not in (LINE, POSITIVES) or not isinstance(formula, sympy.Expr):
             return None
         formula = sympy.expand_log(formula)

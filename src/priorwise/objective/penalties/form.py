@@ -63,17 +63,23 @@ class Form:
 
     def __add__(self, other: "Form") -> "Form":
         # Both may have a `scale`, so the second's constants are renamed until they are new.
+        # A tensor that they share keeps its name, so that training holds it once.
+        own = {
+            name: value
+            for name, value in other.values.items()
+            if not (isinstance(value, Tensor) and value is self.values.get(name))
+        }
         suffix = "'"
-        while any(name + suffix in self.values for name in other.values):
+        while any(name + suffix in self.values for name in own):
             suffix += "'"
         renamed = {
             symbol: sympy.Symbol(symbol.name + suffix, **symbol.assumptions0)
             for formula in other.formulas
             for symbol in formula.free_symbols
-            if symbol.name in other.values
+            if symbol.name in own
         }
         closed, remainder, limit = (formula.xreplace(renamed) for formula in other.formulas)
-        values = {**self.values, **{name + suffix: v for name, v in other.values.items()}}
+        values = {**self.values, **{name + suffix: v for name, v in own.items()}}
         return Form(
             self.closed + closed,
             self.remainder + remainder,
