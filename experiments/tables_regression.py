@@ -7,9 +7,9 @@ coverage of 90% intervals, and the CPU seconds of a fit. `far` is the least, ove
 median sd ten standard deviations outside the data over the median sd on the test rows: first with
 every column moved there, and then with the one column that gives the least.
 
-The Gaussian process has a Matern 5/2 kernel with a length for each column. It learns those from 1,000
-rows, and is conditioned on at most 4,000. NGBoost and CatBoost choose their number of trees on a
-fifth of the rows, and are then refitted on all. outliers.py says what DIR holds.
+The Gaussian process has a Matern 5/2 kernel with a length for each column. It learns those from
+1,000 rows, and is conditioned on at most 4,000. NGBoost and CatBoost choose their number of trees
+on a fifth of the rows, and are then refitted on all. outliers.py says what DIR holds.
 """
 
 import argparse

@@ -24,7 +24,7 @@ class Ensemble:
         return self.posterior.record.best_epoch
 
     def __str__(self) -> str:
-        stop = f", stopped at epoch {self.epoch} of {self.posterior.record.epochs}"
+        stop = f", from epoch {self.epoch} of {self.posterior.record.epochs}"
         return f"{self.design}, factor {self.posterior.factor:.2g}{stop * bool(self.epoch)}"
 
     def widened(self) -> "Ensemble":

@@ -71,7 +71,7 @@ class Estimator(BaseEstimator, ABC):
     def _task(self, rows: Rows, loss: Loss | None) -> Task: ...
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learns from a DataFrame or array. A row of weight 2 counts as two copies of it."""
+        """Learns from a DataFrame or array. Weights say how much each row counts."""
         settings, X = self._settings(), _table(X)
         loss = None if self.loss is None else as_loss(self.loss)
         family = settings.family
@@ -139,7 +139,13 @@ class Estimator(BaseEstimator, ABC):
 
     def _encode(self, X: Any) -> Encoded:
         check_is_fitted(self)
-        return self.schema_.encode(_table(X))
+        X = _table(X)
+        if isinstance(X, np.ndarray) and X.shape[1] != self.n_features_in_:
+            raise DataError(  # in the words that scikit-learn requires
+                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input. Give the columns that it was fitted on."
+            )
+        return self.schema_.encode(X)
 
     def _in_chunks(self, X: Any) -> Iterator[Prediction]:
         """A prediction holds every draw, so a long table is summarised a part at a time."""

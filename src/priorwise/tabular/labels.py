@@ -25,6 +25,12 @@ class Labels:
     def __init__(self, rows: Rows, loss: Loss | None) -> None:
         self.target, self._weight = rows.target, rows.weight
         self._loss = Categorical() if loss is None else loss
+        target = torch.from_numpy(self.target)
+        logits = torch.zeros(1, int(target.max()) + 1)
+        self._loss.start(logits, target[:1])  # refuses weights for another number of classes
+        likelihood = self._loss.likelihood
+        if likelihood and likelihood.weighted:  # or stopping and calibration would undo them
+            self._weight = self._weight * likelihood.class_weights(target, logits).numpy()
         self._shares = np.bincount(self.target, self._weight) / self._weight.sum()
 
     def objective(self, linear: bool) -> tuple[Loss, int]:

@@ -9,7 +9,8 @@ import pandas as pd
 from priorwise.errors import DataError
 from priorwise.tabular.tables import Encoded
 
-_HEAVY_SHARE = 0.02  # of all the weight; a fold cannot do without such a row
+_MANY_COPIES = 5
+_COMMON_SHARE = 0.02  # of all the rows
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,19 @@ class Rows:
         generator: np.random.Generator,
     ) -> "Rows":
         """Copies of a row become one row with their weight, so that none vouches for another
-        across folds. The result depends neither on the rows' order nor on how they are repeated.
+        across folds. The result does not depend on the rows' order.
         """
         pattern = _ranks(np.column_stack(inputs)) if sum(a.size for a in inputs) else 0 * weight
         _, first, copy_of = np.unique(
             _ranks(np.column_stack([pattern, target])), return_index=True, return_inverse=True
         )
-        weight = np.bincount(copy_of, weight)
-        # Where the same inputs recur with other targets, copies are separate observations.
+        weight, copies = np.bincount(copy_of, weight), np.bincount(copy_of)
+        # Copies are separate observations where their inputs recur with other targets, or where
+        # the table has few patterns. Those are shared among the folds.
         recurs = pd.Series(pattern[first]).duplicated(keep=False).to_numpy()
-        spread = recurs | (weight > _HEAVY_SHARE * weight.sum())
-        pieces = np.where(spread, weight.clip(1, folds), 1).astype(int)
+        usual = np.where(copies > _COMMON_SHARE * len(target), copies, np.median(copies))
+        pieces = np.where(recurs, weight, np.where(usual >= _MANY_COPIES, copies, 1))
+        pieces = pieces.clip(1, folds).astype(int)
         if pieces.sum() < 2:
             raise DataError("There is only 1 sample to learn from. Give at least two rows.")
         if (pieces == 1).mean() > 0.5:

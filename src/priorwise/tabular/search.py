@@ -71,7 +71,7 @@ class Search:
         for kind in ("smooth", "detailed") if hidden else ():
             outputs = self._task.objective(linear=False)[1]
             design = Design(kind, hidden, outputs, gated=settings.penalty is None)
-            yield self._trained(design, self._factor(_FACTOR))
+            yield self._stopped(design, self._factor(_FACTOR))
 
     def _held_out(self, posterior: Posterior) -> Tensor:
         return self._outputs(posterior, self._rows.fold)
@@ -114,12 +114,13 @@ class Search:
         x = expansion(torch.from_numpy(self._matrix[: len(rows)])).double().numpy()
         strength, solutions = self._task.solve_linear(x, rows)
         start = {"layers.0.weight": solutions[..., :-1], "layers.0.bias": solutions[..., -1]}
-        if not self._settings.exact:
-            return self._trained(design, self._factor(1.0), start)
         # The fan-in prior's precision is the width.
-        return Ensemble(design, self._fit(design, strength / expansion.width, 0, start))
+        factor = strength / expansion.width if self._settings.exact else self._factor(1.0)
+        epochs = 0 if self._settings.exact else self._epochs(design)
+        return Ensemble(design, self._fit(design, factor, epochs, start=start))
 
-    def _trained(self, design: Design, factor: float, start: Any = None) -> Ensemble:
+    def _stopped(self, design: Design, factor: float) -> Ensemble:
+        """The network as it was at the epoch when the held-out rows scored best."""
         epochs = self._epochs(design)
         best: Any = None
         best_score, next_look = math.inf, epochs / 50
@@ -135,12 +136,10 @@ class Search:
             patient = state.epoch < max(2 * best.epoch, epochs / 5)
             return not patient and score > best_score + _CLEARLY_WORSE
 
-        self._fit(design, factor, epochs, start, callbacks=[watch])
+        self._fit(design, factor, epochs, callbacks=[watch])
         return best
 
-    def _fit(
-        self, design: Design, factor: float, epochs: int, start: Any, **more: Any
-    ) -> Posterior:
+    def _fit(self, design: Design, factor: float, epochs: int, **more: Any) -> Posterior:
         settings = self._settings
         penalty = {"gates": KL(Normal(0.0, _GATE_SD))} if design.gated else settings.penalty
         posterior = fit(
@@ -151,7 +150,6 @@ class Search:
             family=settings.family,
             factor=factor,
             members=None if isinstance(settings.family, Particles) else self._rows.folds,
-            start=start,
             sample_weight=self._weights,
             epochs=epochs,
             batch_size=self._batch_size(design),
