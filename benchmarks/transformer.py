@@ -1,12 +1,15 @@
 """A training step on a transformer of DistilBERT's size, and memory over a long run.
 
     make benchmark-setup
-    .venv/bin/python benchmarks/transformer.py [--steps 5] [--long 10000]
+    .venv/bin/python benchmarks/transformer.py [--steps 4] [--long 10000]
 
 The 67M weights are random, but priorwise is told that they are pretrained, so that it pays for a
 prior centred on them. A step is the time from one forward pass to the next. "Held" counts every
 tensor that is alive between steps, gradients included. "Peak" is the process's growth, so it
 counts activations too. The long run is on a far smaller transformer. Each run has its own process.
+
+AdamW is torch's fused one. On some processors priorwise multiplies matrices faster than torch's
+layers do, so "quick AdamW" gets the same layers, which leaves the cost of being Bayesian.
 """
 
 import argparse
@@ -29,6 +32,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import DistilBertConfig, DistilBertForSequenceClassification
 
 import priorwise as pw
+from priorwise.network.quick_layers import quicken
 
 ROWS, LR, WARM_UP = 10_000, 2e-5, 2
 SMALL = {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2, "vocab_size": 100}
@@ -58,6 +62,14 @@ def adamw(build: Callable, data: list[Tensor], batch: int) -> None:
     loop(model, optimiser, data, batch, descend(optimiser))
 
 
+def quick_adamw(build: Callable, data: list[Tensor], batch: int) -> None:
+    def quick() -> nn.Module:
+        quicken(model := build())
+        return model
+
+    adamw(quick, data, batch)
+
+
 def ivon(build: Callable, data: list[Tensor], batch: int) -> None:
     from ivon import IVON
 
@@ -81,7 +93,8 @@ def variational(build: Callable, data: list[Tensor], batch: int) -> None:
     loop(bnn, optimiser, data, batch, descend(optimiser, lambda: bnn.penalty() / ROWS))
 
 
-TRAINERS = {"fused AdamW": adamw, "IVON": ivon, "fit": fit, "Variational": variational}
+TRAINERS = {"AdamW": adamw, "quick AdamW": quick_adamw, "IVON": ivon, "fit": fit}
+TRAINERS["Variational"] = variational
 
 
 def watch(name: str, sizes: dict, shape: tuple[int, int], look: Callable[[int], None]) -> int:
@@ -155,7 +168,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--shape", nargs=2, type=int, default=[16, 128], help="rows and tokens")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps; 0 for none")
+    parser.add_argument("--steps", type=int, default=4, help="timed steps; 0 for none")
     parser.add_argument("--long", type=int, default=10_000, help="steps of the long run, or 0")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()

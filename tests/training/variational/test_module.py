@@ -134,7 +134,7 @@ def test_torch_compile_traces_the_model_once_and_changes_nothing():
         graphs.append(graph)
         return graph
 
-    bnn = pw.Variational(mlp(4, 8, 3))
+    bnn = pw.Variational(mlp(4, 128, 128, 3))  # wide enough to get the quick layers
     compiled = torch.compile(bnn, backend=backend)
     for _ in range(3):
         expected = gradients(bnn, objective(stepped(bnn)))
@@ -157,6 +157,14 @@ def test_a_compiled_models_checkpoints_see_their_draws(whole):
         bnn.model.compile(backend="eager", fullgraph=True)
     run = torch.compile(bnn, backend="eager") if whole else bnn
     torch.testing.assert_close(gradients(bnn, two_passes(run)), expected)
+
+
+def test_wide_layers_match_torchs_under_a_checkpoint_and_after_pickling():
+    model, x = mlp(128, 128, 3), torch.randn(64, 128)
+    bnn = pickle.loads(pickle.dumps(pw.Variational(model, family="dirac")))
+    checkpoint(bnn, x, use_reentrant=False).square().mean().backward()
+    model(x).square().mean().backward()
+    torch.testing.assert_close(bnn.model[0].weight.grad, model[0].weight.grad)
 
 
 def through_state_dict(bnn, **options):

@@ -40,7 +40,8 @@ class Draws:
 
     def weights(self, share: Share, key: int | None, priced: bool = False) -> dict[Slot, Tensor]:
         """With no key, the means."""
-        weights, values = {}, {}
+        weights: dict[Slot, Tensor] = {}
+        values = {}
         for group, slots in share:
             own, value = (
                 (group.means(slots), None) if key is None else group.draw(slots, key, priced)
@@ -107,8 +108,8 @@ class Draws:
             for slot in group.slots:
                 own = {homes.get(module) for module, _ in slot.owners}
                 divisible = isinstance(group, Independent) and own <= set(inner)
-                for unit in own if divisible else [None]:
-                    slots.setdefault(unit, []).append(slot)
+                for home in own if divisible else [None]:
+                    slots.setdefault(home, []).append(slot)
             for unit, share in slots.items():
                 self._units.get(unit, self._root).append((group, share))
 

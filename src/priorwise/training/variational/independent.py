@@ -123,7 +123,8 @@ class _Draw:
             if pull is not None or factor is not None:
                 pull = torch.zeros_like(own["location"]) if pull is None else pull
                 reached[slot] = own | {"gradient": pull} | ({"noise": noise[slot]} if noise else {})
-        wanted, found = tuple([f"along {name}" for name in group.learned]), []
+        wanted = tuple([f"along {name}" for name in group.learned])
+        found: list[Tensor] = []
         if reached:
             found, _ = group.run(
                 "slopes", wanted, reached, self._key, 0 if factor is None else factor

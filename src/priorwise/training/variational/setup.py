@@ -1,6 +1,7 @@
 """From a model and a user's choices to a copy of it that holds a posterior. No data are needed."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.network.precision import widened
+from priorwise.network.quick_layers import quicken
 from priorwise.network.replica import aliases, replicate, trainable
 from priorwise.objective.block import Site
 from priorwise.objective.families import MeanField, Particles
@@ -27,7 +29,7 @@ from priorwise.training.variational.slots import is_companion, owners_by_name
 
 class Setup(NamedTuple):
     model: nn.Module
-    groups: list[Group]
+    groups: Sequence[Group]
     factor: float
     penalty: str
 
@@ -66,6 +68,7 @@ def set_up(original: nn.Module, choices: Choices, rows: int | None, labels: bool
     }
     model = replicate(original, locations)
     model = model if original.training else model.train()
+    quicken(model)
     owners, groups, stream = owners_by_name(model), [], 0
     for part, own in zip(parts, starts, strict=True):
         settings = [

@@ -25,6 +25,8 @@ class VariationalTrainer(Trainer):
     """Adds the penalty to the model's own loss, gives the scales their own learning rates, and
     evaluates at the mean weights. The loss that it logs leaves the penalty out."""
 
+    _signature_columns: Any
+
     def __init__(self, model: Variational, *args: Any, **kwargs: Any) -> None:
         if not isinstance(model, Variational):
             raise ModelError("Wrap the model first: VariationalTrainer(pw.Variational(model), ...)")

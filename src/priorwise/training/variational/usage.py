@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from priorwise.errors import ObjectiveError
 from priorwise.network.batches import as_tensor
+from priorwise.network.replica import logits_of
 from priorwise.objective.losses import Categorical, Loss, Unstated
 
 _ROUNDING = 0.02  # allows for bfloat16
@@ -27,8 +28,7 @@ class Usage(nn.Module):
         self.classes, self.settled, self.output_axes, self.inputs = state.tolist()
 
     def watch(self, args: tuple, output: Any) -> None:
-        output = _logits(output)
-        if self.settled or not isinstance(output, Tensor):
+        if self.settled or not isinstance(output := logits_of(output), Tensor):
             return
         self.inputs, self.output_axes = len(args), output.ndim
         if output.ndim < 2 or output.shape[-1] < 2:
@@ -55,10 +55,6 @@ class Usage(nn.Module):
 def _is_log_probability(output: Tensor) -> bool:
     tolerance = _ROUNDING if output.element_size() < 4 else 1e-5
     return bool((output.float().logsumexp(-1).abs() < tolerance).all())
-
-
-def _logits(output: Any) -> Any:
-    return output.get("logits") if isinstance(output, Mapping) else output
 
 
 def learned_values(loss: Loss, given: Mapping[str, Any] | None, like: Tensor) -> dict[str, Tensor]:
