@@ -54,6 +54,7 @@ def regression():
 
 JOBS = {
     "network": lambda: (network(), blobs(48), {"validation": blobs(seed=1)}),
+    "auto": lambda: (network(), blobs(120), {"epochs": 140, "batch_size": 40}),
     "dataset": lambda: (network(), Augmented(), {}),
     "loader": lambda: (network(), own_generator(), {}),
     "members": lambda: (network(), blobs(48), {"members": 2}),
@@ -96,7 +97,8 @@ def test_resuming_changes_nothing(name, tmp_path):
     unbroken = run(name)
     options = {"checkpoint": tmp_path / "run", "checkpoint_every": 7, "resume": True}
     steps = 3 * unbroken.record.epochs
-    for number in (3, 9, 23, steps - 5):  # after 0 steps, within an epoch and at the end of one
+    # It resumes after no steps, within an epoch and at the end of one.
+    for number in sorted({3, 9, 23, max(23, steps // 3), steps - 5}):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
             before_step(patch, number, crash)
             run(name, **options)

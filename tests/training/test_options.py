@@ -69,7 +69,7 @@ def test_starting_scales_by_name():
     assert flat({"w": std["0.weight"], "b": std["0.bias"]}) == pytest.approx(0.01)
     torch.testing.assert_close(std["2.weight"], given["2.weight"].expand(3, 8))
     for bad in (-1, "wide", torch.ones(5)):
-        with pytest.raises(ObjectiveError, match="init_sigma for '0.weight'"):
+        with pytest.raises(ObjectiveError, match=r"init_sigma for '0.weight'"):
             fit(mlp(4, 8, 3), blobs(), init_sigma={"0.weight": bad})
 
 

@@ -20,6 +20,7 @@ _COUNTING_BATCH = 128
 class Source(ABC):
     """Data that can be read again and again."""
 
+    like: Tensor  # has the model's dtype and device
     in_memory: Batch | None = None  # all the rows, if they are arrays
     sampler: Any = None  # a DataLoader's
     generators: Sequence[torch.Generator] = ()  # likewise
@@ -54,6 +55,20 @@ class Source(ABC):
         """For the batch that was last yielded."""
         return batch.rows
 
+    def sample(self, rows: int, size: int) -> list[Batch]:
+        """Batches of about so many rows in all, chosen at random where the source allows it."""
+        chosen = []
+        for batch in self.batches(min(rows, size), shuffle=True):
+            chosen.append(batch)
+            if (rows := rows - self.rows_of_all_processes(batch)) < batch.rows / 2:
+                break
+        return chosen
+
+    def holding_out(self, rows: int) -> tuple["Source", "Source", Callable[[], Any]]:
+        """For data in memory: all of it with up to so many random rows at no weight, those rows,
+        and a function that gives them their weight back."""
+        raise NotImplementedError
+
 
 def as_source(
     data: Any, like: Tensor, place: str, *, inputs: int | None = None, weight: Any = None
@@ -76,7 +91,7 @@ def as_source(
     if weight is not None:
         batch = batch._replace(weight=_weights(weight, batch.rows, like.dtype))
     check_finite(batch, place)
-    return _InMemory(batch, like.device)
+    return _InMemory(batch, like)
 
 
 def _weights(given: Any, rows: int, dtype: torch.dtype) -> Tensor:
@@ -117,7 +132,8 @@ def _tells_its_size(loader: DataLoader) -> bool:
 
 
 class _InMemory(Source):
-    def __init__(self, batch: Batch, device: torch.device) -> None:
+    def __init__(self, batch: Batch, like: Tensor) -> None:
+        self.like, device = like.new_empty(0), like.device
         small = sum(tensor.nbytes for _, tensor in batch.named()) <= _LARGEST_MOVED_BYTES
         self._device = device
         self._home = device if small else next(batch.named())[1].device
@@ -138,6 +154,15 @@ class _InMemory(Source):
         for rows in order(self.rows, device=self._home).tensor_split(self.epoch(size)[0]):
             yield self._select(rows)
 
+    def holding_out(self, rows: int) -> tuple[Source, Source, Callable[[], Any]]:
+        whole = self._all.weight
+        if whole is None:
+            whole = torch.ones(self.rows, dtype=self.like.dtype, device=self._home)
+        held = torch.randperm(self.rows, device=self._home)[:rows]
+        weight = whole.index_fill(0, held, 0.0)
+        rest = _InMemory(self._all._replace(weight=weight), self.like)
+        return rest, _InMemory(self._select(held), self.like), lambda: weight.copy_(whole)
+
     def _select(self, rows: Tensor) -> Batch:
         return self._all.map(lambda tensor: tensor.index_select(0, rows).to(self._device))
 
@@ -150,7 +175,7 @@ class _Loaded(Source):
     """A Dataset, or a DataLoader whose own batches and order are kept."""
 
     def __init__(self, data: Dataset | DataLoader, like: Tensor, place: str, inputs: int | None):
-        self._data, self._like, self._place, self._inputs = data, like, place, inputs
+        self._data, self.like, self._place, self._inputs = data, like, place, inputs
         self._check: Callable[[Tensor], None] = lambda target: None
         self._checked = False
         if isinstance(data, DataLoader):
@@ -188,13 +213,13 @@ class _Loaded(Source):
         seen = 0
         for item in self._loader(size, shuffle):
             wanted = _wanted(item, self._inputs)
-            batch = as_batch(wanted, self._like.dtype, labelled=self._inputs is None)
+            batch = as_batch(wanted, self.like.dtype, labelled=self._inputs is None)
             if not self._checked:
                 check_finite(batch, f"{self._place} (in the order that it was read)", seen)
                 if batch.target is not None:
                     self._check(batch.target)
             seen += batch.rows
-            yield batch.map(lambda tensor: tensor.to(self._like.device, non_blocking=True))
+            yield batch.map(lambda tensor: tensor.to(self.like.device, non_blocking=True))
         if not seen:
             raise DataError(
                 f"{self._place.capitalize()} yielded no batch. Check that it is not empty, can "

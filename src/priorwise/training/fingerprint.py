@@ -33,7 +33,10 @@ def fingerprint(job: Job, validation: Source | None) -> dict[str, Any]:
         "dtype": [str(job.step.factors.dtype), str(setup.autocast)],
         "seed": job.seed,
         "processes": job.team.description,
-        **{name: recipe[name] for name in ("batch_size", "epochs", "lr", "draws", "antithetic")},
+        **{
+            name: recipe[name]
+            for name in ("batch_size", "batches", "epochs", "lr", "draws", "antithetic")
+        },
         "schedule": job.choices.schedule,
     }
     # A function's repr holds its address, which differs from run to run.

@@ -23,6 +23,8 @@ from priorwise.posterior.contents import Contents
 from priorwise.posterior.record import Record
 from priorwise.training import recipe
 from priorwise.training.choices import Choices
+from priorwise.training.factor.auto import Tuner
+from priorwise.training.factor.calibration import is_measurable
 from priorwise.training.factor.heuristic import Heuristic
 from priorwise.training.factor.reshaped import penalties_of, stretched
 from priorwise.training.parts import Part, split_into_parts, unpenalised
@@ -63,11 +65,12 @@ class Job:
         choices: Choices,
         rivals: Sequence[Rival] = (),
         team: Team | None = None,
+        validation: Source | None = None,
     ) -> None:
         self.data, self.model, self.seed = data, _in_training_mode(model), choices.seed
         self.choices, self.team, self.rivals = choices, team or Team(), len(rivals) > 1
         self.weights: dict[str, Any] = {n: widened(p) for n, p in trainable(model).items()}
-        self.tuner: Any = None
+        self._automatic = False
         task = self._examine(model)
         self.members = _count_members(self.given_parts, choices)
         own_parts = self._start_loss()
@@ -94,6 +97,18 @@ class Job:
             self.rivals,
         )
         self.step = self.new_step(self.setup.factors)
+        self.tuner = self._tuner(validation) if self._automatic else None
+
+    def _tuner(self, validation: Source | None) -> Tuner | None:
+        points = isinstance(self.parts[0].family, Particles)
+        weighted = self.first.weight is not None  # the rows that count are then not a fair sample
+        if points or weighted or self.recipe.fine_tuning or not is_measurable(self.loss):
+            return None
+        tuner = Tuner(self.data, validation, self._output, self.recipe, self.factor)
+        if not tuner.is_useful:
+            return None
+        self.data = tuner.data
+        return tuner
 
     def _examine(self, model: nn.Module) -> recipe.Task:
         """Runs the model once, and settles the loss and what each parameter is given."""
@@ -116,7 +131,7 @@ class Job:
         self.given_parts = self._split(choices.penalty)
         self.random = any(part.family.marginal.has_scale for part in self.given_parts)
         facts = trial.depth, self.size, labels, self.random, 0, origin.fine_tuning
-        return recipe.Task(self._sites, self._aliases, *facts)
+        return recipe.Task(self._sites, self._aliases, *facts, self._random)
 
     def _split(self, penalty: Any) -> list[Part]:
         given = self._aliases, penalty, self.choices.family, self.weights, self._random
@@ -151,6 +166,7 @@ class Job:
         tempers = self.random or task.fine_tuning or (task.labels and not particles)
         if (self.choices.penalty is not None and self.choices.factor is None) or not tempers:
             return 1.0
+        self._automatic = task.depth > 1
         return recipe.default_factor(task, self.data.rows)
 
     def _rival(self, rival: Rival) -> _Objective:

@@ -57,7 +57,7 @@ class Loop:
             self._require_one_job()
         start = job.step.snapshot()
         self.best = [
-            Best(job.recipe, self._own(start, index), record.factor)
+            Best(job.recipe, self._own(start, index), record.factor, steered=bool(job.tuner))
             for index, record in enumerate(job.records)
         ]
         if not self._resume():
@@ -97,6 +97,8 @@ class Loop:
                         self._score(loss)
                         report(job.step.count, self._note)
                 self._end("completed")
+                if job.tuner:
+                    job.tuner.release()  # after an early stop, for the evidence bound
                 self._save()
         except KeyboardInterrupt:
             self._interrupted()
@@ -265,7 +267,7 @@ class Loop:
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         job, device = self._job, self._job.step.factors.device
-        own = state["ranks"][0] | state["ranks"][job.team.rank]
+        own = state["ranks"][0] | state["ranks"][job.team.rank % len(state["ranks"])]
         job.step.restore(own["step"])
         self._generators.restore(own["now"])
         self._epoch_start = own["start"]
@@ -274,7 +276,7 @@ class Loop:
             best.restore(saved)
         self._trace.records = moved(state["trace"], device)
         if job.tuner:
-            job.tuner.restore(state["tuner"])
+            job.tuner.restore(state["tuner"], job.step)
 
     def _diverged(self, epoch: int) -> DivergenceError:
         names = self._job.step.snapshot().not_finite()

@@ -73,7 +73,7 @@ class Run:
             yield
 
     def job(self, rivals: Sequence[Rival] = ()) -> Job:
-        job = Job(self._model, self._data, self.choices, rivals, self._crew)
+        job = Job(self._model, self._data, self.choices, rivals, self._crew, self.validation)
         if self.validation:
             job.vet(self.validation)
             with torch.no_grad():  # explains inputs that do not suit the model

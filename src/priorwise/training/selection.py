@@ -10,14 +10,17 @@ from priorwise.posterior.record import Epoch
 from priorwise.training.recipe import Recipe
 from priorwise.training.snapshot import Snapshot
 
-_LUCK = 4.0  # standard errors
+# Standard errors by which an earlier epoch must beat the last. A plain model's last is the exact
+# one, and under a steered factor the earlier ones had not settled on it or seen every row.
+_LUCK_IF_PLAIN, _LUCK_IF_STEERED = 4.0, 2.0
 
 
 class Best:
     """`ending` is None for as long as training goes on."""
 
-    def __init__(self, recipe: Recipe, start: Snapshot, factor: float) -> None:
+    def __init__(self, recipe: Recipe, start: Snapshot, factor: float, steered: bool) -> None:
         self._recipe = recipe
+        self._luck = _LUCK_IF_PLAIN if recipe.plain else _LUCK_IF_STEERED * steered
         self.snapshot, self.epoch, self.factor = start, 0, factor
         self.history: list[Epoch] = []
         self.ending: str | None = None
@@ -36,11 +39,8 @@ class Best:
         if scores is None or self._scores is None or self._recipe.sampled_weights:
             return True
         worse = (scores - self._scores.to(scores).nan_to_num(math.inf, math.inf)).double()
-        if self._recipe.plain and last and len(worse) > 1:
-            # The search's noisy states can score better by luck, and the last one is exact.
-            return bool(
-                worse.mean() <= _LUCK * worse.std() / math.sqrt(len(worse)) or worse.mean() <= 0
-            )
+        if self._luck and last and len(worse) > 1 and worse.mean() > 0:
+            return bool(worse.mean() <= self._luck * worse.std() / math.sqrt(len(worse)))
         return bool(worse.mean() <= 0)
 
     def state(self) -> dict[str, Any]:

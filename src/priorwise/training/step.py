@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,9 @@ from priorwise.training.snapshot import LEARNED, Snapshot
 
 _FEWEST_COMPILED_STEPS = 8_000  # compiling takes seconds, and saves under a millisecond a step
 _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
+
+# Called as a loss is, and gives a flat tensor with the same number of values for each row.
+Measure = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Step:
         self.setup, self.count = setup, 0
         recipe = self._recipe = setup.recipe
         like = self._like()
+        self._row_losses = functools.partial(_with_learned, setup.loss)
         self._on_cpu, self._far = like.is_cpu, 1.0
         self._rates = like.new_zeros(len(Rates._fields))
         self._rates_on_host = self._rates.cpu()  # the same tensor, on a CPU
@@ -212,10 +217,6 @@ class Step:
     def _mean_of_members(self, values: Tensor) -> Tensor:
         return values.mean(0)
 
-    def _row_losses(self, output: Any, target: Tensor, others: Mapping[str, Tensor]) -> Tensor:
-        learned = {name.removeprefix(LEARNED): value for name, value in others.items()}
-        return self.setup.loss(output, target, **learned)
-
     def _advance(self) -> None:
         for index, group in enumerate(self.groups):
             # The kernel hashes its key, so keys need only differ.
@@ -226,7 +227,7 @@ class Step:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Lets the weights be overwritten and `losses` be taken, leaving training as it was."""
+        """Lets the weights be overwritten and be `measured`, leaving training as it was."""
         layers = [(m, m.training) for replica in self._replicas() for m in replica.modules()]
         kept = [weights.clone() for weights in self._weights]
         try:
@@ -240,17 +241,17 @@ class Step:
             for weights, own in zip(self._weights, kept, strict=True):
                 weights.copy_(own)
 
-    def losses(self, batch: Batch) -> Tensor:
-        """At the present weights, as (member, draw, example)."""
+    def measured(self, batch: Batch, measure: Measure) -> Tensor:
+        """At the present weights, as (member, draw, value)."""
         self._restore_padding()
-        losses = self._unsummed(batch)
-        return losses.reshape(len(self.factors), self._rows, -1)[:, : self._recipe.draws]
+        values = self._unsummed(batch, functools.partial(_with_learned, measure))
+        return values.reshape(len(self.factors), self._rows, -1)[:, : self._recipe.draws]
 
-    def _unsummed(self, batch: Batch) -> Tensor:
-        return self.members.stack(batch, RowLoss(self._row_losses, batch, summed=False))
+    def _unsummed(self, batch: Batch, function: Callable[..., Tensor]) -> Tensor:
+        return self.members.stack(batch, RowLoss(function, batch, summed=False))
 
     def of_all_processes(self, losses: Tensor) -> Tensor:
-        """Joins what `losses` gave in each."""
+        """Joins what `measured` gave in each."""
         return losses
 
     def _replicas(self) -> list[nn.Module]:
@@ -298,6 +299,12 @@ class Step:
         # Between steps, only anchors have a gradient.
         anchored = [tensor for anchors in self._anchors for tensor in anchors.tensors()]
         return [self.factors, *self._weights, *anchored]
+
+
+def _with_learned(
+    measure: Measure, output: Any, target: Tensor, others: Mapping[str, Tensor]
+) -> Tensor:
+    return measure(output, target, **{n.removeprefix(LEARNED): v for n, v in others.items()})
 
 
 def _backend(like: Tensor, steps: int, size: int) -> str:

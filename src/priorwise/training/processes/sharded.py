@@ -74,7 +74,7 @@ class ShardedStep(TeamStep):
     def _variant(self, part: Part) -> Variant:
         shards = [self._shards[site.name] for site in part.sites]
         starts = [
-            Start(**{n: shard.of(value, n == "location") for n, value in vars(start).items()})
+            Start(**{n: shard.of(value, int(n == "location")) for n, value in vars(start).items()})
             for shard, start in zip(shards, super()._variant(part).starts, strict=True)
         ]
         forms = tuple(
@@ -98,8 +98,8 @@ class ShardedStep(TeamStep):
         self._average_buffers()
         return self.team.sum(sums)
 
-    def _unsummed(self, batch: Batch) -> Tensor:
-        return self.members.losses(batch, self._row_losses)
+    def _unsummed(self, batch: Batch, function: Callable[..., Tensor]) -> Tensor:
+        return self.members.losses(batch, function)
 
     def _advance(self) -> None:
         with self._own_randomness(2):

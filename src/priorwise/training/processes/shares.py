@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,10 +36,10 @@ class Share(Source):
     """
 
     def __init__(self, whole: Source, team: Team) -> None:
-        self._whole, self._team = whole, team
+        self._whole, self._team, self.like = whole, team, whole.like
         self._sampler = whole.sampler if isinstance(whole.sampler, DistributedSampler) else None
         self.in_memory, self.generators = whole.in_memory, whole.generators
-        self._rows_in_batch, self._compared = 0, False
+        self._rows_in_batch = 0
 
     @property
     def rows(self) -> int:
@@ -56,6 +57,10 @@ class Share(Source):
 
     def rows_of_all_processes(self, batch: Batch) -> int:
         return self._rows_in_batch
+
+    def holding_out(self, rows: int) -> tuple[Source, Source, Callable[[], Any]]:
+        rest, held_out, release = self._whole.holding_out(rows)
+        return Share(rest, self._team), Share(held_out, self._team), release
 
     def first(self, size: int) -> Batch:
         own = next(self._loaded(size, shuffle=True))
@@ -90,5 +95,5 @@ class Share(Source):
             return batch.map(lambda tensor: tensor[rank::size].contiguous())
         # Every rank must run the model, so one with no row runs another's at no weight.
         idle = batch.map(lambda tensor: tensor[:1])
-        weight = torch.ones(1, device=idle.target.device) if idle.weight is None else idle.weight
+        weight = self.like.new_ones(1) if idle.weight is None else idle.weight
         return idle._replace(weight=0 * weight)

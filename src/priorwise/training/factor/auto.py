@@ -1,0 +1,102 @@
+"""`factor="auto"`: steers the factor, during training, to where predictions are calibrated.
+
+Too small a factor makes a network overconfident on rows that it has not seen, and too large a one
+underconfident. Its NLL is least near the point between. So a rule sets the start, and held-out rows
+say which way to go. They join the training for its last part, in which the factor is fixed.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from priorwise.network.sources import Source
+from priorwise.training.factor.calibration import Surprise, surprise
+from priorwise.training.recipe import Recipe
+from priorwise.training.step import Step
+from priorwise.training.validation import scoring_batch_size
+
+_FIRST, _LAST = 0.1, 0.6  # the share of the steps done at the first and the last look
+_MOST_LOOKS, _STEPS_PER_LOOK, _FEWEST_LOOKS = 24, 100, 4
+_WANTED_ROWS, _LARGEST_SHARE, _FEWEST_ROWS = 1_000, 0.2, 20
+_ROWS_PER_LOOK, _OUTPUTS_PER_LOOK = 512, 2**21
+_PRIOR_NATS = 2.0  # added to both sides, so that a few rows cannot make the ratio wild
+_GAIN, _KICK = 0.35, 0.5  # of the log factor, per unit of error: what it keeps, and what it drops
+_BEST_EXCESS = 1.1  # for quantities, the NLL is least when slightly overconfident
+_LOWEST, _CAUTIOUS = 0.1, 4.0  # times the start; a few rows mostly miss the rare, costly mistakes
+
+
+class Tuner:
+    """`data` is what to train on. Without enough rows or steps, `is_useful` is False."""
+
+    def __init__(
+        self, data: Source, validation: Source | None, output: Tensor, recipe: Recipe, start: float
+    ) -> None:
+        self.factor, self._start = start, start
+        self._output, self._labels = output, recipe.labels
+        self._level, self._levels = 0.0, list[float]()  # logarithms, relative to the start
+        looks = min(_MOST_LOOKS, recipe.steps // _STEPS_PER_LOOK)
+        self._looks = (torch.linspace(_FIRST, _LAST, looks) * recipe.steps).long().tolist()
+        self._sources = [validation] if validation else []
+        wanted = min(_WANTED_ROWS, int(_LARGEST_SHARE * data.rows))
+        missing = wanted - (validation.rows if validation else 0)
+        self.data, self._release = data, None
+        if data.in_memory and wanted >= _FEWEST_ROWS and missing >= wanted / 4:
+            self.data, held_out, self._release = data.holding_out(missing)
+            self._sources.append(held_out)
+        rows = sum(source.rows for source in self._sources)
+        self._share = min(rows, _ROWS_PER_LOOK, _OUTPUTS_PER_LOOK // output[0].numel()) / (
+            rows or 1
+        )
+        self.is_useful = looks >= _FEWEST_LOOKS and rows >= _FEWEST_ROWS and self._share > 0
+
+    def after_step(self, step: Step) -> None:
+        if step.count not in self._looks:
+            return
+        size = scoring_batch_size(step)
+        samples = (own.sample(math.ceil(self._share * own.rows), size) for own in self._sources)
+        total = surprise(step, [batch for sample in samples for batch in sample], self._output)
+        if all(map(math.isfinite, total)):  # noise with heavy tails may have no variance
+            (self._follow if self._labels else self._ratchet)(total)
+        recent = self._levels[-1:]
+        if step.count == self._looks[-1]:
+            recent = self._levels[-len(self._looks) // 4 :]
+            self.release()
+        self.factor = float(f"{self._start * math.exp(sum(recent) / (len(recent) or 1)):.2g}")
+        step.factors.fill_(self.factor)
+
+    def _follow(self, found: Surprise) -> None:
+        """Either way. The fewer mistakes the rows can show, the more caution decides."""
+        met, expected = found.met + _PRIOR_NATS, found.expected + _PRIOR_NATS
+        doubt = _PRIOR_NATS * self._share / expected
+        error = math.log(met / expected) - doubt * (self._level - math.log(_CAUTIOUS))
+        error = max(-1.0, min(1.0, error))
+        self._level = self._bounded(self._level + _GAIN * error)
+        self._levels.append(self._bounded(self._level + _KICK * error))
+
+    def _ratchet(self, found: Surprise) -> None:
+        """Only up, and beyond the rows' luck. A learned noise is too wide for as long as the fit
+        is unfinished, whatever the factor, and one that collapses costs far more."""
+        met, expected = max(found.met, 0) + _PRIOR_NATS, found.expected + _PRIOR_NATS
+        luck = math.sqrt(found.variance * self._share) / met
+        error = math.log(met / expected / _BEST_EXCESS) - luck
+        self._level = self._bounded(self._level + _KICK * max(0.0, min(1.0, error)))
+        self._levels = [self._level]
+
+    def _bounded(self, level: float) -> float:
+        """No posterior is hotter than Bayes."""
+        return max(math.log(_LOWEST), min(-math.log(self._start), level))
+
+    def release(self) -> None:
+        """Lets the held-out rows count."""
+        if self._release:
+            self._release()
+
+    def state(self) -> list:
+        return [self.factor, self._level, self._levels]
+
+    def restore(self, state: Any, step: Step) -> None:
+        self.factor, self._level, self._levels = state
+        if step.count >= self._looks[-1]:
+            self.release()

@@ -1,0 +1,118 @@
+"""The automatic factor."""
+
+import pytest
+import torch
+from problems import blobs, fit, flat, mlp
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import priorwise as pw
+from priorwise.network.sources import as_source
+from priorwise.training.choices import Choices
+from priorwise.training.factor.calibration import surprise
+from priorwise.training.job import Job
+
+
+def noisy_labels(rows, seed):
+    x, y = blobs(rows, seed)
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.cat([x, torch.randn(rows, 16, generator=generator)], 1)
+    wrong = torch.rand(rows, generator=generator) < 0.3
+    return x, torch.where(wrong, torch.randint(3, (rows,), generator=generator), y)
+
+
+def noisy_quantities(rows, seed):
+    x, y = noisy_labels(rows, seed)
+    return x, y - 1.0
+
+
+def rule(model, data, **options):
+    return fit(model, data, epochs=0, **options).factor
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(noisy_labels, 3), (noisy_quantities, 1)])
+def test_it_rises_where_the_rule_would_overfit(rows, outputs):
+    model, data, test = mlp(20, 64, 64, outputs), rows(250, 0), rows(2000, 1)
+    start = rule(model, data)
+    chosen, fixed = (fit(model, data, factor=factor, epochs=800) for factor in (None, start))
+    assert chosen.factor > 2 * start
+    assert chosen.evaluate(test)["nll"] < min(1.25, fixed.evaluate(test)["nll"] - 0.2)
+    assert f"factor   {chosen.factor:g}" in chosen.summary()
+
+
+def test_it_falls_where_the_rule_is_underconfident():
+    x, y = blobs(4000)
+    data, model = (x + 9 * torch.eye(3, 4)[y], y), mlp(4, 16, 3)
+    assert fit(model, data, epochs=20).factor <= rule(model, data)
+
+
+def test_held_out_rows_count_in_the_end():
+    """Each row has an embedding of its own, which only that row can teach."""
+    model = nn.Sequential(nn.Embedding(200, 8), nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2))
+    nn.init.normal_(model[0].weight, std=0.01)
+    x, y = torch.arange(200), torch.randint(2, (200,))
+    fitted = []
+    posterior = fit(
+        model, (x, y), family="dirac", epochs=500, callbacks=lambda state: fitted.append(state)
+    )
+    assert fitted[50].posterior.evaluate((x, y))["accuracy"] < 0.95
+    assert posterior.evaluate((x, y))["accuracy"] > 0.99
+
+
+def test_a_loader_is_steered_by_validation_or_else_keeps_the_rule():
+    model, data = mlp(20, 64, 3), noisy_labels(256, 0)
+    loader, held_out = (DataLoader(TensorDataset(*d), 128) for d in (data, noisy_labels(200, 1)))
+    factors = []
+    options = {"epochs": 200, "callbacks": lambda state: factors.append(state.factor)}
+    fit(model, loader, validation=held_out, **options)
+    assert factors[-1] > 2 * rule(model, data)
+    assert fit(model, loader, epochs=200).factor == rule(model, data)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": pw.losses.Gaussian(noise=0.01)},
+        {"loss": pw.losses.GammaRobust(pw.losses.Gaussian(), 1.2)},
+        {"sample_weight": torch.arange(250.0)},
+    ],
+    ids=["fixed noise", "robust", "weighted"],
+)
+def test_where_calibration_says_nothing_it_is_the_rule(options):
+    model, data = mlp(20, 16, 1), noisy_quantities(250, 0)
+    start = rule(model, data, **options)
+    chosen, fixed = (fit(model, data, factor=f, epochs=200, **options) for f in ("auto", start))
+    assert torch.equal(flat(chosen.mean), flat(fixed.mean))
+
+
+def test_it_tunes_a_given_penalty_only_if_asked():
+    model, data, penalty = mlp(20, 16, 3), noisy_labels(250, 0), pw.KL("-10*abs(theta)")
+    assert rule(model, data, penalty=penalty) == 1
+    assert rule(model, data, penalty=penalty, factor="auto") == rule(model, data) < 1
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape", "targets"),
+    [
+        (pw.losses.Categorical(), (3,), lambda: torch.randint(3, (50,))),
+        (pw.losses.Categorical(dim=1, ignore_index=2), (2, 4), lambda: torch.randint(3, (50, 4))),
+        (pw.losses.Bernoulli(), (2,), lambda: torch.randint(2, (50, 2))),
+        (pw.losses.Gaussian(), (2,), lambda: torch.randn(50, 2)),
+        (pw.losses.Laplace(noise="input"), (4,), lambda: torch.randn(50, 2)),
+    ],
+    ids=["classes", "padded", "binary", "gaussian", "laplace"],
+)
+def test_surprise_agrees_with_torchs_distributions(loss, shape, targets):
+    model = nn.Sequential(*mlp(4, 8, torch.Size(shape).numel()), nn.Unflatten(1, shape))
+    x, y = torch.randn(50, 4), targets()
+    source = as_source((x, y), model[0].weight, "the data")
+    job = Job(model, source, Choices(loss=loss, family="dirac", factor=1))
+    found = surprise(job.step, list(source.batches(20)), model(x))
+    law = loss.distribution(model(x), **job.posterior(job.step.snapshot()).learned)
+    if loss.predicts_labels:
+        counted = (y != 2) | (len(shape) == 1)
+        met = -law.log_prob(y.where(counted, 0).float())[counted]
+        expected = law.entropy()[counted].sum()
+    else:
+        met, expected = (y - law.mean) ** 2 / law.variance / 2, y.numel() / 2
+    assert found[:2] == pytest.approx((met.clamp(max=12.5).sum().item(), float(expected)), rel=1e-4)
