@@ -217,3 +217,13 @@ def test_a_statistical_models_vector_is_pruned_by_name():
         posterior.prune(0.25)
     small, report = posterior.prune(0.25, data, names="*", **QUIET)
     assert small.w.nonzero().tolist() == [[1]] and report.after["rmse"] < 0.15
+
+
+def test_pretrained_weights_stay_near_their_values_unless_released():
+    posterior = fit(network().mean_model(), spirals(), pretrained=True, epochs=1)
+
+    def moved(**options):
+        model = posterior.prune(1, spirals(), epochs=20, **QUIET, **options).model
+        return (matrices(model.state_dict()) - matrices(posterior.mean)).norm()
+
+    assert moved() < min(0.1 * matrices(posterior.mean).norm(), moved(pretrained=False) / 3)

@@ -108,10 +108,11 @@ class Retraining:
             return dict.fromkeys(draft.weights, Penalty("0"))
         given = self._penalty if isinstance(self._penalty, Mapping) else {"*": self._penalty}
         chosen = {pattern: as_penalty(own) for pattern, own in given.items() if own is not None}
-        return _usual_penalties(draft, bool(chosen)) | assign(chosen, aliases(draft.skeleton))
+        usual = _usual_penalties(draft, bool(chosen), self._passed_on["pretrained"] is not False)
+        return usual | assign(chosen, aliases(draft.skeleton))
 
 
-def _usual_penalties(draft: Draft, given: bool) -> dict[str, Penalty]:
+def _usual_penalties(draft: Draft, given: bool, stay_near: bool) -> dict[str, Penalty]:
     """Those of `fit`, unless the posterior had another that has not been `given` again."""
     fan_in, positive = KL(FanIn()), KL(LogNormal(0.0, 1.0))
     near = KL(Pretrained({name: own.origin for name, own in draft.weights.items()}))
@@ -120,7 +121,7 @@ def _usual_penalties(draft: Draft, given: bool) -> dict[str, Penalty]:
 
     def usual(own: Weights) -> Penalty:
         if own.site.pretrained and not own.site.positive:
-            return near
+            return near if stay_near else _around_origin(own)
         if not is_default:
             return _around_origin(own)
         return positive if own.site.positive else fan_in
