@@ -11,7 +11,7 @@ from torch.nn import functional
 _HAS_WIDE_PRODUCTS = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
-_FEWEST_MULTIPLICATIONS = 2**20  # oneDNN takes 10 microseconds to start
+_FEWEST_MULTIPLICATIONS = 800_000  # oneDNN takes 10 microseconds to start
 _FEWEST_ROWS = 8
 _CACHED_NUMBERS = 2**17  # of a convolution's input channel
 

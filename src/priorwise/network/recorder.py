@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from priorwise.network.kernels import QUICKER
 from priorwise.network.tape import Call, Slot, Tape, leaves, mapped
 
 # A replay checks every shape, so these answers hold for it too.
@@ -68,10 +69,10 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs)
         self._lost = True  # until the call is accounted for, even if the model catches an error
         try:
-            account = self._before(function, args, kwargs)
+            run, account = self._before(function, args, kwargs)
         except Exception:  # such as a tensor with no memory of its own, under the model's vmap
             return function(*args, **kwargs)
-        result = function(*args, **kwargs)
+        result = run(*args, **kwargs)
         try:
             account(result)
         except Exception:
@@ -91,8 +92,8 @@ class Recorder(TorchFunctionMode):
             return None
         return Tape(self._calls, mapped(lambda part: self._stand_in(part, {}), output), mirrored)
 
-    def _before(self, function: Callable, args: tuple, kwargs: dict) -> Callable[[Any], None]:
-        """Looks at the arguments, and returns what is to be done with the result."""
+    def _before(self, function: Callable, args: tuple, kwargs: dict) -> tuple[Callable, Callable]:
+        """Looks at the arguments, and returns what to call and what to do with its result."""
         given = leaves((args, kwargs))
         if any(isinstance(part, torch.Generator) for part in given):
             raise _Lost
@@ -123,7 +124,8 @@ class Recorder(TorchFunctionMode):
                 )
             self._note(tensors + leaves(result))
 
-        return account
+        quick = recorded and not torch.is_autocast_enabled(self._device)
+        return QUICKER.get(function, function) if quick else function, account
 
     def _is_models(self, memory: Any) -> bool:
         return memory in self._fixed or memory in self._drawn or memory is _SPARSE

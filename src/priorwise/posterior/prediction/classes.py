@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.distributions import Categorical
 
 from priorwise.errors import ObjectiveError
 from priorwise.posterior.prediction.averages import Mean
@@ -24,7 +25,12 @@ class Classes(Mixture):
 
     @functools.cached_property
     def _means(self) -> Tensor:
-        return self._by_draw(self._distribution.probs)
+        distribution = self._distribution
+        if type(distribution) is not Categorical or "probs" in vars(distribution):
+            return self._by_draw(distribution.probs)
+        # Its logits are normalised already, and torch's softmax is slow for a few classes.
+        probs = distribution.logits.exp()
+        return self._by_draw(probs.div_(probs.sum(-1, keepdim=True)))
 
     def _like_means(self, values: Tensor) -> Tensor:
         return values
