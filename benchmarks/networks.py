@@ -55,6 +55,7 @@ WORKLOADS = {
     "tiny": Workload(lambda: dense(8, 50, 10), (8,), 32, 300, 10),
     "mlp": Workload(lambda: dense(784, 200, 100, 10), (784,), 128, 420, 2),
     "wide": Workload(lambda: dense(784, 1024, 1024, 10), (784,), 128, 150, 1),
+    "deep": Workload(lambda: dense(100, *[256] * 6, 10), (100,), 256, 100, 1),
     "lenet": Workload(lenet, (3, 32, 32), 128, 150, 1),
     "vgg13": Workload(vgg13, (3, 32, 32), 128, 6, 1),
 }

@@ -105,6 +105,20 @@ def peak_mebibytes(count: int) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def compare(members: int, repeats: int) -> dict[str, float]:
+    work = WORKLOADS["tiny"]
+    x, y = work.data("cpu")
+    langevin = {"family": pw.Particles(members), "penalty": pw.KL("-theta**2/2")}
+    rounds = {"priorwise": through_fit(work, x, y, **langevin)}
+    peers = {
+        "a loop over members": looped,
+        "posteriors": with_posteriors,
+        "BlackJAX": with_blackjax,
+    }
+    rounds |= {name: peer(work, x, y, members) for name, peer in peers.items()}
+    return median_milliseconds(rounds, work.steps, repeats)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -117,17 +131,7 @@ def main() -> None:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(f"  {count:>6,} particles {pool.apply(peak_mebibytes, [count]):7.0f} MiB")
 
-    work, members = WORKLOADS["tiny"], options.members
-    x, y = work.data("cpu")
-    langevin = {"family": pw.Particles(members), "penalty": pw.KL("-theta**2/2")}
-    rounds = {"priorwise": through_fit(work, x, y, **langevin)}
-    peers = {
-        "a loop over members": looped,
-        "posteriors": with_posteriors,
-        "BlackJAX": with_blackjax,
-    }
-    rounds |= {name: peer(work, x, y, members) for name, peer in peers.items()}
-    show(f"{members} tiny networks", median_milliseconds(rounds, work.steps, options.rounds))
+    show(f"{options.members} tiny networks", compare(options.members, options.rounds))
 
 
 if __name__ == "__main__":

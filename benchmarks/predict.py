@@ -28,6 +28,7 @@ import psutil
 import torch
 from networks import WORKLOADS, dense
 from peers import as_bayesian_torch, as_torchbnn
+from step import show
 from torch import Tensor, nn
 
 import priorwise as pw
@@ -120,7 +121,7 @@ def milliseconds(call: Callable[[], object], seconds: float, clock: Callable[[],
     return 1e3 * statistics.median(times[1:] or times)
 
 
-def compare(network: str, rows: int, options: argparse.Namespace) -> None:
+def compare(network: str, rows: int, options: argparse.Namespace) -> dict[str, float]:
     work, clock = WORKLOADS[network], time.process_time if options.cpu_time else time.perf_counter
     x = torch.randn(max(2, rows), *work.shape, device=options.device)
     posterior, x, seeds = (
@@ -141,9 +142,7 @@ def compare(network: str, rows: int, options: argparse.Namespace) -> None:
         predict = PEERS[name](work.build().to(x.device).eval())
         calls = [lambda size=size, predict=predict: predict(x.split(size)) for size in sizes]
         results[name] = min(milliseconds(call, seconds, clock) for call in calls)
-    print(f"\n{network}, {rows} rows, {options.device}, {torch.get_num_threads()} threads")
-    for name, value in results.items():
-        print(f"  {name:<22} {value:10.2f} ms  {value / results['priorwise']:7.2f}x", flush=True)
+    return results
 
 
 def measured(title: str, call: Callable[[], object]) -> None:
@@ -215,7 +214,7 @@ def main() -> None:
                 pool.submit(*job).result()
         return
     for network, rows in itertools.product(options.networks, options.rows):
-        compare(network, rows, options)
+        show(f"{network}, {rows} rows, {options.device}", compare(network, rows, options))
 
 
 if __name__ == "__main__":

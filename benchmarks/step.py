@@ -58,7 +58,10 @@ def variants() -> dict[str, dict[str, Any]]:
 
 
 def median_milliseconds(
-    rounds: dict[str, Round], steps: int, repeats: int, clock: Callable[[], float]
+    rounds: dict[str, Round],
+    steps: int,
+    repeats: int,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in rounds}
     for _ in range(repeats + 1):

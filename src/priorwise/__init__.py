@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from priorwise import errors as errors
+    from priorwise import plots as plots
     from priorwise.explanation import explain as explain
     from priorwise.explanation import solve as solve
     from priorwise.network.statistical import Model as Model
@@ -40,6 +41,7 @@ _MODULES = {
     "errors": "priorwise.errors",
     "families": "priorwise.objective.families",
     "losses": "priorwise.objective.losses",
+    "plots": "priorwise.plots",
     "priors": "priorwise.objective.priors",
 }
 _HOMES = {

@@ -12,7 +12,7 @@ from priorwise.training.snapshot import Snapshot
 
 # Standard errors by which an earlier epoch must beat the last. A plain model's last is the exact
 # one, and under a steered factor the earlier ones had not settled on it or seen every row.
-_LUCK_IF_PLAIN, _LUCK_IF_STEERED = 4.0, 2.0
+_LUCK_IF_PLAIN, _LUCK_IF_STEERED = 4.0, 3.0
 
 
 class Best:

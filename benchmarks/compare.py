@@ -1,0 +1,218 @@
+"""Every way in to priorwise beside its fastest peer, as one table.
+
+    make benchmark-setup
+    .venv/bin/python benchmarks/compare.py [--data DIR] [--only step predict] [--device cuda]
+
+A ratio is the fastest peer's time or memory over priorwise's, so above 1 is better. The scripts
+beside this one say how each row is measured, and have more options. DIR holds MNIST/ and uci/;
+without it, the rows that need real data are left out. It takes about a quarter of an hour.
+"""
+
+import argparse
+import dataclasses
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cold
+import numpy as np
+import particles
+import predict
+import sweep
+import torch
+from networks import WORKLOADS
+from peers import PEERS, _with_adam
+from step import median_milliseconds, through_fit
+
+import priorwise as pw
+
+ORDINARY = "ordinary training"
+BAYESIAN = [name for name in PEERS if name != ORDINARY]
+
+
+class Row(NamedTuple):
+    """`results` has priorwise's figure and its peers'. `target` is the ratio to reach."""
+
+    work: str
+    results: dict[str, float]
+    unit: str = "ms"
+    target: float | None = None
+
+    def __str__(self) -> str:
+        peers = dict(self.results)
+        own = peers.pop("priorwise")
+        cells = [self.work, f"{own:,.3g} {self.unit}" if own < 1e3 else f"{own:,.0f} {self.unit}"]
+        if not peers:
+            return f"| {' | '.join(cells)} | | | |"
+        name = min(peers, key=peers.__getitem__)
+        ratio = peers[name] / own
+        verdict = f"{self.target:g}{', missed' * (ratio < self.target)}" if self.target else ""
+        return f"| {' | '.join(cells)} | {name} | {ratio:.2f} | {verdict} |"
+
+
+def only(results: dict[str, float], *names: str) -> dict[str, float]:
+    return {name: results[name] for name in ("priorwise", *names)}
+
+
+def timed_rounds(rounds: dict, steps: int, options: argparse.Namespace) -> dict[str, float]:
+    return median_milliseconds(rounds, steps, options.rounds)
+
+
+def steps(options: argparse.Namespace) -> Iterator[Row]:
+    on_cpu = options.device == "cpu"
+    for name in ("tiny", "mlp", "wide", "deep", "lenet", "vgg13"):
+        work, convolves = WORKLOADS[name], name in ("lenet", "vgg13")
+        x, y = work.data(options.device)
+        # XLA's convolutions are far slower on a CPU, and the layer converters no faster than IVON.
+        peers = [ORDINARY, "IVON"] if convolves and on_cpu else BAYESIAN
+        rounds = {"priorwise": through_fit(work, x, y)} | {n: PEERS[n](work, x, y) for n in peers}
+        rounds |= {"members": through_fit(work, x, y, members=16)} if name == "tiny" else {}
+        if convolves and not on_cpu:
+            rounds["bfloat16"] = through_fit(work, x, y, autocast=torch.bfloat16)
+        results = timed_rounds(rounds, work.steps, options)
+        targets = {"tiny": 1, "lenet": 1, "vgg13": 1} if on_cpu else {"mlp": 2.5, "vgg13": 1.5}
+        yield Row(f"`fit` step, {name}", only(results, *peers), target=targets.get(name, 2))
+        for kind, count in (("members", 16), ("bfloat16", 1)):
+            if kind in results:
+                own = only(results, *peers) | {"priorwise": results[kind] / count}
+                yield Row(f"The same, {'for each of 16 ' * (count > 1)}{kind}", own, target=2)
+
+
+def own_loop(options: argparse.Namespace) -> Iterator[Row]:
+    for name in ("tiny", "mlp"):
+        work = WORKLOADS[name]
+        x, y = work.data(options.device)
+        bnn = pw.Variational(work.build())
+        rounds = {"priorwise": _with_adam(bnn, pw.Variational.penalty, work, x, y)}
+        rounds |= {peer: PEERS[peer](work, x, y) for peer in ("torchbnn", "bayesian-torch", "IVON")}
+        yield Row(
+            f"`Variational` step, {name}", timed_rounds(rounds, work.steps, options), target=2
+        )
+
+
+def predictions(options: argparse.Namespace) -> Iterator[Row]:
+    settings = argparse.Namespace(
+        device=options.device, peers=list(predict.PEERS), quick=False, cpu_time=False
+    )
+    for name, rows in (("mlp", 1), ("mlp", 10_000), ("lenet", 1), ("lenet", 1_000)):
+        results = predict.compare(name, rows, settings)
+        fresh = results.pop("priorwise, new seed")
+        yield Row(f"`predict`, 32 draws, {name}, {rows:,} row{'s' * (rows > 1)}", results, target=2)
+        if rows == 1:
+            yield Row(
+                "The same, with a new seed each time", results | {"priorwise": fresh}, target=2
+            )
+
+
+def members(options: argparse.Namespace) -> Iterator[Row]:
+    for name, most in (("tiny", 4), ("mlp", 16 if options.device == "cpu" else 4)):
+        found = sweep.compare(WORKLOADS[name], options.device, min(options.rounds, 2))
+        results = {"priorwise": found["16 factors"], "16 fits": 16 * found["priorwise"]}
+        yield Row(f"`sweep` step, 16 factors, {name}", results, target=16 / most)
+    yield Row("Langevin step, 16 tiny networks", particles.compare(16, options.rounds), target=2)
+
+
+def estimators(options: argparse.Namespace) -> Iterator[Row]:
+    if not options.data:
+        return
+    sys.path.append(str(Path(__file__).parents[1] / "experiments"))
+    from tables_regression import CatBoost, NGBoost
+
+    from priorwise.tabular import Regressor
+
+    def seconds(model: Any, table: np.ndarray) -> float:
+        start = time.perf_counter()
+        model.fit(table[:, :-1], table[:, -1])
+        return time.perf_counter() - start
+
+    for name, rows in (("concrete", 1_000), ("kin8nm", 7_373)):
+        table = np.loadtxt(options.data / "uci" / f"{name}.csv", delimiter=",", skiprows=1)[:rows]
+        seconds(Regressor(epochs=1), table[:50])  # pays for the imports
+        own = {"priorwise": seconds(Regressor(random_state=0), table)}
+        work = f"`Regressor.fit`, {name}, {rows:,} rows"
+        yield Row(
+            work, own | {"NGBoost": seconds(NGBoost(), table)}, "s", 1 if rows <= 1_000 else 2
+        )
+        yield Row("The same", own | {"CatBoost": seconds(CatBoost(), table)}, "s")
+
+
+def starts(options: argparse.Namespace) -> Iterator[Row]:
+    command = "-m", "priorwise.cli"
+    for work, arguments in {
+        "`import priorwise`": ("-c", "import priorwise"),
+        "`priorwise --help`": (*command, "--help"),
+        "`priorwise explain`": (*command, "explain", "mu**2/2"),
+        "`import torch` and then `pw.fit`": ("-c", "import priorwise as pw; pw.fit"),
+    }.items():
+        seconds = statistics.median(cold.timed(*arguments)[0] for _ in range(3))
+        yield Row(f"Cold {work}", {"priorwise": seconds}, "s")
+    if options.data:
+        folder, seeds = options.data / "MNIST", options.rounds
+        results = {
+            name: cold.to_target(name, folder, seeds, options.device) for name in cold.EPOCHS
+        }
+        yield Row("Cold process to MNIST test NLL 0.055", results, "s", 3)
+
+
+def growth(trainer: str) -> float:
+    """Of this process's peak, over ten steps on the wide network."""
+    work = dataclasses.replace(WORKLOADS["wide"], batches=10)
+    x, y = work.data("cpu")
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    (through_fit if trainer == "priorwise" else PEERS[trainer])(work, x, y)()
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / unit
+
+
+def memory_and_files(options: argparse.Namespace) -> Iterator[Row]:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        results = {name: pool.submit(growth, name).result() for name in ("priorwise", *BAYESIAN)}
+    yield Row("Peak memory of training, wide, with imports", results, "MiB")
+    model = WORKLOADS["wide"].build()
+    posterior = predict.untrained(model, torch.randn(8, 784))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "posterior")
+        calls: dict[str, Callable] = {"save": lambda: posterior.save(path)}
+        for name, call in (calls | {"load": lambda: pw.load(path, model)}).items():
+            own = predict.milliseconds(call, 0.5, time.perf_counter)
+            yield Row(f"`{name}`, wide", {"priorwise": own})
+
+
+SECTIONS = {
+    "step": steps,
+    "variational": own_loop,
+    "predict": predictions,
+    "members": members,
+    "tables": estimators,
+    "cold": starts,
+    "memory": memory_and_files,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    torch.set_float32_matmul_precision("high" if options.device != "cpu" else "highest")  # as JAX
+    print("| Work | priorwise | Best peer | Ratio | Target |\n|---|---|---|---|---|")
+    for name in options.only:
+        for row in SECTIONS[name](options):
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()
