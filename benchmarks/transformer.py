@@ -1,7 +1,7 @@
 """A training step on a transformer of DistilBERT's size, and memory over a long run.
 
     make benchmark-setup
-    .venv/bin/python benchmarks/transformer.py [--steps 4] [--long 10000]
+    .venv/bin/python benchmarks/transformer.py [--steps 3] [--long 10000]
 
 The 67M weights are random, but priorwise is told that they are pretrained, so that it pays for a
 prior centred on them. A step is the time from one forward pass to the next. "Held" counts every
@@ -168,7 +168,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--shape", nargs=2, type=int, default=[16, 128], help="rows and tokens")
-    parser.add_argument("--steps", type=int, default=4, help="timed steps; 0 for none")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps; 0 for none")
     parser.add_argument("--long", type=int, default=10_000, help="steps of the long run, or 0")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()

@@ -22,7 +22,7 @@ from priorwise.training.variational.trainer import VariationalTrainer
 
 
 def fine_tune(model, train, held_out, collator, folder, resume=None, **settings) -> pw.Posterior:
-    bnn = pw.Variational(model)
+    bnn = pw.Variational(model, rows=len(train))
     usual = {"learning_rate": 2e-5, "per_device_train_batch_size": 16, "eval_strategy": "epoch"}
     trainer = VariationalTrainer(
         bnn,

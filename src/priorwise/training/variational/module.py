@@ -35,8 +35,8 @@ class Variational(nn.Module):
 
     Args:
         penalty, family, pretrained, random, init_sigma: as for `fit`, but for `Particles`.
-        factor: what `penalty()` is multiplied by. It is 1, unless `penalty` is left out for a
-            pretrained network, or for any network with `rows`: then it is `fit`'s rule of thumb.
+        factor: what `penalty()` is multiplied by. If `penalty` is left out it is `fit`'s rule of
+            thumb, for which a network that is not pretrained needs `rows`. Otherwise it is 1.
         rows: the number of training examples.
 
     >>> bnn = Variational(nn.Linear(3, 1))

@@ -48,7 +48,7 @@ def set_up(original: nn.Module, choices: Choices, rows: int | None, labels: bool
             "Use pw.fit(model, data, family=pw.Particles(m))."
         )
     depth, size = sum(len(site.shape) > 1 for site in sites), sum(site.size for site in sites)
-    task = recipe.Task(sites, names, depth, size, labels, True, 0, origin.fine_tuning)
+    task = recipe.Task(sites, names, depth, size, labels, True, 0, origin.fine_tuning, random)
     # Nothing is known of the run to come, so the scales start narrow enough for any.
     search = recipe.Recipe(
         recipe.is_plain(depth, size) and not origin.fine_tuning,
