@@ -23,6 +23,7 @@ _WANTED_ROWS, _LARGEST_SHARE, _FEWEST_ROWS = 1_000, 0.2, 20
 _ROWS_PER_LOOK, _OUTPUTS_PER_LOOK = 512, 2**21
 _PRIOR_NATS = 2.0  # added to both sides, so that a few rows cannot make the ratio wild
 _GAIN, _KICK = 0.35, 0.5  # of the log factor, per unit of error: what it keeps, and what it drops
+_ROWS_TO_FALL = 40  # for quantities, twice as many rows let the factor fall by half
 _BEST_EXCESS = 1.1  # for quantities, the NLL is least when slightly overconfident
 _LOWEST, _CAUTIOUS = 0.1, 4.0  # times the start; a few rows mostly miss the rare, costly mistakes
 
@@ -45,7 +46,7 @@ class Tuner:
         if data.in_memory and wanted >= _FEWEST_ROWS and missing >= wanted / 4:
             self.data, held_out, self._release = data.holding_out(missing)
             self._sources.append(held_out)
-        rows = sum(source.rows for source in self._sources)
+        self._rows = rows = sum(source.rows for source in self._sources)
         self._share = min(rows, _ROWS_PER_LOOK, _OUTPUTS_PER_LOOK // output[0].numel()) / (
             rows or 1
         )
@@ -58,7 +59,10 @@ class Tuner:
         samples = (own.sample(math.ceil(self._share * own.rows), size) for own in self._sources)
         total = surprise(step, [batch for sample in samples for batch in sample], self._output)
         if all(map(math.isfinite, total)):  # noise with heavy tails may have no variance
-            (self._follow if self._labels else self._ratchet)(total)
+            if self._labels:
+                self._follow(total)
+            else:
+                self._ratchet(total, late=step.count >= self._looks[len(self._looks) // 2])
         recent = self._levels[-1:]
         if step.count == self._looks[-1]:
             recent = self._levels[-len(self._looks) // 4 :]
@@ -75,13 +79,16 @@ class Tuner:
         self._level = self._bounded(self._level + _GAIN * error)
         self._levels.append(self._bounded(self._level + _KICK * error))
 
-    def _ratchet(self, found: Surprise) -> None:
-        """Only up, and beyond the rows' luck. A learned noise is too wide for as long as the fit
-        is unfinished, whatever the factor, and one that collapses costs far more."""
+    def _ratchet(self, found: Surprise, late: bool) -> None:
+        """Only beyond the rows' luck, and more readily up than down. A learned noise is too wide
+        while the fit is unfinished, whatever the factor, and one that collapses costs far more."""
         met, expected = max(found.met, 0) + _PRIOR_NATS, found.expected + _PRIOR_NATS
-        luck = math.sqrt(found.variance * self._share) / met
-        error = math.log(met / expected / _BEST_EXCESS) - luck
-        self._level = self._bounded(self._level + _KICK * max(0.0, min(1.0, error)))
+        excess, luck = math.log(met / expected), math.sqrt(found.variance * self._share) / met
+        error = max(0.0, excess - math.log(_BEST_EXCESS) - luck)
+        if late and self._level <= 0:
+            error += min(0.0, excess + luck)
+        level = self._bounded(self._level + _KICK * max(-1.0, min(1.0, error)))
+        self._level = max(level, min(0.0, math.log(_ROWS_TO_FALL / self._rows)))
         self._levels = [self._level]
 
     def _bounded(self, level: float) -> float:
