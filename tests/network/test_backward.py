@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from priorwise import losses
+from priorwise.network import kernels
 from priorwise.network.batches import Batch
 from priorwise.network.members import Members, RowLoss
+from priorwise.objective.losses.choice import as_loss
 from priorwise.training.loss_slopes import slopes_of
 
 
@@ -106,6 +109,7 @@ def own_gradient(body, x):
 WIDE = {
     "stack": lambda: mlp(128, 128, 128, 3),
     "sequences": lambda: Custom(lambda body, x: body(x.view(64, 2, 128).repeat(2, 1, 1)).sum(1)),
+    "in place": lambda: Custom(lambda body, x: body[2:](body[0](x[:, None]).relu_())[:, 0]),
     "checkpointed": lambda: Custom(functools.partial(checkpoint, use_reentrant=False)),
     "own gradient": lambda: Custom(own_gradient),
     "vmap inside": lambda: Custom(lambda body, x: torch.vmap(body)(x[None])[0]),
@@ -154,3 +158,39 @@ def test_channels_go_last_only_where_the_model_does_not_mind(flatten, as_given):
     x, y = torch.randn(8, 2, 6, 6), torch.arange(8) % 3
     members = compare(Images(flatten), x, y, losses.Categorical(), 1)
     assert members.replica(0).layouts[-1] == as_given
+
+
+def test_a_loss_may_take_a_view_of_images():
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 2, 1))
+    loss = as_loss(lambda output, y: (output.view(len(y), -1) - y).square().sum(1))
+    compare(model, torch.randn(8, 3, 4, 4), torch.randn(8, 32), loss, 1)
+
+
+def test_a_weight_may_be_a_buffer():
+    model = mlp(3, 8, 2)
+    del model[0].weight
+    model[0].register_buffer("weight", torch.randn(8, 3))
+    compare(model, torch.randn(8, 3), torch.arange(8) % 2, losses.Categorical(), 1)
+
+
+def test_a_loss_that_compares_rows_keeps_members_apart():
+    def centred(output, y, _):
+        return (output[:, 0] - output.mean() - y) ** 2
+
+    model, batch = mlp(3, 4, 1), Batch((torch.randn(8, 3),), {}, torch.randn(8))
+    weights = {n: p.detach().expand(3, *p.shape).clone() for n, p in model.named_parameters()}
+    members = Members(model, weights, {n: torch.zeros_like(w) for n, w in weights.items()})
+    members.batch_if_faster(batch, RowLoss(centred, batch, summed=False))
+    weights["2.bias"][1] += 5
+    expected = centred(model(*batch.args), batch.target, {}).sum()
+    assert_close(members.backward(batch, centred), expected.expand(3))
+
+
+@pytest.mark.parametrize(
+    "operators",
+    [object(), SimpleNamespace(_linear_pointwise=torch.ops.aten.mm)],
+    ids=["gone", "changed"],
+)
+def test_torchs_private_product_is_used_only_as_it_is_known(operators, monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", operators)
+    assert not kernels._has_wide_products()

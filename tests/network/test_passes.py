@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from problems import fit, mlp
@@ -129,6 +130,8 @@ OTHERS = {
     "global": lambda m, x: m.head(m.body(x) + TABLE),
     "branch on weights": branches,
     "shape from weights": selects,
+    "index from weights": lambda m, x: m.head(x) + m.body(x)[m.head.bias.argmax()],
+    "slice from weights": lambda m, x: m.head(x) + m.body(x)[: m.head.bias.argmax() + 1].sum(0),
     "number": lambda m, x: m.head(m.body(x)) * m.head.bias[0].item(),
     "list": lambda m, x: m.head(m.body(x)) * max(m.head.bias.tolist()),
     "numpy": lambda m, x: m.head(m.body(x)) + torch.tensor(m.head.bias.detach().numpy()),
@@ -164,9 +167,10 @@ def test_draws_are_those_of_whole_passes(name, either_way):
     [
         lambda h: functional.dropout(h, training=True),
         lambda h: h + random.random(),
+        lambda h: h + torch.tensor(np.random.default_rng(next(SEEDS)).random(4, np.float32)),
         lambda h: h + torch.randn(h.shape, generator=torch.Generator().manual_seed(next(SEEDS))),
     ],
-    ids=["dropout", "python", "generator"],
+    ids=["dropout", "python", "numpy", "generator"],
 )
 def test_a_backbones_own_noise_is_fresh_for_each_draw(noise):
     x, tiny = torch.randn(6, 4), pw.families.Gaussian(sigma=1e-9)
@@ -175,6 +179,52 @@ def test_a_backbones_own_noise_is_fresh_for_each_draw(noise):
 
 
 SEEDS = iter(range(10**6))
+
+
+@pytest.mark.parametrize("generator", [random.Random, np.random.default_rng], ids=["python", "np"])
+def test_so_is_noise_from_the_models_own_generator(generator):
+    x, model = torch.randn(6, 4), Net(lambda m, x: m.head(x + m.source.random()))
+    model.source = generator(0)
+    posterior, _ = fitted(model, x, family=pw.families.Gaussian(sigma=1e-9))
+    assert posterior.predict(x, 16).outputs.std(0).max() > 0.01
+
+
+class Caching(Net):
+    def train(self, mode=True):
+        self.square = None if mode else getattr(self, "square", None)
+        return super().train(mode)
+
+
+def test_a_cache_from_other_weights_does_not_reach_the_draws(tmp_path):
+    x, model = torch.randn(6, 4), Caching(caches).eval()
+    model(x)
+    posterior, _ = fitted(model, x)
+    posterior.save(tmp_path / "posterior")
+    loaded = pw.load(tmp_path / "posterior", model, loss=posterior.loss)
+    expected = torch.stack([own.train()(x) for own in posterior.sample_models(4)])
+    for own in posterior, loaded:
+        own.predict(x, mean_weights=True)
+        assert_close(own.predict(x, 4).outputs, expected)
+
+
+class Merging(nn.Linear):
+    def train(self, mode=True):
+        self.weight.data += self.training - mode
+        return super().train(mode)
+
+
+def test_a_layer_that_merges_weights_for_eval_mode_leaves_the_users_alone():
+    x, model = torch.randn(6, 4), Net(ONCE["plain"])
+    model.body = Merging(4, 4).requires_grad_(False)
+    before = model.body.weight.clone()
+    fitted(model, x)[0].predict(x)
+    assert torch.equal(model.body.weight, before)
+
+
+def test_a_wrong_width_is_explained_at_any_size():
+    posterior, _ = fitted(mlp(128, 128, 3), torch.randn(128, 128))
+    with pytest.raises(pw.errors.DataError, match="cannot be multiplied"):
+        posterior.predict(torch.randn(128, 130))
 
 
 def test_points_and_rounds_and_batches_share_the_backbone():

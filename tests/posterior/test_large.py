@@ -96,6 +96,15 @@ def test_inputs_that_change_are_kept_or_refused(monkeypatch):
             own.log_prob(y)
 
 
+def test_a_loaders_views_are_kept_as_they_were(monkeypatch):
+    posterior, x, y = problem("gaussian")
+    expected = posterior.predict(x, DRAWS).log_prob(y)
+    shrink(monkeypatch)
+    large = posterior.predict(DataLoader(x.split(4), batch_size=None), DRAWS)
+    x += 1
+    assert_close(large.log_prob(y), expected)
+
+
 def test_batches_meet_the_same_draws():
     posterior, x, _ = problem("classes")
     each = [p.outputs for p in posterior.predict_batches(x, DRAWS, batch_size=4, seed=2)]

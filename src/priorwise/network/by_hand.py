@@ -22,6 +22,12 @@ class ByHand:
     def run(self, batch: Batch, finish: Finish) -> Tensor:
         return self._finished(finish, self.stack.forward(*batch.args)[0], self.others)
 
+    def trial(self, batch: Batch, finish: Finish) -> Tensor:
+        """Only the first member's result is true, and only if the loss keeps rows apart."""
+        output = self.stack.forward(*batch.args)[0]
+        output[1:].mul_(0.5).add_(0.25)  # members may well start out alike
+        return self._finished(finish, output, self.others)
+
     def backward(
         self, batch: Batch, weight: Tensor | None, loss: RowLoss, slopes: Slopes | None
     ) -> Tensor:

@@ -44,6 +44,7 @@ def dense_layers(
             type(layer) is nn.Linear or type(layer) in _SLOPES for _, layer in layers[flattens:]
         )
         and all(name in weights and name.endswith(_NAMES) for name in names)
+        and all(_owns_its_weights(layer) for _, layer in layers if type(layer) is nn.Linear)
         and all(map(_is_as_built, model.modules()))
     )
     return layers[flattens:] if suits else None
@@ -56,6 +57,10 @@ def _in_order(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
     for name, child in module.named_modules(remove_duplicate=False):
         if name and "." not in name and type(child) is not nn.Identity:
             yield from _in_order(f"{prefix}{name}.", child)
+
+
+def _owns_its_weights(layer: nn.Module) -> bool:
+    return all(isinstance(getattr(layer, name), nn.Parameter | None) for name in _NAMES)
 
 
 def _is_as_built(module: nn.Module) -> bool:

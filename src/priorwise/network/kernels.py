@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# On AMD's processors MKL leaves AVX-512 unused, and oneDNN's products run twice as fast.
-_HAS_WIDE_PRODUCTS = (
-    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
 _FEWEST_MULTIPLICATIONS = 800_000  # oneDNN takes 10 microseconds to start
 _FEWEST_ROWS = 8
 _CACHED_NUMBERS = 2**17  # of a convolution's input channel
+_SIGNATURE = "(Tensor X, Tensor W, Tensor? B, str attr, Scalar?[] scalars, str? algorithm)"
 
 
 def is_wide(x: Tensor, rows: int, multiplications: int) -> bool:
@@ -38,8 +35,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
         is_wide(input, rows, rows * weight.numel())
         and is_plain(weight)
-        and weight.ndim == 2
-        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+        and weight.shape[1:] == input.shape[-1:]  # or torch explains what is wrong
+        and (bias is None or (is_plain(bias) and bias.shape == weight.shape[:1]))
+        and (bias is None or bias.is_contiguous())
     ):
         return _wide(input, weight, bias)
     return functional.linear(input, weight, bias)
@@ -63,6 +61,22 @@ def _wide(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     # What torch.compile calls. The public way, through to_mkldnn, copies twice.
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _has_wide_products() -> bool:
+    """On AMD's processors MKL leaves AVX-512 unused, and oneDNN's products run twice as fast.
+
+    Torch does not promise to keep that operator, so its signature must be the known one.
+    """
+    operator = getattr(getattr(torch.ops.mkldnn, "_linear_pointwise", None), "default", None)
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and _SIGNATURE in str(getattr(operator, "_schema", ""))
+    )
+
+
+_HAS_WIDE_PRODUCTS = _has_wide_products()
 
 
 def conv2d(input: Tensor, *others: Any, **named: Any) -> Tensor:

@@ -127,8 +127,10 @@ class Members:
         replica, others = self._row(row)
         for rounded, weight in self._rounded[row]:
             rounded.copy_(weight)
-        batch = channels_last(batch) if self._channels_last else batch
-        return finish(forward(replica, batch, self._precision), others)
+        if not self._channels_last:
+            return finish(forward(replica, batch, self._precision), others)
+        output = forward(replica, channels_last(batch), self._precision)
+        return finish(output.contiguous(), others)  # a loss may take a view of it
 
     def _run_chunk(self, chunk: dict[str, Tensor], batch: Batch, finish: Finish) -> Tensor:
         replica, others = self._row(0)
@@ -197,7 +199,7 @@ class Members:
             with warnings.catch_warnings():
                 warnings.simplefilter("error")  # vmap warns where it falls back to a slow loop
                 if self._stacks:
-                    result = self._stacks[0].run(batch, finish)
+                    result = self._stacks[0].trial(batch, finish)
                 else:
                     result = self._run_chunk(self._chunks[0], batch.map(Tensor.clone), finish)
                     if self._gradients:

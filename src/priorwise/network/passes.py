@@ -23,6 +23,7 @@ from priorwise.network.tape import Tape, leaves
 _MOST_VECTORISED_WORK = {True: 2**20, False: 2**40}  # one draw's weights times rows
 _MOST_VECTORISED_NUMBERS = {True: 2**19, False: 2**26}  # in one result, over the draws
 _STANCE = threading.RLock()  # the compiler has one for the whole process
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Drawn:
@@ -44,7 +45,8 @@ class Drawn:
         self._states = [(vars(layer), _copied(vars(layer))) for layer in self._replica.modules()]
         kept = leaves([state for _, state in self._states])
         self._fixed = {memory_of(part) for part in kept if isinstance(part, Tensor)}
-        self._scripted = any(
+        # A record would see neither a generator's state nor what TorchScript does with weights.
+        self._opaque = any(isinstance(part, _GENERATORS) for part in kept) or any(
             isinstance(layer, torch.jit.ScriptModule)
             and any(parameter.data_ptr() in places for parameter in layer.parameters())
             for layer in self._replica.modules()
@@ -65,7 +67,7 @@ class Drawn:
 
     def record(self, batch: Batch) -> tuple[Any, Tape | None]:
         """The output at the first row, and a tape for the others if one can be trusted."""
-        if self._scripted:
+        if self._opaque:
             return self.run(batch, 0), None
         self._move_to(0)
         own, device = batch.map(Tensor.clone), self.weights[0].device

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from priorwise.errors import DataError, ModelError
 from priorwise.network.batches import Batch
 from priorwise.network.precision import Precision
-from priorwise.network.replica import call, replicate, trainable
+from priorwise.network.replica import afresh_in_eval, call, replicate, trainable
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Probe:
 def probe(model: nn.Module, batch: Batch) -> Probe:
     originals = trainable(model)
     weights = {name: parameter.detach().clone() for name, parameter in originals.items()}
-    replica = replicate(model, weights).eval()
+    replica = afresh_in_eval(replicate(model, weights))
     output = call(replica, batch.map(Tensor.clone))
     parts = _tensors_in(output)
     refuse_borrowed(originals, parts)

@@ -22,12 +22,11 @@ class QuickForward:
         # Under torch.func a custom Function refuses to start. Any other error comes again below.
         with contextlib.suppress(RuntimeError):
             if self._pays(input):
-                linear = type(layer) is nn.Linear
-                return (
-                    _Linear.apply(input, layer.weight, layer.bias)
-                    if linear
-                    else _Halved.apply(input)
-                )
+                if type(layer) is not nn.Linear:
+                    return _Halved.apply(input)
+                # Reshaped out here, since a view made inside a Function cannot be written to.
+                rows = _Linear.apply(input.flatten(0, -2), layer.weight, layer.bias)
+                return rows if input.ndim == 2 else rows.unflatten(0, input.shape[:-1])
         return type(layer).forward(layer, input)
 
     def _pays(self, x: Tensor) -> bool:
@@ -72,11 +71,11 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         # A model that differentiates itself needs a backward pass that has one in turn.
         product = torch.mm if torch.is_grad_enabled() else kernels.product
-        rows, needs = slope.reshape(-1, len(weight)), ctx.needs_input_grad
+        needs = ctx.needs_input_grad
         return (
-            product(rows, weight).view(*slope.shape[:-1], -1) if needs[0] else None,
-            product(rows.T, x.reshape(len(rows), -1)) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
+            product(slope, weight) if needs[0] else None,
+            product(slope.T, x) if needs[1] else None,
+            slope.sum(0) if needs[2] else None,
         )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -39,11 +40,15 @@ def memory_of(tensor: Tensor) -> Any:
 _SPARSE = torch.UntypedStorage()  # they all count as one, which is never written to
 
 
+def _may_index(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
 class Recorder(TorchFunctionMode):
     """`fixed` is the memory of the model's own tensors, and `inputs` are the batch's.
 
-    It is `doubtful` after meeting numbers that no call made, such as a global or the work of
-    TorchScript. They are recorded as constants, which the caller must check.
+    It is `doubtful` after meeting numbers that no call made, such as a global, an array or the
+    work of TorchScript. They are recorded as constants, which the caller must check.
     """
 
     def __init__(self, weights: Sequence[Tensor], fixed: Collection, inputs: Sequence[Tensor]):
@@ -97,6 +102,7 @@ class Recorder(TorchFunctionMode):
         given = leaves((args, kwargs))
         if any(isinstance(part, torch.Generator) for part in given):
             raise _Lost
+        self.doubtful |= any(isinstance(part, np.ndarray) for part in given)
         tensors = [part for part in given if isinstance(part, Tensor)]
         constants = [tensor for tensor in tensors if not self._varies(tensor)]
         recorded = len(constants) < len(tensors)
@@ -119,9 +125,9 @@ class Recorder(TorchFunctionMode):
             if recorded:
                 given, named = mapped(lambda part: self._stand_in(part, copies), (args, kwargs))
                 steady = {memory_of(t) for t in constants if not self._varies(t, noted=False)}
-                self._add(
-                    function, given, named, mapped(lambda r: self._outcome(r, steady), result)
-                )
+                indexed = any(memory_of(t) not in steady and _may_index(t) for t in tensors)
+                outcome = mapped(lambda part: self._outcome(part, steady, indexed), result)
+                self._add(function, given, named, outcome)
             self._note(tensors + leaves(result))
 
         quick = recorded and not torch.is_autocast_enabled(self._device)
@@ -174,12 +180,16 @@ class Recorder(TorchFunctionMode):
             return self._slots[part]
         return copies.get(id(part), part)
 
-    def _outcome(self, part: Any, steady: Collection) -> Any:
+    def _outcome(self, part: Any, steady: Collection, indexed: bool) -> Any:
         if isinstance(part, _PLAIN):
             return part
         if not isinstance(part, Tensor) or part.layout != torch.strided:
             raise _Lost
-        return ... if memory_of(part) in steady else self._slot(part)  # as from x.type_as(weight)
+        if memory_of(part) not in steady:
+            return self._slot(part)
+        if indexed:  # as in table[scores.argmax()], the weights chose this view of a constant
+            raise _Lost
+        return ...  # as from x.type_as(weight)
 
     def _slot(self, tensor: Tensor) -> Slot:
         if tensor not in self._slots or self._slots[tensor].shape != tensor.shape:

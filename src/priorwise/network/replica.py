@@ -56,10 +56,7 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
         if name in weights and parameter.dtype == torch.bfloat16:
             weights[name] = weights[name].to(parameter.dtype)
     stand_ins: dict[int, Any] = {}
-    # An embedding with a max_norm rewrites its own rows, even frozen ones.
-    rewritten = {
-        id(p) for m in model.modules() if getattr(m, "max_norm", None) for p in m.parameters()
-    }
+    rewritten = {id(p) for m in model.modules() if _rewrites(m) for p in m.parameters(False)}
     for name, parameter in model.named_parameters():
         source = weights.get(name, parameter)
         source = source.clone() if id(source) in rewritten else source
@@ -91,8 +88,19 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     return replica
 
 
+def _rewrites(layer: nn.Module) -> bool:
+    """Whether it may change even its frozen weights: an embedding with a max_norm does, and so
+    does an adapter that merges itself into them for eval mode."""
+    return bool(getattr(layer, "max_norm", None)) or type(layer).train is not nn.Module.train
+
+
 def _stay() -> None:
     pass
+
+
+def afresh_in_eval(replica: nn.Module) -> nn.Module:
+    """By way of training mode, where layers drop what they cached from other weights."""
+    return replica.train().eval()
 
 
 def unwrap(output: Any, batch: Batch) -> Any:

@@ -1,16 +1,17 @@
 """Runs the model at draws from a posterior, holding a bounded number of them at a time."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
 from priorwise.network.passes import Drawn, Passes
 from priorwise.network.precision import own_precision
-from priorwise.network.replica import call
+from priorwise.network.replica import call, replicate
 from priorwise.network.row_loss import Finish
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import FullCovariance, Gaussian, LowRank
@@ -55,7 +56,7 @@ class Draws:
         """The same, a bounded number of draws at a time."""
         if not self._blocks:
             with self._plainly():
-                result = finish(call(self._posterior.model, batch.map(Tensor.clone)), {}).detach()
+                result = finish(call(self._undrawn, batch.map(Tensor.clone)), {}).detach()
             yield result.expand(self.count, *result.shape)
             return
         passes = None
@@ -80,6 +81,11 @@ class Draws:
     def _plainly(self) -> Iterator[None]:
         with torch.inference_mode(False), torch.no_grad(), own_precision(self._generator.device):
             yield
+
+    @functools.cached_property
+    def _undrawn(self) -> nn.Module:
+        """A copy, since what a layer caches at the mean weights must not reach later draws."""
+        return replicate(self._posterior.model, {})
 
     def _network(self) -> Drawn:
         if self._drawn is None:

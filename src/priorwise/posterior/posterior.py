@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from priorwise.errors import ObjectiveError
 from priorwise.network.batches import Batch
 from priorwise.network.columns import check_columns
-from priorwise.network.replica import replicate
+from priorwise.network.replica import afresh_in_eval, replicate
 from priorwise.network.sources import Source, as_source
 from priorwise.objective.block import Block
 from priorwise.objective.checks import count, number
@@ -52,7 +52,7 @@ class Posterior:
         self.blocks, self.loss, self.record = contents.blocks, contents.loss, contents.record
         self.learned = contents.learned  # the loss's own parameters, such as `log_noise`
         self._names = [name for name, _ in contents.model.named_parameters()]
-        model = replicate(contents.model, self._by_name(mixture.mean)).eval()
+        model = afresh_in_eval(replicate(contents.model, self._by_name(mixture.mean)))
         self._kept: dict[Any, Draws] = {}
         self.contents = dataclasses.replace(contents, model=model)
 

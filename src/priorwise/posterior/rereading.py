@@ -29,7 +29,8 @@ class Reread(Iterable[Batch]):
         kept, marks, size = [], list[int](), 0
         for batch in self._source.batches(self._batch_size):
             size += sum(tensor.numel() for _, tensor in batch.named())
-            kept.append(batch)
+            # A loader may hand out views of the user's arrays, or refill one buffer.
+            kept.append(batch.map(torch.clone) if self._source.in_memory is None else batch)
             if size > MOST_KEPT_INPUTS:
                 marks += map(_mark, kept)
                 kept.clear()
