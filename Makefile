@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmark-setup
+.PHONY: demo test lint docs benchmark benchmark-setup
 
 demo: $(VENV)/.package
 	$(BIN)/priorwise demo
@@ -15,6 +15,14 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Open build/site/docs/index.html. The pages link to the scripts that are copied beside them.
+docs: $(VENV)/.tools
+	$(BIN)/zensical build --clean --strict
+	cp -R benchmarks examples experiments build/site/
+
+benchmark: benchmark-setup
+	$(BIN)/python benchmarks/compare.py $(if $(DATA),--data $(DATA))
 
 # bayesian-torch asks for torchvision and TensorBoard, which its layers do not use.
 benchmark-setup: $(VENV)/.package

@@ -1,5 +1,7 @@
 """The automatic factor."""
 
+import warnings
+
 import pytest
 import torch
 from problems import blobs, fit, flat, mlp
@@ -41,9 +43,28 @@ def test_it_rises_where_the_rule_would_overfit(rows, outputs):
 
 
 def test_it_falls_where_the_rule_is_underconfident():
-    x, y = blobs(4000)
-    data, model = (x + 9 * torch.eye(3, 4)[y], y), mlp(4, 16, 3)
-    assert fit(model, data, epochs=20).factor <= rule(model, data)
+    x = torch.randn(1500, 2)
+    data, model = (x, (x[:, 0] * x[:, 1] > 0).long()), mlp(2, 32, 2)
+    assert fit(model, data, epochs=60).factor < rule(model, data) / 2
+
+
+def test_copies_of_a_row_are_held_out_together():
+    x, y = noisy_labels(150, 0)
+    model, data = mlp(20, 64, 64, 3), (x.repeat(4, 1), y.repeat(4))
+    assert fit(model, data, epochs=300).factor > 3 * rule(model, data)
+
+
+def test_the_training_loss_is_that_of_the_rows_that_count():
+    history = fit(mlp(20, 4, 3), noisy_labels(1000, 0), epochs=100).history
+    assert history[55].loss == pytest.approx(history[65].loss, rel=0.08)
+
+
+def test_stopping_before_all_rows_count_is_told():
+    model, data, stop = mlp(20, 8, 3), noisy_labels(250, 0), lambda state: True
+    with pytest.warns(UserWarning, match="before it had trained on the 50 rows"):
+        fit(model, data, callbacks=stop)
+    with warnings.catch_warnings(action="error"):
+        fit(model, data, callbacks=stop, validation=noisy_labels(30, 1))
 
 
 def test_held_out_rows_count_in_the_end():

@@ -172,7 +172,9 @@ def test_sigterm_saves_the_step_that_it_interrupts(tmp_path, monkeypatch):
     assert everything(run("network", **options)) == everything(unbroken)
 
 
-def test_ctrl_c_saves_too_and_the_handlers_return(tmp_path, monkeypatch):
+def test_ctrl_c_saves_too_and_the_handlers_return(tmp_path, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a batch job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     unbroken, options = run("network"), {"checkpoint": tmp_path / "run", "resume": True}
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     before_step(monkeypatch, 17, lambda: signal.raise_signal(signal.SIGINT))
@@ -215,6 +217,8 @@ def frozen():
         ({"loss": pw.losses.BetaRobust(pw.losses.Categorical(), 1.2)}, "loss is Categorical"),
         ({"factor": 0.5}, "factor is 1.0 there and 0.5 here"),
         ({"epochs": 3}, "epochs is 2 there and 3 here"),
+        ({"init_sigma": 0.1}, "starting scales differ"),
+        ({"model": nn.Sequential(*mlp(4, 8), nn.ReLU(True), *mlp(8, 3))}, "layer '1' has"),
         ({"seed": 1}, "seed is 0 there and 1 here"),
         ({"resume": False}, "exists, and would be overwritten"),
     ],
@@ -228,6 +232,25 @@ def test_the_checkpoint_of_another_job_is_refused_and_kept(tmp_path, change, mes
     with pytest.raises(FileError, match=message):
         fit(**job | change)
     assert path.read_bytes() == before
+
+
+def test_functions_of_one_name_are_told_apart(tmp_path):
+    def job(power, weight):
+        penalty = lambda mu, sigma: weight * mu**2  # noqa: E731
+        loss = lambda output, y: (output[:, 0] - y).abs() ** power  # noqa: E731
+        options = {"family": "dirac", "epochs": 1, "checkpoint": tmp_path / "run", "resume": True}
+        return fit(mlp(4, 1), regression(), loss=loss, penalty=penalty, **options)
+
+    assert everything(job(2, 1)) == everything(job(2, 1))
+    for changed, message in (((1, 1), "loss's values differ"), ((2, 3), "penalty's values differ")):
+        with pytest.raises(FileError, match=message):
+            job(*changed)
+
+
+def test_a_stopped_run_goes_on(tmp_path):
+    options = {"checkpoint": tmp_path / "run", "resume": True}
+    assert run("network", callbacks=lambda s: s.epoch == 3, **options).record.ending == "stopped"
+    assert everything(run("network", **options)) == everything(run("network"))
 
 
 def test_other_files_are_never_overwritten(tmp_path):

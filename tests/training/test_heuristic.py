@@ -103,6 +103,15 @@ def test_any_penalty_is_matched_through_its_prior(penalty, family, expected):
     assert one_layer(penalty, 1, family=family) == pytest.approx(expected, rel=2e-3)
 
 
+def test_layers_of_one_fan_in_keep_their_own_weights():
+    unit = pw.KL(Normal(0.0, 1.0))
+    found = [
+        factor(mlp(4, 4, 4), pw.Heuristic(1), penalty={first: unit, second: 0.01 * unit})
+        for first, second in ("02", "20")
+    ]
+    assert found[0] == found[1] == pytest.approx(10 * 4**0.8, rel=1e-3)
+
+
 def test_a_prior_with_no_variance_is_matched_in_quartiles():
     def quartile(power):  # a power of the Cauchy density is a Student-t's
         return stats.t.ppf(0.75, 2 * power - 1) / math.sqrt(2 * power - 1)

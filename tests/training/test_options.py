@@ -5,6 +5,7 @@ import torch
 from problems import LinearProblem, blobs, fit, flat, mlp
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
 from priorwise.errors import DataError, ObjectiveError
@@ -24,6 +25,24 @@ def test_a_callback_sees_each_epoch_and_changes_nothing():
     assert torch.equal(flat(posterior.mean), flat(fit(model, blobs(), **options).mean))
     assert torch.equal(flat(posterior.mean), flat(seen[posterior.record.best_epoch - 1][3].mean))
     assert not torch.equal(flat(seen[0][3].mean), flat(seen[1][3].mean))
+
+
+def test_only_a_truth_value_stops_a_fit():
+    assert len(fit(mlp(4, 3), blobs(), epochs=3, callbacks=lambda state: 17).history) == 3
+    stop = lambda state: torch.tensor(state.epoch) == 2  # noqa: E731
+    assert len(fit(mlp(4, 3), blobs(), epochs=3, callbacks=stop).history) == 2
+
+
+@pytest.mark.parametrize("bytes_held", [1, 2**26])
+def test_validation_scores_do_not_depend_on_the_order_of_rows(monkeypatch, bytes_held):
+    options = {"epochs": 5, "factor": 1, "init_sigma": 0.3}
+    ordered = fit(mlp(4, 8, 3), blobs(), validation=blobs(seed=1), **options).history
+    monkeypatch.setattr("priorwise.training.validation._BYTES_HELD", bytes_held)
+    loader = DataLoader(
+        TensorDataset(*blobs(seed=1)), 32, shuffle=True, generator=torch.Generator()
+    )
+    shuffled = fit(mlp(4, 8, 3), blobs(), validation=loader, **options).history
+    assert [e.validation for e in shuffled] == pytest.approx([e.validation for e in ordered])
 
 
 def test_early_stopping_returns_the_best_epoch():

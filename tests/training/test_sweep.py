@@ -1,6 +1,7 @@
 """Sweeps, against separate fits and exact posteriors."""
 
 import dataclasses
+import importlib
 
 import pytest
 import torch
@@ -139,6 +140,23 @@ def test_a_member_that_diverges_is_marked_and_harms_no_other(monkeypatch, loss, 
 def test_it_is_an_error_only_if_all_diverge():
     with pytest.raises(DivergenceError, match="Every member"):
         sweep(mlp(4, 8, 3), blobs(), [0.1, 1], lr=1e30)
+
+
+@pytest.mark.parametrize("place", ["sweep.Loop", "run.evidence_bound"])
+def test_ctrl_c_between_members_keeps_those_that_are_done(monkeypatch, place):
+    module, name = f"priorwise.training.{place}".rsplit(".", 1)
+    original, calls = getattr(importlib.import_module(module), name), []
+
+    def interrupted(*arguments, **options):
+        calls.append(1)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(importlib.import_module(module), name, interrupted)
+    with pytest.warns(UserWarning, match="only the members that began"):
+        swept = sweep(mlp(4, 3), blobs(), [0.1, 1, 10], epochs=2)
+    assert list(swept.table.factor) == [0.1, 1][: 1 + ("run" in place)]
 
 
 def test_the_plot_marks_the_heuristic():

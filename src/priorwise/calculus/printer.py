@@ -20,6 +20,7 @@ def to_text(expression: sympy.Basic) -> str:
 
 
 def to_latex(expression: sympy.Basic) -> str:
+    """The expression as LaTeX, without delimiters."""
     names = {symbol: _latex_name(symbol.name) for symbol in expression.free_symbols}
     return sympy.latex(expression, symbol_names=names)
 

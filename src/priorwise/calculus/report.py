@@ -24,6 +24,7 @@ class Report(abc.ABC):
     def rows(self) -> list[Row]: ...
 
     def to_text(self) -> str:
+        """The account that `print` gives."""
         rows = [(label, value) for label, value in self.rows() if value is not None]
         margin = max(len(label) for label, _ in rows) + 2
         lines = []
@@ -34,6 +35,7 @@ class Report(abc.ABC):
         return "\n".join(lines)
 
     def to_latex(self) -> str:
+        """The same account, for a paper or a notebook."""
         rows = [f"{_words(name)} & {_latex(v)}" for name, v in self.rows() if v is not None]
         return "\\begin{array}{ll}\n" + " \\\\\n".join(rows) + "\n\\end{array}"
 

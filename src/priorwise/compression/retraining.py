@@ -83,6 +83,7 @@ class Retraining:
             factor=self._factor or 1.0,
             init_sigma=sigmas or None,
             epochs=epochs,
+            distributed=False,
             seed=next(self._seeds),
             **self._passed_on,
         )

@@ -41,6 +41,7 @@ class _Dressed(report.Report):
         return self.analysis.to_dict()
 
     def to_json(self, indent: int | None = 2) -> str:
+        """Every field, with formulas as text."""
         return json.dumps(self.to_dict(), indent=indent)
 
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from priorwise.errors import DataError
 from priorwise.network.batches import TARGET_KEYS, Batch, as_batch, as_tensor, check_finite
+from priorwise.network.holding_out import rows_to_hold
 
 _LARGEST_MOVED_BYTES = 2**30  # larger arrays reach the device one batch at a time
 _COUNTING_BATCH = 128
@@ -22,6 +23,7 @@ class Source(ABC):
 
     like: Tensor  # has the model's dtype and device
     in_memory: Batch | None = None  # all the rows, if they are arrays
+    streams = False  # whether it is an iterable data set
     sampler: Any = None  # a DataLoader's
     generators: Sequence[torch.Generator] = ()  # likewise
 
@@ -158,7 +160,7 @@ class _InMemory(Source):
         whole = self._all.weight
         if whole is None:
             whole = torch.ones(self.rows, dtype=self.like.dtype, device=self._home)
-        held = torch.randperm(self.rows, device=self._home)[:rows]
+        held = rows_to_hold(self._all, rows).to(self._home)
         weight = whole.index_fill(0, held, 0.0)
         rest = _InMemory(self._all._replace(weight=weight), self.like)
         return rest, _InMemory(self._select(held), self.like), lambda: weight.copy_(whole)
@@ -178,6 +180,9 @@ class _Loaded(Source):
         self._data, self.like, self._place, self._inputs = data, like, place, inputs
         self._check: Callable[[Tensor], None] = lambda target: None
         self._checked = False
+        self.streams = isinstance(
+            data.dataset if isinstance(data, DataLoader) else data, IterableDataset
+        )
         if isinstance(data, DataLoader):
             self.sampler = getattr(data.batch_sampler, "sampler", data.sampler)
             own = data.generator, getattr(self.sampler, "generator", None)

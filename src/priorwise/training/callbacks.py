@@ -23,6 +23,7 @@ class State:
     loss: float
     validation: float | None
     best_epoch: int
+    scores_since_best: int
     factor: float
     rank: int
     _posterior: Callable[[], "Posterior"] = field(repr=False)
@@ -43,8 +44,13 @@ def as_callbacks(given: Any) -> list[Callback]:
     return listed
 
 
+def asks_to_stop(answer: Any) -> bool:
+    """Only a truth value does, so that `lambda state: file.write(...)` does not."""
+    return answer is True or ("bool" in str(getattr(answer, "dtype", "")) and bool(answer))
+
+
 class EarlyStopping:
-    """Stops once the validation score has not improved for `patience` epochs."""
+    """Stops once the validation score has not improved in `patience` scored epochs."""
 
     def __init__(self, patience: int) -> None:
         self._patience = count("patience", patience)
@@ -52,7 +58,7 @@ class EarlyStopping:
     def __call__(self, state: State) -> bool:
         if state.validation is None:
             raise ObjectiveError("EarlyStopping needs a score. Pass validation=(x, y) to fit.")
-        return state.epoch - state.best_epoch >= self._patience
+        return state.scores_since_best >= self._patience
 
 
 class TensorBoard:

@@ -88,7 +88,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Holds SIGTERM and Ctrl-C back until the block ends. A second one acts at once."""
+        """Holds SIGTERM and Ctrl-C back until the block ends. A second Ctrl-C acts at once."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return

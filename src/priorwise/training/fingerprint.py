@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from priorwise.network.sources import Source
+from priorwise.objective.block import Block
 from priorwise.posterior import identity
 from priorwise.training.job import Job
 from priorwise.training.parts import Part
+from priorwise.training.randomness import own_randomness
+from priorwise.training.snapshot import LEARNED
 
 
 def fingerprint(job: Job, validation: Source | None) -> dict[str, Any]:
@@ -24,8 +27,18 @@ def fingerprint(job: Job, validation: Source | None) -> dict[str, Any]:
         "loss": repr(job.loss),
         "family": list(dict.fromkeys(repr(part.family) for part in job.parts)),
         "penalty": [record.penalty for record in job.records],
-        "factor": job.choices.factor if job.tuner else setup.factors[: len(job.records)],
+        "factor": ["auto", job.factor] if job.tuner else setup.factors[: len(job.records)],
         "members": job.members,
+        "layers": {
+            name: layer.extra_repr()
+            for name, layer in job.model.named_modules()
+            if type(layer).__module__.startswith("torch.nn.modules.")
+        },
+        "loss's values": _loss_sample(job),
+        "penalty's values": [_penalty_sample(part, job.step.factors) for part in job.parts],
+        "starting scales": _checksum(job.recipe.init_sigma.values()),
+        "starting points": job.choices.start
+        and _checksum(setup.locations[n] for n in job.choices.start),
         "prior's values": [[*map(_prior_checksum, parts)] for parts in setup.parts],
         "number of rows": job.data.rows,
         "data": _data_checksum(job.data),
@@ -55,7 +68,13 @@ def difference(other: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
         return f"the model differs: {problem}"
     for name, value in own.items():
         if name != "model" and other.get(name) != value:
-            if name in ("prior's values", "data", "validation data"):
+            if name == "layers":
+                layer = next(
+                    n for n in {**value, **other[name]} if value.get(n) != other[name].get(n)
+                )
+                there, here = other[name].get(layer), value.get(layer)
+                return f"layer {layer!r} has ({there}) there and ({here}) here"
+            if name.endswith(("values", "data", "scales", "points")):
                 return f"the {name} differ"
             return f"the {name} is {_shown(other.get(name))} there and {_shown(value)} here"
     return None
@@ -71,6 +90,30 @@ def _checksum(values: Any, total: int = 0) -> int:
         raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
         total = zlib.crc32(raw.numpy().data, total)
     return total
+
+
+@torch.no_grad()
+def _loss_sample(job: Job) -> str | None:
+    """Its value at fixed numbers tells two functions of one name apart."""
+    if not isinstance(job.output, Tensor):
+        return None
+    output = torch.linspace(0.1, 0.9, job.output.numel()).view(job.output.shape).to(job.output)
+    own = {n.removeprefix(LEARNED): 0 * w for n, w in job.weights.items() if n.startswith(LEARNED)}
+    try:
+        return f"{job.loss(output, torch.ones_like(job.first.target), **own).sum():.4g}"
+    except (ValueError, RuntimeError):  # such numbers need not be possible outputs
+        return None
+
+
+@torch.no_grad()
+def _penalty_sample(part: Part, like: Tensor) -> str | None:
+    """Likewise, for a penalty that has no formula."""
+    if part.forms is not None:
+        return None
+    mu = torch.linspace(0.01, 0.1, sum(site.size for site in part.sites)).to(like)
+    with own_randomness(0, like.device):
+        q = Block(part.family, part.sites, mu, mu / 2, part.family.start_extras(mu))
+        return f"{part.penalty.value(q):.4g}"
 
 
 def _prior_checksum(part: Part) -> int:

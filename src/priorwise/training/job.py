@@ -30,6 +30,7 @@ from priorwise.training.factor.reshaped import penalties_of, stretched
 from priorwise.training.parts import Part, split_into_parts, unpenalised
 from priorwise.training.pretrained import recognise
 from priorwise.training.processes.team import Team
+from priorwise.training.randomness import own_randomness
 from priorwise.training.scatter import scattered
 from priorwise.training.sites import sites_of
 from priorwise.training.snapshot import LEARNED, Snapshot
@@ -104,7 +105,8 @@ class Job:
         weighted = self.first.weight is not None  # the rows that count are then not a fair sample
         if points or weighted or self.recipe.fine_tuning or not is_measurable(self.loss):
             return None
-        tuner = Tuner(self.data, validation, self._output, self.recipe, self.factor)
+        with own_randomness(self.seed, self.step.factors.device):  # alike for any number of ranks
+            tuner = Tuner(self.data, validation, self.output, self.recipe, self.factor)
         if not tuner.is_useful:
             return None
         self.data = tuner.data
@@ -116,10 +118,10 @@ class Job:
         size = choices.batch_size or recipe.network_batch_size(origin.fine_tuning)
         self.first = self.data.first(size)
         trial = probe(model, self.first)
-        self._output = trial.output
+        self.output = trial.output
         targets = (self.data.in_memory or self.first).target
         self.loss = (
-            default_loss(self._output, targets) if choices.loss is None else as_loss(choices.loss)
+            default_loss(self.output, targets) if choices.loss is None else as_loss(choices.loss)
         )
         likelihood = self.loss.likelihood
         labels = likelihood is not None and likelihood.predicts_labels
@@ -129,6 +131,7 @@ class Job:
         self._random = random_parameters(model, choices.random, self.first)
         self.size = sum(site.size for site in self._sites if site.name in trial.used)
         self.given_parts = self._split(choices.penalty)
+        self._described = describe_penalty(choices.penalty, self.given_parts)
         self.random = any(part.family.marginal.has_scale for part in self.given_parts)
         facts = trial.depth, self.size, labels, self.random, 0, origin.fine_tuning
         return recipe.Task(self._sites, self._aliases, *facts, self._random)
@@ -139,7 +142,7 @@ class Job:
 
     def _objective(self, task: recipe.Task) -> _Objective:
         factor, parts = self.choices.factor, self.given_parts
-        described = describe_penalty(self.choices.penalty, parts)
+        described = self._described
         factor = _HEURISTICS.get(factor, factor) if isinstance(factor, str) else factor
         if isinstance(factor, Heuristic):
             value, penalties = factor.objective(self.model, self.first, parts)
@@ -170,16 +173,11 @@ class Job:
         return recipe.default_factor(task, self.data.rows)
 
     def _rival(self, rival: Rival) -> _Objective:
-        parts, described = (
-            self.given_parts,
-            describe_penalty(self.choices.penalty, self.given_parts),
-        )
-        if rival.prior_scale is not None:
-            parts = self._split(stretched(penalties_of(parts), rival.prior_scale))
-            described += f", with its prior {rival.prior_scale:g} times as wide" * (
-                rival.prior_scale != 1
-            )
-        return _Objective(rival.factor, parts, described)
+        (factor, scale), parts = rival, self.given_parts
+        if scale is not None:
+            parts = self._split(stretched(penalties_of(parts), scale))
+        wider = f", with its prior {scale:g} times as wide" if scale not in (None, 1) else ""
+        return _Objective(factor, parts, self._described + wider)
 
     def _record(self, objective: _Objective) -> Record:
         return Record(
@@ -202,9 +200,9 @@ class Job:
     def _start_loss(self) -> list[Part]:
         """The part that holds the loss's own parameters, if it has any."""
         target = self.first.target
-        learned = self.loss.start(self._output, target)
+        learned = self.loss.start(self.output, target)
         self.vet(self.data)
-        values = self.loss(self._output, target, **learned)
+        values = self.loss(self.output, target, **learned)
         if values.shape != (self.first.rows,):
             raise ObjectiveError(
                 f"The loss must give one value per example, but for {self.first.rows} rows it gave "
@@ -223,7 +221,7 @@ class Job:
         return [unpenalised(sites, shared=self.members is not None)] if sites else []
 
     def vet(self, data: Source) -> None:
-        data.check_targets(lambda target: self.loss.check_targets(self._output, target))
+        data.check_targets(lambda target: self.loss.check_targets(self.output, target))
 
     @property
     def leap_epoch(self) -> int | None:

@@ -17,7 +17,7 @@ from priorwise.network.batches import Batch
 from priorwise.network.sources import Source
 from priorwise.posterior import Posterior
 from priorwise.posterior.record import Epoch
-from priorwise.training.callbacks import Callback, State
+from priorwise.training.callbacks import Callback, State, asks_to_stop
 from priorwise.training.checkpoints import Checkpoints
 from priorwise.training.fingerprint import difference, fingerprint
 from priorwise.training.job import Job
@@ -50,7 +50,7 @@ class Loop:
         self._trace, self._note = Trace(), ""
         self._epoch, self._batches_done = 0, 0  # whole epochs, and batches of the next
         self._total: Any = 0.0  # of this epoch's losses
-        self._rows = 0
+        self._rows = 0.0
         self._epoch_start: dict[str, Any] | None = None  # the generators' state
         if checkpoints or job.team.size > 1:
             self._fingerprint = fingerprint(job, validation)
@@ -97,8 +97,6 @@ class Loop:
                         self._score(loss)
                         report(job.step.count, self._note)
                 self._end("completed")
-                if job.tuner:
-                    job.tuner.release()  # after an early stop, for the evidence bound
                 self._save()
         except KeyboardInterrupt:
             self._interrupted()
@@ -108,10 +106,22 @@ class Loop:
                 raise
             raise self._diverged(self._epoch + 1) from error
         finally:
+            self._release_rows()
             for callback in self._callbacks:
                 getattr(callback, "close", int)()
             if checkpoints and checkpoints.signal == signal.SIGTERM:
                 signal.raise_signal(signal.SIGTERM)  # to whichever handler was there before
+
+    def _release_rows(self) -> None:
+        tuner = self._job.tuner
+        if tuner and tuner.rows_left_out:
+            if self.best[0].ending in ("stopped", "interrupted"):
+                warnings.warn(
+                    f"The fit ended before it had trained on the {tuner.rows_left_out} rows that "
+                    "factor='auto' holds out at first. Pass `validation`, or a number as `factor`.",
+                    stacklevel=4,
+                )
+            tuner.release()  # for the evidence bound
 
     def _end(self, ending: str) -> None:
         for best in self.best:
@@ -143,7 +153,8 @@ class Loop:
                 if batch.rows == 1:
                     error.add_note("This batch has one row. Try a DataLoader with drop_last=True.")
                 raise
-            rows = job.data.rows_of_all_processes(batch)
+            rows: float = job.data.rows_of_all_processes(batch)
+            rows *= 1 - job.tuner.rows_left_out / job.data.rows if job.tuner else 1
             self._total, self._rows = self._total + loss, self._rows + rows
             self._batches_done += 1
             look = step.count % _STEPS_BETWEEN_LOOKS == 0
@@ -153,7 +164,8 @@ class Loop:
                 report(step.count, self._note)
                 for callback in self._callbacks if job.team.rank == 0 else ():
                     if hasattr(callback, "after_steps"):
-                        callback.after_steps(step.count, float(loss) / (rows * per_row))
+                        with own_randomness(mixed(job.seed, step.count), step.factors.device):
+                            callback.after_steps(step.count, float(loss) / (rows * per_row))
             if job.tuner:
                 job.tuner.after_step(step)
             if self._checkpoints:
@@ -200,20 +212,25 @@ class Loop:
             self._announce(epoch, snapshot, factors[0])
 
     def _announce(self, epoch: Epoch, snapshot: Snapshot, factor: float) -> None:
-        job = self._job
+        job, best = self._job, self.best[0]
         self._note += f"  loss {epoch.loss:.4f}"
         self._note += "" if epoch.validation is None else f"  validation {epoch.validation:.4f}"
         if not self._callbacks:
             return
         state = State(
             *(epoch.epoch, job.epochs, job.step.count, epoch.loss, epoch.validation),
-            *(self.best[0].epoch, factor, job.team.rank),
+            *(
+                best.epoch,
+                sum(past.epoch > best.epoch for past in best.history),
+                factor,
+                job.team.rank,
+            ),
             functools.partial(job.posterior, snapshot, factor=factor, best_epoch=epoch.epoch),
         )
         # Watching must not change the fit.
         with own_randomness(mixed(job.seed, epoch.epoch), job.step.factors.device):
             answers = [callback(state) for callback in self._callbacks]
-        if job.team.largest(any(map(bool, answers)))[0] and self._epoch < job.epochs:
+        if job.team.largest(any(map(asks_to_stop, answers)))[0] and self._epoch < job.epochs:
             self._end("stopped")
 
     def _save_if_due(self, checkpoints: Checkpoints) -> None:
@@ -274,6 +291,8 @@ class Loop:
         self._epoch, self._batches_done, self._total, self._rows = moved(state["position"], device)
         for best, saved in zip(self.best, state["best"], strict=True):
             best.restore(saved)
+            if best.ending == "stopped":  # this run's callbacks decide afresh
+                best.ending = None
         self._trace.records = moved(state["trace"], device)
         if job.tuner:
             job.tuner.restore(state["tuner"], job.step)

@@ -43,7 +43,7 @@ class Run:
         names = {field.name for field in dataclasses.fields(Choices)} & options.keys()
         given = {name: options[name] for name in names} | {"seed": self._seed(options["seed"])}
         self.choices = Choices(**given, columns=column_names(data))
-        self.validation = None
+        self.validation, self.interrupted = None, False
         with self.isolated():
             self._model = self.team.first_model(model)
             whole = as_source(data, like, "the data", weight=options["sample_weight"])
@@ -88,9 +88,12 @@ class Run:
 
     def result(self, job: Job, loop: Loop, index: int = 0) -> Posterior:
         best, elbo = loop.best[index], None
-        if best.ending in ("completed", "stopped"):
-            with contextlib.suppress(KeyboardInterrupt):
+        self.interrupted |= best.ending == "interrupted"
+        if best.ending in ("completed", "stopped") and not self.interrupted:
+            try:
                 elbo = evidence_bound(job, best.snapshot, index)
+            except KeyboardInterrupt:
+                self.interrupted = True
         return loop.posterior(index, elbo)
 
 

@@ -3,13 +3,15 @@
 import inspect
 import itertools
 import math
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError
 from priorwise.objective.checks import number
+from priorwise.posterior import Posterior
 from priorwise.training.checkpoints import Checkpoints
 from priorwise.training.factor.heuristic import Heuristic
 from priorwise.training.fit import fit
@@ -17,12 +19,18 @@ from priorwise.training.job import Job, Rival
 from priorwise.training.loop import Loop
 from priorwise.training.progress import Report, progress_report
 from priorwise.training.run import Run
+from priorwise.training.selection import Best
 from priorwise.training.swept import Sweep
 
 _MOST_MEMBERS = 4_096
 _LARGEST_WORK_IN_CACHE = 2**21  # weights times examples; above it, a CPU is faster one by one
 _MOST_WEIGHTS_AT_ONCE = 2**27
 _USUAL_FACTORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+
+
+class _Trained(NamedTuple):
+    posterior: Posterior
+    best: Best
 
 
 def sweep(
@@ -60,21 +68,31 @@ def sweep(
         del single
     groups = [rivals[start : start + size] for start in range(0, len(rivals), size)]
     own = range(run.team.rank % run.ranks_apart, len(groups), run.ranks_apart)
-    results: dict[int, Any] = {}
-    with progress_report(steps * len(own), run.progress and steps > 0) as report:
-        for turn, index in enumerate(own):
-            checkpoints = run.checkpoints and run.checkpoints.named(str(index))
-            results[index] = _train(run, groups[index], checkpoints, _later(report, turn * steps))
-            if results[index][0][0].record.ending == "interrupted":
-                break
-    if run.ranks_apart > 1:
-        results = _of_all_ranks(run, groups, results)
+    meeting = run.team.patient_group() if run.ranks_apart > 1 else None
+    results: dict[int, list[_Trained]] = {}
+    try:
+        with progress_report(steps * len(own), run.progress and steps > 0) as report:
+            for turn, index in enumerate(own):
+                checkpoints = run.checkpoints and run.checkpoints.named(str(index))
+                results[index] = _train(
+                    run, groups[index], checkpoints, _later(report, turn * steps)
+                )
+                if run.interrupted:
+                    break
+    except KeyboardInterrupt:
+        if not results:
+            raise
+    if len(results) < len(own):
+        warnings.warn("Interrupted. The sweep holds only the members that began.", stacklevel=2)
+    if meeting:
+        results |= _of_other_ranks(run, groups, results, meeting)
     trained = [
-        (rival, posterior)
+        (rival, member.posterior)
         for index in sorted(results)
-        for rival, posterior in zip(groups[index], results[index][0], strict=True)
+        for rival, member in zip(groups[index], results[index], strict=True)
     ]
-    return Sweep(trained, validation, heuristic)
+    with run.isolated():
+        return Sweep(trained, validation, heuristic)
 
 
 def _rivals(factors: Any, prior_scales: Any) -> list[Rival]:
@@ -123,8 +141,7 @@ def _later(report: Report, steps: int) -> Report:
 
 def _train(
     run: Run, rivals: Sequence[Rival], checkpoints: Checkpoints | None, report: Report
-) -> tuple[list, list]:
-    """The posteriors, and what another rank needs to make them."""
+) -> list[_Trained]:
     with run.isolated():
         job = run.job(rivals)
         loop = Loop(job, run.validation, checkpoints=checkpoints)
@@ -132,25 +149,27 @@ def _train(
             loop.run(report)
         except DivergenceError as error:
             if len(rivals) == 1:
-                return [error.posterior], [(loop.best[0].state(), None)]
+                return [_Trained(error.posterior, loop.best[0])]
             # A loss that raises at one member's NaN stops them all, so each goes alone.
-            each = [
-                _train(run, [rival], checkpoints and checkpoints.named(str(index)), report)
+            return [
+                _train(run, [rival], checkpoints and checkpoints.named(str(index)), report)[0]
                 for index, rival in enumerate(rivals)
             ]
-            return [own for (own,), _ in each], [own for _, (own,) in each]
-        posteriors = [run.result(job, loop, index) for index in range(len(rivals))]
-    return posteriors, [(b.state(), p.elbo) for b, p in zip(loop.best, posteriors, strict=True)]
+        return [_Trained(run.result(job, loop, i), best) for i, best in enumerate(loop.best)]
 
 
-def _of_all_ranks(run: Run, groups: Sequence[Sequence[Rival]], own: dict[int, Any]) -> dict:
-    results = dict(own)
-    for theirs in run.team.gather({index: states for index, (_, states) in own.items()}):
+def _of_other_ranks(
+    run: Run, groups: Sequence[Sequence[Rival]], own: dict[int, list[_Trained]], meeting: Any
+) -> dict[int, list[_Trained]]:
+    """Only numbers are sent, since a model may not pickle."""
+    sent = {index: [[m.best.state(), m.posterior.elbo] for m in own[index]] for index in own}
+    results: dict[int, list[_Trained]] = {}
+    for theirs in run.team.gather(sent, meeting):
         for index in theirs.keys() - own.keys():
             with run.isolated():
                 loop = Loop(run.job(groups[index]), None)
-            for best, (state, _) in zip(loop.best, theirs[index], strict=True):
-                best.restore(state)
-            posteriors = [loop.posterior(i, elbo) for i, (_, elbo) in enumerate(theirs[index])]
-            results[index] = posteriors, theirs[index]
+            results[index] = []
+            for place, (state, elbo) in enumerate(theirs[index]):
+                loop.best[place].restore(state)
+                results[index].append(_Trained(loop.posterior(place, elbo), loop.best[place]))
     return results

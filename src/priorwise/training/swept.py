@@ -41,6 +41,7 @@ class Sweep:
 
     @property
     def best(self) -> Posterior:
+        """The member with the lowest validation score."""
         return self.posteriors[self._best]
 
     def scores(self, data: Any) -> list[float]:
@@ -58,6 +59,7 @@ class Sweep:
 
     @property
     def table(self) -> "pandas.DataFrame":
+        """A row for each member."""
         import pandas
 
         return pandas.DataFrame(

@@ -1,7 +1,7 @@
 """Scores held-out rows with the step's own copies of the model."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,9 +10,11 @@ from priorwise.network.batches import Batch
 from priorwise.network.sources import Source
 from priorwise.objective.block import Block
 from priorwise.training.randomness import mixed as mixed_seed
+from priorwise.training.randomness import own_randomness
 from priorwise.training.step import Measure, Step
 
 _DRAWS = 4
+_BYTES_HELD = 2**26
 _BATCHES_AT_ONCE, _LARGEST_BATCH = 8, 1024
 
 
@@ -23,9 +25,8 @@ def row_scores(step: Step, source: Source, mixed: bool) -> Tensor:
     so that luck does not decide between them.
     """
     draws = math.ceil(_DRAWS / (len(step.factors) if mixed else 1))
-    losses = at_draws(
-        step, lambda: source.batches(scoring_batch_size(step)), step.setup.loss, draws, 0
-    )
+    with own_randomness(0, step.factors.device):  # a loader that shuffles does so alike each time
+        losses = at_draws(step, source.batches(scoring_batch_size(step)), step.setup.loss, draws, 0)
     losses = losses.flatten(0, 1)[None] if mixed else losses
     if step.setup.loss.is_log_loss:
         return math.log(losses.shape[1]) - (-losses).logsumexp(1)
@@ -38,25 +39,40 @@ def scoring_batch_size(step: Step) -> int:
 
 
 def at_draws(
-    step: Step, batches: Callable[[], Iterable[Batch]], measure: Measure, draws: int, seed: int
+    step: Step, batches: Iterable[Batch], measure: Measure, draws: int, seed: int
 ) -> Tensor:
-    """What `measure` gives for all the rows, as (member, draw, value)."""
-    recipe, blocks = step.setup.recipe, [group.block() for group in step.groups]
+    """What `measure` gives for all the rows, as (member, draw, value). They are read once."""
+    blocks, slots = [group.block() for group in step.groups], step.setup.recipe.draws
     draws = draws if any(q.family.marginal.has_scale for q in blocks) else 1
-    generator = torch.Generator(step.factors.device).manual_seed(
-        mixed_seed(seed, step.scoring_seed)
-    )
-    streams = [_draws(q, generator) for q in blocks]
-    rounds = []
-    with step.evaluating():
-        for done in range(0, draws, recipe.draws):
-            slots = min(recipe.draws, draws - done)
-            for slot in range(slots):
+
+    def rounds(held: list[Batch]) -> Iterator[Tensor]:
+        generator = torch.Generator(step.factors.device)
+        generator.manual_seed(mixed_seed(seed, step.scoring_seed))
+        streams = [_draws(q, generator) for q in blocks]
+        for used in (min(slots, draws - done) for done in range(0, draws, slots)):
+            for slot in range(used):
                 for group, stream in zip(step.groups, streams, strict=True):
                     group.wiring.layout.write(group.wiring.weights[:, slot], next(stream))
-            passed = [step.measured(batch, measure)[:, :slots] for batch in batches()]
-            rounds.append(torch.cat(passed, 2))
-    return step.of_all_processes(torch.cat(rounds, 1))
+            # A model may work in place on its input.
+            yield torch.cat(
+                [step.measured(b.map(Tensor.clone), measure)[:, :used] for b in held], 2
+            )
+
+    with step.evaluating():
+        found = [torch.cat([*rounds(held)], 1) for held in _in_groups(batches)]
+    return step.of_all_processes(torch.cat(found, 2))
+
+
+def _in_groups(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+    """As many as may be held, since the weights are drawn again for each group."""
+    held, size = [], 0
+    for batch in batches:
+        held.append(batch)
+        if (size := size + sum(tensor.nbytes for _, tensor in batch.named())) >= _BYTES_HELD:
+            yield held
+            held, size = [], 0
+    if held:
+        yield held
 
 
 def _draws(q: Block, generator: torch.Generator) -> Iterator[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from problems import LinearProblem, blobs, fit, flat, mlp
 from torch import nn
 from torch.distributions import Normal
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import priorwise as pw
 
@@ -109,6 +109,34 @@ def swept():
     return [moments(posterior) for posterior in found.posteriors]
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList([nn.Linear(4, 3), nn.Linear(4, 3)])
+
+    def forward(self, x):
+        return self.experts[RANK if self.training else 0](x)
+
+
+class Split(IterableDataset):
+    def __iter__(self):
+        return ((torch.full((4,), float(RANK)), 0) for _ in range(8))
+
+
+def survives():
+    """In-place layers after views, mixed dtypes, and batch norm on a last batch of two rows."""
+    x, y = blobs(42)
+    layers = nn.Linear(2, 4), nn.ReLU(inplace=True), nn.Flatten()
+    block = nn.Sequential(nn.Linear(8, 8).bfloat16(), nn.BatchNorm1d(8))
+    model, loader = (
+        nn.Sequential(*layers, block, nn.Linear(8, 3)),
+        DataLoader(TensorDataset(x.view(-1, 2, 2), y), 20),
+    )
+    return [
+        fit(model, loader, epochs=2, distributed=mode).history[-1].loss for mode in ("ddp", "fsdp")
+    ]
+
+
 def refusal(**job):
     try:
         fit(**{"model": mlp(4, 3), "data": blobs(), "epochs": 1} | job)
@@ -121,11 +149,12 @@ def everything(folder):
     x, y = blobs()
     return {
         "ddp": conjugate("ddp", batch_size=40, epochs=200),
-        "fsdp": conjugate("fsdp", epochs=500, draws=2),
+        "fsdp": conjugate("fsdp", epochs=400, draws=2),
         "sampler": with_sampler(),
         "langevin": langevin(),
         "repelled": repelled(),
         "automatic": automatic("ddp"),
+        "survives": survives(),
         "swept": swept(),
         **{f"points {mode}": points(mode) for mode in ("ddp", "fsdp")},
         **{f"noisy {mode}": noisy(mode) for mode in ("ddp", "fsdp")},
@@ -137,6 +166,8 @@ def everything(folder):
             refusal(family="full", distributed="fsdp"),
             refusal(family=pw.Particles(3), distributed="members"),
             refusal(checkpoint=folder / "absent" / "run"),
+            refusal(data=Split()),
+            refusal(model=Experts(), distributed="fsdp"),
         ],
     }
 

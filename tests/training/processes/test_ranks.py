@@ -68,8 +68,11 @@ def test_two_ranks(tmp_path):
 
     assert results["automatic"] == pytest.approx(alone["automatic"](None), rel=0.5)
 
+    assert all(0 < loss < 3 for loss in results["survives"])
+
     causes = "different data", "factor is 1.0 there and 2.0", "different models", "mean-field"
-    for message, cause in zip(refusals, (*causes, "divide evenly", "Cannot write"), strict=True):
+    causes += "divide evenly", "Cannot write", "different data", "different blocks"
+    for message, cause in zip(refusals, causes, strict=True):
         assert cause in message
 
     assert ended.returncode != 0  # a rank's death ended the job

@@ -14,6 +14,7 @@ from priorwise.objective.priors.joint import JointNormal
 
 
 def as_prior(given: Any, constants: Mapping[str, float] | None = None) -> Prior:
+    """A formula in `theta` or a torch distribution as a `Prior`."""
     if isinstance(given, Prior):
         return given
     if isinstance(given, str | sympy.Expr):

@@ -2,7 +2,8 @@
 
 Too small a factor makes a network overconfident on rows that it has not seen, and too large a one
 underconfident. Its NLL is least near the point between. So a rule sets the start, and held-out rows
-say which way to go. They join the training for its last part, in which the factor is fixed.
+say which way to go: the validation rows, or else some training rows, which count again in the
+last part of the run. In that part the factor is fixed.
 """
 
 import math
@@ -39,14 +40,12 @@ class Tuner:
         self._level, self._levels = 0.0, list[float]()  # logarithms, relative to the start
         looks = min(_MOST_LOOKS, recipe.steps // _STEPS_PER_LOOK)
         self._looks = (torch.linspace(_FIRST, _LAST, looks) * recipe.steps).long().tolist()
-        self._sources = [validation] if validation else []
+        self.data, self._held_out, self._release = data, validation, None
         wanted = min(_WANTED_ROWS, int(_LARGEST_SHARE * data.rows))
-        missing = wanted - (validation.rows if validation else 0)
-        self.data, self._release = data, None
-        if data.in_memory and wanted >= _FEWEST_ROWS and missing >= wanted / 4:
-            self.data, held_out, self._release = data.holding_out(missing)
-            self._sources.append(held_out)
-        self._rows = rows = sum(source.rows for source in self._sources)
+        enough = validation is not None and validation.rows >= _FEWEST_ROWS
+        if not enough and data.in_memory and wanted >= _FEWEST_ROWS and looks >= _FEWEST_LOOKS:
+            self.data, self._held_out, self._release = data.holding_out(wanted)
+        self._rows = rows = self._held_out.rows if self._held_out else 0
         self._share = min(rows, _ROWS_PER_LOOK, _OUTPUTS_PER_LOOK // output[0].numel()) / (
             rows or 1
         )
@@ -55,9 +54,11 @@ class Tuner:
     def after_step(self, step: Step) -> None:
         if step.count not in self._looks:
             return
-        size = scoring_batch_size(step)
-        samples = (own.sample(math.ceil(self._share * own.rows), size) for own in self._sources)
-        total = surprise(step, [batch for sample in samples for batch in sample], self._output)
+        assert self._held_out is not None
+        sample = self._held_out.sample(
+            math.ceil(self._share * self._rows), scoring_batch_size(step)
+        )
+        total = surprise(step, sample, self._output)
         if all(map(math.isfinite, total)):  # noise with heavy tails may have no variance
             if self._labels:
                 self._follow(total)
@@ -99,6 +100,12 @@ class Tuner:
         """Lets the held-out rows count."""
         if self._release:
             self._release()
+            self._release = None
+
+    @property
+    def rows_left_out(self) -> int:
+        """Of the training data, at present."""
+        return self._rows if self._release else 0
 
     def state(self) -> list:
         return [self.factor, self._level, self._levels]

@@ -40,7 +40,7 @@ def surprise(step: Step, batches: list[Batch], output: Tensor) -> Surprise:
     draws = math.ceil(_DRAWS / len(step.factors))
     measure = _probabilities if likelihood.predicts_labels else _residuals
     found = at_draws(
-        step, lambda: batches, functools.partial(measure, likelihood), draws, step.count
+        step, batches, functools.partial(measure, likelihood), draws, step.count
     ).flatten(0, 1)
     if likelihood.predicts_labels:
         classes = output.shape[likelihood.dim] if isinstance(likelihood, Categorical) else 2

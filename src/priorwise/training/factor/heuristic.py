@@ -89,7 +89,8 @@ class Heuristic:
             if not site.positive:  # no initialisation says how wide those should be
                 temperature, density = _implied(penalty, families[site], site)
                 width = gain * site.spread
-                key = (density.integrand, width, *map(_first, density.values.values()))
+                _require_one_width(density, penalty)
+                key = (density.integrand, temperature, width, *map(_first, density.values.values()))
                 if key not in found:
                     found[key] = _match(density, temperature, width, penalty)
                 matches[site] = found[key]._replace(density=density)
@@ -136,14 +137,17 @@ def _first(value: float | Tensor) -> float:
     return float(value.flatten()[0]) if isinstance(value, Tensor) else value
 
 
-def _match(density: Density, temperature: float, width: float, penalty: Penalty) -> Match:
-    """Matches the sd to `width`, or the quartiles to a Gaussian's where there is no sd."""
+def _require_one_width(density: Density, penalty: Penalty) -> None:
     for name, value in density.values.items():
         if name != LOC.name and isinstance(value, Tensor) and (value != _first(value)).any():
             raise ObjectiveError(
                 f"The width of {penalty!r} differs from weight to weight, so no one factor matches "
                 "it to the initialisation. Give a factor, or use factor='auto'."
             )
+
+
+def _match(density: Density, temperature: float, width: float, penalty: Penalty) -> Match:
+    """Matches the sd to `width`, or the quartiles to a Gaussian's where there is no sd."""
     values = {name: _first(value) for name, value in density.values.items()}
     if is_normal(density):
         power = (values[SCALE.name] / width) ** 2

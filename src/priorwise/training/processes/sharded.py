@@ -5,6 +5,7 @@ communication. FSDP2 gathers the drawn weights layer by layer, and scatters thei
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from priorwise.errors import ObjectiveError
+from priorwise.errors import ModelError, ObjectiveError
 from priorwise.network.batches import Batch
 from priorwise.network.members import Finish, RowLoss
 from priorwise.network.precision import Precision
@@ -141,12 +142,20 @@ class ShardedModel:
             Precision.of(setup.model, setup.autocast), device=team.device.type
         )
         self.model = replicate(setup.model, setup.weights)
+        if len({parameter.dtype for parameter in self.model.parameters()}) > 1:
+            self.model.float()  # FSDP2 takes one dtype, and autocast is on for such a model
         scalars = {p for p in self.model.parameters() if not p.ndim}  # FSDP2 has no rows to cut
         for scalar in scalars:
             scalar.data = scalar.data.to(team.device, copy=True)
         options: Any = {"mesh": init_device_mesh(team.device.type, (team.size,))}
-        for unit in _units(self.model):
+        for index, unit in enumerate(_units(self.model), 1):
+            unit.register_forward_hook(_without_view)
             fully_shard(unit, ignored_params=scalars, **options)
+            unit.register_forward_pre_hook(
+                functools.partial(self._keep_in_step, index), prepend=True
+            )
+        # Before torch had this, every rank had to use the same parameters.
+        getattr(self.model, "set_reduce_scatter_unused_params", bool)(True)
         own = dict(self.model.named_parameters())
         self._others = {
             name: nn.Parameter(setup.weights[name].to(team.device, copy=True))
@@ -156,6 +165,16 @@ class ShardedModel:
         self._padding = [
             (name, index, row.to(team.device)) for name, index, row in setup.padding.rows
         ]
+
+    def _keep_in_step(self, block: int, *_: Any) -> None:
+        """Ranks in different blocks of one size would gather each other's weights, unnoticed."""
+        highest, lowest = self._team.largest(block, -block)
+        if highest != -lowest:
+            raise ModelError(
+                "The ranks ran different blocks of the model, as with experts or dropped layers, "
+                "and FSDP2 needs them all in the same one. Run every block on every rank, even on "
+                "no rows, or use distributed='ddp'."
+            )
 
     def _load(self, row: int) -> None:
         for module in self.model.modules():
@@ -192,7 +211,9 @@ class ShardedModel:
             with torch.no_grad():
                 self._load(row)
             own = batch.map(lambda tensor: tensor.to(self._team.device, copy=True))
-            yield finish(own)(forward(self.model, own, self._precision), dict(self._others))
+            output = forward(self.model, own, self._precision)
+            self._keep_in_step(0)
+            yield finish(own)(output, dict(self._others))
 
     def backward(self, batch: Batch, loss: Callable[..., Tensor], slopes: Any) -> Tensor:
         sums = []
@@ -204,6 +225,11 @@ class ShardedModel:
 
     def losses(self, batch: Batch, loss: Callable[..., Tensor]) -> Tensor:
         return torch.stack([*self._run(batch, lambda own: RowLoss(loss, own, summed=False))])
+
+
+def _without_view(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """An in-place layer after a view would drop the hook that FSDP2 puts on it."""
+    return output.clone() if isinstance(output, Tensor) and output._base is not None else output
 
 
 def _units(model: nn.Module) -> list[nn.Module]:

@@ -66,7 +66,10 @@ class Share(Source):
         own = next(self._loaded(size, shuffle=True))
         device = own.target.device
         first = self._team.agreed(lambda: own.map(Tensor.cpu))
-        if not (self._sampler or all(self._team.gather(first.target.equal(own.target.cpu())))):
+        # Inputs may differ by a random augmentation, but a stream may also have split itself.
+        pairs = [*zip(first.named(), own.named(), strict=True)]
+        same = all(a.equal(b.cpu()) for (n, a), (_, b) in pairs if n == "y" or self._whole.streams)
+        if not (self._sampler or all(self._team.gather(same))):
             raise DataError(
                 "The ranks read different data. Give each of them all of it, in the same order, "
                 "or a DataLoader with a DistributedSampler. For separate fits, pass "
@@ -85,15 +88,22 @@ class Share(Source):
             yield batch
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        """Shuffled ones are for training, where a batch norm needs two rows."""
         for batch in self._loaded(size, shuffle):
             self._rows_in_batch = batch.rows * (self._team.size if self._sampler else 1)
-            yield batch if self._sampler else self._cut(batch)
+            yield batch if self._sampler else self._cut(batch, 2 if shuffle else 1)
 
-    def _cut(self, batch: Batch) -> Batch:
-        rank, size = self._team.rank, self._team.size
-        if rank < batch.rows:
-            return batch.map(lambda tensor: tensor[rank::size].contiguous())
-        # Every rank must run the model, so one with no row runs another's at no weight.
-        idle = batch.map(lambda tensor: tensor[:1])
-        weight = self.like.new_ones(1) if idle.weight is None else idle.weight
-        return idle._replace(weight=0 * weight)
+    def _cut(self, batch: Batch, least: int) -> Batch:
+        own = torch.arange(batch.rows, device=batch.target.device)[
+            self._team.rank :: self._team.size
+        ]
+        missing = min(least, batch.rows) - len(own)
+        if missing <= 0:
+            return batch.map(lambda tensor: tensor.index_select(0, own))
+        # Every rank must run the model, so one with too few rows runs others' at no weight.
+        rows = (torch.arange(least, device=own.device) + self._team.rank) % batch.rows
+        weight = self.like.new_ones(batch.rows) if batch.weight is None else batch.weight
+        padded = batch._replace(weight=weight).map(lambda tensor: tensor.index_select(0, rows))
+        assert padded.weight is not None
+        padded.weight[len(own) :] = 0
+        return padded

@@ -86,13 +86,17 @@ class Team:
         dist.all_gather(list(each), tensor.contiguous())
         return each
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Any, group: Any = None) -> list[Any]:
         """Each rank's plain data, with any tensors on the host."""
         if self.size == 1:
             return [value]
         each: list[Any] = [None] * self.size
-        dist.all_gather_object(each, moved(value, _HOST))
+        dist.all_gather_object(each, moved(value, _HOST), group)
         return each
+
+    def patient_group(self) -> Any:
+        """For ranks that work apart and then meet. A rank's death still ends the wait."""
+        return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=20))
 
     def gather_at_first(self, value: Mapping[str, Any], alike: Sequence[str]) -> list[Any]:
         """As `gather`, for rank 0 alone. The others leave out the keys that are `alike` in all."""
