@@ -16,6 +16,7 @@ from priorwise.network.sources import Source
 from priorwise.objective.block import Site
 from priorwise.objective.checks import number
 from priorwise.objective.families import Particles
+from priorwise.objective.losses import Loss
 from priorwise.objective.losses.choice import as_loss, default_loss
 from priorwise.objective.losses.location_scale import LocationScale
 from priorwise.posterior import Posterior
@@ -59,6 +60,10 @@ class Job:
     It makes one posterior, or one for each of `rivals`, and `records` has an entry for each.
     """
 
+    loss: Loss
+    output: Any  # the model's, on the `first` batch
+    given_parts: list[Part]  # as the user asked, without the loss's own
+
     def __init__(
         self,
         model: nn.Module,
@@ -75,6 +80,7 @@ class Job:
         task = self._examine(model)
         self.members = _count_members(self.given_parts, choices)
         own_parts = self._start_loss()
+        self.output = _detached(self.output)  # its graph holds a copy of the weights and gradients
         objectives = [*map(self._rival, rivals)] or [self._objective(task)]
         self.factor, self.parts = objectives[0].factor, objectives[0].parts + own_parts
         self.work_per_row = _work_per_row(model, self.first)
@@ -280,6 +286,14 @@ def _count_members(parts: list[Part], choices: Choices) -> int | None:
         )
     assert isinstance(family, Particles)
     return family.count
+
+
+def _detached(output: Any) -> Any:
+    if type(output) is dict:
+        return {key: _detached(value) for key, value in output.items()}
+    if type(output) in (tuple, list):
+        return type(output)(map(_detached, output))
+    return output.detach() if isinstance(output, Tensor) else output
 
 
 def _in_training_mode(model: nn.Module) -> nn.Module:

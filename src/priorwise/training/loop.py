@@ -187,7 +187,9 @@ class Loop:
 
     def _scores(self) -> Tensor | None:
         job = self._job
-        return self._validation and row_scores(job.step, self._validation, bool(job.members))
+        if self._validation is None:
+            return None
+        return row_scores(job.step, self._validation, bool(job.members))
 
     def _score(self, losses: Tensor) -> None:
         job, snapshot = self._job, self._job.step.snapshot()
@@ -234,8 +236,8 @@ class Loop:
             self._end("stopped")
 
     def _save_if_due(self, checkpoints: Checkpoints) -> None:
-        due = checkpoints.is_due(self._job.step.count)
-        due, arrived = self._job.team.largest(due, checkpoints.signal)
+        job = self._job
+        due, arrived = job.team.largest(checkpoints.is_due(job.step.count), checkpoints.signal)
         if due or arrived:
             self._save()
         if arrived == signal.SIGINT:

@@ -41,7 +41,9 @@ class Run:
         self.callbacks = as_callbacks(options["callbacks"])
         self.checkpoints = _checkpoints(options)
         names = {field.name for field in dataclasses.fields(Choices)} & options.keys()
-        given = {name: options[name] for name in names} | {"seed": self._seed(options["seed"])}
+        given: dict[str, Any] = {name: options[name] for name in names} | {
+            "seed": self._seed(options["seed"])
+        }
         self.choices = Choices(**given, columns=column_names(data))
         self.validation, self.interrupted = None, False
         with self.isolated():

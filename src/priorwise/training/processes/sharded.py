@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.network.batches import Batch
@@ -178,7 +178,7 @@ class ShardedModel:
 
     def _load(self, row: int) -> None:
         for module in self.model.modules():
-            if hasattr(module, "reshard"):
+            if isinstance(module, FSDPModule):
                 module.reshard()  # or a pass without backward would leave its weights in use
         for name, parameter in self._parameters.items():
             drawn = self._weights[name][row]
