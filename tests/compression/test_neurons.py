@@ -48,6 +48,31 @@ def frozen_reader():
     return model
 
 
+def auxiliary(m, x):
+    hidden = m.a(x).sigmoid()
+    return m.out(hidden) + m.other(hidden) if m.training else m.out(hidden)
+
+
+class Optional(Net):
+    def forward(self, x, extra=None):
+        return self.run(self, x.flatten(1), extra)
+
+
+def optional(run):
+    return Optional(run, a=nn.Linear(72, 8), out=nn.Linear(8, 3), other=nn.Linear(8, 3))
+
+
+def in_place(m, x):
+    hidden = m.a(x)
+    return m.out(functional.elu(hidden, inplace=True)) + m.other(hidden)
+
+
+def hooked():
+    model = dense(lambda m, x: m.out(m.a(x)))
+    model.a.register_forward_hook(lambda layer, inputs, output: output.softmax(1))
+    return model
+
+
 # With each pruned layer's width afterwards, which stays if the layer cannot shrink.
 MODELS = {
     "dense": (lambda: nn.Sequential(nn.Flatten(), *mlp(72, 8, 6, 3)), {"1": 4, "3": 3}),
@@ -104,6 +129,17 @@ MODELS = {
     ),
     "softmax": (lambda: dense(lambda m, x: m.out(m.a(x).softmax(1))), {"a": 8}),
     "uses its width": (lambda: dense(lambda m, x: m.out(h := m.a(x)) / h.shape[1]), {"a": 8}),
+    "head for training": (lambda: dense(auxiliary, other=nn.Linear(8, 3)), {"a": 4}),
+    "optional input": (
+        lambda: optional(lambda m, x, e: m.out(m.a(x)) if e is None else m.other(m.a(x)) + e),
+        {"a": 4},
+    ),
+    "optional bypass": (
+        lambda: optional(lambda m, x, e: m.out(m.a(x) if e is None else e)),
+        {"a": 8},
+    ),
+    "in place": (lambda: dense(in_place, other=nn.Linear(8, 3)), {"a": 8}),
+    "hooked": (hooked, {"a": 8}),
     "tied": (tied, {"a": 8}),
     "frozen reader": (frozen_reader, {"a": 8}),
     "branching": (
@@ -139,7 +175,7 @@ def silence(layer, units, norm):
         values = norm.running_mean if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d) else values
         output.movedim(1 if isinstance(module, nn.Conv2d) else -1, -1)[..., units] = values[units]
 
-    layer.register_forward_hook(constant)
+    layer.register_forward_hook(constant, prepend=True)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,10 +1,12 @@
 """Finds a model's hidden layers, and what reads each one's units, from its torch.fx graph."""
 
+import contextlib
 import functools
+import inspect
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -71,8 +73,8 @@ def find_layers(model: nn.Module) -> list[Layer]:
         if type(module) in _SPATIAL_AXES and name and _is_own(name, module, own)
     }
     # Tracing runs the user's forward, which may keep the tracer's stand-ins.
-    for prefix, graph in _graphs(replicate(model, {}).eval(), ""):
-        found |= _Graph(model, prefix, graph, own).layers(found)
+    for prefix, graphs in _graphs(replicate(model, {}), ""):
+        found |= _agreed([_Graph(model, prefix, graph, own) for graph in graphs], found)
     for name, module in model.named_modules():
         if type(module) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer):
             first, second = (f"{name}.linear{index}".lstrip(".") for index in (1, 2))
@@ -81,17 +83,44 @@ def find_layers(model: nn.Module) -> list[Layer]:
     return [layer for layer in found.values() if layer]
 
 
-def _graphs(module: nn.Module, prefix: str) -> Iterator[tuple[str, fx.Graph]]:
-    """The graphs of the largest parts that can be traced."""
+def _graphs(module: nn.Module, prefix: str) -> Iterator[tuple[str, list[fx.Graph]]]:
+    """For the largest parts that can be traced, a graph of each way that they may run."""
     if not any(True for _ in module.children()):
         return
     try:
-        graph = fx.Tracer().trace(module)
+        graphs = _traces(module.eval())
     except Exception:  # a forward that branches on its input can fail in any way
         for name, child in module.named_children():
             yield from _graphs(child, f"{prefix}{name}.")
     else:
-        yield prefix, graph
+        with contextlib.suppress(Exception):
+            graphs += _traces(module.train())  # which may have heads of its own
+        yield prefix, graphs
+
+
+def _traces(module: nn.Module) -> list[fx.Graph]:
+    """Without its optional inputs, and with them."""
+    inputs = inspect.signature(module.forward).parameters.values()
+    optional = {each.name: None for each in inputs if each.default is None}
+    return [fx.Tracer().trace(module, own) for own in ([optional, None] if optional else [None])]
+
+
+def _agreed(graphs: list["_Graph"], candidates: Collection[str]) -> dict[str, Layer | None]:
+    """A layer shrinks if each graph allows it, and no graph feeds its readers anything else."""
+    views = [graph.layers(candidates) for graph in graphs]
+    found: dict[str, Layer | None] = dict.fromkeys(name for view in views for name in view)
+    for name in found:
+        layers = [layer for view in views if (layer := view.get(name))]
+        if len(layers) < sum(name in view for view in views):
+            continue
+        readers = {own.name: own for layer in reversed(layers) for own in layer.readers}
+        shrinks = all(layer.readers for layer in layers) and all(
+            graph.uses.keys() & readers
+            == {own.name for own in (view.get(name) or Layer(name)).readers}
+            for graph, view in zip(graphs, views, strict=True)
+        )
+        found[name] = replace(layers[0], readers=tuple(readers.values()) if shrinks else ())
+    return found
 
 
 def _is_own(name: str, module: nn.Module, own: Collection[str]) -> bool:
@@ -114,7 +143,7 @@ class _Graph:
     def __init__(self, model: nn.Module, prefix: str, graph: fx.Graph, own: Collection[str]):
         self._model, self._prefix, self._own = model, prefix, own
         self._nodes = list(graph.nodes)
-        self._uses = Counter(
+        self.uses = Counter(
             prefix + (node.target if node.op == "call_module" else node.target.rpartition(".")[0])
             for node in self._nodes
             if node.op in ("call_module", "get_attr")
@@ -133,7 +162,7 @@ class _Graph:
             if name not in candidates:
                 continue
             exposed = node in self._exposed
-            if self._uses[name] > 1 or (exposed and not self._prefix):
+            if self.uses[name] > 1 or (exposed and not self._prefix):
                 found[name] = None
                 continue
             layer = self._module(node)
@@ -151,9 +180,17 @@ class _Graph:
     def _has_matrix(self, node: fx.Node) -> bool:
         return bool(self._name(node)) and any(p.ndim > 1 for p in self._module(node).parameters())
 
+    def _is_hooked(self, node: fx.Node) -> bool:
+        module = self._module(node)
+        return module is not None and bool(module._forward_hooks or module._forward_pre_hooks)
+
+    def _works_in_place(self, node: fx.Node) -> bool:
+        asked = node.kwargs.get("inplace") or getattr(self._module(node), "inplace", False)
+        return bool(asked) or (node.op != "call_module" and _name_of(node.target).endswith("_"))
+
     def _can_change(self, node: fx.Node) -> bool:
         name = self._name(node)
-        return self._uses[name] == 1 and _is_own(name, self._module(node), self._own)
+        return self.uses[name] == 1 and _is_own(name, self._module(node), self._own)
 
     def _norm_after(self, node: fx.Node) -> str | None:
         users, units = _users(node), len(self._module(node).weight)
@@ -165,8 +202,13 @@ class _Graph:
         self, node: fx.Node, layer: Any, axes: int, steps: tuple[Step, ...]
     ) -> list[Reader] | None:
         """None if anything mixes the units or counts on their number. `axes` are spatial."""
-        readers = []
-        for user in _users(node, rows_only=True):
+        readers, users = [], _users(node, rows_only=True)
+        # The graph shows neither what a hook does, nor what others see of a change in place.
+        if any(map(self._is_hooked, [node, *users])) or (
+            len(users) > 1 and any(map(self._works_in_place, users))
+        ):
+            return None
+        for user in users:
             values = [each for each in user.all_input_nodes if not _is_rows(each)]
             if values != [node] or not user.args:
                 return None
