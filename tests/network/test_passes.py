@@ -227,6 +227,18 @@ def test_a_wrong_width_is_explained_at_any_size():
         posterior.predict(torch.randn(128, 130))
 
 
+def test_a_mask_made_out_of_sight_may_change_at_any_draw():
+    step = torch.jit.CompilationUnit("def f(a): return (a > 0.8).float()\n").f
+    model = Net(lambda m, x: step(y := m.head(x)) + y)
+    for parameter in model.head.parameters():
+        nn.init.zeros_(parameter)
+    x = torch.zeros(1, 4)
+    posterior, _ = fitted(model, x, family=pw.families.Gaussian(sigma=0.35))
+    expected = whole_passes(posterior, x, 64)
+    assert expected[:2].max() < 0.8 < expected.max()
+    assert_close(posterior.predict(x, 64).outputs, expected)
+
+
 def test_points_and_rounds_and_batches_share_the_backbone():
     x, model = torch.randn(12, 4), mlp(4, 5, 3)
     posterior, calls = fitted(model, x, family={"0": "dirac", "2": "gaussian"})

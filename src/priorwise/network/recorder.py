@@ -145,8 +145,8 @@ class Recorder(TorchFunctionMode):
         """Whether it depends on the weights, in which case it has a slot from now on."""
         memory = memory_of(tensor)
         if noted and not self._is_models(memory) and self._versions.get(memory) != tensor._version:
-            # Labels made from the weights could well be the same at one more draw.
-            if self._calls and not tensor.is_floating_point():
+            # Labels or masks made from the weights could well be the same at one more draw.
+            if self._calls:
                 raise _Lost
             self.doubtful = True
         if memory not in self._varying:
