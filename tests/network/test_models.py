@@ -138,7 +138,7 @@ def test_frozen_parameters_stay_and_unused_ones_do_no_harm(sequences):
     posterior = fit(model, sequences, epochs=150, batch_size=16)
     assert "body.1.weight" not in posterior.mean
     assert torch.equal(posterior.mean_model().body[1].weight, body[1].weight)
-    assert posterior.factor == fit(body, sequences, epochs=0).factor
+    assert fit(model, sequences, epochs=0).factor == fit(body, sequences, epochs=0).factor
     assert posterior.evaluate(sequences)["accuracy"] > 0.85
     assert posterior.std["spare.weight"].median() == pytest.approx(300**-0.5, rel=0.5)
 

@@ -105,6 +105,14 @@ def test_a_loaders_views_are_kept_as_they_were(monkeypatch):
     assert_close(large.log_prob(y), expected)
 
 
+def test_a_seed_gives_its_own_draws_whatever_came_before():
+    posterior, x, _ = problem("gaussian")
+    seeds = [1, 2, 2, 1]
+    predictions = [posterior.predict(x, DRAWS, seed=seed) for seed in seeds]
+    for seed, own in zip(seeds, predictions, strict=True):
+        assert_close(own.outputs, posterior.ensemble_model(DRAWS, seed=seed)(x))
+
+
 def test_batches_meet_the_same_draws():
     posterior, x, _ = problem("classes")
     each = [p.outputs for p in posterior.predict_batches(x, DRAWS, batch_size=4, seed=2)]

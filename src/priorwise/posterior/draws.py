@@ -46,7 +46,13 @@ class Draws:
         self._held = min(self.count, 2 * math.ceil(pairs / math.ceil(pairs / (most // 2))))
         self._weights: dict[str, Tensor] = {}
         self._drawn: Drawn | None = None
+        self._ready = False  # whether the weights are this seed's
         self.is_small = size * self._held <= _MOST_KEPT_WEIGHTS
+
+    def reseed(self, seed: int) -> None:
+        """Other draws, in the same memory and the same copy of the model."""
+        self._ready &= self._seed == seed % 2**64
+        self._seed = seed % 2**64
 
     def __call__(self, batch: Batch, finish: Finish) -> Tensor:
         """`finish` of the output at each draw, stacked."""
@@ -104,9 +110,10 @@ class Draws:
         if not self._fresh:
             self._generator.manual_seed(self._seed)
         for first in range(0, self.count, self._held):
-            if self._fresh or self._held < self.count or not self._weights:
+            if self._fresh or self._held < self.count or not self._ready:
                 with self._plainly():
                     self._draw(first)
+                self._ready = True
             yield first, min(self._held, self.count - first)
 
     def _draw(self, first: int) -> None:

@@ -69,6 +69,7 @@ class Posterior:
 
     @functools.cached_property
     def std(self) -> dict[str, Tensor]:
+        """Each trained parameter's standard deviation, by the model's own names."""
         return self._by_name(mixture.std)
 
     @property
@@ -123,10 +124,12 @@ class Posterior:
 
     @property
     def factor(self) -> float:
+        """What the penalty was multiplied by."""
         return self.record.factor
 
     @property
     def history(self) -> tuple[Epoch, ...]:
+        """Each epoch's training loss and validation score."""
         return self.record.history
 
     @property
@@ -269,10 +272,11 @@ class Posterior:
         self, samples: int | None, mean_weights: bool, seed: int
     ) -> Iterator[Callable[[Iterable[Batch]], Prediction]]:
         """Drawing is most of the cost of a few rows, so the last call's draws are kept."""
-        key = self._count(samples), mean_weights, count("seed", seed, least=0)
-        again = functools.partial(self._draws, *key)
+        key, seed = (self._count(samples), mean_weights), count("seed", seed, least=0)
+        again = functools.partial(self._draws, *key, seed)
         # Taken out while in use, so that two threads never share them.
         draws = self._kept.pop(key, None) or again()
+        draws.reseed(seed)
         yield lambda batches: self._prediction(outputs_of(batches, draws, again, self._output))
         self._kept = {key: draws} if draws.is_small else {}
 
@@ -318,6 +322,7 @@ class Posterior:
         files.write(path, self.contents)
 
     def summary(self) -> str:
+        """The objective and a table of the parameters, as `print` shows them."""
         return summary(self.contents, self.mean, self.std, self.diagnostics)
 
     __repr__ = summary

@@ -116,6 +116,7 @@ class Prediction:
 
     @property
     def mean(self) -> Tensor:
+        """The mean of a new observation, or without a likelihood of the model's output."""
         return self._like_means(self._summary("mean"))
 
     def _like_means(self, values: Tensor) -> Tensor:
@@ -142,10 +143,12 @@ class Prediction:
 
     @property
     def probs(self) -> Tensor:
+        """Each class's probability, with the classes last. For yes-or-no labels, that of a 1."""
         return self._of_classes("classes")
 
     @property
     def labels(self) -> Tensor:
+        """The most probable label of each row."""
         return self._like_targets(self._of_classes("classes").argmax(-1))
 
     @property
