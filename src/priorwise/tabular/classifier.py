@@ -55,5 +55,6 @@ class Classifier(ClassifierMixin, Estimator):
         return joined(part.probs for part in self._in_chunks(X))
 
     def predict(self, X: Any) -> np.ndarray:
+        """The likeliest of `classes_` for each row."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]

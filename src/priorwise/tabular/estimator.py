@@ -38,7 +38,7 @@ class Estimator(BaseEstimator, ABC):
         loss: one of `pw.losses`, or a function. By default it suits the target.
         penalty: as for `pw.fit`. By default, a KL to the fan-in prior.
         family: each member's posterior family, as for `pw.fit`.
-        factor: the penalty's weight. By default the folds choose it, or it is 1 with a `penalty`.
+        factor: the penalty's weight. By default 0.1 for the networks, or 1 with a `penalty`.
         hidden: the widths of the networks' hidden layers. `()` leaves the linear model alone.
         members: how many folds there are, each left out by one member of every ensemble.
         epochs: the most passes over the data for each model. By default it suits their size.
