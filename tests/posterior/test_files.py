@@ -106,7 +106,7 @@ def test_a_truncated_file_is_refused(saved, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=2), "Upgrade"),
+        (lambda header, _: header.update(version=3), "Upgrade"),
         (lambda header, _: header["loss"].update(type="__class__"), "has no '__class__'"),
         (lambda header, _: header.pop("blocks"), "damaged"),
         (lambda _, tensors: tensors.pop("sigma/0.bias"), "damaged"),

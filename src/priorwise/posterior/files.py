@@ -24,7 +24,7 @@ from priorwise.posterior.contents import Contents
 from priorwise.posterior.identity import difference, identity, saved_buffers
 from priorwise.posterior.record import Epoch, Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "priorwise"
 
 
