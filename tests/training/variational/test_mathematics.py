@@ -105,6 +105,26 @@ def test_gradients_match_finite_differences(name, backend):
         assert float((parameter.grad * direction).sum()) == pytest.approx(expected, rel=error)
 
 
+@pytest.mark.parametrize("name", [name for name in OBJECTIVES if name != "gamma"])
+def test_second_derivatives_match_finite_differences(name):
+    bnn = pw.Variational(Weights(5, 3), **OBJECTIVES[name])
+    parameters = moving(bnn)
+    start = nn.utils.parameters_to_vector(parameters).detach()
+    direction = torch.randn_like(start)
+
+    def slopes(step, create_graph=False):
+        nn.utils.vector_to_parameters(start + step * direction, parameters)
+        torch.manual_seed(1)
+        objective = bnn().sin().sum() + 0.3 * bnn.penalty()
+        found = torch.autograd.grad(objective, parameters, create_graph=create_graph)
+        return torch.cat([slope.flatten() for slope in found])
+
+    expected = (slopes(1e-6) - slopes(-1e-6)) / 2e-6
+    found = torch.autograd.grad(slopes(0, create_graph=True) @ direction, parameters)
+    found = torch.cat([product.flatten() for product in found])
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=4), st.booleans())
 def test_the_penalty_is_the_kl_for_any_sizes_with_or_without_a_pass(sizes, after_a_pass):

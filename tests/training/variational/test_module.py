@@ -77,6 +77,25 @@ def test_each_recomputation_sees_the_draw_of_its_own_pass(inside, around, family
     assert isinstance(bnn.model.middle.weight, nn.Parameter)
 
 
+@pytest.mark.parametrize("around", [False, True])
+def test_a_gradient_penalty_recomputes_at_its_own_draw(around):
+    bnn = pw.Variational(Checkpointed(), init_sigma=0.3)
+
+    def objective(run):
+        x = X.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(run(2 * x).sum(), x, create_graph=True)
+        return slope.square().sum() + run(X).sum()
+
+    def one(x):
+        return bnn(x).mean
+
+    expected = gradients(bnn, lambda: objective(one))
+    bnn.model.reentrant = False
+    run = (lambda x: checkpoint(one, x, use_reentrant=False)) if around else one
+    torch.testing.assert_close(gradients(bnn, lambda: objective(run)), expected)
+    assert isinstance(bnn.model.middle.weight, nn.Parameter)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_retained_graph_sees_the_same_draw_again(reentrant):
     bnn = pw.Variational(Checkpointed(), init_sigma=0.3)
@@ -320,3 +339,94 @@ def test_a_regressor_is_not_taken_for_a_classifier_and_needs_its_noise():
         bnn.posterior(pw.losses.Gaussian())
     posterior = bnn.posterior(pw.losses.Gaussian(), learned={"log_noise": 0.0})
     torch.testing.assert_close(posterior.predict(X).noise_std, torch.ones(12, 3))
+
+
+@pytest.mark.parametrize("shown", ["probabilities", "one row first"])
+def test_the_output_is_judged_by_the_pass_that_trains(shown):
+    ending = nn.Softmax(-1) if shown == "probabilities" else nn.Identity()
+    bnn = pw.Variational(nn.Sequential(mlp(4, 8, 3), ending), init_sigma=1e-6)
+    if shown == "probabilities":  # the slopes of a Brier score sum to 0 too
+        (bnn(X) - torch.eye(3)[Y]).square().mean().backward()
+        torch.testing.assert_close(bnn.posterior().predict(X).mean, bnn(X), atol=1e-4, rtol=0)
+    else:
+        bnn(X[0])
+        assert stepped(bnn).posterior().predict(X).probs.shape == (12, 3)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "low-rank"])
+def test_a_tied_output_layer_trains_the_padding_row(family, tmp_path):
+    model, tokens = Language(), torch.randint(7, (5, 3))
+    bnn = pw.Variational(model, family=family, init_sigma=1e-7)
+    for each in (plain := copy.deepcopy(model), bnn):
+        cross_entropy(each(tokens), tokens[:, 0]).backward()
+    expected = plain.embed.weight.grad
+    assert expected[0].any()
+    torch.testing.assert_close(bnn.model.embed.weight.grad, expected, atol=1e-4, rtol=0)
+    torch.optim.SGD(bnn.parameters(), 0.1).step()
+    bnn.posterior().save(tmp_path / "posterior")
+    loaded = pw.load(tmp_path / "posterior", model)
+    assert torch.equal(loaded.mean_model().head.weight[0], bnn.model.embed.weight[0])
+
+
+def test_loading_other_frozen_weights_leaves_the_original_alone():
+    model, other = mlp(4, 8, 3), mlp(4, 8, 3, seed=5)
+    for each in (model, other):
+        each[0].requires_grad_(False)
+    bnn, before = pw.Variational(model), model(X)
+    bnn.load_state_dict(copy.deepcopy(bnn.state_dict()))
+    assert bnn.model[0].weight.data_ptr() == model[0].weight.data_ptr()
+    bnn.load_state_dict(pw.Variational(other).state_dict())
+    assert torch.equal(model(X), before)
+    assert torch.equal(bnn.model(X), other(X))
+
+
+def test_layers_that_change_after_wrapping_are_refused():
+    model = mlp(4, 8, 3)
+    model[0].requires_grad_(False)
+    unfrozen, new_head, new_activation = (stepped(pw.Variational(model)) for _ in range(3))
+    unfrozen.requires_grad_(True)
+    new_head.model[2] = nn.Linear(8, 3)
+    new_activation.model[1] = nn.GELU()
+    for use in (lambda: unfrozen(X), lambda: new_head(X), new_activation.posterior):
+        with pytest.raises(ModelError, match="first, and then"):
+            use()
+
+
+def test_a_weight_that_no_draw_can_reach_is_refused():
+    class Listed(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 3)
+            self.matrices = [self.weight]
+
+        def forward(self, x):
+            return x @ self.matrices[0].T + self.bias
+
+    with pytest.raises(ModelError, match="'weight' through a plain list"):
+        pw.Variational(Listed())(X)
+    bnn = pw.Variational(mlp(4, 4, 4))
+    assert bnn(bnn.model[0](X)).requires_grad  # what the caller does with the means is theirs
+
+
+def test_the_posterior_has_the_settings_that_the_loop_changed():
+    bnn = stepped(pw.Variational(nn.Sequential(nn.Linear(4, 3), nn.LeakyReLU())))
+    bnn.model[1].negative_slope = 0.5
+    with bnn.mean_weights():
+        torch.testing.assert_close(bnn.posterior().mean_model()(X), bnn(X))
+
+
+def test_a_posterior_taken_in_inference_mode_predicts_outside_it():
+    bnn = stepped(pw.Variational(nn.Sequential(nn.BatchNorm1d(4), mlp(4, 8, 3))))
+    with torch.inference_mode():
+        posterior = bnn.posterior()
+    assert torch.equal(posterior.predict(X).probs, bnn.posterior().predict(X).probs)
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.vmap], ids=["jacrev", "vmap"])
+def test_torch_func_needs_a_held_draw(transform):
+    bnn = pw.Variational(mlp(4, 8, 3), init_sigma=0.3)
+    with pytest.raises(ModelError, match="one_draw"):
+        transform(bnn)(X)
+    with bnn.one_draw():
+        jacobian = torch.autograd.functional.jacobian(bnn, X)
+        expected = jacobian if transform is torch.func.jacrev else bnn(X)
+        torch.testing.assert_close(transform(bnn.model)(X), expected)

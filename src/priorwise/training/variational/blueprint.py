@@ -1,39 +1,77 @@
-"""The user's model without its weights, from which plain copies are made.
+"""The user's model without its weights, from which plain copies are made, and what ensures that
+the working copy stays true to it.
 
 The working copy will not do: it holds the scales, and FSDP and checkpoint wrappers change it.
 """
 
 import copy
 import itertools
-from collections.abc import MutableMapping
+import re
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 
+from priorwise.errors import ModelError
 from priorwise.network.probe import refuse_borrowed
 from priorwise.network.replica import replicate, trainable
 from priorwise.training.variational import shards
-from priorwise.training.variational.stage import results
+from priorwise.training.variational.graph import nodes_between, results
+from priorwise.training.variational.slots import is_companion
+
+_FOR_TRAINING = re.compile("^training$|checkpoint|fsdp")
+_TOO_LATE = "Unfreeze, add, replace or convert layers first, and then call pw.Variational."
 
 
 class Blueprint:
     def __init__(self, original: nn.Module, working: nn.Module) -> None:
         self._empty = replicate(original, {}).to("meta")
         self.modules = list(working.modules())
+        self._roles = {
+            module: {role for role, held in module._parameters.items() if _trains(role, held)}
+            for module in self.modules
+        }
         self._originals: MutableMapping[str, Tensor] = WeakValueDictionary(trainable(original))
+        self._checked = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_originals": {}}
 
-    def check_first_output(self, output: Any) -> None:
-        """Refuses a working copy that still reaches the original's weights."""
-        if self._originals and (computed := list(results(output))):
-            refuse_borrowed(dict(self._originals), computed)
-            self._originals = {}
+    def refuse_new_weights(self, modules: Sequence[nn.Module]) -> None:
+        """They would train with no prior, and one that was frozen is the original's own."""
+        for module in modules:
+            known = self._roles.get(module, ())
+            for role, held in module._parameters.items():
+                if role not in known and _trains(role, held):
+                    raise ModelError(
+                        f"The {role!r} of a {type(module).__name__} was not trainable when the "
+                        f"model was wrapped, so it has no posterior. {_TOO_LATE}"
+                    )
 
-    def filled(self) -> nn.Module:
-        """It shares the working copy's parameters, and has its own buffers."""
+    def check_first_pass(self, inputs: Any, output: Any, drawn: bool) -> None:
+        """Refuses a working copy that reaches the original's weights, or its own means."""
+        if self._checked or not drawn or not (computed := list(results(output))):
+            return
+        refuse_borrowed(dict(self._originals), computed)
+        nodes = nodes_between((y.grad_fn for y in computed), (x.grad_fn for x in results(inputs)))
+        reached = {id(getattr(node, "variable", None)) for node in nodes}
+        for name, parameter in self.modules[0].named_parameters():
+            if id(parameter) in reached:
+                raise ModelError(
+                    f"The model reaches {name!r} through a plain list, dict or closure, where a "
+                    "draw cannot replace it. Read it from its layer in forward, or use pw.fit. "
+                    "Call other methods that feed forward inside `with bnn.one_draw():`."
+                )
+        self._checked = True
+
+    def filled(self, modules: Sequence[nn.Module]) -> nn.Module:
+        """It shares the working copy's parameters, and has its own buffers. `modules` are those
+        that the working copy has now."""
+        self.refuse_new_weights(modules)
+        if gone := set(self.modules) - set(modules):
+            raise ModelError(f"A {type(gone.pop()).__name__} has left the model. {_TOO_LATE}")
         model = copy.deepcopy(self._empty)
         made: dict[int, Tensor] = {}  # so that ties survive
         for empty, working in zip(model.modules(), self.modules, strict=True):
@@ -46,4 +84,30 @@ class Blueprint:
                     own = shards.whole(tensor).detach()
                     made[id(tensor)] = nn.Parameter(own, False) if role in roles else own.clone()
                 setattr(empty, role, made.get(id(tensor)))
+            vars(empty).update(_settings(working))
         return model
+
+
+def _trains(role: str, parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.requires_grad and not is_companion(role)
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """Plain attributes, such as a temperature, which the user's loop may have changed. The
+    switches of training itself stay behind, as does the machinery that they turn on."""
+    return {
+        name: value.detach().clone() if isinstance(value, Tensor) else value
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str | Tensor)
+        and name not in module._parameters
+        and not _FOR_TRAINING.search(name)
+    }
+
+
+def stop_sharing(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Before a state is loaded, frozen parameters that it changes leave the original's memory."""
+    for name, held in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        new = state.get(name)
+        shared = not (held.requires_grad or is_companion(name) or shards.is_sharded(held))
+        if shared and isinstance(new, Tensor) and not torch.equal(new.to(held.device), held):
+            held.data = held.data.clone()

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from priorwise.training.variational import shards
 from priorwise.training.variational.group import Group
 from priorwise.training.variational.independent import Independent, fresh_key
 from priorwise.training.variational.slots import Slot
@@ -124,8 +123,3 @@ class Draws:
         if (scene := self.stage.scene) is not None and scene.unit is unit:
             self.end(scene, (args, kwargs), output)
             scene.release()
-
-
-def units_in(module: nn.Module) -> list[nn.Module]:
-    """Outer ones first."""
-    return [own for own in module.modules() if shards.is_unit(own)]

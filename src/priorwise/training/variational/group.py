@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from priorwise.errors import ObjectiveError
 from priorwise.network.precision import own_precision, widened
@@ -173,7 +172,8 @@ class Group(nn.Module, ABC):
 
 class Node(torch.autograd.Function):
     """A draw in the graph. The key can give its noise again, so backward may pass through it
-    many times, as it does from reentrant checkpoints."""
+    many times, as it does from reentrant checkpoints. Under `create_graph`, `backward` is called
+    with gradients enabled, and must record its work."""
 
     @staticmethod
     def forward(ctx: Any, forward: Callable, backward: Callable, *parameters: Tensor) -> Any:
@@ -182,7 +182,6 @@ class Node(torch.autograd.Function):
         return tuple(forward())
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         dense = [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
         return None, None, *ctx.slopes(dense)

@@ -82,7 +82,8 @@ class Independent(Group):
             self.family, self.sites[0].positive, form.closed, form.remainder, self._features
         )
         items = [Item([*inputs.values()], slot.row, slot.stream) for slot, inputs in bundle.items()]
-        run = run_on_lanes if first["location"].is_cpu and own.runs_on_lanes else run_on_tensors
+        fused = first["location"].is_cpu and own.runs_on_lanes and not torch.is_grad_enabled()
+        run = run_on_lanes if fused else run_on_tensors
         task = Task(own, function, self.columns, tuple(first), outputs)
         return run(task, items, self.table, key, factor)
 
@@ -118,6 +119,10 @@ class _Draw:
     def _backward(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
         group, (*pulls, factor) = self._group, gradients
         group.spent, noise, self._noise = True, self._noise, {}
+        if torch.is_grad_enabled() and not noise:  # the back end that records has other noise
+            with torch.no_grad():
+                again, _ = group.run("weight", ("noise",), self._bundle, self._key)
+            noise = dict(zip(self._bundle, again, strict=True))
         reached: Bundle = {}
         for (slot, own), pull in zip(self._bundle.items(), pulls, strict=True):
             if pull is not None or factor is not None:
@@ -131,10 +136,12 @@ class _Draw:
             )
         each = iter(found)
         slopes: list[Tensor | None] = []
-        for slot, _ in itertools.product(self._bundle, wanted):
+        for slot, name in itertools.product(self._bundle, group.learned):
             slopes.append(slope := next(each) if slot in reached else None)
             for row in () if slope is None else _padding_rows(slot, slope):
-                slope[row] = 0  # type: ignore[index]
+                # The row is a point with no prior, which a tied output layer may still move.
+                pull = reached[slot]["gradient"][row]
+                slope[row] = pull if name == "location" else 0  # type: ignore[index]
         return slopes
 
 

@@ -46,16 +46,16 @@ class Joint(Group):
         parameters = [*flattened(tensors, self.learned), *moves.values()]
 
         def backward(gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
-            # Stand-ins keep the parameters' hooks, DDP's among them, out of this inner pass.
-            own = [{n: t.detach().requires_grad_() for n, t in each.items()} for each in tensors]
-            own_moves = {name: move.detach().requires_grad_() for name, move in moves.items()}
+            own = [{name: _stand_in(t) for name, t in each.items()} for each in tensors]
+            own_moves = {name: _stand_in(move) for name, move in moves.items()}
             with torch.enable_grad():
                 pairs = zip(self._weights(own, own_moves, key), gradients, strict=True)
                 pulls = [(weight * pull).sum() for weight, pull in pairs if pull is not None]
             leaves = [*flattened(own, self.learned), *own_moves.values()]
             if not pulls:
                 return [None] * len(leaves)
-            return torch.autograd.grad(pulls, leaves, allow_unused=True)
+            recorded = torch.is_grad_enabled()
+            return torch.autograd.grad(pulls, leaves, allow_unused=True, create_graph=recorded)
 
         drawn = Node.apply(lambda: self._weights(tensors, moves, key), backward, *parameters)
         return dict(zip(self.slots, drawn, strict=True)), None
@@ -71,5 +71,12 @@ class Joint(Group):
         for slot, own in zip(self.slots, tensors, strict=True):
             weights.append(drawn[slot.site.name].to(own["location"].dtype, copy=True))
             for row in slot.padding_rows:
-                weights[-1][row] = own["location"][row].detach()
+                weights[-1][row] = own["location"][row]
         return weights
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    """Keeps the parameter's hooks, DDP's among them, out of an inner backward pass."""
+    if torch.is_grad_enabled() and parameter.requires_grad:
+        return parameter.view_as(parameter)
+    return parameter.detach().requires_grad_()

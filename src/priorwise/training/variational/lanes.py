@@ -51,17 +51,20 @@ def run_on_lanes(
     frame = [key, struct.unpack("Q", struct.pack("d", factor))[0], 0, len(items)]
     outputs, kept, total = [], [], 0
     for inputs, row, stream in items:
-        size, shape = inputs[0].numel(), inputs[0].shape
+        size, ready = inputs[0].numel(), []
         frame += (size, stream, first + row * stride)
         for tensor in inputs:
             if tensor.dtype != dtype or not tensor.is_contiguous():
                 kept.append(tensor := tensor.to(dtype).contiguous())
+            ready.append(tensor)
             # The machine code reads raw memory, so a mismatch would corrupt it rather than fail.
             if tensor.numel() != size or not tensor.is_cpu or (size and not tensor.data_ptr()):
                 raise RuntimeError("A weight was resized, moved or freed apart from its scale.")
             frame.append(tensor.data_ptr())
+        # Kept noise is read once, so the first output takes over its memory.
+        spare = [ready[-1]] if task.inputs[-1] == "noise" else []
         for _ in task.outputs:
-            outputs.append(inputs[0].new_empty(shape, dtype=dtype))
+            outputs.append(spare.pop() if spare else torch.empty_like(ready[0]))
             frame.append(outputs[-1].data_ptr())
         total += size
     threads = max(1, min(torch.get_num_threads(), total // (WIDTH * ROWS_PER_THREAD)))
@@ -69,7 +72,7 @@ def run_on_lanes(
     frame[_SUMS] = sums.buffer_info()[0]
     packed = array.array("Q", frame)
     _compiled(task, dtype).run(packed.buffer_info()[0], threads)
-    return outputs, table.new_tensor(sum(sums), dtype=dtype)
+    return outputs, torch.scalar_tensor(sum(sums), dtype=dtype, device=table.device)
 
 
 @functools.lru_cache(maxsize=128)

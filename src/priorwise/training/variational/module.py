@@ -17,10 +17,12 @@ from priorwise.posterior.contents import Contents
 from priorwise.posterior.record import Record
 from priorwise.training.choices import Choices
 from priorwise.training.fine_tuning import log_sigma_step
-from priorwise.training.variational.blueprint import Blueprint
-from priorwise.training.variational.draws import Draws, units_in
+from priorwise.training.variational import shards
+from priorwise.training.variational.blueprint import Blueprint, stop_sharing
+from priorwise.training.variational.draws import Draws
 from priorwise.training.variational.independent import fresh_key
 from priorwise.training.variational.setup import set_up
+from priorwise.training.variational.slots import modules_in
 from priorwise.training.variational.stage import Scene
 from priorwise.training.variational.usage import Usage, learned_values
 
@@ -78,6 +80,7 @@ class Variational(nn.Module):
         self._groups = tuple(groups)
         self._blueprint = Blueprint(model, self.model)
         self._draws = Draws(groups, self._blueprint.modules)
+        self.model.register_load_state_dict_pre_hook(stop_sharing)
         order = list(trainable(model))
         spread = [s.name for g in groups if g.family.marginal.has_scale for s in g.sites]
         self.random = tuple(sorted(spread, key=order.index))
@@ -92,13 +95,27 @@ class Variational(nn.Module):
 
     @torch.compiler.disable
     def _begin(self) -> Scene:
-        return self._draws.begin(units_in(self))
+        modules = modules_in(self.model)
+        if torch.is_grad_enabled():
+            self._blueprint.refuse_new_weights(modules)
+        try:
+            return self._draws.begin(shards.units_among([self, *modules]))
+        except RuntimeError as error:
+            if "vmap" not in str(error):  # which torch names for any of these transforms
+                raise
+            raise ModelError(
+                "Weights cannot be drawn under a torch.func transform. Draw them first, as in "
+                "`with bnn.one_draw(): torch.func.jacrev(bnn.model)(x)`, or use torch.autograd."
+            ) from error
+
+    def _units(self) -> list[Any]:
+        return shards.units_among(modules_in(self))
 
     @torch.compiler.disable
     def _end(self, scene: Scene, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
         self._draws.end(scene, (args, kwargs), output)
         self.usage.watch(args, output)
-        self._blueprint.check_first_output(output)
+        self._blueprint.check_first_pass((args, kwargs), output, drawn=scene.key is not None)
 
     @torch.compiler.disable
     def penalty(self) -> Tensor:
@@ -112,17 +129,16 @@ class Variational(nn.Module):
 
     def _reshard(self) -> None:
         """FSDP keeps some parameters whole between the passes, and may free them at any time."""
-        unit: Any
-        for unit in units_in(self):
+        for unit in self._units():
             unit.reshard()
 
     def mean_weights(self) -> contextlib.AbstractContextManager[None]:
         """Within this block, the model runs at its mean weights."""
-        return self._draws.holding(None, bool(units_in(self)))
+        return self._draws.holding(None, bool(self._units()))
 
     def one_draw(self) -> contextlib.AbstractContextManager[None]:
         """Within this block every call shares one draw, as do the other methods of `bnn.model`."""
-        return self._draws.holding(fresh_key(), bool(units_in(self)))
+        return self._draws.holding(fresh_key(), bool(self._units()))
 
     def parameter_groups(self, steps: int = _LONG_RUN) -> list[dict[str, Any]]:
         """For Adam and its kin: the means, and then the scales with no weight decay and with
@@ -141,6 +157,7 @@ class Variational(nn.Module):
             for gain, scales in by_gain.items()
         ]
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def posterior(self, loss: Any = None, *, learned: Mapping[str, Any] | None = None) -> Posterior:
         """A copy of the present posterior. Under FSDP, every rank must call it and gets it all.
@@ -153,7 +170,7 @@ class Variational(nn.Module):
         self._reshard()
         blocks = [group.block() for group in self._groups]
         loss = self.usage.loss() if loss is None else as_loss(loss)
-        model = self._blueprint.filled()
+        model = self._blueprint.filled(modules_in(self.model))
         model = replicate(
             model, {s.name: model.get_parameter(s.name) for q in blocks for s in q.sites}
         )

@@ -1,14 +1,15 @@
 """Parameters that FSDP2 has spread over ranks. A plain tensor is its own only shard."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-def is_unit(module: nn.Module) -> bool:
-    """Whether `fully_shard` was called on it. Importing FSDP to ask would take a second."""
-    return hasattr(type(module), "reshard")
+def units_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Those that `fully_shard` was called on. Importing FSDP to ask would take a second."""
+    return [module for module in modules if hasattr(type(module), "reshard")]
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -7,16 +7,16 @@ and FSDP never see noise.
 
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from priorwise.training.variational.graph import nodes_between, results
 from priorwise.training.variational.slots import Slot, named_weights
 
 Weights = Mapping[Slot, Tensor]
-_DEEPEST_OUTPUT = 4
 
 
 class Scene:
@@ -58,24 +58,28 @@ def _chain(scene: Scene | None) -> list[Scene]:
 class Stage:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = modules
-        self._shadows: list[tuple[dict[str, Any], str]] = []
+        self._shadows: list[tuple[dict[str, Any], str, Any]] = []
         self.scene: Scene | None = None
 
     def _show(self, scene: Scene | None) -> None:
         weights = [own.weights() for own in _chain(scene)]
-        for attributes, name in self._shadows:
+        for attributes, name, _ in self._shadows:
             attributes.pop(name, None)
         self.scene, self._shadows = scene, []
-        for own in weights:
-            for slot, weight in own.items():
-                for module, role in slot.owners:
-                    self._shadow(module, role, weight)
-        for module in self._modules if scene else ():
-            self._shadow(module, "named_parameters", types.MethodType(named_weights, module))
-
-    def _shadow(self, module: nn.Module, name: str, value: Any) -> None:
-        self._shadows.append((module.__dict__, name))
-        module.__dict__[name] = value
+        if scene is None:
+            return
+        self._shadows = [
+            (module.__dict__, "named_parameters", types.MethodType(named_weights, module))
+            for module in self._modules
+        ]
+        self._shadows += [
+            (module.__dict__, role, weight)
+            for own in weights
+            for slot, weight in own.items()
+            for module, role in slot.owners
+        ]
+        for attributes, name, value in self._shadows:
+            attributes[name] = value
 
     def enter(
         self,
@@ -95,12 +99,22 @@ class Stage:
     def return_in_backward(self, scene: Scene, inputs: Any, output: Any) -> None:
         """Autograd takes later operations first. So from the moment that it reaches a pass's
         output until it reaches an earlier pass's, any recomputation belongs to that pass."""
-        given = {id(tensor) for tensor in results(inputs)}
+        given = {tensor.grad_fn for tensor in results(inputs)}
         for tensor in results(output):
-            if id(tensor) not in given:
-                tensor.register_hook(functools.partial(self._resume, scene))
+            if tensor.grad_fn not in given:
+                tensor.register_hook(functools.partial(self._reach, scene, given))
 
-    def _resume(self, scene: Scene, gradient: Tensor) -> None:
+    def _reach(self, scene: Scene, given: set[Any], gradient: Tensor) -> None:
+        self._resume(scene, gradient)
+        if torch.is_grad_enabled():
+            # A second derivative, such as a gradient penalty's, enters the pass at any node.
+            # A hook that kept its own node would never be freed, so it asks torch for it.
+            for node in nodes_between([torch._C._current_autograd_node()], given):
+                if node.next_functions and id(scene) not in node.metadata:
+                    node.metadata[id(scene)] = True
+                    node.register_prehook(functools.partial(self._resume, scene))
+
+    def _resume(self, scene: Scene, gradient: Any) -> None:
         if scene not in _chain(self.scene):
             scene.live = True
             self._switch(scene)
@@ -135,18 +149,3 @@ class _Exit:
             Stage.leave(*self._pending.pop())
 
     __del__ = __call__
-
-
-def results(value: Any, depth: int = _DEEPEST_OUTPUT) -> Iterator[Tensor]:
-    """The computed tensors in any container or object. A view's base stands for it, since a
-    change in place would take the view's hooks out of the graph."""
-    if isinstance(value, Tensor):
-        base = value if value._base is None else value._base
-        if base.grad_fn is not None:
-            yield base
-    elif depth and not isinstance(value, nn.Module):
-        parts = (
-            value if isinstance(value, tuple | list | Mapping) else getattr(value, "__dict__", ())
-        )
-        for part in parts.values() if isinstance(parts, Mapping) else parts:
-            yield from results(part, depth - 1)

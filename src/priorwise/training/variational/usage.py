@@ -1,5 +1,6 @@
 """What the user's loop shows of the model's inputs, outputs and loss, which predictions need."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,16 +32,18 @@ class Usage(nn.Module):
         if self.settled or not isinstance(output := logits_of(output), Tensor):
             return
         self.inputs, self.output_axes = len(args), output.ndim
-        if output.ndim < 2 or output.shape[-1] < 2:
-            self.classes, self.settled = False, True
-        elif _is_log_probability(output.detach()):
-            self.classes, self.settled = True, True
-        elif output.grad_fn is not None:
-            output.register_hook(self._judge)
+        if (shown := _shows_classes(output.detach())) is not None:
+            self.classes = shown
+        if output.grad_fn is not None:
+            output.register_hook(functools.partial(self._judge, shown))
 
-    def _judge(self, gradient: Tensor | None) -> None:
+    def _judge(self, shown: bool | None, gradient: Tensor | None) -> None:
         """A loss on a softmax ignores a shift of all the logits, so its slopes sum to 0."""
-        if gradient is not None and not self.settled:
+        if gradient is None or self.settled:
+            return
+        if shown is not None:
+            self.classes, self.settled = shown, True
+        else:
             size, shift = gradient.float().abs().sum(), gradient.float().sum(-1).abs().sum()
             if 0 < size < torch.inf:
                 self.classes, self.settled = bool(shift < _ROUNDING * size), True
@@ -52,9 +55,14 @@ class Usage(nn.Module):
         return max(1, self.output_axes - isinstance(loss.likelihood, Categorical))
 
 
-def _is_log_probability(output: Tensor) -> bool:
-    tolerance = _ROUNDING if output.element_size() < 4 else 1e-5
-    return bool((output.float().logsumexp(-1).abs() < tolerance).all())
+def _shows_classes(output: Tensor) -> bool | None:
+    """Whether it is for a softmax, if its values tell. Probabilities have had theirs."""
+    if output.ndim < 2 or output.shape[-1] < 2:
+        return False
+    tolerance, output = _ROUNDING if output.element_size() < 4 else 1e-5, output.float()
+    if (output.logsumexp(-1).abs() < tolerance).all():
+        return True
+    return False if (output >= 0).all() and ((output.sum(-1) - 1).abs() < tolerance).all() else None
 
 
 def learned_values(loss: Loss, given: Mapping[str, Any] | None, like: Tensor) -> dict[str, Tensor]:
