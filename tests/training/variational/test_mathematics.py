@@ -230,6 +230,17 @@ def test_a_pretrained_model_keeps_its_behaviour_and_its_scales_learn_at_a_small_
     assert (flat(bnn.posterior().std) / flat(start.std)).median() > 1.05
 
 
+def test_sgd_with_momentum_fine_tunes_at_an_ordinary_rate():
+    model, (x, y) = mlp(4, 512, 3), blobs()
+    bnn = pw.Variational(model, pretrained=True, rows=len(x))
+    optimiser = torch.optim.SGD(bnn.parameters(), 0.01, momentum=0.9)
+    for _ in range(100):
+        optimiser.zero_grad()
+        (cross_entropy(bnn(x), y) + bnn.penalty() / len(x)).backward()
+        optimiser.step()
+    assert cross_entropy(bnn(x), y) < cross_entropy(model(x), y)
+
+
 def test_weight_decay_does_not_widen_the_scales():
     bnn = pw.Variational(mlp(4, 8, 3))
     before = flat(bnn.posterior().std)

@@ -26,6 +26,8 @@ from priorwise.training.variational.independent import Independent
 from priorwise.training.variational.joint import Joint
 from priorwise.training.variational.slots import is_companion, owners_by_name
 
+_LARGEST_GAIN = 256.0  # SGD's step in log(sigma) grows as its square, and would soon overshoot
+
 
 class Setup(NamedTuple):
     model: nn.Module
@@ -112,7 +114,7 @@ def _gain(site: Site, weight: Tensor, search: recipe.Recipe) -> float:
     length = min(site.spread, 0.25)
     if site.pretrained:
         length = float(Pretrained({site.name: weight}).at(site).values["scale"])
-    return 2.0 ** round(-math.log2(length))
+    return min(_LARGEST_GAIN, 2.0 ** round(-math.log2(length)))
 
 
 def _factor(choices: Choices, parts: list[Part], task: recipe.Task, rows: int | None) -> float:
