@@ -127,6 +127,7 @@ def test_weights_shift_the_fit_and_the_noise():
     ],
     ids=["robust", "input noise", "function", "gaussian", "particles"],
 )
+@pytest.mark.filterwarnings("ignore:The particles are not mixed")
 def test_other_objectives_fit(choice):
     x, y = linear(200)
     model = Regressor(hidden=(4,), members=3, epochs=20, random_state=0, **choice).fit(x, y)

@@ -91,7 +91,7 @@ class Estimator(BaseEstimator, ABC):
             ensembles, blend = Search(task, rows, features, settings).run()
 
         # Only now, so that a fit which fails leaves the estimator as it was.
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
         self.schema_, self.features_, self.blend_ = schema, features, blend
         self.ensembles_ = ensembles
         self.target_name_ = None if name is None else str(name)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -96,7 +97,7 @@ class Network(nn.Module):
         self.gates = nn.Parameter(start) if design.gated else None
 
     def forward(self, x: Tensor) -> Tensor:
-        first, *others = self.layers
+        first, *others = cast(list[nn.Linear], list(self.layers))
         scale = self.gain if self.gates is None else self.gates * (self.gain * GATE_UNIT)
         hidden = functional.linear(self.expansion(x), first.weight * scale, first.bias)
         for layer in others:

@@ -85,8 +85,8 @@ def fit_noise(residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool) -> 
     sd = (shares @ ((offsets - mean).square() + widths.square())).sqrt()
     noise = Noise(shares.tolist(), ((offsets - mean) / sd).tolist(), (widths / sd).tolist())
     # As in Student's t, an sd that comes from few rows is widened.
-    level = float(level + (unit * sd).log()) + math.log1p(2 / rows)
-    return NoiseFit(noise, level, slopes.tolist(), float(mean / sd))
+    log_sd = float(level + (unit * sd).log()) + math.log1p(2 / rows)
+    return NoiseFit(noise, log_sd, slopes.tolist(), float(mean / sd))
 
 
 def _components(shape: Tensor | None, skewed: bool, rows: float) -> Tensor:
