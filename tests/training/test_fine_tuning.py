@@ -190,9 +190,9 @@ def test_the_prior_is_relative_to_the_weights_size():
     layer = nn.Linear(4, 3, bias=False)
     layer.weight.data = torch.tensor([[0.0], [0.5], [-0.5]]) * torch.ones(4)
     q = Block(Gaussian(), (*sites_of(layer, (), None),), torch.randn(12), torch.rand(12) + 0.1)
-    wanted = kl_divergence(Normal(q.mu, q.sigma), Normal(layer.weight.flatten(), 0.05)).sum()
+    wanted = kl_divergence(Normal(q.mu, q.sigma), Normal(layer.weight.flatten(), 0.035)).sum()
     for weights in (layer, layer.state_dict()):
-        found = pw.KL(pw.priors.Pretrained(weights, share=0.1)).value(q)
+        found = pw.KL(pw.priors.Pretrained(weights, gain=2)).value(q)
         assert torch.allclose(found, wanted)
 
 

@@ -22,7 +22,7 @@ from priorwise.objective.penalties.base import Formula, as_penalty
 from priorwise.objective.penalties.by_name import ByName
 from priorwise.objective.penalties.optimum import preferred_sigma
 from priorwise.objective.priors import FanIn, Pretrained
-from priorwise.training.fine_tuning import POINTS_SHARE
+from priorwise.training.fine_tuning import POINTS_GAIN
 from priorwise.training.flow import flow_of
 from priorwise.training.recipe import Recipe
 
@@ -115,7 +115,7 @@ def split_into_parts(
     penalties = _by_name(penalty, as_penalty, aliases)
     families = _by_name(family, as_family, aliases)
     fan_in, gaussian = KL(FanIn()), Gaussian()
-    near, loosely = KL(Pretrained(weights or {})), KL(Pretrained(weights or {}, POINTS_SHARE))
+    near, loosely = KL(Pretrained(weights or {})), KL(Pretrained(weights or {}, POINTS_GAIN))
     points = set() if random is None else {site.name for site in sites} - set(random)
     groups: dict[Any, list[_Pairing]] = {}
     owners: dict[Any, Family] = {}

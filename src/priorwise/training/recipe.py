@@ -55,6 +55,7 @@ class Recipe:
     batch_size: int = BATCH_SIZE
     constant: bool = False  # whether steps keep their size throughout
     fine_tuning: bool = False
+    last: str = ""  # the last matrix to be defined
 
     @property
     def steps(self) -> int:
@@ -142,7 +143,7 @@ class Recipe:
         if self.plain:
             return site.spread
         if site.pretrained or self.fine_tuning:
-            return fine_tuning.step(site, start, self.depth) / _LEAST_PEAK
+            return fine_tuning.step(site, start, self.depth, site.name == self.last) / _LEAST_PEAK
         return min(site.spread, site.gain * (0.1 if len(site.shape) == 1 else 0.25))
 
     def start_sigma(self, site: Site, start: Tensor, preferred: float) -> float | Tensor:
@@ -203,6 +204,7 @@ def choose(
         batch_size=batch_size,
         constant=choices.schedule == "constant",
         fine_tuning=task.fine_tuning,
+        last=next((site.name for site in reversed(task.sites) if len(site.shape) > 1), ""),
     )
 
 

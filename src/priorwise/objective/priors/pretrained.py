@@ -9,13 +9,15 @@ from priorwise.objective.block import Site
 from priorwise.objective.checks import number
 from priorwise.objective.priors.base import Density, Prior, normal
 
-_SHARE = 0.2
+# Of a weight's size. Image filters have to move about ten times as far as the rest.
+_SHARE, _FILTERS_SHARE = 0.035, 0.4
 _SMALLEST_VECTOR = 0.02  # biases near 0 still need room to move
 
 
 class Pretrained(Prior):
-    """N(w, (share * size)**2) on a weight whose pretrained value is w, where `size` is that of a
-    typical weight of the same parameter. `scale` gives every weight one sd instead.
+    """A Gaussian around each pretrained weight, whose sd is 3.5% of the size of a typical weight
+    of its parameter, or 40% in image filters. `scale` gives every weight one sd instead, and
+    `gain` multiplies every sd.
 
     `weights` is a model or its `state_dict()`. They are not copied, so change neither while the
     prior is in use. `fit` never does.
@@ -24,7 +26,7 @@ class Pretrained(Prior):
     def __init__(
         self,
         weights: nn.Module | Mapping[str, Tensor],
-        share: float = _SHARE,
+        gain: float = 1.0,
         scale: float | None = None,
     ) -> None:
         if isinstance(weights, nn.Module):
@@ -34,7 +36,7 @@ class Pretrained(Prior):
                 f"Pretrained takes a model or its state_dict(), not {type(weights).__name__}."
             )
         self._weights = {n: w.detach() for n, w in weights.items() if isinstance(w, Tensor)}
-        self.share = number("share", share, above=0)
+        self.gain = number("gain", gain, above=0)
         self.scale = None if scale is None else number("scale", scale, above=0)
         self._densities: dict[Site, Density] = {}  # autograd asks at every step
 
@@ -46,8 +48,9 @@ class Pretrained(Prior):
             )
         if site not in self._densities:
             weight = self._weight(site)
-            scale = self.scale or self.share * typical_size(weight, site)
-            self._densities[site] = normal(weight, scale)
+            share = _FILTERS_SHARE if is_filters(weight) else _SHARE
+            scale = self.scale or share * typical_size(weight, site)
+            self._densities[site] = normal(weight, self.gain * scale)
         return self._densities[site]
 
     def _weight(self, site: Site) -> Tensor:
@@ -61,8 +64,12 @@ class Pretrained(Prior):
 
     def __repr__(self) -> str:
         if self.scale:
-            return f"Pretrained(scale={self.scale:g})"
-        return "Pretrained()" if self.share == _SHARE else f"Pretrained(share={self.share:g})"
+            return f"Pretrained(scale={self.gain * self.scale:g})"
+        return "Pretrained()" if self.gain == 1 else f"Pretrained(gain={self.gain:g})"
+
+
+def is_filters(weight: Tensor) -> bool:
+    return weight.ndim > 3
 
 
 def typical_size(weight: Tensor, site: Site) -> float:
