@@ -76,6 +76,12 @@ def test_fit_reports_columns_scores_and_calibration(run):
     assert "Fitting the model on 120 rows" in err
 
 
+def test_held_out_copies_of_training_rows_are_said_aloud(run):
+    pd.concat([NEW] * 3).assign(id=range(600), tags=[["a"], ["b"]] * 300).to_parquet("thrice.pq")
+    assert "held-out rows have a copy" in run("fit thrice.pq --target price", *LINEAR)[0]
+    assert "held-out rows have a copy" not in run("fit new.csv --target price", *LINEAR)[0]
+
+
 def test_predict_agrees_with_the_estimator_and_keeps_the_rows(run, monkeypatch):
     monkeypatch.setattr(table_module, "_CHUNK_ROWS", 64)
     found, model = predicted(run, "predict model new.csv --level 0.5"), tabular.load("model")
@@ -96,6 +102,13 @@ def test_a_new_file_may_be_saved_in_another_style(run):
             np.testing.assert_allclose(reader(out)["prediction"], expected)
 
 
+def test_a_long_id_keeps_its_digits_in_a_sheet(run):
+    ids = [10**18 + row for row in range(3)]
+    NEW[:3].assign(id=ids).to_parquet("long.parquet")
+    run("predict model long.parquet --out p.xlsx")
+    assert read_sheet("p.xlsx", dtype={"id": str})["id"].tolist() == list(map(str, ids))
+
+
 def test_odd_rows_are_predicted_and_said_aloud(run, tmp_path):
     rows = "size,city,day,prediction\n1,Lima,2024-01-01,a\n,,,\nbig,Oslo,?,b\n2,Oslo,2024-01-01,c\n"
     (tmp_path / "odd.csv").write_text(rows)
@@ -104,6 +117,24 @@ def test_odd_rows_are_predicted_and_said_aloud(run, tmp_path):
     assert found["prediction"].tolist() == ["a", "", "b", "c"]
     assert np.isfinite(found["new_prediction"]).all()
     assert "'size': 1 unreadable" in err and "'city': 1 of a category" in err
+
+
+def test_a_first_row_of_dashes_is_kept_and_new_gaps_are_said_aloud(run, tmp_path):
+    (tmp_path / "gaps.csv").write_text("size,city,day\n-,,-\n" + "1,,2024-01-01\n" * 3)
+    out, err = run("predict model gaps.csv --json")
+    assert len(json.loads(out)) == 4
+    assert "'size': 1 missing, though" in err and "'city': 4 missing, though" in err
+
+
+def test_percentages_are_not_taken_for_plain_numbers(run):
+    table = NEW.rename(columns={"price": "pipe_id"}).round({"pipe_id": 0})
+    table.assign(size=[f"{size}%" for size in NEW["size"]]).to_csv("shares.csv", index=False)
+    table.assign(size=NEW["size"] / 100).to_parquet("shares.parquet")
+    run("fit shares.csv --target pipe_id --out shares", *LINEAR)
+    assert json.loads(run("evaluate shares shares.csv --json")[0])["scores"]["rmse"] < 1.2
+    errors = predicted(run, "predict shares shares.csv").eval("prediction - pipe_id")
+    assert errors.std() < 1.2
+    assert "same unit" in run("predict shares shares.parquet", code=2)[1]
 
 
 def test_evaluate_agrees_with_the_true_noise(run):
@@ -174,6 +205,11 @@ def test_a_mistake_is_named_and_loses_nothing(run, tmp_path, monkeypatch, comman
     out, err = run(command, code=2)
     assert MISTAKES[command] in err and not out
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_class_named_like_a_missing_value_is_named_as_the_cause(run):
+    NEW.assign(price=["EU", "NA"] * 100).to_csv("regions.csv")
+    assert "In 100 more rows it is empty" in run("fit regions.csv --target price", code=2)[1]
 
 
 def test_a_command_may_be_run_again(run):

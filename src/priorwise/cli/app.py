@@ -1,5 +1,6 @@
 """The `priorwise` program: its commands, and how errors reach the user."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -49,6 +50,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(arguments, prog_name="priorwise")
     except PriorwiseError as error:

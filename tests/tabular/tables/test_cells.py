@@ -29,6 +29,8 @@ def parse(cells, **more):
         (["$1,200.50", "($3)", "-$4", "5"], [1200.5, -3, -4, 5]),
         (["12 kg", "3kg", "4-"], [12, 3, -4]),
         (["\N{MINUS SIGN}2", "+1E3", ".5", "\N{FULLWIDTH DIGIT SEVEN}"], [-2, 1000, 0.5, 7]),
+        (["1 year", "2 years", "3 years"], [1, 2, 3]),
+        (pd.Series([datetime.timedelta(hours=30), None], dtype=object), [108_000, nan]),
         (["Yes", "no", "TRUE"], [1, 0, 1]),
         ([1.234, "2,5", None], [1.234, 2.5, nan]),
         (["1", "2", "3", "2 million"], [1, 2, 3, nan]),
@@ -103,10 +105,17 @@ def test_the_users_missing_words_match_numbers_by_value():
     assert parse([-999, 1], missing=("-999",)).isna().tolist() == [True, False]
 
 
-@pytest.mark.parametrize(("was", "now"), [("kg", "3 lb"), ("%", "0.5"), ("", "50%")])
+@pytest.mark.parametrize(
+    ("was", "now"), [("kg", "3 lb"), ("%", "0.5"), ("%", 0.5), ("", "50%"), ("", "2 million")]
+)
 def test_another_unit_than_in_training_is_refused(was, now):
     with pytest.raises(DataError, match="same unit"):
         parse([now], expected={"a": Spelling("number", unit=was)})
+
+
+def test_the_unit_of_training_counts_however_few_cells_have_it():
+    expected = {"a": Spelling("number", unit="years")}
+    assert list(parse(["1 year", "3", "4"], expected=expected)) == [1, 3, 4]
 
 
 @pytest.mark.parametrize("cells", [["1", "inf"], [1, -np.inf], ["1", "1e999"]])

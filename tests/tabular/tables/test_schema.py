@@ -135,3 +135,53 @@ def test_arrays_go_by_position():
 
 def test_json_holds_everything(schema):
     assert Schema.from_json(schema.to_json()) == schema
+
+
+@pytest.mark.parametrize("labels", [[0, 1], [2019, 2020], [("a", "x"), ("a", "y")]])
+def test_labels_that_are_not_text_are_matched_too(labels):
+    x = np.arange(6.0).reshape(3, 2)
+    table = pd.DataFrame(x, columns=pd.Index(labels))
+    schema = Schema.learn(table)
+    for same in (table.iloc[:, ::-1], x, pd.DataFrame(x, columns=[1, 2])):
+        np.testing.assert_array_equal(schema.encode(same).numbers, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "codes"),
+    [
+        ("shop_id", [10**18, 10**18 + 1, 10**18 + 2]),
+        ("shopId", ["1,001", "1,002", "1,003"]),
+        ("zip", [2134, 10001, 94110]),
+        ("Postal Code", ["02134", "10001", "94110"]),
+    ],
+)
+def test_repeated_ids_and_postcodes_are_categories(name, codes):
+    schema = Schema.learn(pd.DataFrame({name: codes * 10}))
+    for same in (codes, [int(str(code).replace(",", "")) for code in codes]):
+        found = schema.encode(pd.DataFrame({name: same})).categories.ravel()
+        assert [schema.columns[0].parts[code] for code in found] == list(map(str, codes))
+
+
+def test_other_numbers_under_such_names_are_not_categories():
+    rows = np.arange(ROWS)
+    table = pd.DataFrame(
+        {"id": 10**18 + rows, "zip": 1000 + 7 * rows, "has_id": rows > 9, "pipe_id": rows % 3 + 0.5}
+    )
+    assert list(Schema.learn(table).describe()["read_as"]) == ["ignored"] + ["number"] * 3
+
+
+def test_common_levels_count_among_many_rare_ones():
+    table = pd.DataFrame({"town": ["London"] * 20 + [f"village {row}" for row in range(40)]})
+    assert Schema.learn(table).encode(table).categories.ravel().tolist() == [0] * 20 + [-1] * 40
+
+
+def test_yes_and_no_match_however_they_are_spelt():
+    schema = Schema.learn(pd.DataFrame({"a": ["Y", "Y", "N"]}))
+    new = pd.DataFrame({"a": ["yes", "No", True, False]})
+    assert schema.encode(new).categories.ravel().tolist() == [0, 1, 0, 1]
+
+
+def test_values_past_a_laboratorys_range_do_not_lose_the_column():
+    table = pd.DataFrame({"a": [*map(str, range(30)), *(f"<0.{digit}" for digit in range(9))]})
+    with pytest.warns(UserWarning, match="9 unreadable"):
+        assert Schema.learn(table).number_names == ["a"]

@@ -24,6 +24,7 @@ def run(
         raise DataError(f"{path} was fitted on a target without a name. Give --target.")
     table = reading.open(data, [target, *model.schema_.spellings])
     rows = for_scoring(table, target, model.schema_, list(getattr(model, "classes_", ())))
+    model.schema_ = model.schema_.unspelt()
     showing.progress(f"Scoring {len(rows.y):,} rows")
     findings = Findings(data, rows, showing.level)
     findings.model, findings.summary = Scored(model, rows.x, rows.y, showing.level), model.summary()

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,8 +64,7 @@ class Findings:
         return f"{self.path.name}: {len(y):,} rows, target {y.name!r} ({kind})"
 
     def show(self, as_json: bool, page: Path | None) -> None:
-        text = json.dumps(_finite(self.to_dict()), indent=2) if as_json else str(self)
-        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        print(json.dumps(_finite(self.to_dict()), indent=2) if as_json else self)
         if page:
             from priorwise.cli.tables.page import write_page
 
@@ -125,7 +123,8 @@ class Findings:
             for row in self.model.calibration
         ]:
             header = ["confidence", "accuracy"] if self.model.classes else ["interval", "covers"]
-            sections.append(Section("Calibration", [*header, "rows"], rows, range(3)))
+            title = "Calibration at the best factor" if self.sweep else "Calibration"
+            sections.append(Section(title, [*header, "rows"], rows, range(3)))
         return sections
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from priorwise import tabular
 from priorwise.cli.tables.findings import Findings
@@ -39,6 +40,7 @@ class Fitting:
         self._findings = Findings(table.path, data, showing.level)
         self._findings.columns = schema.describe().to_dict("records")
         self._findings.held_out = int(self._held.sum())
+        self._note_copies(schema)
 
     def fit(self, factor: float | None, out: Path | None, page: Path | None) -> None:
         if factor is not None:
@@ -86,6 +88,17 @@ class Fitting:
             places = (np.arange(count) + generator.random()) * len(order) / count
             held[order[places.astype(int)]] = True
         return held
+
+    def _note_copies(self, schema: Schema) -> None:
+        inputs = np.column_stack(schema.unspelt().encode(self._data.x))
+        cells = pd.DataFrame(inputs).assign(target=self._data.y.to_numpy())
+        rows = pd.util.hash_pandas_object(cells, index=False)
+        copies = rows[self._held].isin(rows[~self._held]).sum()
+        if copies > 0.05 * self._held.sum():
+            self._findings.notes.append(
+                f"{copies:,} of the held-out rows have a copy among the training rows. If new "
+                "rows will not, the scores flatter."
+            )
 
     def _fitted(self, name: str, parameters: dict[str, Any], rows: np.ndarray) -> Any:
         self._showing.progress(f"Fitting {name} on {rows.sum():,} rows")

@@ -1,7 +1,6 @@
 """`priorwise predict`: one chunk of rows at a time, so that the table may be of any size."""
 
 import contextlib
-import io
 import json
 import sys
 import time
@@ -19,7 +18,12 @@ from priorwise.errors import FileError, ObjectiveError
 from priorwise.tabular.tables.cells import Cells, has_digits
 from priorwise.tabular.tables.files import Table, writing
 from priorwise.tabular.tables.files.table import select
-from priorwise.tabular.tables.labelled import input_places, stray_notes, unseen_counts, unseen_notes
+from priorwise.tabular.tables.labelled import (
+    count_novelties,
+    input_places,
+    novelty_notes,
+    stray_notes,
+)
 from priorwise.tabular.tables.names import locate
 
 _SECONDS_BETWEEN_LINES = 5
@@ -40,8 +44,6 @@ def run(
         raise FileError(f"A sheet holds {most:,} rows, and {data} has more. Write CSV or Parquet.")
     typed = writing.keeps_types(out) if out else showing.as_json
     predictions = _Predictions(model, table, keep, typed, showing)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
     if out:
         writing.write_table(out, predictions)
         showing.progress(f"Wrote {predictions.rows:,} rows to {out}")
@@ -72,19 +74,20 @@ class _Predictions:
         self._kept = locate(keep, table.names, "to keep") if keep else range(len(table.names))
         quantities = [name for name, s in model.schema_.spellings.items() if s.kind != "text"]
         self._typed = quantities if typed and not table.is_typed else []
-        self._unseen: Counter[str] = Counter()
+        self._novelties: Counter[tuple[str, str]] = Counter()
+        model.schema_ = model.schema_.unspelt()
         self.rows = 0
 
     @property
     def notes(self) -> list[str]:
-        return [*self._table.notes, *stray_notes(self._parser), *unseen_notes(self._unseen)]
+        return [*self._table.notes, *stray_notes(self._parser), *novelty_notes(self._novelties)]
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         due = time.monotonic() + _SECONDS_BETWEEN_LINES
         for chunk in self._table.chunks():
             inputs = select(chunk, self._places)
             x = self._parser.parse(inputs)
-            self._unseen += unseen_counts(self._model.schema_, x)
+            self._novelties += count_novelties(self._model.schema_, x)
             if not self.rows:  # yes and no are numbers to the model, but not to the reader
                 self._typed = [n for n in self._typed if has_digits(Cells.of(inputs[n]).text)]
             for name in self._typed:

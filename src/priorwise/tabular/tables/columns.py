@@ -1,6 +1,5 @@
 """What a model takes from one column: numbers, a category's codes, or nothing."""
 
-import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +8,7 @@ import pandas as pd
 
 from priorwise.tabular.tables.cells import Cells, matches
 from priorwise.tabular.tables.dates import as_dates, as_seconds
+from priorwise.tabular.tables.ids import is_row_id
 from priorwise.tabular.tables.labels import common_labels, label_codes
 from priorwise.tabular.tables.names import listed
 from priorwise.tabular.tables.parsing import Spelling
@@ -17,8 +17,7 @@ MOST_LEVELS = 256
 _FEW_LEVELS = 20
 _DAY = 86_400
 _CYCLES = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
-_ID_WORDS = {"id", "uuid", "guid"}
-_COUNTER_WORDS = {"unnamed", "index", "idx", "key", "row", "no", "nr", "num", "number", "#"}
+_COMMON_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,8 @@ class Column:
 
     @classmethod
     def learn(cls, name: str, values: pd.Series, spelling: Spelling) -> "Column":
-        if spelling.kind == "number" and _is_id(name, values.dropna().to_numpy()):
-            if values.dropna().is_unique:
-                return cls(name, "ignored", spelling, int(values.isna().sum()), "an id")
-            spelling = Spelling("text")  # such as a shop's id: its size means nothing
+        if spelling.kind == "number" and is_row_id(name, values.dropna().to_numpy()):
+            return cls(name, "ignored", spelling, int(values.isna().sum()), "an id")
         if spelling.kind == "text":
             cells = Cells.of(values)
             missing = int((cells.index < 0).sum())
@@ -107,16 +104,6 @@ def _shows_cycle(times: np.ndarray, period: float) -> bool:
     return np.quantile(np.diff(times), 0.1) < 0.6 * period
 
 
-def _is_id(name: str, values: np.ndarray) -> bool:
-    """Distinct whole numbers may be years or doses, so the name must say so too."""
-    words = re.findall(r"[^\W\d_]+|#", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())
-    last = words[-1] if words else ""
-    if not (last in _COUNTER_WORDS or last.endswith("id")) or not len(values) or (values % 1).any():
-        return False
-    counts_rows = len(np.unique(values)) == len(values) > max(_FEW_LEVELS, np.ptp(values) / 2)
-    return last in _ID_WORDS or counts_rows
-
-
 def _text_role(cells: Cells, declared: bool) -> tuple:
     if not len(cells.text):
         return "ignored", "empty", ()
@@ -124,11 +111,13 @@ def _text_role(cells: Cells, declared: bool) -> tuple:
     if len(counts) == 1 and not missing:
         return "ignored", "constant", ()
     variety = len(counts) / counts.sum()
-    if not declared and len(counts) > 5 and variety >= (0.5 if len(counts) > _FEW_LEVELS else 1):
-        if 0.05 < missing < 0.95:
-            return "category", "ids or free text: only whether it is filled in counts", ()
-        return "ignored", "ids or free text", ()
     kept = counts if len(counts) <= _FEW_LEVELS else counts[counts > 1][:MOST_LEVELS]
+    if not declared and len(counts) > 5 and variety >= (0.5 if len(counts) > _FEW_LEVELS else 1):
+        kept = kept[kept >= _COMMON_ROWS]  # such as a few cities among many villages
+        if kept.sum() < 0.1 * counts.sum():
+            if 0.05 < missing < 0.95:
+                return "category", "ids or free text: only whether it is filled in counts", ()
+            return "ignored", "ids or free text", ()
     levels = tuple(kept.index)
     note = f"{len(levels)} levels: {listed([level[:24] for level in levels], 3)}"
     if pooled := len(counts) - len(levels):

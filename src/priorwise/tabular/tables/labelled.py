@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -20,6 +20,8 @@ Task = Literal["regression", "classification"]
 MOST_CLASSES = 1000
 LEAST_ROWS = 10
 _FEW_VALUES = 10
+_UNSEEN = "of a category that was rare or unseen in training"
+_NEW_GAP = "missing, though none was in training"
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def for_fitting(
     frame = frame.astype(dict.fromkeys(as_text, "category"))
     if target not in as_text and frame[target].dtype == "category":
         frame[target] = frame[target].astype(object)
-    parser = table.parser({})
+    parser = replace(table.parser({}), target=target)
     x = parser.parse(frame)
     y, spelling = x.pop(target), parser.spellings[target]
     if spelling.kind == "date" or task == "regression":
@@ -75,10 +77,11 @@ def for_scoring(table: Table, target: str, schema: Schema, classes: Sequence | N
     if place in places.values():
         raise DataError(f"{target!r} is also an input of the model. Give another --target.")
     parser = table.parser(schema.spellings | ({target: Spelling("text")} if classes else {}))
+    parser.target = target
     parser.missing += tuple({word for s in schema.spellings.values() for word in s.missing})
     x = parser.parse(select(table.read(), places | {target: place}))
     y = x.pop(target)
-    notes = [*table.notes, *stray_notes(parser), *unseen_notes(unseen_counts(schema, x))]
+    notes = [*table.notes, *stray_notes(parser), *novelty_notes(count_novelties(schema, x))]
     if not classes:
         _check_numbers(y, parser.spellings[target], "Correct it, or give another --target")
         return _with_targets(x, y, "regression", parser, notes)
@@ -99,7 +102,7 @@ def for_scoring(table: Table, target: str, schema: Schema, classes: Sequence | N
 def input_places(table: Table, schema: Schema, target: int | None = None) -> dict[str, int]:
     """Where the file has each input. A model that was fitted on an array takes them in order."""
     names = list(schema.spellings)
-    if schema.named:
+    if schema.named or schema.is_labelled_as(table.names):
         places = locate(names, table.names, "that the model was fitted with")
         return dict(zip(names, places, strict=True))
     inputs = [place for place in range(len(table.names)) if place != target]
@@ -116,16 +119,22 @@ def stray_notes(parser: Parser) -> list[str]:
     return [f"Column {name!r}: {s.describe_strays()}." for name, s in spellings if s.strays]
 
 
-def unseen_counts(schema: Schema, x: pd.DataFrame) -> Counter[str]:
-    levelled = [column for column in schema.used if column.role == "category" and column.parts]
-    return Counter({c.name: int((c.codes(x[c.name]) < 0).sum()) for c in levelled})
+def count_novelties(schema: Schema, x: pd.DataFrame) -> Counter[tuple[str, str]]:
+    """By column and kind, the cells that training did not prepare the model for."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for column in schema.used:
+        gaps = x[column.name].isna().to_numpy()
+        if column.role == "category" and column.parts:
+            codes = column.codes(x[column.name])
+            counts[column.name, _UNSEEN] = int((codes < 0).sum())
+            gaps = codes == len(column.parts)
+        if not column.missing:
+            counts[column.name, _NEW_GAP] = int(gaps.sum())
+    return counts
 
 
-def unseen_notes(counts: Counter[str]) -> list[str]:
-    return [
-        f"Column {name!r}: {count:,} of a category that was rare or unseen in training."
-        for name, count in (+counts).items()
-    ]
+def novelty_notes(counts: Counter[tuple[str, str]]) -> list[str]:
+    return [f"Column {name!r}: {count:,} {kind}." for (name, kind), count in (+counts).items()]
 
 
 def _choose_task(y: pd.Series, spelling: Spelling, notes: list[str]) -> Task:
@@ -180,9 +189,10 @@ def _check_learnable(data: Labelled) -> None:
     if rows < LEAST_ROWS:
         raise DataError(f"Only {rows} rows have a target, and a fit needs {LEAST_ROWS}. Add rows.")
     if values == 1:
+        gaps = f" In {data.unlabelled:,} more rows it is empty, or a word for missing such as NA."
         raise DataError(
             f"The target {name!r} has a single class or value, {str(data.y.iloc[0])!r}, so there "
-            "is nothing to learn. Give rows with other values too."
+            f"is nothing to learn.{gaps * bool(data.unlabelled)} Give rows with other values too."
         )
     if data.task == "classification" and values > min(MOST_CLASSES, rows / 2):
         raise DataError(

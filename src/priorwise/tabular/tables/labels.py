@@ -1,5 +1,6 @@
 """Which spellings name the same category."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ import pandas as pd
 from priorwise.tabular.tables.cells import TEXT, Cells
 
 _CODE_LENGTH = 3
+_CODE = re.compile(r"\d+(,\d{3})*")
+_ANSWERS = {"y": "yes", "true": "yes", "n": "no", "false": "no"}
 
 
 def common_labels(cells: Cells) -> pd.Series:
@@ -33,8 +36,11 @@ def label_codes(cells: Cells, labels: Sequence[str]) -> np.ndarray:
 
 
 def _loose(label: str) -> str:
-    """A spreadsheet drops a code's leading zeros."""
-    return label.lstrip("0") if label.isdigit() else label.lower().removesuffix(".")
+    """A spreadsheet drops a code's leading zeros, and may set off its thousands."""
+    if _CODE.fullmatch(label):
+        return label.replace(",", "").lstrip("0")
+    word = label.lower().removesuffix(".")
+    return _ANSWERS.get(word, word)
 
 
 def _plain(text: pd.Series) -> pd.Series:

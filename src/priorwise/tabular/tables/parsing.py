@@ -12,10 +12,13 @@ from pandas.api import types
 from priorwise.errors import DataError
 from priorwise.tabular.tables.cells import Cells, matches
 from priorwise.tabular.tables.dates import as_dates, as_seconds
+from priorwise.tabular.tables.ids import holds_codes
+from priorwise.tabular.tables.numerals import singular
 from priorwise.tabular.tables.readings import Kind, Readings
 
 _CLEAR_MAJORITY = 10
 _STRAYS_KEPT = 20
+_SCALES = {"%", "k", "thousand", "lakh", "mn", "million", "crore", "bn", "billion"}
 _DOUBTS = {
     "number": (
         "its mark may set off decimals or thousands",
@@ -62,6 +65,7 @@ class Parser:
     trust_expected: bool = True
     survey: Callable[[], Iterable[pd.DataFrame]] | None = None
     place: Callable[[Any], str] = "row {}".format
+    target: str | None = None  # its numbers are never ids, whatever its name
     spellings: dict[str, Spelling] = field(default_factory=dict, init=False)
     _balance: Counter[str] = field(default_factory=Counter, init=False)  # read less unreadable
     _votes: dict[str, Counter[str]] | None = field(default=None, init=False)
@@ -85,13 +89,16 @@ class Parser:
         return pd.DataFrame(columns, index=frame.index, copy=False)
 
     def _first_look(self, name: str, column: pd.Series) -> tuple[Any, Readings | None]:
-        kind = self.expected[name].kind if name in self.expected else None
-        if kind == "text" or (kind is None and isinstance(column.dtype, pd.CategoricalDtype)):
+        expected = self.expected.get(name)
+        kind = expected.kind if expected else None
+        if kind == "text" or (kind is None and self._is_category(name, column)):
             return self._text(name, column), None
         if types.is_complex_dtype(column):
             raise DataError(f"Complex data not supported, in column {name!r}. Give its parts.")
         if isinstance(column.dtype, pd.PeriodDtype):
             column = column.dt.to_timestamp()
+        if column.dtype == object and types.infer_dtype(column) == "timedelta":  # as in a sheet
+            column = pd.to_timedelta(column)
         if column.dtype.kind == "m":
             column = column.dt.total_seconds()
         if column.dtype.kind == "M" and kind != "number":
@@ -99,10 +106,18 @@ class Parser:
             return as_dates(as_seconds(pd.to_datetime(column))), None
         if types.is_numeric_dtype(column) and kind != "date":
             self._record(name, "number")
+            if expected and column.notna().any():
+                _check_unit(name, expected.unit or "", "")
             return self._finite(name, column.to_numpy(float, na_value=np.nan), column.index), None
         cells = Cells.of(column, self._missing(name))
-        readings = Readings.of(cells, kind) if kind else Readings.guess(cells)
+        if expected:
+            return None, Readings.of(cells, expected.kind, expected.unit or "")
+        readings = Readings.guess(cells)
         return (None, readings) if readings else (self._text(name, column), None)
+
+    def _is_category(self, name: str, column: pd.Series) -> bool:
+        declared = isinstance(column.dtype, pd.CategoricalDtype)
+        return declared or (name != self.target and holds_codes(name, column))
 
     def _text(self, name: str, column: pd.Series) -> Any:
         missing = self._record(name, "text").missing
@@ -180,13 +195,8 @@ class Parser:
                 f"{cells.text[cells.index[row]][:60]!r} ({self.place(rows[row])}). "
                 "Correct the column, or empty the cells that are missing."
             )
-        units = {expected.unit or "", readings.unit}
-        if len(units) > 1 and ("%" in units or "" not in units) and not readings.unreadable.all():
-            was, now = (repr(u) if u else "plain numbers" for u in (expected.unit, readings.unit))
-            raise DataError(
-                f"Column {name!r} was in {was} in training, but here is in {now}. "
-                "Write it in the same unit."
-            )
+        if not readings.unreadable.all():
+            _check_unit(name, expected.unit or "", readings.unit)
 
     def _finite(self, name: str, values: np.ndarray, rows: pd.Index) -> np.ndarray:
         if missing := self._missing(name):  # -999 also stands for -999.0
@@ -197,6 +207,17 @@ class Parser:
                 "Give a finite number there, or leave the cell empty."
             )
         return values
+
+
+def _check_unit(name: str, trained: str, found: str) -> None:
+    """A unit may be left out, unless it scales the number: 5% may have become 5 or 0.05."""
+    units = {singular(trained), singular(found)}
+    if len(units) > 1 and (units & _SCALES or "" not in units):
+        was, now = (repr(unit) if unit else "plain numbers" for unit in (trained, found))
+        raise DataError(
+            f"Column {name!r} was in {was} in training, but here is in {now}. "
+            "Write it in the same unit."
+        )
 
 
 def _winner(votes: Counter[str]) -> str | None:

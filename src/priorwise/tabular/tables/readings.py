@@ -6,12 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-from priorwise.tabular.tables.cells import NO_QUANTITY, Cells, has_digits
+from priorwise.tabular.tables.cells import NO_QUANTITY, Cells, has_digits, matches
 from priorwise.tabular.tables.dates import read_dates
 from priorwise.tabular.tables.numerals import TRUTHS, read_numbers
 
 Kind = Literal["number", "date", "text"]
 _FEW, _SAMPLE = 10, 200
+_BOUND = r"[<>≤≥]=? ?-?[\d.,]+"  # as laboratories write what is past their range
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class Readings:
     unit: str = ""
 
     @classmethod
-    def of(cls, cells: Cells, kind: Kind) -> "Readings":
+    def of(cls, cells: Cells, kind: Kind, unit: str = "") -> "Readings":
         cells = cells.without(NO_QUANTITY)
         if kind == "date":
             return cls(kind, cells, read_dates(cells))
-        return cls(kind, cells, *read_numbers(cells))
+        return cls(kind, cells, *read_numbers(cells, unit))
 
     @classmethod
     def guess(cls, cells: Cells) -> "Readings | None":
@@ -70,10 +71,12 @@ class Readings:
         if not stray.any():
             return True
         values = len(np.unique(self.under(None)[~stray]))
-        share = counts[stray].sum() / counts.sum()
         if values > _FEW:  # a few words, however common, stand in for missing values
-            return share <= 0.1 or stray.sum() <= 3
+            stray &= ~matches(self.cells.text, _BOUND)
+            return counts[stray].sum() <= 0.1 * counts.sum() or stray.sum() <= 3
         if not has_digits(self.cells.text[~stray]):
             return False
         # Few values, as in 0, 1, 2, 3+: the odd one out is a level if it recurs.
-        return share <= 0.02 or (counts[stray].sum() == 1 and values > 2)
+        return counts[stray].sum() <= 0.02 * counts.sum() or (
+            counts[stray].sum() == 1 and values > 2
+        )

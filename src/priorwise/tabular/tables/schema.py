@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Schema:
     @classmethod
     def learn(cls, table: Any) -> "Schema":
         named, table = _has_names(table), _as_table(table)
-        names = list(table.columns) if named else [f"x{i}" for i in range(table.shape[1])]
+        names = _names(table)
         if isinstance(table, np.ndarray):
             gaps, plain = np.isnan(table).sum(0).tolist(), Spelling("number")
             columns = [Column(n, "number", plain, g) for n, g in zip(names, gaps, strict=True)]
@@ -72,11 +72,15 @@ class Schema:
         """The number of codes of each category, with the one for missing."""
         return [len(column.parts) + 1 for column in self.columns if column.role == "category"]
 
+    def is_labelled_as(self, names: Collection[str]) -> bool:
+        """Labels that are not text, such as years, count as names if all of them come again."""
+        return {column.name for column in self.columns} <= set(names)
+
     def encode(self, table: Any) -> Encoded:
         by_name, table = self.named and _has_names(table), _as_table(table)
         used, rows = self.used, len(table)
         names = [column.name for column in used]
-        if by_name:
+        if by_name or (isinstance(table, pd.DataFrame) and self.is_labelled_as(table.columns)):
             places = locate(names, list(table.columns), "that the model was fitted with")
         elif table.shape[1] == len(self.columns):
             places = [i for i, column in enumerate(self.columns) if column.role != "ignored"]
@@ -102,6 +106,10 @@ class Schema:
         )
         return Schema(tuple(columns), self.named)
 
+    def unspelt(self) -> "Schema":
+        """For a table that is parsed beforehand, and so has lost its units."""
+        return self.spelt({column.name: Spelling(column.spelling.kind) for column in self.columns})
+
     def describe(self) -> pd.DataFrame:
         """A row for each column: how it is read, its number of missing cells, and a note."""
         return pd.DataFrame([column.describe() for column in self.columns])
@@ -124,12 +132,17 @@ def _has_names(table: Any) -> bool:
     return any(isinstance(name, str) for name in names)
 
 
+def _names(table: Any) -> list[str]:
+    is_frame = isinstance(table, pd.DataFrame)
+    return list(table.columns) if is_frame else [f"x{i}" for i in range(table.shape[1])]
+
+
 def _as_table(table: Any) -> Any:
     """A float64 array if the table is unnamed and all numbers, and otherwise a DataFrame."""
     if hasattr(table, "to_pandas"):  # Arrow and Polars
         table = table.to_pandas()
     if isinstance(table, pd.DataFrame):
-        return table.rename(columns=str)
+        return table.set_axis([str(label) for label in table.columns], axis=1)
     array = np.asarray(table)
     if array.ndim != 2:
         raise DataError(
@@ -138,7 +151,7 @@ def _as_table(table: Any) -> Any:
         )
     if array.dtype.kind in "biuf" and not np.isinf(array).any():
         return array.astype(np.float64, copy=False)
-    return pd.DataFrame(array).infer_objects()
+    return pd.DataFrame(array, columns=_names(array)).infer_objects()
 
 
 def _beside(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:

@@ -1,6 +1,5 @@
 """CSV and its kin, plain or compressed, as rows of text."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -65,8 +64,7 @@ def read_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        with io.TextIOWrapper(pa.input_stream(path), codec, newline="") as file:
+        with io.TextIOWrapper(pa.input_stream(path), encoding, newline="") as file:
             for number in itertools.count(1):
                 if not (line := file.readline(_LONGEST_LINE)):
                     return
@@ -75,9 +73,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
                         f"{path}, line {number}: the limit is {_LONGEST_LINE:,} characters a "
                         "line. Give a table with a line for each row."
                     )
-                if number == 1 and "\0" in line:
-                    raise UnicodeError
-                yield line
+                yield line.removeprefix("\ufeff")
     except LookupError:
         raise FileError(f"There is no encoding {encoding!r}. Try cp1252 or utf-16.") from None
     except UnicodeError:

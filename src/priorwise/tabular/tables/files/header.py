@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from priorwise.tabular.tables.cells import MISSING
+from priorwise.tabular.tables.cells import MISSING, NO_QUANTITY
 from priorwise.tabular.tables.names import name_key
 
 ROWS_EXAMINED, _CELLS_EXAMINED = 200, 100_000
@@ -58,7 +58,7 @@ def holds_units(cells: Sequence[Any], below: Sequence[Row]) -> bool:
     if any(map(_is_numeral, cells)) or len(below) < 2:
         return False
     words = [
-        str(cell).strip().lower() not in MISSING
+        str(cell).strip().lower() not in MISSING | NO_QUANTITY
         for place, cell in enumerate(cells)
         if sum(any(map(_is_numeral, row[place : place + 1])) for _, row in below) > 0.9 * len(below)
     ]

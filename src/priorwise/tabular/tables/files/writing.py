@@ -110,7 +110,9 @@ def _workbook(path: Path, chunks: Chunks) -> None:
     sheet = book.create_sheet("predictions")
 
     def cell(value: Any) -> Any:
-        if value is None or (isinstance(value, int | float) and math.isfinite(value)):
+        if value is None or (isinstance(value, float) and math.isfinite(value)):
+            return value
+        if isinstance(value, int) and abs(value) < 10**15:  # a sheet would round a longer id
             return value
         if isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None:
             return value
