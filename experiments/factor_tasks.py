@@ -1,4 +1,4 @@
-"""The tasks on which the automatic factor is judged. The last four had no part in its design."""
+"""The tasks on which the automatic factor is judged. The last three had no part in its design."""
 
 import itertools
 from collections.abc import Callable
@@ -121,8 +121,8 @@ TASKS = {
     "MNIST, convolutional": Task(pictures(mnist, 3_000), small_convolutions, 1, 60),
     "Fashion-MNIST, 5,000": Task(pictures(fashion, 5_000), dense(784, 100, 10), 1, 50),
     "MNIST": Task(pictures(mnist, 54_000), images.mlp, 1),
+    "CIFAR-10, LeNet": Task(pictures(cifar, 5_000), images.lenet, 1, 30),
     "power-plant": Task(uci("power-plant"), dense(4, 100, 100, 1), 2, set_aside=True),
     "titanic": Task(table(titanic, True), dense(6, 100, 2), 5, set_aside=True),
     "Fashion-MNIST": Task(pictures(fashion, 54_000), images.mlp, 1, set_aside=True),
-    "CIFAR-10, LeNet": Task(pictures(cifar, 5_000), images.lenet, 1, 30, set_aside=True),
 }

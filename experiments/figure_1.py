@@ -5,9 +5,9 @@
     python experiments/figure_1.py vgg13 --data CIFAR --out results --device cuda
 
 The splits, Adam's constant step and the epochs are the paper's. It leaves the rest open, so these
-are choices made here: batches of 128, the last training rows for validation, a starting sd of
-0.1 / sqrt(fan-in), predictions from 32 draws, and the VGG13 of images.py, which also says what
---data is. The same command resumes an unfinished run from --out.
+are choices made here: standardised pixels, batches of 128, the last training rows for validation, a
+starting sd of 0.1 / sqrt(fan-in), predictions from 32 draws, and the VGG13 of images.py, which also
+says what --data is. The same command resumes an unfinished run from --out.
 
 The curves, for a factor f:
   tempered    f * KL(q, N(0, 1 / fan-in)), which Section 6.3 trains with
@@ -28,7 +28,13 @@ from priorwise.plots import plot_sweep
 
 # The network, its data, the validation rows, Adam's step and the epochs.
 SETUPS = {
-    "mnist": (images.mlp, images.mnist, 6_000, 1e-3, 200),
+    "mnist": (
+        images.mlp,
+        lambda folder: images.standardised(*images.mnist(folder)),
+        6_000,
+        1e-3,
+        200,
+    ),
     "lenet": (images.lenet, images.cifar, 5_000, 1e-3, 400),
     "vgg13": (images.vgg13, images.cifar, 5_000, 1e-4, 600),
 }

@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from mnist import network as mlp
 from mnist import read_mnist
 
-__all__ = ["cifar", "lenet", "mlp", "mnist", "vgg13"]
+__all__ = ["cifar", "lenet", "mlp", "mnist", "standardised", "vgg13"]
 Rows = tuple[Tensor, Tensor]
 
 
@@ -39,11 +39,18 @@ def cifar(path: Path) -> tuple[Rows, Rows]:
                 raise SystemExit(f"{path} holds no {pattern}. Give CIFAR-10's binary version.")
             records = np.concatenate(files).reshape(-1, 3073)
             parts.append((records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0]))
-    (x, y), (x_test, y_test) = (
-        (torch.tensor(a).float(), torch.tensor(b).long().flatten()) for a, b in parts
+    return standardised(
+        *((torch.tensor(x).float(), torch.tensor(y).long().flatten()) for x, y in parts)
     )
-    sd, mean = torch.std_mean(x, (0, 2, 3), keepdim=True)
-    return (x.sub_(mean).div_(sd), y), (x_test.sub_(mean).div_(sd), y_test)
+
+
+def standardised(training: Rows, test: Rows) -> tuple[Rows, Rows]:
+    """In place, by the training images' mean and sd, of each colour if they have colours."""
+    x = training[0]
+    sd, mean = torch.std_mean(x, (0, 2, 3) if x.ndim == 4 else (0, 1), keepdim=True)
+    for images, _ in (training, test):
+        images.sub_(mean).div_(sd)
+    return training, test
 
 
 def lenet() -> nn.Module:

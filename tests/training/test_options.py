@@ -117,3 +117,10 @@ def test_bfloat16_recovers_the_conjugate_posterior(how):
     assert problem.sd_error(posterior) < 0.1
     with pytest.raises(ObjectiveError, match="underflow in float16"):
         problem.fit(autocast=torch.float16)
+
+
+def test_a_padding_row_trains_if_an_output_layer_shares_it():
+    model = nn.Sequential(nn.Embedding(3, 4, padding_idx=0), nn.Linear(4, 3, bias=False))
+    model[1].weight = model[0].weight
+    posterior = fit(model, (torch.tensor([1, 2] * 8), torch.tensor([0, 1] * 8)), epochs=20)
+    assert posterior.mean["0.weight"][0].abs().max() > 0.01

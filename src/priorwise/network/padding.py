@@ -8,6 +8,10 @@ from torch import Tensor, nn
 class Padding:
     def __init__(self, model: nn.Module) -> None:
         names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
+        # An output layer that is tied to the embedding trains that row like any other.
+        layers = (m for m in model.modules() if not isinstance(m, nn.Embedding))
+        for parameter in (p for m in layers for p in m.parameters(recurse=False)):
+            names.pop(id(parameter), None)
         self.rows = [
             (names[id(m.weight)], m.padding_idx, m.weight[m.padding_idx].detach().clone())
             for m in model.modules()

@@ -41,14 +41,14 @@ class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(RANK)  # rank 0's start must win
-        self.embedding = nn.Embedding(7, 5, padding_idx=5)
+        self.embedding, self.padded = nn.Embedding(7, 5), nn.Embedding(7, 5, padding_idx=5)
         self.blocks = nn.ModuleList([nn.Linear(5, 5), nn.Linear(5, 5)])
         self.head, self.last = nn.Linear(5, 7, bias=False), nn.Linear(7, 1)
         self.head.weight, self.scale = self.embedding.weight, nn.Parameter(torch.tensor(0.5))
         nn.init.constant_(self.blocks[0].bias, 0.1).requires_grad_(False)
 
     def forward(self, tokens):
-        hidden = self.embedding(tokens).mean(1)
+        hidden = (self.embedding(tokens) + self.padded(tokens)).mean(1)
         for block in self.blocks:
             hidden = block(hidden).tanh()
         return self.scale * self.last(self.head(hidden))

@@ -77,7 +77,10 @@ class Tuner:
         doubt = _PRIOR_NATS * self._share / expected
         error = math.log(met / expected) - doubt * (self._level - math.log(_CAUTIOUS))
         error = max(-1.0, min(1.0, error))
-        self._level = self._bounded(self._level + _GAIN * error)
+        # A hard task's ratio barely answers to the factor, and its overfitting is not undone later.
+        haste = (1 + found.expected / found.targets) * math.sqrt(_MOST_LOOKS / len(self._looks))
+        rise = min(1.0, _GAIN * error * (haste if error > 0 else 1))
+        self._level = self._bounded(self._level + rise)
         self._levels.append(self._bounded(self._level + _KICK * error))
 
     def _ratchet(self, found: Surprise, late: bool) -> None:

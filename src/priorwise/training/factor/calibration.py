@@ -24,6 +24,7 @@ class Surprise(NamedTuple):
     met: float
     expected: float
     variance: float  # of `met`, over samples of so many rows
+    targets: int
 
 
 def is_measurable(loss: Loss) -> bool:
@@ -54,7 +55,9 @@ def surprise(step: Step, batches: list[Batch], output: Tensor) -> Surprise:
         expected = torch.full_like(met, 0.5)
     met = met.clamp(max=_WORST_SURPRISE)
     excess = met - expected * met.sum() / expected.sum().clamp(min=1e-12)
-    return Surprise(float(met.sum()), float(expected.sum()), float(excess.square().sum()))
+    return Surprise(
+        float(met.sum()), float(expected.sum()), float(excess.square().sum()), met.numel()
+    )
 
 
 def _probabilities(
