@@ -77,9 +77,14 @@ def main() -> None:
         torch.manual_seed(seed)
         model = network().to(options.device)
         posterior = pw.fit(
-            model, training, validation=validation, epochs=options.epochs, seed=seed, progress=False
+            model,
+            training,
+            factor=0.03,
+            validation=validation,
+            epochs=options.epochs,
+            seed=seed,
+            progress=False,
         )
-        print(f"seed {seed}, factor {posterior.factor:g}", file=sys.stderr)
         for label, report in reports(posterior, training, scored):
             results[label].append(report)
             print(row(label, [report]), file=sys.stderr, flush=True)
