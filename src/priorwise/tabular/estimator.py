@@ -202,6 +202,8 @@ def _table(X: Any) -> Any:
 def _target_and_weight(rows: int, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
     if y is None:
         raise DataError("The estimator requires y to be passed, but the target y is None.")
+    if isinstance(y, pd.Series) and pd.api.types.is_extension_array_dtype(y):
+        y = y.to_numpy(object)  # or nullable integers and booleans would become floats
     y = column_or_1d(y, warn=True)
     if len(y) != rows:
         raise DataError(f"X has {rows} rows but y has {len(y)}. Give one target for each row.")

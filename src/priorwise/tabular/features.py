@@ -9,6 +9,7 @@ from priorwise.tabular.tables import Encoded
 _TRIMMED = 0.01  # of each tail, in measuring a column's scale
 _FARTHEST = 1e6  # standard deviations; it keeps every product finite
 _MARGIN = 0.75  # standard deviations
+_WIDEST_RANGE = 12.0  # standard deviations, in measuring distance
 _GUESSES = 8
 _MOST_KNOTS = 512  # over all the columns
 
@@ -110,9 +111,10 @@ class Features:
         a margin that ordinary new rows reach."""
         numbers = self._scaled(inputs)
         low, high = (np.array([number.knots[end] for number in self.numbers]) for end in (0, -1))
-        return np.linalg.norm(
-            np.nan_to_num(numbers - numbers.clip(low - _MARGIN, high + _MARGIN)), axis=1
-        )
+        # A long tail is trimmed from the scale, but new values along it are no surprise.
+        unit = np.maximum(1, (high - low) / _WIDEST_RANGE)
+        excess = (numbers - numbers.clip(low, high)) / unit
+        return np.linalg.norm((np.nan_to_num(abs(excess)) - _MARGIN).clip(min=0), axis=1)
 
 
 def _scaled(

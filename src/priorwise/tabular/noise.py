@@ -32,7 +32,7 @@ class Noise(Likelihood):
         mean, sd = output[..., :1], output[..., 1:]
         shares, offsets, widths = map(output.new_tensor, (self.shares, self.offsets, self.widths))
         return distributions.MixtureSameFamily(
-            distributions.Categorical(shares, validate_args=False),
+            distributions.Categorical(shares.expand(*output.shape[:-1], -1), validate_args=False),
             distributions.Normal(mean + sd * offsets, sd * widths, validate_args=False),
             validate_args=False,
         )
@@ -51,12 +51,17 @@ class NoiseFit:
     bias: float
 
 
-def fit_noise(residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool) -> NoiseFit:
-    """`cues` are centred columns that may tell of the noise's size, on a log scale."""
+def fit_noise(
+    residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool, spiked: bool = False
+) -> NoiseFit:
+    """`cues` are centred columns that may tell of the noise's size, on a log scale.
+
+    Among `spiked` targets, such as claims that are mostly 0, the rare large ones make the mean.
+    """
     rows = float(weight.sum().square() / weight.square().sum())
     weight = weight / weight.sum()
     wildest = _WILDEST * residuals.abs().quantile(0.98, interpolation="lower")
-    residuals = residuals.clamp(-wildest, wildest) if wildest else residuals
+    residuals = residuals.clamp(-wildest, wildest) if wildest and not spiked else residuals
     unit = float(weight @ residuals.abs()) * math.sqrt(math.pi / 2)
     unit = max(unit, 1e-6)
     # A perfect fit is still no more exact than its arithmetic.
@@ -65,7 +70,12 @@ def fit_noise(residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool) -> 
     def attempt(varies: bool, shaped: bool) -> tuple[float, Tensor, Tensor, Tensor]:
         def read(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             level, slopes, shape = values.split([1, cues.shape[1], _SHAPE_NUMBERS])
-            return level, slopes * varies, _components(shape if shaped else None, skewed, rows)
+            slopes = slopes * varies
+            shares, offsets, widths = _components(shape if shaped else None, skewed, rows)
+            if spiked and skewed:  # the noise keeps the residuals' mean
+                mean = weight @ residuals / (weight @ (level + cues @ slopes).exp())
+                offsets = offsets - shares @ offsets + mean
+            return level, slopes, torch.stack([shares, offsets, widths])
 
         def cost(values: Tensor) -> Tensor:
             level, slopes, (shares, offsets, widths) = read(values)
@@ -73,6 +83,11 @@ def fit_noise(residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool) -> 
             z = (residuals * (-log_scale).exp() - offsets[:, None]) / widths[:, None]
             densities = ((shares / widths).log()[:, None] - z.square() / 2).logsumexp(0)
             prior = (slopes / _SLOPE_SD).square().sum() + values[-_SHAPE_NUMBERS:].square().sum()
+            if spiked:  # and their size, which a component with no share would be free to set
+                square = shares @ (offsets.square() + widths.square()) * (2 * log_scale).exp()
+                prior = (
+                    prior + rows * (weight @ square / (weight @ residuals.square())).log().square()
+                )
             return weight @ (log_scale - densities) + prior / (2 * rows)
 
         values, least = minimise(cost, 1 + cues.shape[1] + _SHAPE_NUMBERS)

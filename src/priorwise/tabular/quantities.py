@@ -26,6 +26,7 @@ _WILDEST = 1e3  # standard deviations
 _FAR = 3.0  # standard deviations outside the data, where doubt nears the target's own sd
 _LUCK = 4.0  # nats, over all the rows
 _AVERAGING = 0.17  # the sd shrinks as this power of the ratio of seen to held-out errors
+_MOST_DOUBT = 30.0  # of the target's standard deviations
 _TINY = 1e-7
 
 
@@ -39,6 +40,7 @@ class Quantities:
         counts = np.unique(self.target, return_counts=True)[1]
         # On ratings, counts and runs of zeros, a flexible noise would fit the commonest value.
         self._lumpy = counts @ (counts - 1) > _TIED * len(rows) ** 2
+        self._spiked = len(counts) > 1 and counts.max() > len(rows) / 2
 
     def objective(self, linear: bool) -> tuple[Loss, int]:
         if self._given is not None:
@@ -93,7 +95,9 @@ class Quantities:
         stacked = side_by_side(outputs)
         location, cues = shares @ stacked[..., 0], _cues(stacked, shares)
         usual = weight @ cues
-        found = fit_noise(target - location, cues - usual, weight, skewed=self._given is None)
+        found = fit_noise(
+            target - location, cues - usual, weight, self._given is None, self._spiked
+        )
         # A single member made each held-out error. The more that members memorise their own rows,
         # the more of that error their average removes.
         errors = [
@@ -137,7 +141,7 @@ class Spread:
         # Members can agree far from the data by chance, so distance adds doubt of its own. Most
         # of it sets the draws apart, and the rest widens each enough to fill the gaps.
         far = distance / _FAR
-        doubt = far.square() / (1 + far / 8)
+        doubt = (far.square() / (1 + far / 8)).clamp(max=_MOST_DOUBT)
         ranks = (means.argsort(dim=0, stable=True).argsort(0).double() + 0.5) / len(means)
         means = means + 0.9 * doubt * torch.special.ndtri(ranks)
         sd = (variance + (0.5 * doubt).square()).sqrt().expand_as(means)
