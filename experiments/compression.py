@@ -3,8 +3,8 @@
     python experiments/compression.py --data DIR [--epochs 20] [--seeds 0 1 2] [--split test]
 
 DIR holds the four files of LeCun, Cortes and Burges's MNIST, gzipped or not, at any depth.
-`torchvision.datasets.MNIST(DIR, download=True)` fetches them. Every method runs at its defaults,
-which were chosen with `--split validation`.
+`torchvision.datasets.MNIST(DIR, download=True)` fetches them. The dense fit has factor 0.03. Every
+method runs at its defaults, which were chosen with `--split validation`.
 """
 
 import argparse

@@ -52,12 +52,14 @@ class Slot:
 
     @functools.cached_property
     def padding_rows(self) -> list[int]:
-        """Embedding rows whose gradient torch hides, and which must therefore get no noise."""
-        return [
-            module.padding_idx
-            for module, _ in self.owners
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None
-        ]
+        """Embedding rows whose gradient torch hides, and which must therefore get no noise.
+
+        An output layer that is tied to the embedding trains them like any other.
+        """
+        layers: list = [module for module, _ in self.owners]
+        if not all(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers):
+            return []
+        return [layer.padding_idx for layer in layers if layer.padding_idx is not None]
 
 
 def modules_in(root: nn.Module) -> list[nn.Module]:
