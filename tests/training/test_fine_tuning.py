@@ -16,6 +16,7 @@ from torch.distributions import Normal, kl_divergence
 
 import priorwise as pw
 from priorwise.errors import ObjectiveError
+from priorwise.network.batches import Batch
 from priorwise.network.replica import aliases, trainable
 from priorwise.objective.block import Block
 from priorwise.objective.families import Gaussian
@@ -23,6 +24,7 @@ from priorwise.training.fused import can_fuse
 from priorwise.training.parts import split_into_parts
 from priorwise.training.pretrained import recognise
 from priorwise.training.sites import sites_of
+from priorwise.training.subset import random_parameters
 
 
 def sentences(rows, seed):
@@ -161,6 +163,38 @@ def test_last_means_nearest_the_output():
     assert {n for n, std in posterior.std.items() if std.any()} == {"head.weight", "head.bias"}
 
 
+class TwoHeads(HeadFirst):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return super().forward(x), self.scale(self.body(x).tanh()).exp()
+
+
+def test_last_is_found_from_several_outputs():
+    batch = Batch((torch.randn(5, 4),), {}, torch.randn(5, 3))
+    assert random_parameters(TwoHeads(), "last", batch) == {"head.weight", "head.bias"}
+
+
+@pytest.mark.parametrize("batch", [None, Batch((torch.arange(5),), {}, torch.arange(5))])
+def test_last_is_a_whole_layer_when_tied_or_normalised(batch):
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 5))
+    normalised = copy.deepcopy(model)
+    model[2].weight = model[0].weight
+    assert random_parameters(model, "last", batch) == {"0.weight", "2.bias"}
+    head = nn.utils.parametrizations.weight_norm(normalised[2])
+    wanted = {f"2.{name}" for name in trainable(head)}
+    assert random_parameters(normalised, "last", batch) == wanted
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_last_is_not_the_table_just_before_it(bias):
+    model = nn.Sequential(nn.EmbeddingBag(5, 4), nn.Linear(4, 2, bias=bias))
+    batch = Batch((torch.randint(5, (3, 6)),), {}, torch.arange(3))
+    assert random_parameters(model, "last", batch) == set(trainable(model)) - {"0.weight"}
+
+
 def test_particles_share_what_is_not_random():
     posterior = fit(mlp(4, 8, 3), blobs(), family=pw.Particles(3), random="last", epochs=30)
     draws = posterior.sample(3, seed=0)
@@ -173,6 +207,23 @@ def test_a_learned_noise_keeps_up_with_a_short_fit():
     y = model(x).detach() + 0.01 * torch.randn(320, 1)
     prediction = fit(model, (x, y), pretrained=True).predict(x)
     assert 0.005 < prediction.noise_std.mean() < 0.03
+
+
+def test_a_small_lr_does_not_freeze_the_learned_noise():
+    model, x = mlp(4, 32, 32, 1), torch.randn(320, 4)
+    y = model(x).detach() + 0.03 + 0.01 * torch.randn(320, 1)
+    prediction = fit(model, (x, y), pretrained=True, family="dirac", lr=1e-4).predict(x)
+    error = (prediction.mean - y).square().mean().sqrt()
+    assert prediction.noise_std.mean() == pytest.approx(error, rel=0.25)
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(4, 0.5), (1000, 50)])
+def test_a_new_head_reaches_targets_far_from_zero(offset, scale):
+    x, body = torch.randn(320, 4), mlp(4, 32, 32)
+    model = nn.Sequential(body, nn.LayerNorm(32), nn.Linear(32, 1))
+    y = offset + scale * x[:, :1]
+    prediction = fit(model, (x, y), pretrained="0").predict(x)
+    assert (prediction.mean - y).square().mean().sqrt() < 0.5 * scale
 
 
 def test_the_prior_gives_the_conjugate_posterior():

@@ -107,6 +107,14 @@ def test_real_training_is_recognised_but_not_a_new_head():
     assert recognise(model) == ({f"0.{name}" for name, _ in body.named_parameters()}, True)
 
 
+@pytest.mark.parametrize(
+    "head", [partial(nn.Linear, 64, 1), partial(nn.Conv2d, 64, 1, 1)], ids=["dense", "conv"]
+)
+def test_a_new_head_with_one_output_is_fresh(head):
+    model = nn.Sequential(trained(mlp(*[64] * 9)), head())
+    assert recognise(model) == ({f"0.{name}" for name in model[0].state_dict()}, True)
+
+
 def test_a_norm_is_pretrained_once_it_has_moved():
     model = nn.Sequential(trained(mlp(*[64] * 9)), trained(nn.LayerNorm(64)), nn.LayerNorm(64))
     found = recognise(model).pretrained
@@ -124,6 +132,38 @@ def test_word_vectors_alone_leave_the_network_to_be_learned():
     model = nn.Sequential(trained(nn.Embedding(20_000, 50)), nn.Linear(50, 20), nn.Linear(20, 2))
     model[0].weight.data += torch.randn(20_000, 3) @ torch.randn(3, 50)
     assert recognise(model) == ({"0.weight"}, False)
+
+
+def test_several_tables_leave_the_network_to_be_learned():
+    tables = nn.ModuleList(nn.Embedding(5_000, 100).requires_grad_(False) for _ in range(2))
+    for table in tables:
+        table.weight += torch.randn(5_000, 3) @ torch.randn(3, 100)
+    model = nn.Sequential(tables, nn.LSTM(100, 32), nn.Linear(32, 2))
+    assert recognise(model) == ({"0.0.weight", "0.1.weight"}, False)
+    assert recognise(tables).fine_tuning
+
+
+def _fixed_matrices():
+    steps = torch.arange(200.0)
+    offsets, angles = steps[:, None] - steps, steps[:, None] * (steps + 1) / 300
+    waves = torch.empty(200, 64)
+    sinusoids(waves)
+    groups = torch.randint(4, (200,), generator=torch.Generator().manual_seed(0))
+    links = torch.rand(200, 200, generator=torch.Generator().manual_seed(1))
+    return {
+        "causal mask": torch.ones(200, 200).tril(),
+        "distances": -offsets.abs(),
+        "offsets": offsets,
+        "graph": (links < 0.05 + 0.5 * (groups[:, None] == groups)).float(),
+        "wavelets": angles.cos() * (-angles / 10).exp(),
+        "sinusoids by column": waves.T,
+    }
+
+
+@pytest.mark.parametrize("name", _fixed_matrices())
+def test_fixed_matrices_do_not_make_a_model_pretrained(name):
+    fixed = [nn.Parameter(_fixed_matrices()[name], requires_grad=False) for _ in range(2)]
+    assert recognise(nn.Sequential(nn.ParameterList(fixed), mlp(*[16] * 9))) == Origin()
 
 
 def test_the_user_has_the_last_word():

@@ -11,6 +11,8 @@ from priorwise.training.snapshot import LEARNED
 BATCH_SIZE = 32
 LEAST_FACTOR = 5e-4
 POINTS_GAIN = 15.0  # their prior is wide, since a few random weights set a factor near 1
+NOISE_STEP = 0.05  # a learned noise may have to shrink many times over
+_OFFSET_STEP = 0.1
 _FEWEST_EPOCHS, _MOST_EPOCHS, _WANTED_STEPS = 3, 20, 150
 _LARGEST_ADAPTER_RANK = 64
 _START_SHARE = 0.002
@@ -25,8 +27,8 @@ def epochs(batches: int) -> int:
 def step(site: Site, start: Tensor, depth: int, is_last: bool) -> float:
     """Adam's largest step. A pretrained parameter's follows its size, and comes to about 5e-5 in
     BERT's layers and 3e-4 in a ResNet's, as is usual for each."""
-    if site.name.startswith(LEARNED):  # a learned noise may have to shrink many times over
-        return 0.05
+    if site.name.startswith(LEARNED):
+        return NOISE_STEP
     if not site.pretrained:
         return _fresh_step(site, start, depth, is_last)
     size = typical_size(start, site)
@@ -39,6 +41,8 @@ def step(site: Site, start: Tensor, depth: int, is_last: bool) -> float:
 
 
 def _fresh_step(site: Site, start: Tensor, depth: int, is_last: bool) -> float:
+    if start.ndim < 2 and site.gain > 1:  # a bias must reach the targets early in a short fit
+        return _OFFSET_STEP * site.gain
     if depth <= 1 or start.ndim < 2:
         return 1e-2 * site.gain
     if not start.any():  # an adapter's second matrix has too few inputs for its fan-in to guide

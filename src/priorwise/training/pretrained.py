@@ -5,6 +5,7 @@ Training makes them correlated. Looking only at signs ignores the scheme's scale
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ _PROOF, _HINT, _FEWEST_HINTS = 1e-30, 1e-6, 3
 _HEAVY_TAILS = 6.0  # standard errors of kurtosis
 _FEWEST_FOR_TAILS = 1_000
 _EQUAL_LENGTHS = 1e-3
+_SMOOTH = 0.5  # the cosine between neighbouring rows
 
 
 class Origin(NamedTuple):
@@ -35,14 +37,33 @@ def recognise(model: nn.Module, given: Any = None) -> Origin:
     weights = {name: p.detach() for name, p in model.named_parameters() if p.numel()}
     if given is None:
         names = _trained({name: w for name, w in weights.items() if w.is_floating_point()})
+        names -= _held_by(model, _is_single_unit)
     elif isinstance(given, bool):
         names = set(weights if given else ())
     else:
         names = select("pretrained", given, _aliases(model, weights))
-    # One matrix alone, such as a table of word vectors, leaves the whole network to be learned.
-    layers = sum(_is_matrix(weights[name]) for name in names)
+    # Tables of word vectors, or one matrix alone, leave the whole network to be learned.
+    matrices = {name for name, weight in weights.items() if _is_matrix(weight)}
+    layers = len(matrices if matrices <= names else matrices & names - _held_by(model, _is_table))
     share = sum(weights[name].numel() for name in names) / sum(map(Tensor.numel, weights.values()))
     return Origin(frozenset(names), layers > 1 and share >= 0.5)
+
+
+def _is_table(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+
+
+def _is_single_unit(layer: nn.Module) -> bool:
+    """A layer with one output or input, such as a head for regression, has no rows to compare.
+    Unlike a normalisation, it starts at random, so its values say nothing."""
+    dense = isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
+    return dense and not any(map(_is_matrix, layer.parameters()))
+
+
+def _held_by(model: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> set[str]:
+    layers = filter(is_wanted, model.modules())
+    held = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    return {name for name, parameter in model.named_parameters() if id(parameter) in held}
 
 
 def _aliases(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, list[str]]:
@@ -58,7 +79,7 @@ def _trained(weights: dict[str, Tensor]) -> set[str]:
     if len(matrices) < _FEWEST_MATRICES and size < _FEWEST_WEIGHTS:
         return set()
     evidence = {name: _examine(weights[name]) for name in matrices}
-    p_values = [found.p_value for found in evidence.values()]
+    p_values = [found.p_value for found in evidence.values() if not found.designed]
     hints = sum(p_value < _HINT for p_value in p_values)
     if min(p_values, default=1) > _PROOF and hints < max(_FEWEST_HINTS, len(matrices) / 3):
         return set()
@@ -97,6 +118,7 @@ def _layer(name: str) -> str:
 class _Evidence(NamedTuple):
     p_value: float = 1.0  # of rows as correlated as these, were the signs independent
     heavy_tails: bool = False
+    designed: bool = False  # whether a formula could explain the correlations as well
 
 
 def _examine(weight: Tensor) -> _Evidence:
@@ -105,13 +127,29 @@ def _examine(weight: Tensor) -> _Evidence:
     rows = rows[rows.any(1)]  # without padding
     if len(rows) < 2 or not rows.isfinite().all():
         return _Evidence()
-    lengths = rows.norm(dim=1)
-    if (lengths / lengths.median() - 1).abs().median() < _EQUAL_LENGTHS and len(rows) > 2:
+    if _has_equal_lengths(rows):
         return _Evidence()  # built from a formula, as sinusoids, identities and ramps are
     # Some schemes repeat rows or columns, as for sub-pixel convolutions and paired units.
     sample = _distinct(_distinct(_spaced(rows.T, _SAMPLE_COLUMNS)).T)
     centred = sample - sample.median()
-    return _Evidence(_correlation_p_value(centred.sign().float()), _has_heavy_tails(centred))
+    p_value = _correlation_p_value(centred.sign().float())
+    return _Evidence(p_value, _has_heavy_tails(centred), _looks_designed(rows))
+
+
+def _has_equal_lengths(rows: Tensor) -> bool:
+    lengths = rows.norm(dim=1)
+    return len(rows) > 2 and bool((lengths / lengths.median() - 1).abs().median() < _EQUAL_LENGTHS)
+
+
+def _looks_designed(rows: Tensor) -> bool:
+    """Like a mask, a graph, a table of distances or a bank of filters. A trained matrix has both
+    signs, and along at least one axis its units come in no order."""
+    one_sign = bool(rows.min() >= 0 or rows.max() <= 0)
+    return one_sign or _has_equal_lengths(rows.T) or (_is_smooth(rows) and _is_smooth(rows.T))
+
+
+def _is_smooth(rows: Tensor) -> bool:
+    return bool((rows[1:] * rows[:-1]).sum() > _SMOOTH * rows.square().sum())
 
 
 def _spaced(rows: Tensor, most: int) -> Tensor:

@@ -15,6 +15,7 @@ from priorwise.objective.patterns import assign
 from priorwise.training import fine_tuning
 from priorwise.training.choices import Choices
 from priorwise.training.rule import Rates
+from priorwise.training.snapshot import LEARNED
 
 BATCH_SIZE = 128
 _LARGEST_PLAIN_MODEL = 2_000  # weights
@@ -138,8 +139,9 @@ class Recipe:
 
     def unit(self, site: Site, start: Tensor) -> float:
         """The length that this parameter's steps are measured in."""
-        if self.lr:
-            return 1.0
+        if self.lr:  # one that suits pretrained weights would leave a learned noise unmoved
+            learned = self.fine_tuning and site.name.startswith(LEARNED)
+            return max(1.0, fine_tuning.NOISE_STEP / self.lr) if learned else 1.0
         if self.plain:
             return site.spread
         if site.pretrained or self.fine_tuning:

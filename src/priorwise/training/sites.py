@@ -12,6 +12,7 @@ from priorwise.objective.block import Site
 from priorwise.training.pretrained import Origin
 
 _LARGEST_UNIT_SIZE = 5.0
+_SHORT_REACH = 2.0  # a fine-tuning's few steps cover less
 
 
 def sites_of(
@@ -20,7 +21,8 @@ def sites_of(
     """With `targets` that the output must match and that are far above 1, the last layer's
     prior and steps grow to their size. A prior for unit targets would overrule the data."""
     priors, positive = fan_in_priors(model), positive_parameters(model)
-    pretrained = (origin or Origin()).pretrained - positive
+    origin = origin or Origin()
+    pretrained = origin.pretrained - positive
     sites = [
         Site(name, tuple(weight.shape), *priors[name], name in positive, 1.0, name in pretrained)
         for name, weight in trainable(model).items()
@@ -29,7 +31,8 @@ def sites_of(
     layers = [
         s.name for s in sites if s.name in used and len(s.shape) > 1 and s.name.endswith("weight")
     ]
-    if targets is None or size <= _LARGEST_UNIT_SIZE or not layers:
+    reach = _SHORT_REACH if origin.fine_tuning else _LARGEST_UNIT_SIZE
+    if targets is None or size <= reach or not layers:
         return sites
     spread = max(1.0, _upper_quartile((targets - targets.float().median(0).values).abs()))
     gains = {layers[-1]: spread, layers[-1].removesuffix("weight") + "bias": size}
