@@ -31,7 +31,8 @@ Data = tuple[Tensor, Tensor]
 
 def through_fit(training: Data, epochs: int, seed: int, draws: int) -> tuple[pw.Posterior, float]:
     start = time.perf_counter()
-    posterior = pw.fit(network(), training, epochs=epochs, draws=draws, seed=seed, progress=False)
+    options = {"epochs": epochs, "draws": draws, "seed": seed, "progress": False}
+    posterior = pw.fit(network(), training, factor=0.03, **options)
     return posterior, time.perf_counter() - start
 
 
@@ -47,7 +48,9 @@ def local_logits(x: Tensor, mu: list[Tensor], sigma: list[Tensor]) -> Tensor:
 def locally(training: Data, epochs: int, seed: int) -> tuple[pw.Posterior, float]:
     model = network()
     job = Job(
-        model, as_source(training, model[0].weight, "MNIST"), Choices(epochs=epochs, seed=seed)
+        model,
+        as_source(training, model[0].weight, "MNIST"),
+        Choices(factor=0.03, epochs=epochs, seed=seed),
     )
     group, seconds, count = job.step.groups[0], 0.0, 0
     state, ops = dict(group.tensors), TensorOperations(torch.float32, torch.device("cpu"))

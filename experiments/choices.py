@@ -21,8 +21,8 @@ from torch import nn
 import priorwise as pw
 
 
-def rows(factor: float) -> dict[str, dict[str, Any]]:
-    """Every other penalty keeps the default's `factor`, so that one thing changes at a time."""
+def rows(factor: float, labels: bool) -> dict[str, dict[str, Any]]:
+    """`factor` is where `auto` starts. It is held there, so that one thing changes at a time."""
     prior = pw.FanIn()
     penalties = {
         "Renyi, alpha 0.5": pw.Renyi(prior, alpha=0.5),
@@ -32,12 +32,12 @@ def rows(factor: float) -> dict[str, dict[str, Any]]:
         "KL to a Student-t": pw.KL(torch.distributions.StudentT(3.0, 0.0, 0.2)),
     }
     return {
-        "defaults": {},
+        "defaults": {"factor": factor},
         "factor 1": {"factor": 1.0},
         "a tenth of the factor": {"factor": factor / 10},
-        "Dirac family": {"family": "dirac"},
-        "Laplace family": {"family": "laplace"},
-        "low rank 4": {"family": "low-rank"},
+        "Dirac family": {"family": "dirac", "factor": factor if labels else 1.0},
+        "Laplace family": {"family": "laplace", "factor": factor},
+        "low rank 4": {"family": "low-rank", "factor": factor},
         "full last layer, Dirac before": {"family": {"2": "full", "*": "dirac"}, "factor": 1.0},
     } | {name: {"penalty": penalty, "factor": factor} for name, penalty in penalties.items()}
 
@@ -53,7 +53,7 @@ def scores(x: np.ndarray, y: np.ndarray, splits: int) -> dict[str, np.ndarray]:
             nn.Linear(x.shape[1], 50), nn.ReLU(), nn.Linear(50, 10 if labels else 1)
         )
         data = inputs[train], targets[train]
-        for name, choices in rows(pw.fit(model, data, epochs=0).factor).items():
+        for name, choices in rows(pw.fit(model, data, epochs=0).factor, labels).items():
             posterior = pw.fit(model, data, seed=seed, progress=False, **choices)
             metrics = posterior.evaluate((inputs[test], targets[test]), samples=100)
             found = [

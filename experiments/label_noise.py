@@ -3,8 +3,9 @@
     python experiments/label_noise.py --data DIR [--seeds 0 1 2] [--orders 1.5 2]
 
 Each flipped label, in the training and validation sets alike, moves to one of the nine other
-classes at random. The test labels are clean. Every fit takes priorwise's defaults but for
-epochs=20. The best robust loss is the one with the least error on the noisy validation labels.
+classes at random. The test labels are clean. Every loss gets the factor that `auto` starts from,
+and priorwise's other defaults but for epochs=20. The best robust loss is the one with the least
+error on the noisy validation labels.
 
 DIR holds the four files of LeCun, Cortes and Burges's MNIST, as for examples/mnist.py.
 """
@@ -35,11 +36,13 @@ def errors(loss: Loss, seed: int, x: Tensor, y: Tensor, test: tuple, epochs: int
     """The validation and test errors of one fit, in percent."""
     cut = MNIST["TRAINING_ROWS"]
     validation = x[cut:], y[cut:]
+    factor = pw.fit(MNIST["network"](), (x[:cut], y[:cut]), epochs=0).factor
     torch.manual_seed(seed)
     posterior = pw.fit(
         MNIST["network"](),
         (x[:cut], y[:cut]),
         loss=loss,
+        factor=factor,
         validation=validation,
         epochs=epochs,
         seed=seed,

@@ -7,8 +7,8 @@ rows are clean: the scaling of the targets sees the outliers too. The network ha
 of 50 units. The table gives RMSE on the test rows, as a mean over the first standard splits, and
 its ratio to the clean fit's.
 
-Every fit takes priorwise's defaults. The order was chosen with --tuning, which scores clean rows
-held out from the training set.
+Every loss gets the same factor, the one that `auto` starts from, and otherwise the defaults. The
+order was chosen with --tuning, which scores clean rows held out from the training set.
 
 DIR holds concrete.csv, energy.csv, kin8nm.csv, power-plant.csv and yacht.csv, each with a header
 and the target last. The UCI Machine Learning Repository has Concrete Compressive Strength (Yeh),
@@ -51,7 +51,9 @@ def predict(x: np.ndarray, y: np.ndarray, new_x: np.ndarray, seed: int, **choice
     x, new_x = ((values - x.mean(0)) / x.std(0) for values in (x, new_x))
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(x.shape[1], 50), nn.ReLU(), nn.Linear(50, 1))
-    posterior = pw.fit(model, (x, (y - centre) / scale), seed=seed, progress=False, **choices)
+    data = x, (y - centre) / scale
+    factor = pw.fit(model, data, epochs=0, seed=seed, **choices).factor
+    posterior = pw.fit(model, data, factor=factor, seed=seed, progress=False, **choices)
     return centre + scale * posterior.predict(new_x).mean.numpy()
 
 

@@ -129,7 +129,7 @@ def logistic(options: argparse.Namespace) -> None:
 def uci(options: argparse.Namespace) -> None:
     particles, kl = pw.Particles(16), pw.KL(STANDARD)
     methods = {
-        "mean-field, defaults": {},
+        "mean-field, tempered": {},  # at the factor that `auto` starts from
         "mean-field": {"penalty": kl},
         "ensemble": {"family": particles, "factor": 0},
         "Langevin": {"family": particles, "penalty": kl},
@@ -145,9 +145,9 @@ def uci(options: argparse.Namespace) -> None:
                 x, y = np.split((table - table[train].mean(0)) / scale, [-1], axis=1)
                 torch.manual_seed(seed)
                 model = nn.Sequential(nn.Linear(x.shape[1], 50), nn.ReLU(), nn.Linear(50, 1))
-                posterior = pw.fit(
-                    model, (x[train], y[train]), seed=seed, progress=False, **choices
-                )
+                data = x[train], y[train]
+                own = choices or {"factor": pw.fit(model, data, epochs=0, seed=seed).factor}
+                posterior = pw.fit(model, data, seed=seed, progress=False, **own)
                 nll, rmse, coverage = posterior.evaluate((x[test], y[test])).values()
                 results.append([nll + math.log(scale[-1]), rmse * scale[-1], coverage])
             show(name, method, *np.mean(results, 0))
