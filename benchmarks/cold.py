@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 TARGET, ROWS, DRAWS = 0.055, 54_000, 16
-EPOCHS = {"priorwise": (3, 4, 5, 6, 8, 10, 14, 20), "IVON": (8, 10, 14, 20, 30)}
+EPOCHS = {"priorwise": (4, 6, 8, 10, 14, 20), "IVON": (10, 14, 20, 30)}
 
 
 def train(trainer: str, folder: Path, epochs: int, seed: int, device: str) -> float:
@@ -27,6 +27,8 @@ def train(trainer: str, folder: Path, epochs: int, seed: int, device: str) -> fl
 
     x, y = (tensor[:ROWS].to(device) for tensor in read_mnist(folder, "train"))
     x_test, y_test = (tensor.to(device) for tensor in read_mnist(folder, "t10k"))
+    for pixels in (x, x_test):
+        pixels.sub_(0.1307).div_(0.3081)  # IVON's settings are for standardised pixels
     torch.manual_seed(seed)
     model = network().to(device)
     if trainer == "priorwise":

@@ -16,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -207,6 +208,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", category=FutureWarning, module="posteriors")
     torch.set_float32_matmul_precision("high" if options.device != "cpu" else "highest")  # as JAX
     print("| Work | priorwise | Best peer | Ratio | Target |\n|---|---|---|---|---|")
     for name in options.only:

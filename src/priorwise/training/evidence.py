@@ -66,7 +66,8 @@ def _expected_loss(job: Job, posterior: Posterior) -> float:
         return float(sums.cpu().double().mean())
 
     total, seen = 0.0, 0
-    for batch in job.data.batches(min(_BATCH_SIZE, 8 * job.batch_size), shuffle=True):
+    size = int(min(_BATCH_SIZE, 8 * job.batch_size, max(job.batch_size, wanted)))
+    for batch in job.data.batches(size, shuffle=True):
         total, seen = total + mean_loss(batch), seen + job.data.rows_of_all_processes(batch)
         if seen >= wanted:
             break

@@ -278,7 +278,6 @@ def test_recurrent_attention_tied_and_normalised_layers_run_at_the_draw():
         output = bnn(tokens)
     assert bnn.random == tuple(drawn) == tuple(dict(model.named_parameters()))
     assert not any(torch.equal(drawn[name], p) for name, p in model.named_parameters())
-    assert not drawn["embed.weight"][0].any()
     expected = torch.func.functional_call(copy.deepcopy(model), drawn, tokens)
     torch.testing.assert_close(output, expected)
 
@@ -288,9 +287,18 @@ def test_recurrent_attention_tied_and_normalised_layers_run_at_the_draw():
     plain = posterior.mean_model()
     assert plain.head.weight is plain.embed.weight
     assert plain.norm.running_mean.any() and not model.norm.running_mean.any()
-    assert not posterior.std["embed.weight"][0].any()
     with bnn.eval().mean_weights():
         torch.testing.assert_close(plain(tokens), bnn(tokens))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_padding_row_has_noise_only_if_an_output_layer_shares_it(tied):
+    model = Language()
+    model.head = model.head if tied else nn.Linear(4, 7)
+    bnn = pw.Variational(model, init_sigma=0.1)
+    with bnn.one_draw():
+        assert bnn.model.embed.weight[0].any() == tied
+    assert bnn.posterior().std["embed.weight"][0].any() == tied
 
 
 def test_frozen_weights_get_no_noise_and_no_copy():
