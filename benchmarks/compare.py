@@ -10,6 +10,7 @@ without it, the rows that need real data are left out. It takes about a quarter 
 
 import argparse
 import dataclasses
+import math
 import multiprocessing
 import resource
 import statistics
@@ -54,6 +55,8 @@ class Row(NamedTuple):
             return f"| {' | '.join(cells)} | | | |"
         name = min(peers, key=peers.__getitem__)
         ratio = peers[name] / own
+        if math.isinf(ratio):
+            return f"| {' | '.join(cells)} | {name} never gets there | | {self.target} |"
         verdict = f"{self.target:g}{', missed' * (ratio < self.target)}" if self.target else ""
         return f"| {' | '.join(cells)} | {name} | {ratio:.2f} | {verdict} |"
 
