@@ -16,8 +16,6 @@ from priorwise.network.quick_layers import quicken
 from priorwise.network.replica import forward, replicate, unwrap
 from priorwise.network.row_loss import Finish, RowLoss, Slopes
 
-__all__ = ["Members", "RowLoss"]
-
 _LARGEST_BATCHED_WORK = 2**21  # weights times examples; above it, a CPU gains nothing from vmap
 _CHUNK_WORK = {True: 2**25, False: 2**32}  # bounds the activations held, on a CPU and elsewhere
 

@@ -1,17 +1,14 @@
 """The file format: safetensors, with a versioned JSON header. See docs/files.md."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from priorwise.atomic import replacing
 from priorwise.errors import FileError, PriorwiseError
 from priorwise.network.precision import widened
 from priorwise.network.replica import replicate
@@ -20,6 +17,7 @@ from priorwise.objective.block import Block, Site
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.losses.choice import as_loss
 from priorwise.objective.settings import Unavailable, describe, rebuild
+from priorwise.posterior import archive
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.identity import difference, identity, saved_buffers
 from priorwise.posterior.record import Epoch, Record
@@ -55,54 +53,29 @@ def write(path: str | os.PathLike, saved: Contents) -> None:
         name: t.detach().to("cpu", copy=not name.startswith(("mu/", "sigma/"))).contiguous()
         for name, t in tensors.items()
     }
-    with replacing(path) as draft:
-        try:
-            safetensors.torch.save_file(own, draft, {_HEADER: json.dumps(header)})
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from error
+    archive.write(path, own, _HEADER, header)
 
 
 def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Contents:
     if not isinstance(model, nn.Module):
         raise FileError("load takes a path and then the model, built as it was for the fit.")
-    try:
+    with archive.explaining(path, "posterior", "save the posterior", clear=PriorwiseError):
         with safetensors.safe_open(os.path.expanduser(path), framework="pt") as file:
             header = _header(path, file.metadata() or {})
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return _assemble(path, header, tensors, model, loss, family)
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error}. Check the path.") from error
-    except Unavailable as error:
-        raise FileError(
-            f"{path} was fitted with your own {error}, and files hold no code. "
-            "Pass it again: pw.load(path, model, loss=...) or family=..."
-        ) from None
-    except PriorwiseError:
-        raise
-    except (
-        safetensors.SafetensorError,
-        LookupError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-    ) as error:
-        raise FileError(
-            f"{path} is truncated, damaged or not a saved posterior ({error!r}). "
-            "Copy it again, or save the posterior again."
-        ) from error
+        try:
+            return _assemble(path, header, tensors, model, loss, family)
+        except Unavailable as error:
+            raise FileError(
+                f"{path} was fitted with your own {error}, and files hold no code. "
+                "Pass it again: pw.load(path, model, loss=...) or family=..."
+            ) from None
 
 
 def _header(path: str | os.PathLike, metadata: dict[str, str]) -> dict[str, Any]:
     if _HEADER not in metadata:
         raise FileError(f"{path} holds tensors but no posterior. Give a file from Posterior.save.")
-    header = json.loads(metadata[_HEADER])
-    if header["version"] > FORMAT_VERSION:
-        raise FileError(
-            f"{path} has format version {header['version']}, and this priorwise reads up to "
-            f"{FORMAT_VERSION}. Upgrade priorwise."
-        )
-    return header
+    return archive.read_header(path, metadata[_HEADER], FORMAT_VERSION)
 
 
 def _assemble(

@@ -21,6 +21,7 @@ from priorwise.errors import FileError
 from priorwise.objective import families, losses
 from priorwise.objective.settings import describe, rebuild
 from priorwise.posterior import load as load_posterior
+from priorwise.posterior.archive import explaining, read_header
 from priorwise.tabular.classifier import Classifier
 from priorwise.tabular.ensemble import Ensemble
 from priorwise.tabular.estimator import Estimator
@@ -64,35 +65,16 @@ def load(path: str | os.PathLike, *, loss: Any = None, family: Any = None) -> An
 
     The file holds no code, so a `loss` or `family` of your own must be passed again.
     """
-    try:
-        with safetensors.safe_open(os.path.expanduser(path), framework="np") as archive:
-            if _HEADER not in (archive.metadata() or {}):
-                raise FileError(
-                    f"{path} holds tensors but no table model. For a posterior, use pw.load."
-                )
-            header = json.loads(archive.metadata()[_HEADER])
-            if header["version"] > FORMAT_VERSION:
-                raise FileError(
-                    f"{path} has format version {header['version']}, and this priorwise reads up "
-                    f"to {FORMAT_VERSION}. Upgrade priorwise."
-                )
-            return _assemble(path, header, archive, {"loss": loss, "family": family})
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error}. Check the path.") from error
-    except FileError:
-        raise
-    except (
-        safetensors.SafetensorError,
-        LookupError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-    ) as error:
-        raise FileError(
-            f"{path} is truncated, damaged or not a saved table model ({error}). "
-            "Copy it again, or fit and save the model again."
-        ) from error
+    with (
+        explaining(path, "table model", "fit and save the model", clear=FileError),
+        safetensors.safe_open(os.path.expanduser(path), framework="np") as archive,
+    ):
+        if _HEADER not in (archive.metadata() or {}):
+            raise FileError(
+                f"{path} holds tensors but no table model. For a posterior, use pw.load."
+            )
+        header = read_header(path, archive.metadata()[_HEADER], FORMAT_VERSION)
+        return _assemble(path, header, archive, {"loss": loss, "family": family})
 
 
 def _assemble(

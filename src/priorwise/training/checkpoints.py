@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from priorwise.atomic import replacing
 from priorwise.errors import FileError, ObjectiveError
 from priorwise.objective.checks import count
+from priorwise.posterior import archive
 
 FORMAT_VERSION = 1
 _HEADER, _TENSOR = "priorwise-checkpoint", "$tensor"
@@ -53,11 +52,7 @@ class Checkpoints:
         start, tensors = time.monotonic(), dict[str, Tensor]()
         header = {"version": FORMAT_VERSION, "seed": seed, "fingerprint": fingerprint}
         header["state"] = _without_tensors(state, tensors, set())
-        with replacing(self.path) as draft:
-            try:
-                safetensors.torch.save_file(tensors, draft, {_HEADER: json.dumps(header)})
-            except safetensors.SafetensorError as error:
-                raise OSError(str(error)) from error
+        archive.write(self.path, tensors, _HEADER, header)
         now = time.monotonic()
         self._next_time = now + max(_SECONDS_BETWEEN, (now - start) / _MOST_TIME_WRITING)
 

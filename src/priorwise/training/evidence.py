@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from priorwise.network.batches import Batch
-from priorwise.network.members import RowLoss
+from priorwise.network.row_loss import RowLoss
 from priorwise.objective.block import Block
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.formulas.tensors import widest_dtype

@@ -1,6 +1,5 @@
 """Tells whether two runs are the same job: before one resumes the other, or they work together."""
 
-import dataclasses
 import json
 import re
 import zlib
@@ -22,7 +21,6 @@ from priorwise.training.snapshot import LEARNED
 def fingerprint(job: Job, validation: Source | None) -> dict[str, Any]:
     """Plain data. The starting weights are left out, since resuming replaces them."""
     setup = job.setup
-    recipe = {f.name: getattr(job.recipe, f.name) for f in dataclasses.fields(job.recipe)}
     facts = {
         "loss": repr(job.loss),
         "family": list(dict.fromkeys(repr(part.family) for part in job.parts)),
@@ -47,7 +45,7 @@ def fingerprint(job: Job, validation: Source | None) -> dict[str, Any]:
         "seed": job.seed,
         "processes": job.team.description,
         **{
-            name: recipe[name]
+            name: getattr(job.recipe, name)
             for name in ("batch_size", "batches", "epochs", "lr", "draws", "antithetic")
         },
         "schedule": job.choices.schedule,
@@ -84,7 +82,8 @@ def _shown(value: Any) -> str:
     return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def _checksum(values: Any, total: int = 0) -> int:
+def _checksum(values: Any) -> int:
+    total = 0
     for value in values:
         tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
         raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
-from priorwise.network.members import Members, RowLoss
+from priorwise.network.members import Members
 from priorwise.network.padding import Padding
+from priorwise.network.row_loss import RowLoss
 from priorwise.objective.block import Block
 from priorwise.objective.losses import Loss
 from priorwise.training.anchors import ANCHORS, Anchors

@@ -17,9 +17,9 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.network.batches import Batch
-from priorwise.network.members import Finish, RowLoss
 from priorwise.network.precision import Precision
 from priorwise.network.replica import forward, replicate
+from priorwise.network.row_loss import Finish, RowLoss
 from priorwise.objective.block import Block, Site
 from priorwise.training.fused import can_fuse
 from priorwise.training.group import Variant
