@@ -97,6 +97,7 @@ def one_rank(rank, folder):
         for engine in ("ddp", "fsdp")
     }
     torch.save(results, Path(folder) / f"{rank}.pt")
+    distributed.barrier()
     distributed.destroy_process_group()
 
 
@@ -126,3 +127,4 @@ def test_ddp_and_fsdp_find_what_one_process_does(tmp_path):
 
 if __name__ == "__main__":
     one_rank(int(sys.argv[1]), sys.argv[2])
+    os._exit(0)  # a native thread can abort the interpreter as it shuts down
