@@ -3,6 +3,7 @@
 For small networks the overheads of autograd and vmap would be most of the step.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -26,6 +27,23 @@ _SLOPES: dict[type, Callable[[Any, Tensor, Tensor, Tensor], Tensor]] = {
 }
 
 
+class Fronted(nn.Module, ABC):
+    """A dense stack behind a front of its own, which it differentiates by hand."""
+
+    @abstractmethod
+    def dense_layers(self) -> list[tuple[str, nn.Module]]:
+        """Each layer with its names' prefix."""
+
+    @abstractmethod
+    def stack(
+        self,
+        kind: "type[DenseStack]",
+        weights: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+    ) -> Any:
+        """The whole model, with the `forward` and `backward` of that kind of stack."""
+
+
 def dense_layers(
     model: nn.Module, weights: Mapping[str, Tensor], inputs: tuple[Tensor, ...]
 ) -> list[tuple[str, nn.Module]] | None:
@@ -33,7 +51,8 @@ def dense_layers(
 
     Subclasses, hooks, ties and frozen layers are left to the general path.
     """
-    layers = list(_in_order("", model))
+    fronted = isinstance(model, Fronted)
+    layers = model.dense_layers() if isinstance(model, Fronted) else list(_in_order("", model))
     first = layers[0][1]
     flattens = type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1)
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
@@ -43,7 +62,7 @@ def dense_layers(
         and all(
             type(layer) is nn.Linear or type(layer) in _SLOPES for _, layer in layers[flattens:]
         )
-        and all(name in weights and name.endswith(_NAMES) for name in names)
+        and all(name in weights and (fronted or name.endswith(_NAMES)) for name in names)
         and all(_owns_its_weights(layer) for _, layer in layers if type(layer) is nn.Linear)
         and all(map(_is_as_built, model.modules()))
     )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
 from priorwise.network.by_hand import ByHand
-from priorwise.network.dense import DenseStack, DenseStacks, dense_layers
+from priorwise.network.dense import DenseStack, DenseStacks, Fronted, dense_layers
 from priorwise.network.image_layout import channels_last, suits_channels_last
 from priorwise.network.precision import Precision
 from priorwise.network.quick_layers import quicken
@@ -168,6 +168,8 @@ class Members:
         weights, gradients = _at(self._weights, rows), _at(self._gradients, rows)
         others = {name: weights[name] for name in self._others}
         pulls = {name: gradients[name] for name in self._others if gradients}
+        if isinstance(self._model, Fronted):
+            return ByHand(self._model.stack(kind, weights, gradients), rows, others, pulls)
         return ByHand(kind(layers, weights, gradients), rows, others, pulls)
 
     def _vectorise(self, spans: list[slice], batch: Batch, finish: Finish) -> None:

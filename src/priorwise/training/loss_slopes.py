@@ -1,14 +1,17 @@
-"""The derivatives of the two default losses. On a small network, autograd would double the step."""
+"""The derivatives of the default losses. On a small network, autograd would double the step."""
 
 import functools
 import math
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from priorwise.network.row_loss import Slopes
-from priorwise.objective.losses import Categorical, Gaussian, Loss
+from priorwise.objective.losses import Categorical, Gaussian, Loss, StudentT
 from priorwise.objective.losses.constants import constant
+from priorwise.objective.losses.location_scale import LEAST_PREDICTED_NOISE
 
 _HALF_LOG_TAU = math.log(math.tau) / 2
 Result = tuple[Tensor, Tensor, dict[str, Tensor]]
@@ -19,6 +22,8 @@ def slopes_of(loss: Loss) -> Slopes | None:
         return _categorical
     if type(loss) is Gaussian and loss.noise != "input":
         return functools.partial(_gaussian, loss.noise)
+    if type(loss) is StudentT and loss.noise == "input" and loss.df is not None:
+        return functools.partial(_student_t, loss.df)
     return None
 
 
@@ -54,3 +59,22 @@ def _gaussian(
         for each in (costs, slope, along_noise):
             each.mul_(weight.unsqueeze(-1))
     return costs.sum((-2, -1)), slope, {name: along_noise.sum(-2) for name in others}
+
+
+def _student_t(
+    df: float, output: Tensor, target: Tensor, others: Mapping[str, Tensor], weight: Tensor | None
+) -> Result:
+    """With a predicted scale, as the estimators for tables train."""
+    log_area = math.log(math.pi * df) / 2 + math.lgamma(df / 2) - math.lgamma((df + 1) / 2)
+    location, raw = output.mT.chunk(2, -2)  # with the rows last, as a stack holds them
+    scale = functional.softplus(raw).add_(LEAST_PREDICTED_NOISE)
+    gaps = (location - target.reshape(len(target), -1).T).div_(scale)
+    excess = gaps.square().div_(df)
+    costs = scale.log().add_(excess.log1p(), alpha=(df + 1) / 2).add_(log_area)
+    along_gaps = gaps.div(excess.add_(1)).mul_((df + 1) / df)
+    along_raw = raw.sigmoid().mul_(1 - along_gaps * gaps)
+    slope = torch.cat([along_gaps.div_(scale), along_raw.div_(scale)], -2)
+    if weight is not None:
+        costs.mul_(weight.unsqueeze(-2))
+        slope.mul_(weight.unsqueeze(-2))
+    return costs.sum((-2, -1)), slope.mT, {}

@@ -17,7 +17,7 @@ from priorwise.objective.losses.constants import check_length, constant, positiv
 from priorwise.objective.losses.densities import SharedStudentT
 
 _FROM_INPUT = "input"
-_LEAST_PREDICTED_NOISE = 1e-6  # softplus alone underflows to 0
+LEAST_PREDICTED_NOISE = 1e-6  # softplus alone underflows to 0
 _STARTING_DF = 4.0
 
 
@@ -51,7 +51,7 @@ class LocationScale(Likelihood):
     def distribution(self, output: Tensor, /, **learned: Tensor) -> Distribution:
         if self.noise == _FROM_INPUT:
             location, raw = output.chunk(2, dim=-1)
-            return self._at(location, functional.softplus(raw) + _LEAST_PREDICTED_NOISE, learned)
+            return self._at(location, functional.softplus(raw) + LEAST_PREDICTED_NOISE, learned)
         scale = learned["log_noise"].exp() if self.noise is None else constant(self.noise, output)
         return self._at(output, scale, learned)
 
