@@ -14,6 +14,7 @@ from torch import nn
 
 import priorwise as pw
 from priorwise.errors import FileError
+from priorwise.posterior import files
 
 X, Y = blobs()
 
@@ -170,3 +171,16 @@ def test_a_failed_write_leaves_the_old_file_whole(saved, monkeypatch):
         other.save(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_bytes_stand_in_for_a_file(saved):
+    posterior = pw.load(saved, network())
+    content = files.encode(posterior.contents)
+    saved.write_bytes(content)
+    for twin in pw.load(saved, network(1)), pw.Posterior(files.decode(content, "", network(1))):
+        assert torch.equal(twin.predict(X).probs, posterior.predict(X).probs)
+    for damaged in b"", content[:20], content[:-1]:
+        with pytest.raises(FileError, match="the archive is truncated"):
+            files.decode(damaged, "the archive", network())
+    with pytest.raises(FileError, match="no posterior"):
+        files.decode(safetensors.torch.save({"x": X}), "the archive", network())

@@ -1,11 +1,14 @@
 """The file format: safetensors, with a versioned JSON header. See docs/files.md."""
 
+import contextlib
 import dataclasses
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -27,6 +30,17 @@ _HEADER = "priorwise"
 
 
 def write(path: str | os.PathLike, saved: Contents) -> None:
+    tensors, header = _taken_apart(saved)
+    archive.write(path, tensors, _HEADER, header)
+
+
+def encode(saved: Contents) -> bytes:
+    """What `write` would put in the file."""
+    tensors, header = _taken_apart(saved)
+    return safetensors.torch.save(tensors, {_HEADER: json.dumps(header)})
+
+
+def _taken_apart(saved: Contents) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors = {f"buffer/{name}": value for name, value in saved_buffers(saved.model).items()}
     tensors |= {f"learned/{name}": value for name, value in saved.learned.items()}
     tensors |= {f"member_buffer/{name}": value for name, value in saved.member_buffers.items()}
@@ -53,18 +67,36 @@ def write(path: str | os.PathLike, saved: Contents) -> None:
         name: t.detach().to("cpu", copy=not name.startswith(("mu/", "sigma/"))).contiguous()
         for name, t in tensors.items()
     }
-    archive.write(path, own, _HEADER, header)
+    return own, header
 
 
 def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Contents:
     if not isinstance(model, nn.Module):
         raise FileError("load takes a path and then the model, built as it was for the fit.")
-    with archive.explaining(path, "posterior", "save the posterior", clear=PriorwiseError):
+    with _explaining(path):
         with safetensors.safe_open(os.path.expanduser(path), framework="pt") as file:
             header = _header(path, file.metadata() or {})
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return _assemble(path, header, tensors, model, loss, family)
+
+
+def decode(
+    content: bytes, path: str | os.PathLike, model: nn.Module, loss: Any = None, family: Any = None
+) -> Contents:
+    """The inverse of `encode`. Errors name `path` as the place that the bytes came from."""
+    with _explaining(path):
+        tensors = safetensors.torch.load(content)
+        # From memory the library gives no metadata, but it has just checked this header.
+        index = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        header = _header(path, index.get("__metadata__") or {})
+        return _assemble(path, header, tensors, model, loss, family)
+
+
+@contextlib.contextmanager
+def _explaining(path: str | os.PathLike) -> Iterator[None]:
+    with archive.explaining(path, "posterior", "save the posterior", clear=PriorwiseError):
         try:
-            return _assemble(path, header, tensors, model, loss, family)
+            yield
         except Unavailable as error:
             raise FileError(
                 f"{path} was fitted with your own {error}, and files hold no code. "
