@@ -1,5 +1,6 @@
-"""From each row's scores to the figures for a data set."""
+"""From each draw's losses to a row's score, and from the rows' to the figures for a data set."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -7,8 +8,16 @@ import torch
 from torch import Tensor
 
 from priorwise.errors import DataError
+from priorwise.objective.losses import Loss
 
 _CALIBRATION_BINS = 15
+
+
+def validation_scores(losses: Tensor, loss: Loss) -> Tensor:
+    """Each row's predictive NLL, or else its expected loss, from losses as (..., draw, row)."""
+    if loss.is_log_loss:
+        return math.log(losses.shape[-2]) - (-losses).logsumexp(-2)
+    return losses.mean(-2)
 
 
 def summarise(batches: Iterable[dict[str, Tensor]]) -> dict[str, float]:

@@ -28,7 +28,7 @@ from priorwise.posterior.covariance import joint_covariance
 from priorwise.posterior.diagnostics import Diagnostics
 from priorwise.posterior.draws import Draws
 from priorwise.posterior.export import Ensemble, plain_copy
-from priorwise.posterior.metrics import summarise
+from priorwise.posterior.metrics import summarise, validation_scores
 from priorwise.posterior.outputs import outputs_of
 from priorwise.posterior.prediction import Prediction, prediction
 from priorwise.posterior.prediction.tiles import Tiles
@@ -289,9 +289,7 @@ class Posterior:
 
         def scores(batch: Batch) -> Tensor:
             losses = draws(batch, lambda output, _: self.loss(output, batch.target, **self.learned))
-            if self.loss.is_log_loss:
-                return math.log(len(losses)) - (-losses).logsumexp(0)
-            return losses.mean(0)
+            return validation_scores(losses, self.loss)
 
         return torch.cat([*map(scores, source.batches(_BATCH_SIZE))])
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from priorwise.network.batches import Batch
 from priorwise.network.sources import Source
 from priorwise.objective.block import Block
+from priorwise.posterior.metrics import validation_scores
 from priorwise.training.randomness import mixed as mixed_seed
 from priorwise.training.randomness import own_randomness
 from priorwise.training.step import Measure, Step
@@ -27,10 +28,7 @@ def row_scores(step: Step, source: Source, mixed: bool) -> Tensor:
     draws = math.ceil(_DRAWS / (len(step.factors) if mixed else 1))
     with own_randomness(0, step.factors.device):  # a loader that shuffles does so alike each time
         losses = at_draws(step, source.batches(scoring_batch_size(step)), step.setup.loss, draws, 0)
-    losses = losses.flatten(0, 1)[None] if mixed else losses
-    if step.setup.loss.is_log_loss:
-        return math.log(losses.shape[1]) - (-losses).logsumexp(1)
-    return losses.mean(1)
+    return validation_scores(losses.flatten(0, 1)[None] if mixed else losses, step.setup.loss)
 
 
 def scoring_batch_size(step: Step) -> int:
