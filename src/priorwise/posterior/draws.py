@@ -16,6 +16,7 @@ from priorwise.network.row_loss import Finish
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import FullCovariance, Gaussian, LowRank
 from priorwise.objective.families.mean_field import MeanField
+from priorwise.posterior import gaussian
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.mixture import draw_weights
 
@@ -129,25 +130,16 @@ class Draws:
             }
         for name, each in posterior.member_buffers.items():
             self._weights[name].copy_(each[owners])
+        # Mirrored pairs cancel the first-order error of the predictive mean.
         for q in self._blocks:
+            if gaussian.is_large(q):
+                gaussian.draw_into(self._weights, q, first, self._generator)
+                continue
             for piece, start in _pieces(q, max(1, _MOST_DRAWN_AT_ONCE // self._held)):
-                self._draw_piece(piece, start, owners)
-
-    def _draw_piece(self, q: Block, start: int, owners: Tensor) -> None:
-        """Mirrored pairs cancel the first-order error of the predictive mean."""
-        flat = (self._weights[site.name].view(self._held, -1) for site in q.sites)
-        places = [
-            own[:, start : start + site.size] for own, site in zip(flat, q.sites, strict=True)
-        ]
-        if type(q.family) is Gaussian and not q.members and len(places) == 1:
-            # Straight into place: for a few rows, the temporaries would be half of the cost.
-            noise = q.mu.new_empty(len(owners[::2]), q.size).normal_(generator=self._generator)
-            for rows, sign in (places[0][::2], 1), (places[0][1::2], -1):
-                torch.addcmul(q.mu, q.sigma, noise[: len(rows)], value=sign, out=rows)
-            return
-        drawn = draw_weights([q], owners, self._generator, antithetic=True)
-        for place, values in zip(places, drawn.values(), strict=True):
-            place.copy_(values.reshape(place.shape))
+                drawn = draw_weights([piece], owners, self._generator, antithetic=True)
+                for name, values in drawn.items():
+                    place = self._weights[name].view(self._held, -1)[:, start:]
+                    place[:, : values[0].numel()] = values.reshape(self._held, -1)
 
 
 def _pieces(q: Block, most: int) -> Iterator[tuple[Block, int]]:
