@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 import priorwise as pw
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.training.variational import independent, tensors
+from priorwise.training.variational import bundle, tensors
 
 
 class Weights(nn.Module):
@@ -31,7 +31,7 @@ class Weights(nn.Module):
 @pytest.fixture(params=["lanes", "tensors"])
 def backend(request, monkeypatch):
     if request.param == "tensors":
-        monkeypatch.setattr(independent, "run_on_lanes", tensors.run_on_tensors)
+        monkeypatch.setattr(bundle, "run_on_lanes", tensors.run_on_tensors)
 
 
 def moving(bnn):

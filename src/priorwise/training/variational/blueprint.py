@@ -7,7 +7,7 @@ The working copy will not do: it holds the scales, and FSDP and checkpoint wrapp
 import copy
 import itertools
 import re
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -20,35 +20,20 @@ from priorwise.network.replica import replicate, trainable
 from priorwise.training.variational import shards
 from priorwise.training.variational.graph import nodes_between, results
 from priorwise.training.variational.slots import is_companion
+from priorwise.training.variational.survey import TOO_LATE
 
 _FOR_TRAINING = re.compile("^training$|checkpoint|fsdp")
-_TOO_LATE = "Unfreeze, add, replace or convert layers first, and then call pw.Variational."
 
 
 class Blueprint:
     def __init__(self, original: nn.Module, working: nn.Module) -> None:
         self._empty = replicate(original, {}).to("meta")
-        self.modules = list(working.modules())
-        self._roles = {
-            module: {role for role, held in module._parameters.items() if _trains(role, held)}
-            for module in self.modules
-        }
+        self._working, self._modules = working, list(working.modules())
         self._originals: MutableMapping[str, Tensor] = WeakValueDictionary(trainable(original))
         self._checked = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_originals": {}}
-
-    def refuse_new_weights(self, modules: Sequence[nn.Module]) -> None:
-        """They would train with no prior, and one that was frozen is the original's own."""
-        for module in modules:
-            known = self._roles.get(module, ())
-            for role, held in module._parameters.items():
-                if role not in known and _trains(role, held):
-                    raise ModelError(
-                        f"The {role!r} of a {type(module).__name__} was not trainable when the "
-                        f"model was wrapped, so it has no posterior. {_TOO_LATE}"
-                    )
 
     def check_first_pass(self, inputs: Any, output: Any, drawn: bool) -> None:
         """Refuses a working copy that reaches the original's weights, or its own means."""
@@ -57,7 +42,7 @@ class Blueprint:
         refuse_borrowed(dict(self._originals), computed)
         nodes = nodes_between((y.grad_fn for y in computed), (x.grad_fn for x in results(inputs)))
         reached = {id(getattr(node, "variable", None)) for node in nodes}
-        for name, parameter in self.modules[0].named_parameters():
+        for name, parameter in self._working.named_parameters():
             if id(parameter) in reached:
                 raise ModelError(
                     f"The model reaches {name!r} through a plain list, dict or closure, where a "
@@ -66,15 +51,13 @@ class Blueprint:
                 )
         self._checked = True
 
-    def filled(self, modules: Sequence[nn.Module]) -> nn.Module:
-        """It shares the working copy's parameters, and has its own buffers. `modules` are those
-        that the working copy has now."""
-        self.refuse_new_weights(modules)
-        if gone := set(self.modules) - set(modules):
-            raise ModelError(f"A {type(gone.pop()).__name__} has left the model. {_TOO_LATE}")
+    def filled(self) -> nn.Module:
+        """It shares the working copy's parameters, and has its own buffers."""
+        if gone := set(self._modules) - set(self._working.modules()):
+            raise ModelError(f"A {type(gone.pop()).__name__} has left the model. {TOO_LATE}")
         model = copy.deepcopy(self._empty)
         made: dict[int, Tensor] = {}  # so that ties survive
-        for empty, working in zip(model.modules(), self.modules, strict=True):
+        for empty, working in zip(model.modules(), self._modules, strict=True):
             roles = [role for role, held in empty._parameters.items() if held is not None]
             tensors = itertools.chain(
                 ((role, working._parameters[role]) for role in roles), working._buffers.items()
@@ -86,10 +69,6 @@ class Blueprint:
                 setattr(empty, role, made.get(id(tensor)))
             vars(empty).update(_settings(working))
         return model
-
-
-def _trains(role: str, parameter: Tensor | None) -> bool:
-    return parameter is not None and parameter.requires_grad and not is_companion(role)
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:

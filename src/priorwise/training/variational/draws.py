@@ -1,97 +1,104 @@
-"""Which weights each pass of the model runs at."""
+"""Which weights each pass of the model runs at, and the penalty that comes with them."""
 
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from priorwise.training.variational.group import Group
+from priorwise.training.variational.group import Group, Source
 from priorwise.training.variational.independent import Independent, fresh_key
 from priorwise.training.variational.slots import Slot
-from priorwise.training.variational.stage import Scene, Stage
+from priorwise.training.variational.stage import Scene, Stage, Weights
+from priorwise.training.variational.survey import Survey
 
 Share = list[tuple[Group, list[Slot]]]
 
 
-class _Prices(NamedTuple):
-    """The penalties that came with the last draw, and the parameters' versions then."""
-
-    values: dict[Group, Tensor]
-    versions: list[tuple]
-
-
 class Draws:
     """Under FSDP a layer's parameters are whole only while it runs, so each sharded *unit* draws
-    its own then, from the pass's key."""
+    its own share then, from the pass's key."""
 
-    def __init__(self, groups: Sequence[Group], modules: Sequence[nn.Module]) -> None:
-        self._groups, self.stage = groups, Stage(modules)
+    def __init__(self, groups: Sequence[Group], model: nn.Module) -> None:
+        self._groups, self._model, self._stage = groups, model, Stage(model)
+        self._placed = {owner for group in groups for slot in group.slots for owner in slot.owners}
         self._root: Share = [(group, group.slots) for group in groups]
         self._units: dict[nn.Module, Share] = {}
-        self._prices: _Prices | None = None
         self._held: list[int | None] = []
+        self._survey: Survey | None = None
+        self._sources: list[Source] = []  # kept from pass to pass, unless they must be gathered
+        self._prices: list[Tensor] = []  # the penalties that came with the last draw
+        self._priced_at: object = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_prices": None}
+        return vars(self) | {"_survey": None, "_sources": [], "_prices": []}
 
-    def weights(self, share: Share, key: int | None, priced: bool = False) -> dict[Slot, Tensor]:
-        """With no key, the means."""
-        weights: dict[Slot, Tensor] = {}
-        values = {}
-        for group, slots in share:
-            own, value = (
-                (group.means(slots), None) if key is None else group.draw(slots, key, priced)
-            )
-            weights |= own
-            if value is not None:
-                values[group], group.spent = value, False
-        if values:
-            self._prices = _Prices(values, self._versions())
+    def follow(self, root: nn.Module) -> Survey:
+        """Catches up with whatever was done to the module since the last call."""
+        if self._survey is None or not self._survey.is_current():
+            self._survey = survey = Survey(root, self._model, self._placed)
+            if not self._units.keys() >= set(survey.units):
+                self._divide(survey.units)
+            self._sources, self._prices = [] if survey.sharded else _sources(self._root), []
+        return self._survey
+
+    def _weights(self, share: Share, key: int | None, factor: float | None = None) -> Weights:
+        """With no key, the means. With a factor, the draw is priced too."""
+        if key is None:
+            return [(slot, group.mean(slot)) for group, slots in share for slot in slots]
+        weights: Weights = []
+        prices: list[Tensor] = []
+        for source in self._sources or _sources(share):
+            drawn = source.draw(key, factor)
+            weights += zip(source.slots, drawn, strict=False)
+            prices += drawn[len(source.slots) :]
+        if prices:
+            self._prices, self._priced_at = prices, self._state(factor)
         return weights
 
-    def _versions(self) -> list[tuple]:
-        slots = (slot for group in self._groups for slot in group.slots)
-        return [(id(t), t._version, t.requires_grad) for s in slots for t in s.tensors().values()]
+    def _state(self, factor: float | None) -> object:
+        return factor, [source.version() for source in self._sources]
 
     @contextlib.contextmanager
-    def holding(self, key: int | None, sharded: bool) -> Iterator[None]:
+    def holding(self, root: nn.Module, key: int | None) -> Iterator[None]:
         """Fixes the key of every pass, and shows its weights between them."""
-        make = functools.partial(self.weights, [] if sharded else self._root, key)
-        scene = self.stage.enter(key, make, make())
+        make = functools.partial(self._weights, [] if self.follow(root).units else self._root, key)
+        scene = self._stage.enter(key, make, make())
         self._held.append(key)
         try:
             yield
         finally:
             self._held.pop()
-            self.stage.exit(scene)
+            self._stage.exit(scene)
             scene.release()
 
-    def begin(self, units: Sequence[nn.Module]) -> Scene:
+    def begin(self, root: nn.Module, factor: float) -> Scene:
+        survey, training = self.follow(root), torch.is_grad_enabled()
+        if training:
+            survey.refuse_new_weights()
         key = self._held[-1] if self._held else fresh_key()
-        if not self._units.keys() >= set(units):
-            self._divide(units)
-        make = functools.partial(self.weights, self._root, key)
-        return self.stage.enter(key, make, make(torch.is_grad_enabled() and not units))
+        make = functools.partial(self._weights, self._root, key)
+        priced = training and not survey.sharded
+        return self._stage.enter(key, make, make(factor if priced else None))
 
     def end(self, scene: Scene, inputs: Any, output: Any) -> None:
-        self.stage.exit(scene)
+        self._stage.exit(scene)
         if torch.is_grad_enabled():
-            self.stage.return_in_backward(scene, inputs, output)
+            self._stage.return_in_backward(scene, inputs, output)
 
-    def penalty(self) -> Tensor:
+    def penalty(self, factor: float) -> Tensor:
         """The last draw's node takes the penalty's gradient in its own pass, if it is current."""
-        prices = self._prices
-        known = {}
-        if prices and torch.is_grad_enabled() and prices.versions == self._versions():
-            known = prices.values
-        values = []
+        prices: list[Tensor] = []
+        if torch.is_grad_enabled() and self._priced_at == self._state(factor):
+            prices, self._prices = self._prices, []  # the caller may change them in place
+        others = []
         for group in self._groups:
             group.confine()
-            values.append(known[group] if group in known and not group.spent else group.value())
-        return functools.reduce(torch.add, values)
+            if not prices or group.penalty is not None:
+                others.append(factor * group.value())
+        return functools.reduce(torch.add, prices + others)
 
     def _divide(self, units: Sequence[nn.Module]) -> None:
         """Gives each slot to the innermost units that hold it. A joint draw stays at the root."""
@@ -114,12 +121,16 @@ class Draws:
 
     @torch.compiler.disable
     def _begin_unit(self, unit: nn.Module, args: tuple) -> None:
-        if (outer := self.stage.scene) is not None:
-            make = functools.partial(self.weights, self._units[unit], outer.key)
-            self.stage.enter(outer.key, make, make(), unit)
+        if (outer := self._stage.scene) is not None:
+            make = functools.partial(self._weights, self._units[unit], outer.key)
+            self._stage.enter(outer.key, make, make(), unit)
 
     @torch.compiler.disable
     def _end_unit(self, unit: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
-        if (scene := self.stage.scene) is not None and scene.unit is unit:
-            self.end(scene, (args, kwargs), output)
+        if (scene := self._stage.scene) is not None and scene.unit is unit:
+            self.end(scene, (*args, *kwargs.values()), output)
             scene.release()
+
+
+def _sources(share: Share) -> list[Source]:
+    return [source for group, slots in share for source in group.sources(slots)]

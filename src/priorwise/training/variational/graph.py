@@ -1,11 +1,29 @@
-"""Finds one pass of the model in autograd's graph."""
+"""A draw as one node of autograd's graph, and the part of the graph that one pass adds to it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _DEEPEST_OUTPUT = 4
+
+
+class Draw(torch.autograd.Function):
+    """The key can give its noise again, so backward may pass through it many times, as it does
+    from reentrant checkpoints. Under `create_graph`, `slopes` is called with gradients enabled,
+    and must record its work."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Callable, slopes: Callable, *parameters: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.slopes = slopes
+        return tuple(weights())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        dense = [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
+        return None, None, *ctx.slopes(dense)
 
 
 def results(value: Any, depth: int = _DEEPEST_OUTPUT) -> Iterator[Tensor]:
@@ -16,10 +34,11 @@ def results(value: Any, depth: int = _DEEPEST_OUTPUT) -> Iterator[Tensor]:
         if base.grad_fn is not None:
             yield base
     elif depth and not isinstance(value, nn.Module):
-        parts = (
-            value if isinstance(value, tuple | list | Mapping) else getattr(value, "__dict__", ())
-        )
-        for part in parts.values() if isinstance(parts, Mapping) else parts:
+        if not isinstance(value, tuple | list):
+            value = (
+                value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+            ).values()
+        for part in value:
             yield from results(part, depth - 1)
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,18 @@ _MOST_HALVINGS = 30
 _NARROWER = 4.0  # in log(sigma)
 
 
+class Source(Protocol):
+    """Slots that are drawn together."""
+
+    slots: list[Slot]
+
+    def draw(self, key: int, factor: float | None) -> Sequence[Tensor]:
+        """The slots' weights for `key`, and then `factor` times their penalty if it comes free."""
+
+    def version(self) -> object:
+        """It changes whenever that penalty may have."""
+
+
 class Group(nn.Module, ABC):
     """A slot's settings are its starting log(sigma), its bounds and the prior's constants. One
     that is a single number lies in `table`, and one that varies by weight is a frozen companion.
@@ -43,7 +55,6 @@ class Group(nn.Module, ABC):
         super().__init__()
         self.family, self.sites, self.columns = part.family, part.sites, tuple(settings[0])
         self.penalty: Penalty | None = part.penalty
-        self.spent = False  # whether the parameters may have changed since the last priced draw
         low, high = part.family.sigma_bounds
         learns_scale = part.family.marginal.has_scale and not (low and low == high)
         limited = any(form.sigma_limit != math.inf for form in part.forms or ())
@@ -73,25 +84,21 @@ class Group(nn.Module, ABC):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to(torch.bfloat16)` must not round the objective's constants."""
-        table, self._safe, self.spent = self.table, [], True
+        table, self._safe = self.table, []
         super()._apply(fn, recurse)
         if self.table.dtype != table.dtype:
             self.table = table.to(self.table.device, widest_dtype(self.table))
         return self
 
     @abstractmethod
-    def draw(
-        self, slots: Sequence[Slot], key: int, priced: bool
-    ) -> tuple[dict[Slot, Tensor], Tensor | None]:
-        """The weights that belong to `key`, and the penalty if `priced` and it comes free."""
+    def sources(self, slots: Sequence[Slot]) -> Iterable[Source]: ...
 
-    def means(self, slots: Sequence[Slot]) -> dict[Slot, Tensor]:
-        means = {slot: shards.whole(slot.tensors()["location"]) for slot in slots}
-        for slot in (slot for slot in slots if slot.site.positive):
-            q = self._marginals([slot], [slot.tensors()])
-            own = q.family.at(slot.site).mean(q)
-            means[slot] = own.view_as(means[slot]).to(means[slot].dtype)
-        return means
+    def mean(self, slot: Slot) -> Tensor:
+        location = shards.whole(slot.tensors()["location"])
+        if not slot.site.positive:
+            return location
+        q = self._marginals([slot], [slot.tensors()])
+        return q.family.at(slot.site).mean(q).view_as(location).to(location.dtype)
 
     def gain(self, slot: Slot) -> float:
         return float(self.table[slot.row, self.columns.index("gain")])
@@ -168,24 +175,3 @@ class Group(nn.Module, ABC):
             f"{penalty!r} is {float(value)} at the weights of {self.sites[0].name!r}, with "
             f"{self.family!r}. Choose a prior that covers the family's draws, or another family."
         )
-
-
-class Node(torch.autograd.Function):
-    """A draw in the graph. The key can give its noise again, so backward may pass through it
-    many times, as it does from reentrant checkpoints. Under `create_graph`, `backward` is called
-    with gradients enabled, and must record its work."""
-
-    @staticmethod
-    def forward(ctx: Any, forward: Callable, backward: Callable, *parameters: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.slopes = backward
-        return tuple(forward())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        dense = [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
-        return None, None, *ctx.slopes(dense)
-
-
-def flattened(tensors: Iterable[Mapping[str, Tensor]], names: Sequence[str]) -> list[Tensor]:
-    return [own[name] for own, name in itertools.product(tensors, names)]

@@ -1,7 +1,7 @@
 """A part in any other family, such as a correlated one, drawn by the family's own code."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from priorwise.network.precision import own_precision, widened
 from priorwise.objective.block import Block
 from priorwise.training.variational import shards
-from priorwise.training.variational.group import Group, Node, flattened
+from priorwise.training.variational.graph import Draw
+from priorwise.training.variational.group import Group, Source
 from priorwise.training.variational.slots import Slot
 from priorwise.training.variational.tensors import generator_for
 
@@ -38,12 +39,16 @@ class Joint(Group):
     def block(self) -> Block:
         return self._block([slot.tensors() for slot in self.slots], dict(self.moves))
 
-    def draw(
-        self, slots: Sequence[Slot], key: int, priced: bool
-    ) -> tuple[dict[Slot, Tensor], Tensor | None]:
+    def sources(self, slots: Sequence[Slot]) -> Iterable[Source]:
+        return [self]
+
+    def version(self) -> None:
+        """No penalty comes with its draws."""
+
+    def draw(self, key: int, factor: float | None) -> Sequence[Tensor]:
         tensors = [{n: shards.whole(t) for n, t in s.tensors().items()} for s in self.slots]
         moves = {name: shards.whole(move) for name, move in self.moves.items()}
-        parameters = [*flattened(tensors, self.learned), *moves.values()]
+        parameters = [*(own[name] for own in tensors for name in self.learned), *moves.values()]
 
         def backward(gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
             own = [{name: _stand_in(t) for name, t in each.items()} for each in tensors]
@@ -51,14 +56,13 @@ class Joint(Group):
             with torch.enable_grad():
                 pairs = zip(self._weights(own, own_moves, key), gradients, strict=True)
                 pulls = [(weight * pull).sum() for weight, pull in pairs if pull is not None]
-            leaves = [*flattened(own, self.learned), *own_moves.values()]
+            leaves = [*(each[name] for each in own for name in self.learned), *own_moves.values()]
             if not pulls:
                 return [None] * len(leaves)
             recorded = torch.is_grad_enabled()
             return torch.autograd.grad(pulls, leaves, allow_unused=True, create_graph=recorded)
 
-        drawn = Node.apply(lambda: self._weights(tensors, moves, key), backward, *parameters)
-        return dict(zip(self.slots, drawn, strict=True)), None
+        return Draw.apply(lambda: self._weights(tensors, moves, key), backward, *parameters)
 
     def _weights(
         self, tensors: Sequence[Mapping[str, Tensor]], moves: Mapping[str, Tensor], key: int

@@ -17,12 +17,10 @@ from priorwise.posterior.contents import Contents
 from priorwise.posterior.record import Record
 from priorwise.training.choices import Choices
 from priorwise.training.fine_tuning import log_sigma_step
-from priorwise.training.variational import shards
 from priorwise.training.variational.blueprint import Blueprint, stop_sharing
 from priorwise.training.variational.draws import Draws
 from priorwise.training.variational.independent import fresh_key
 from priorwise.training.variational.setup import set_up
-from priorwise.training.variational.slots import modules_in
 from priorwise.training.variational.stage import Scene
 from priorwise.training.variational.usage import Usage, learned_values
 
@@ -79,7 +77,7 @@ class Variational(nn.Module):
         self.groups, self.usage = nn.ModuleList(groups), Usage(classes)
         self._groups = tuple(groups)
         self._blueprint = Blueprint(model, self.model)
-        self._draws = Draws(groups, self._blueprint.modules)
+        self._draws = Draws(groups, self.model)
         self.model.register_load_state_dict_pre_hook(stop_sharing)
         order = list(trainable(model))
         spread = [s.name for g in groups if g.family.marginal.has_scale for s in g.sites]
@@ -95,11 +93,8 @@ class Variational(nn.Module):
 
     @torch.compiler.disable
     def _begin(self) -> Scene:
-        modules = modules_in(self.model)
-        if torch.is_grad_enabled():
-            self._blueprint.refuse_new_weights(modules)
         try:
-            return self._draws.begin(shards.units_among([self, *modules]))
+            return self._draws.begin(self, float(self.factor))
         except RuntimeError as error:
             if "vmap" not in str(error):  # which torch names for any of these transforms
                 raise
@@ -108,14 +103,12 @@ class Variational(nn.Module):
                 "`with bnn.one_draw(): torch.func.jacrev(bnn.model)(x)`, or use torch.autograd."
             ) from error
 
-    def _units(self) -> list[Any]:
-        return shards.units_among(modules_in(self))
-
     @torch.compiler.disable
     def _end(self, scene: Scene, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-        self._draws.end(scene, (args, kwargs), output)
+        inputs = (*args, *kwargs.values())
+        self._draws.end(scene, inputs, output)
         self.usage.watch(args, output)
-        self._blueprint.check_first_pass((args, kwargs), output, drawn=scene.key is not None)
+        self._blueprint.check_first_pass(inputs, output, drawn=scene.key is not None)
 
     @torch.compiler.disable
     def penalty(self) -> Tensor:
@@ -125,20 +118,20 @@ class Variational(nn.Module):
         Under FSDP, every rank must call it.
         """
         self._reshard()
-        return self.factor * self._draws.penalty()
+        return self._draws.penalty(float(self.factor))
 
     def _reshard(self) -> None:
         """FSDP keeps some parameters whole between the passes, and may free them at any time."""
-        for unit in self._units():
+        for unit in self._draws.follow(self).units:
             unit.reshard()
 
     def mean_weights(self) -> contextlib.AbstractContextManager[None]:
         """Within this block, the model runs at its mean weights."""
-        return self._draws.holding(None, bool(self._units()))
+        return self._draws.holding(self, None)
 
     def one_draw(self) -> contextlib.AbstractContextManager[None]:
         """Within this block every call shares one draw, as do the other methods of `bnn.model`."""
-        return self._draws.holding(fresh_key(), bool(self._units()))
+        return self._draws.holding(self, fresh_key())
 
     def parameter_groups(self, steps: int = _LONG_RUN) -> list[dict[str, Any]]:
         """For Adam and its kin: the means, and then the scales with no weight decay and with
@@ -168,9 +161,10 @@ class Variational(nn.Module):
             learned: the loss's own parameters, such as `{"log_noise": ...}`.
         """
         self._reshard()
+        self._draws.follow(self).refuse_new_weights()
         blocks = [group.block() for group in self._groups]
         loss = self.usage.loss() if loss is None else as_loss(loss)
-        model = self._blueprint.filled(modules_in(self.model))
+        model = self._blueprint.filled()
         model = replicate(
             model, {s.name: model.get_parameter(s.name) for q in blocks for s in q.sites}
         )

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 
 from priorwise.calculus import SIGMA, Z
-from priorwise.objective.families import MeanField
+from priorwise.objective.families import Gaussian, MeanField
 from priorwise.objective.families.mean_field import inside_unit
 from priorwise.objective.formulas import Operations, Program, stabilise
 from priorwise.training.lanes import LaneOperations
@@ -43,11 +43,20 @@ class Passes(FusedPass):
         self.family = family
         closed = stabilise(closed).xreplace({sympy.log(SIGMA): _LOG_SIGMA})  # which is at hand
         self._penalty = Program(closed, stabilise(remainder))
+        noise = family.noise_formulas[0]
+        if noise == Gaussian().noise_formulas[0]:  # Box and Muller's sine comes almost free
+            self._noise = Program(noise, noise.replace(sympy.cos, sympy.sin))
+        else:
+            self._noise = Program(noise)
         self.runs_on_lanes = self.runs_on(LaneOperations) and self._penalty.runs_on(LaneOperations)
 
-    def noise(self, ops: Operations, uniform: Callable[[], Any]) -> Any:
-        uniforms = {name: inside_unit(ops, uniform()) for name in self._noise.inputs}
-        return self._noise(ops, uniforms)[0]
+    def noises(self, ops: Operations, uniform: Callable[[], Any], count: int) -> list[Any]:
+        """So many independent ones."""
+        found: list[Any] = []
+        while len(found) < count:
+            uniforms = {name: inside_unit(ops, uniform()) for name in self._noise.inputs}
+            found += self._noise(ops, uniforms)
+        return found
 
     def _at(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
         at = {name[6:]: value for name, value in now.items() if name.startswith("value ")}
@@ -69,7 +78,7 @@ class Passes(FusedPass):
         # Among billions of draws, a few land on a pole exactly.
         if not isinstance(remainder, float):
             remainder = ops.where(ops.abs(remainder) == float("inf"), 0.0, remainder)
-        return {"weight": at["theta"], "noise": noise, "sum": closed + remainder}
+        return {"weight": at["theta"], "noise": noise, "sum": now["factor"] * (closed + remainder)}
 
     def slopes(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
         """For the `gradient` in the weight, and the penalty times `factor`."""
@@ -80,3 +89,13 @@ class Passes(FusedPass):
 
 
 passes = functools.lru_cache(maxsize=128)(Passes)
+
+
+class Task(NamedTuple):
+    """One function of `passes`, with the names of a slot's settings, inputs and wanted outputs."""
+
+    passes: Passes
+    function: str
+    settings: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]

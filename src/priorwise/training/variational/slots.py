@@ -62,17 +62,6 @@ class Slot:
         return [layer.padding_idx for layer in layers if layer.padding_idx is not None]
 
 
-def modules_in(root: nn.Module) -> list[nn.Module]:
-    """As `modules()`, which spends most of its time on their names."""
-    found: dict[nn.Module, None] = {}
-    pending: list[nn.Module | None] = [root]
-    while pending:
-        if (module := pending.pop()) is not None and module not in found:
-            found[module] = None
-            pending += reversed(module._modules.values())
-    return list(found)
-
-
 def is_companion(name: str) -> bool:
     return _MARK in name.rpartition(".")[2]
 

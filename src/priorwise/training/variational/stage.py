@@ -7,7 +7,7 @@ and FSDP never see noise.
 
 import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from priorwise.training.variational.graph import nodes_between, results
 from priorwise.training.variational.slots import Slot, named_weights
 
-Weights = Mapping[Slot, Tensor]
+Weights = list[tuple[Slot, Tensor]]
+Shadow = tuple[nn.Module, str, Any]  # an attribute that hides what the module has by that name
 
 
 class Scene:
@@ -56,30 +57,29 @@ def _chain(scene: Scene | None) -> list[Scene]:
 
 
 class Stage:
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules = modules
-        self._shadows: list[tuple[dict[str, Any], str, Any]] = []
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = list(model.modules())
+        self._shadows: list[Shadow] = []
         self.scene: Scene | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_listings"}
+
+    @functools.cached_property
+    def _listings(self) -> list[Shadow]:
+        return [(m, "named_parameters", types.MethodType(named_weights, m)) for m in self._modules]
+
     def _show(self, scene: Scene | None) -> None:
-        weights = [own.weights() for own in _chain(scene)]
-        for attributes, name, _ in self._shadows:
-            attributes.pop(name, None)
-        self.scene, self._shadows = scene, []
-        if scene is None:
-            return
-        self._shadows = [
-            (module.__dict__, "named_parameters", types.MethodType(named_weights, module))
-            for module in self._modules
-        ]
-        self._shadows += [
-            (module.__dict__, role, weight)
-            for own in weights
-            for slot, weight in own.items()
-            for module, role in slot.owners
-        ]
-        for attributes, name, value in self._shadows:
-            attributes[name] = value
+        shadows = [] if scene is None else self._listings[:]
+        for own in _chain(scene):
+            for slot, weight in own.weights():
+                for module, role in slot.owners:
+                    shadows.append((module, role, weight))
+        for module, name, _ in self._shadows:
+            module.__dict__.pop(name, None)
+        for module, name, value in shadows:
+            module.__dict__[name] = value
+        self.scene, self._shadows = scene, shadows
 
     def enter(
         self,

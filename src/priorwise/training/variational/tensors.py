@@ -1,6 +1,6 @@
 """The back end for accelerators, and for formulas that the lanes lack: torch operations."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from priorwise.network.precision import widened
 from priorwise.objective.block import Block
 from priorwise.objective.formulas import TensorOperations
-from priorwise.training.variational.lanes import Item, Task
+from priorwise.training.variational.passes import Task
 
 
 def generator_for(key: int, stream: int, device: torch.device) -> torch.Generator:
@@ -16,16 +16,17 @@ def generator_for(key: int, stream: int, device: torch.device) -> torch.Generato
 
 
 def run_on_tensors(
-    task: Task, items: Sequence[Item], table: Tensor, key: int, factor: Tensor | float
-) -> tuple[list[Tensor], Tensor]:
+    task: Task, inputs: list[Tensor], places: list[int], table: Tensor, key: int, factor: Any
+) -> list[Tensor]:
     """As `run_on_lanes`, with other noise."""
-    like, family = widened(items[0].inputs[0].new_empty(0)), task.passes.family
+    like, family, count = widened(inputs[0].new_empty(0)), task.passes.family, len(places) // 2
     ops = TensorOperations(like.dtype, like.device)
     table = table.to(like)
-    outputs, total = [], like.new_zeros(())
-    for inputs, row, stream in items:
+    outputs: dict[str, list[Tensor]] = {name: [] for name in task.outputs}
+    sums = []
+    for index, (row, stream) in enumerate(zip(places[:count], places[count:], strict=True)):
         now = dict(zip(task.settings, table[row], strict=True)) | {"factor": ops.lift(factor)}
-        now |= {name: own.to(like) for name, own in zip(task.inputs, inputs, strict=True)}
+        now |= {n: own.to(like) for n, own in zip(task.inputs, inputs[index::count], strict=True)}
         location = now["location"]
         if (noise := now.get("noise")) is None:
             q = Block(family, (), location.flatten(), location.flatten())
@@ -33,7 +34,8 @@ def run_on_tensors(
         new = getattr(task.passes, task.function)(ops, now, noise.reshape(location.shape))
         for name in task.outputs:
             output = ops.lift(new[name])
-            outputs.append(output.clone() if output is location else output)
+            outputs[name].append(output.clone() if output is location else output)
         if "sum" in new:
-            total += ops.lift(new["sum"]).expand(location.shape).sum()
-    return outputs, total
+            sums.append(ops.lift(new["sum"]).expand(location.shape).sum())
+    total = [torch.stack(sums).sum()] if sums else []
+    return [output for own in outputs.values() for output in own] + total
