@@ -2,18 +2,21 @@
 
 import copy
 import functools
+import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 from problems import fit, mlp
 from torch import nn
+from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from priorwise import losses
 from priorwise.network import kernels
 from priorwise.network.batches import Batch
+from priorwise.network.chain import chain_of
 from priorwise.network.members import Members, RowLoss
 from priorwise.objective.losses.choice import as_loss
 from priorwise.training.loss_slopes import slopes_of
@@ -52,7 +55,8 @@ def compare(model, x, y, loss, rows, weight=None):
         expected.sum().backward()
         assert_close(sums[row], expected.sum(), rtol=1e-4, atol=1e-4)
         for name, gradient in gradients.items():
-            assert_close(gradient[row] - 1, own[name].grad, rtol=1e-3, atol=1e-3)
+            slope = 0 * own[name] if own[name].grad is None else own[name].grad
+            assert_close(gradient[row] - 1, slope, rtol=1e-3, atol=1e-3)
     return members
 
 
@@ -89,6 +93,90 @@ LOSSES = {
 def test_losses_and_weights(name, rows, weight):
     loss, targets = LOSSES[name]
     compare(mlp(3, 4, 2), torch.randn(8, 3), targets(), loss, rows, weight and torch.rand(weight))
+
+
+class Written(nn.Module):
+    """Each subclass is one way in which users write a network."""
+
+    def __init__(self, outputs=3):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(6, 5), nn.Linear(5, 5), nn.Linear(5, outputs)
+        self.layers, self.act = nn.ModuleList([nn.Linear(5, 5), nn.Linear(5, 5)]), functional.gelu
+        self.width, self.calls, self.seen = 6, 0, []
+        self.off, self.on = nn.Dropout(0.0), nn.Dropout(0.5)
+
+
+def written(forward, outputs=3):
+    return type("Net", (Written,), {"forward": forward})(outputs)
+
+
+def looped(self, x):
+    x = self.a(x.flatten(1) if x.dim() > 2 else x)
+    for index, layer in enumerate(self.layers):
+        x = layer(x)
+        if index < len(self.layers) - 1:
+            x = torch.nn.functional.leaky_relu(x, 0.2)
+    return self.c(x)
+
+
+CHAINS = {
+    "functions": lambda s, x: s.c(torch.tanh(s.b(functional.relu(s.a(x.view(x.size(0), -1)))))),
+    "methods": lambda s, x: s.c(s.off(s.a(x.reshape(-1, s.width)).sigmoid())),
+    "a layer twice": lambda s, x: s.c(s.b(s.act(s.b(s.a(x.view(x.shape[0], -1)))))),
+    "log_softmax": lambda s, x: functional.log_softmax(s.c(s.a(x.flatten(1)).relu()), dim=1),
+    "a loop": looped,
+}
+
+
+def is_chain(model, x):
+    return chain_of(model, dict(model.named_parameters()), (x,)) is not None
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_class_of_ones_own_runs_by_hand(name, rows):
+    model, x = written(CHAINS[name]), torch.randn(9, 2, 3)
+    assert is_chain(model, x)
+    compare(model, x, torch.arange(9) % 3, losses.Categorical(), rows)
+    compare(model, x, torch.randn(9, 3), losses.Gaussian(), rows)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize(
+    "loss", [losses.Gaussian(), losses.Gaussian(0.5), losses.Laplace()], ids=str
+)
+def test_a_squeezed_output(loss, rows):
+    model, x = written(lambda s, x: s.c(s.a(x).relu()).squeeze(), 1), torch.randn(9, 6)
+    assert is_chain(model, x)
+    compare(model, x, torch.randn(9), loss, rows, torch.rand(9))
+
+
+def counting(self, x):
+    self.calls += 1
+    return self.c(self.a(x))
+
+
+NOT_CHAINS = {
+    "a counter": counting,
+    "a log": lambda s, x: s.seen.append(1) or s.c(s.a(x)),
+    "the mode": lambda s, x: s.c(s.a(x).relu() if s.training else s.a(x)),
+    "the batch's size": lambda s, x: s.c(s.a(x).relu() if x.size(0) > 8 else s.a(x)),
+    "its length": lambda s, x: s.c(s.a(x).relu() if len(x) > 8 else s.a(x)),
+    "its values": lambda s, x: s.c(s.a(x).relu() if x[0, 0] > 1 else s.a(x)),
+    "chance": lambda s, x: s.c(s.a(x).relu() if random.random() < 0.5 else s.a(x)),
+    "dropout": lambda s, x: s.c(s.on(s.a(x))),
+    "a skip": lambda s, x: s.c((h := s.a(x)) + s.b(h)),
+    "a dead end": lambda s, x: (h := s.a(x), h.relu(), s.c(h))[2],
+    "arithmetic": lambda s, x: s.c(s.a(x / 255)),
+    "across rows": lambda s, x: s.c(s.a(x)).softmax(0),
+    "softmax within": lambda s, x: s.c(s.a(x).softmax(1)),
+    "sequences": lambda s, x: s.c(s.a(x.view(-1, 1, 6))),
+}
+
+
+@pytest.mark.parametrize("name", NOT_CHAINS)
+def test_anything_else_runs_its_own_code(name):
+    assert not is_chain(written(NOT_CHAINS[name]), torch.randn(9, 6))
 
 
 class Custom(nn.Module):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from priorwise.network.batches import Batch
+from priorwise.network.chain import Chain
 from priorwise.network.dense import DenseStack
 from priorwise.network.row_loss import Finish, RowLoss, Slopes
 
@@ -15,6 +16,7 @@ class ByHand:
     """`others` are the weights at `rows` that are not the model's, and `pulls` their gradients."""
 
     stack: DenseStack
+    chain: Chain
     rows: int | slice
     others: dict[str, Tensor]
     pulls: dict[str, Tensor]
@@ -34,13 +36,13 @@ class ByHand:
         """`weight` is by row of weights, and then by row of the batch."""
         output, values = self.stack.forward(*batch.args)
         weight = None if weight is None else weight[self.rows]
-        if slopes:
+        if slopes and self.chain.ending is None:
             sums, slope, pulls = slopes(output, batch.target, self.others, weight)
         else:
             sums, slope, pulls = self._by_autograd(output, loss, weight)
         self.stack.backward(slope, values)
         for name, gradient in self.pulls.items():
-            gradient.add_(pulls[name])
+            gradient.add_(pulls[name].view_as(gradient))
         return sums
 
     def _by_autograd(
@@ -55,6 +57,7 @@ class ByHand:
         return sums.detach(), slope, dict(zip(others, pulls, strict=True))
 
     def _finished(self, finish: Finish, output: Tensor, others: dict[str, Tensor]) -> Tensor:
+        output = self.chain.finished(output)
         if isinstance(self.rows, int):
             return finish(output, others)
         if not others and isinstance(finish, RowLoss):

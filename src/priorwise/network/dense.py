@@ -4,7 +4,7 @@ For small networks the overheads of autograd and vmap would be most of the step.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from priorwise.network import kernels
 _NAMES = ("weight", "bias")
 _aten = torch.ops.aten
 # The slope in an activation's input, given the layer, the slope in its output, and both values.
-_SLOPES: dict[type, Callable[[Any, Tensor, Tensor, Tensor], Tensor]] = {
+ACTIVATIONS: dict[type, Callable[[Any, Tensor, Tensor, Tensor], Tensor]] = {
     nn.ReLU: lambda _, g, x, y: _aten.threshold_backward.default(g, y, 0),
     nn.Tanh: lambda _, g, x, y: _aten.tanh_backward.default(g, y),
     nn.Sigmoid: lambda _, g, x, y: _aten.sigmoid_backward.default(g, y),
@@ -42,50 +42,6 @@ class Fronted(nn.Module, ABC):
         gradients: Mapping[str, Tensor],
     ) -> Any:
         """The whole model, with the `forward` and `backward` of that kind of stack."""
-
-
-def dense_layers(
-    model: nn.Module, weights: Mapping[str, Tensor], inputs: tuple[Tensor, ...]
-) -> list[tuple[str, nn.Module]] | None:
-    """Each layer with its names' prefix, or None if the model is anything else.
-
-    Subclasses, hooks, ties and frozen layers are left to the general path.
-    """
-    fronted = isinstance(model, Fronted)
-    layers = model.dense_layers() if isinstance(model, Fronted) else list(_in_order("", model))
-    first = layers[0][1]
-    flattens = type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1)
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    suits = (
-        len(inputs) == 1
-        and (inputs[0].ndim == 2 or (flattens and inputs[0].ndim > 2))
-        and all(
-            type(layer) is nn.Linear or type(layer) in _SLOPES for _, layer in layers[flattens:]
-        )
-        and all(name in weights and (fronted or name.endswith(_NAMES)) for name in names)
-        and all(_owns_its_weights(layer) for _, layer in layers if type(layer) is nn.Linear)
-        and all(map(_is_as_built, model.modules()))
-    )
-    return layers[flattens:] if suits else None
-
-
-def _in_order(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    if type(module) is not nn.Sequential:
-        yield prefix, module
-        return
-    for name, child in module.named_modules(remove_duplicate=False):
-        if name and "." not in name and type(child) is not nn.Identity:
-            yield from _in_order(f"{prefix}{name}.", child)
-
-
-def _owns_its_weights(layer: nn.Module) -> bool:
-    return all(isinstance(getattr(layer, name), nn.Parameter | None) for name in _NAMES)
-
-
-def _is_as_built(module: nn.Module) -> bool:
-    """Whether it has no hook, and no `forward` but its class's."""
-    own = vars(module)
-    return "forward" not in own and not any(own[name] for name in own if name.endswith("hooks"))
 
 
 class DenseStack:
@@ -125,7 +81,7 @@ class DenseStack:
         for index in range(len(self._layers) - 1, self._first - 1, -1):
             layer, weight, _, *gradients = self._layers[index]
             if weight is None:
-                slope = _SLOPES[type(layer)](layer, slope, values[index], values[index + 1])
+                slope = ACTIVATIONS[type(layer)](layer, slope, values[index], values[index + 1])
                 continue
             self._add_gradients(slope, values[index], *gradients)
             if index > self._first:

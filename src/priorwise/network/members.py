@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from priorwise.network.batches import Batch
 from priorwise.network.by_hand import ByHand
-from priorwise.network.dense import DenseStack, DenseStacks, Fronted, dense_layers
+from priorwise.network.chain import Chain, chain_of
+from priorwise.network.dense import DenseStack, DenseStacks, Fronted
 from priorwise.network.image_layout import channels_last, suits_channels_last
 from priorwise.network.precision import Precision
 from priorwise.network.quick_layers import quicken
@@ -149,28 +150,31 @@ class Members:
             return
         like = next(iter(self._weights.values()))
         work = batch.rows * sum(tensor[0].numel() for tensor in self._weights.values())
-        layers = None if batch.kwargs else dense_layers(self._model, self._weights, batch.args)
-        if self._rows > (1 if layers else 2) and not (like.is_cpu and work > _LARGEST_BATCHED_WORK):
+        chain = None if batch.kwargs else chain_of(self._model, self._weights, batch.args)
+        if self._rows > (1 if chain else 2) and not (like.is_cpu and work > _LARGEST_BATCHED_WORK):
             size = max(2, _CHUNK_WORK[like.is_cpu] // work)
             spans = [slice(start, start + size) for start in range(0, self._rows, size)]
-            self._stacks = [self._dense(DenseStacks, layers, span) for span in spans if layers]
+            self._stacks = [self._dense(DenseStacks, chain, span) for span in spans if chain]
             self._vectorise(spans, batch, finish)
         if not self.batched:
             rows = range(self._rows)
-            self._stacks = [self._dense(DenseStack, layers, row) for row in rows if layers]
+            self._stacks = [self._dense(DenseStack, chain, row) for row in rows if chain]
             self._quick = like.is_cpu
             self._channels_last = like.is_cpu and suits_channels_last(
                 self._model, _at(self._weights, 0), batch
             )
             self._replicas.clear()
 
-    def _dense(self, kind: type[DenseStack], layers: Any, rows: int | slice) -> ByHand:
+    def _dense(self, kind: type[DenseStack], chain: Chain, rows: int | slice) -> ByHand:
         weights, gradients = _at(self._weights, rows), _at(self._gradients, rows)
         others = {name: weights[name] for name in self._others}
         pulls = {name: gradients[name] for name in self._others if gradients}
-        if isinstance(self._model, Fronted):
-            return ByHand(self._model.stack(kind, weights, gradients), rows, others, pulls)
-        return ByHand(kind(layers, weights, gradients), rows, others, pulls)
+        stack = (
+            self._model.stack(kind, weights, gradients)
+            if isinstance(self._model, Fronted)
+            else kind(chain.layers, weights, gradients)
+        )
+        return ByHand(stack, chain, rows, others, pulls)
 
     def _vectorise(self, spans: list[slice], batch: Batch, finish: Finish) -> None:
         replica = self.replica(0)

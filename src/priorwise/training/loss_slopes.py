@@ -48,7 +48,7 @@ def _gaussian(
     others: Mapping[str, Tensor],
     weight: Tensor | None,
 ) -> Result:
-    learned = [value.unsqueeze(-2) for value in others.values()]
+    learned = [value.view(*output.shape[:-2], 1, -1) for value in others.values()]
     log_noise = learned[0] if noise is None else constant(noise, output).log()
     inverse = log_noise.neg().exp_()
     gaps = (output - target.reshape(output.shape[-2:])).mul_(inverse)
