@@ -163,6 +163,14 @@ def test_last_means_nearest_the_output():
     assert {n for n, std in posterior.std.items() if std.any()} == {"head.weight", "head.bias"}
 
 
+def test_a_family_for_points_alone_is_refused():
+    model, settings = mlp(4, 8, 3), {"random": "2", "epochs": 0}
+    with pytest.raises(pw.errors.ObjectiveError, match="'0' would have no effect"):
+        fit(model, blobs(), family={"0": "laplace"}, **settings)
+    for family in ({"0": "dirac"}, {"2": "full", "*": "laplace"}):
+        assert not fit(model, blobs(), family=family, **settings).std["0.weight"].any()
+
+
 class TwoHeads(HeadFirst):
     def __init__(self):
         super().__init__()

@@ -10,7 +10,7 @@ from priorwise.objective.families.mean_field import inside_unit
 from priorwise.objective.formulas import program
 from priorwise.training.lanes import WIDTH, Kernel
 
-FUNCTIONS = "exp log log1p sqrt sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid abs sign"
+FUNCTIONS = "exp expm1 log log1p sqrt sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid abs"
 
 
 def on_lanes(function, x):
@@ -21,7 +21,7 @@ def on_lanes(function, x):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", FUNCTIONS.split())
+@pytest.mark.parametrize("name", [*FUNCTIONS.split(), "sign"])
 def test_functions_match_torch(name, dtype):
     periodic = name in ("sin", "cos", "tan")
     sizes = torch.logspace(-12, 1 if periodic else 12, 1022, dtype=dtype)

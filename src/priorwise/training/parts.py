@@ -117,6 +117,7 @@ def split_into_parts(
     fan_in, gaussian = KL(FanIn()), Gaussian()
     near, loosely = KL(Pretrained(weights or {})), KL(Pretrained(weights or {}, POINTS_GAIN))
     points = set() if random is None else {site.name for site in sites} - set(random)
+    _check_reach(family, aliases, points)
     groups: dict[Any, list[_Pairing]] = {}
     owners: dict[Any, Family] = {}
     for site in sorted(sites, key=lambda site: site.name in points):
@@ -145,6 +146,19 @@ def split_into_parts(
     if isinstance(parts[0].family, Particles):  # they all hold the same points
         return [dataclasses.replace(p, shared=p.sites[0].name in points) for p in parts]
     return parts
+
+
+def _check_reach(family: Any, aliases: Mapping[str, Sequence[str]], points: set[str]) -> None:
+    if not isinstance(family, Mapping):
+        return
+    patterns = assign({pattern: pattern for pattern in family}, aliases)
+    reaching = {pattern for name, pattern in patterns.items() if name not in points}
+    for pattern in set(patterns.values()) - reaching - {"*"}:
+        if as_family(family[pattern]) != Dirac():
+            raise ObjectiveError(
+                f"The family for {pattern!r} would have no effect: `random` names none of its "
+                "parameters, so they are points. Add them to `random`, or remove the pattern."
+            )
 
 
 def _form(penalty: Penalty, family: Family, site: Site) -> Form | None:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from scipy.special import chdtrc
 from torch import Tensor, nn
 
 from priorwise.objective.patterns import select
@@ -168,7 +167,8 @@ def _correlation_p_value(signs: Tensor) -> float:
     signs = signs.T if len(signs) > signs.shape[1] else signs
     products, overlaps = (signs @ signs.T).triu(1), (signs.abs() @ signs.abs().T).triu(1)
     pairs = int(overlaps.count_nonzero())
-    return float(chdtrc(pairs, float((products**2 / overlaps.clamp(min=1)).sum()))) if pairs else 1
+    half = (products**2 / overlaps.clamp(min=1)).sum().double() / 2
+    return float(torch.special.gammaincc(half.new_tensor(pairs / 2), half)) if pairs else 1
 
 
 def _has_heavy_tails(centred: Tensor) -> bool:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from priorwise.errors import ObjectiveError
-from priorwise.explanation import explain
 from priorwise.network.batches import Batch
 from priorwise.objective.block import Site
 from priorwise.objective.checks import number
@@ -120,6 +119,8 @@ def _implied(penalty: Penalty, family: Family, site: Site) -> tuple[float, Densi
 
 @functools.lru_cache(maxsize=64)
 def _explained(penalty: Penalty, family: Family, fan_in: float | None) -> tuple[float, Density]:
+    from priorwise.explanation import explain  # most fits never need it
+
     found = explain(penalty, family, constants={"fan_in": fan_in} if fan_in else None)
     if found.log_prior is not None and found.log_prior.free_symbols <= {
         sympy.Symbol("theta", real=True)

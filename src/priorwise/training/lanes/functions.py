@@ -19,6 +19,7 @@ Value = Lanes | float
 
 _LOG_2_HEAD = 0.693359375  # exact in few bits, so that its multiples are exact too
 _EXP_SERIES = [1 / math.factorial(k) for k in range(8)]
+_EXPM1_SERIES = [1 / math.factorial(k) for k in range(1, 13)]
 _SIN_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
 _SINH_SERIES = [abs(coefficient) for coefficient in _SIN_SERIES]
 _ATANH_SERIES = [1 / (2 * k + 1) for k in range(5)]
@@ -111,6 +112,10 @@ class LaneOperations:
         power = ((twos + 12582912.0).cast("bitcast", INT32) + 127) << 23
         result = _polynomial(rest, _EXP_SERIES) * power.cast("bitcast", self._element)
         return self.where(x < -87.0, 0.0, self.where(x > 88.7, math.inf, result))
+
+    def expm1(self, x: Lanes) -> Lanes:
+        near_zero = x * _polynomial(x, _EXPM1_SERIES[: None if self._double else 6])
+        return self.where(self.abs(x) < 0.25, near_zero, self.exp(x) - 1)
 
     def log(self, x: Value) -> Lanes:
         x = self.lift(x)
