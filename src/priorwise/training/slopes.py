@@ -59,9 +59,8 @@ class FusedPass:
         along_location, along_log_sigma = self._gradient(ops, now, sigma)
         if self._temperature:
             heat = now["factor"] * self._temperature
-            uniforms = {name: inside_unit(ops, uniform()) for name in _NORMAL.inputs}
             along_location = along_location - heat * float(self._positive)  # the log's Jacobian
-            new = move_particle(ops, now, along_location, heat, _NORMAL(ops, uniforms)[0])
+            new = move_particle(ops, now, along_location, heat, sample(_NORMAL, ops, uniform)[0])
         else:
             new = move_location(ops, now, along_location, sigma)
         if self._has_scale:
@@ -72,8 +71,7 @@ class FusedPass:
         for draw in range(self._draws):
             side = draw % 2 if self._paired else 0
             if side == 0:
-                uniforms = {name: inside_unit(ops, uniform()) for name in self._noise.inputs}
-                pair = self._noise(ops, uniforms)
+                pair = sample(self._noise, ops, uniform)
             noise = pair[side]
             at = {"mu": mu, "sigma": sigma, Z.name: noise}
             new[f"weight {draw}"] = self._weight(ops, at)[0]
@@ -87,7 +85,7 @@ class FusedPass:
 
     def _gradient(self, ops: Operations, now: Mapping[str, Any], sigma: Any) -> tuple[Any, Any]:
         """The objective's slopes in the location and in log(sigma)."""
-        at = {name[6:]: value for name, value in now.items() if name.startswith("value ")}
+        at = values_in(now)
         at.update({"mu": self._mu(ops, now["location"]), "sigma": sigma})
         along_location, along_log_sigma = self._penalty_slopes(ops, at)
         along_location = now["factor"] * _zero_at_cusp(ops, along_location, at["mu"])
@@ -113,6 +111,16 @@ class FusedPass:
 @functools.lru_cache(maxsize=128)
 def fused_pass(*arguments: Any) -> FusedPass:
     return FusedPass(*arguments)
+
+
+def sample(noise: Program, ops: Operations, uniform: Callable[[], Any]) -> list[Any]:
+    """The formulas' values at new uniform numbers."""
+    return noise(ops, {name: inside_unit(ops, uniform()) for name in noise.inputs})
+
+
+def values_in(now: Mapping[str, Any]) -> dict[str, Any]:
+    """The penalty's constants, by the names that its formulas use."""
+    return {name[6:]: value for name, value in now.items() if name.startswith("value ")}
 
 
 def _slopes(formula: sympy.Expr, positive: bool) -> tuple[sympy.Expr, sympy.Expr]:
