@@ -163,6 +163,16 @@ def test_noise_is_standard_and_independent_across_tensors_and_calls(backend):
     assert (noise.corrcoef() - torch.eye(4)).abs().max() < 0.06
 
 
+@pytest.mark.parametrize("family", ["gaussian", "laplace"])
+def test_noise_is_independent_across_neighbouring_weights(family):
+    bnn = pw.Variational(Weights(70), family=family, init_sigma=0.5)
+    with torch.no_grad():
+        draws = torch.stack([bnn() for _ in range(2_000)]) - bnn.model.values[0]
+    for each in (draws, draws.abs()):
+        assert (each.T.corrcoef() - torch.eye(70)).abs().max() < 0.11
+    assert stats.kstest(draws[:, 20] / 0.5, "laplace" if family == "laplace" else "norm")[1] > 1e-3
+
+
 def test_threads_do_not_change_the_result():
     bnn, before, results = pw.Variational(Weights(30_001, 5)), torch.get_num_threads(), []
     try:
@@ -184,6 +194,27 @@ def test_the_penalty_follows_a_step_or_a_change_by_hand():
     bnn()
     nn.init.ones_(bnn.model.values[0])
     assert bnn.penalty().item() == 5
+
+
+def test_the_penalty_follows_a_step_that_no_pass_led_to():
+    bnn = pw.Variational(Weights(5), family="dirac", penalty="mu**2")
+    early = bnn.penalty()
+    bnn()
+    early.backward()
+    torch.optim.Adam(bnn.parameters(), 0.1, fused=True).step()
+    assert bnn.penalty().item() == pytest.approx(bnn.model.values[0].square().sum().item())
+
+
+@pytest.mark.parametrize("factor", [0.25, 3.0])
+def test_each_penalty_has_the_present_factor_and_is_the_callers_to_change(factor, backend):
+    bnn = pw.Variational(Weights(5), family="dirac", penalty="mu**2", factor=0.25)
+    mu, drawn = bnn.model.values[0], bnn()
+    bnn.factor = factor
+    first = bnn.penalty()
+    first /= 10
+    (total := drawn.sum() + first + bnn.penalty()).backward()
+    torch.testing.assert_close(total, mu.sum() + 1.1 * factor * mu.square().sum())
+    torch.testing.assert_close(mu.grad, 1 + 2.2 * factor * mu)
 
 
 def test_scales_stay_in_their_bounds_and_can_come_back():
@@ -264,6 +295,13 @@ def test_the_factor_is_tempered_only_with_the_default_penalty_and_known_rows():
     assert 0 < pw.Variational(model, rows=len(data[0])).factor < 0.1
 
 
+def test_pretrained_points_get_the_factor_that_fit_gives_them():
+    model, x = mlp(4, 50, 50, 1), blobs()[0]
+    options = {"family": "dirac", "pretrained": True}
+    fitted = pw.fit(model, (x, x[:, :1]), epochs=1, progress=False, **options)
+    assert pw.Variational(model, rows=len(x), **options).factor == fitted.factor < 1
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -278,6 +316,12 @@ def test_the_factor_is_tempered_only_with_the_default_penalty_and_known_rows():
 def test_meaningless_choices_are_refused(options, message):
     with pytest.raises(ObjectiveError, match=message):
         pw.Variational(nn.Linear(2, 2), **options)
+
+
+@pytest.mark.parametrize("factor", [-1, math.nan, "auto"])
+def test_a_meaningless_factor_is_refused_later_too(factor):
+    with pytest.raises(ObjectiveError, match="factor must be"):
+        pw.Variational(nn.Linear(2, 2)).factor = factor
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -222,6 +222,31 @@ def test_other_dtypes(dtype, family, before):
     assert bnn.posterior().predict(X).probs.isfinite().all()
 
 
+@pytest.mark.parametrize("change", ["assigned", "converted", "strided", "frozen"])
+def test_a_change_between_steps_is_noticed(change):
+    def changed(bnn):
+        if change == "assigned":
+            bnn.load_state_dict(pw.Variational(mlp(4, 8, 3, seed=5)).state_dict(), assign=True)
+        elif change == "converted":
+            bnn.model[2].double().register_forward_pre_hook(lambda _, x: x[0].double())
+        elif change == "strided":
+            bnn.model[0].weight.data = bnn.model[0].weight.data.T.contiguous().T
+        else:
+            bnn.model[0].requires_grad_(False)
+        return gradients(bnn, objective(bnn))
+
+    used, new = (pw.Variational(mlp(4, 8, 3)) for _ in range(2))
+    gradients(used, objective(used))
+    assert torch.equal(changed(used), changed(new))
+
+
+def test_a_weight_that_is_resized_alone_is_refused():
+    bnn = stepped(pw.Variational(mlp(4, 8, 3)))
+    bnn.model[2].bias.data = torch.zeros(500)
+    with pytest.raises(RuntimeError, match="resized"):
+        bnn(X)
+
+
 def test_no_noise_is_left_after_a_failure_in_either_pass():
     model = mlp(4, 8, 3)
     bnn, before = pw.Variational(model), model(X)
@@ -310,6 +335,19 @@ def test_frozen_weights_get_no_noise_and_no_copy():
         assert bnn.model[0].weight.data_ptr() == model[0].weight.data_ptr()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_frozen_torchscript_body_comes_through_with_its_statistics():
+    body = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).requires_grad_(False)
+    model = nn.Sequential(torch.jit.script(body), mlp(4, 8, 3))
+    bnn = copy.deepcopy(stepped(pw.Variational(model)))
+    posterior = stepped(bnn).posterior()
+    with bnn.eval().mean_weights():
+        expected = bnn(X)
+    stepped(bnn.train())
+    torch.testing.assert_close(posterior.mean_model()(X), expected)
+    assert not body[1].running_mean.any()
+
+
 def test_a_model_that_reaches_past_its_copy_is_refused():
     class Closure(nn.Module):
         def __init__(self):
@@ -391,11 +429,17 @@ def test_loading_other_frozen_weights_leaves_the_original_alone():
 def test_layers_that_change_after_wrapping_are_refused():
     model = mlp(4, 8, 3)
     model[0].requires_grad_(False)
-    unfrozen, new_head, new_activation = (stepped(pw.Variational(model)) for _ in range(3))
+    unfrozen, new_head, new_activation, other = (stepped(pw.Variational(model)) for _ in range(4))
+    other.model = mlp(4, 8, 3)
     unfrozen.requires_grad_(True)
     new_head.model[2] = nn.Linear(8, 3)
     new_activation.model[1] = nn.GELU()
-    for use in (lambda: unfrozen(X), lambda: new_head(X), new_activation.posterior):
+    for use in (
+        lambda: unfrozen(X),
+        lambda: new_head(X),
+        lambda: other(X),
+        new_activation.posterior,
+    ):
         with pytest.raises(ModelError, match="first, and then"):
             use()
 

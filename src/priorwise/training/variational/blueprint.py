@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from priorwise.errors import ModelError
 from priorwise.network.probe import refuse_borrowed
@@ -27,8 +28,10 @@ _FOR_TRAINING = re.compile("^training$|checkpoint|fsdp")
 
 class Blueprint:
     def __init__(self, original: nn.Module, working: nn.Module) -> None:
-        self._empty = replicate(original, {}).to("meta")
-        self._working, self._modules = working, list(working.modules())
+        self._empty, self._layers = replicate(original, {}), _layers(working)
+        for layer in _layers(self._empty):
+            layer._modules.update(dict.fromkeys(_scripted(layer)))
+        self._empty.to("meta")
         self._originals: MutableMapping[str, Tensor] = WeakValueDictionary(trainable(original))
         self._checked = False
 
@@ -42,7 +45,7 @@ class Blueprint:
         refuse_borrowed(dict(self._originals), computed)
         nodes = nodes_between((y.grad_fn for y in computed), (x.grad_fn for x in results(inputs)))
         reached = {id(getattr(node, "variable", None)) for node in nodes}
-        for name, parameter in self._working.named_parameters():
+        for name, parameter in self._layers[0].named_parameters():
             if id(parameter) in reached:
                 raise ModelError(
                     f"The model reaches {name!r} through a plain list, dict or closure, where a "
@@ -51,13 +54,13 @@ class Blueprint:
                 )
         self._checked = True
 
-    def filled(self) -> nn.Module:
-        """It shares the working copy's parameters, and has its own buffers."""
-        if gone := set(self._modules) - set(self._working.modules()):
+    def filled(self, present: nn.Module) -> nn.Module:
+        """It shares the parameters of the `present` working copy, and has its own buffers."""
+        if gone := set(self._layers) - set(present.modules()):
             raise ModelError(f"A {type(gone.pop()).__name__} has left the model. {TOO_LATE}")
         model = copy.deepcopy(self._empty)
         made: dict[int, Tensor] = {}  # so that ties survive
-        for empty, working in zip(model.modules(), self._modules, strict=True):
+        for empty, working in zip(_layers(model), self._layers, strict=True):
             roles = [role for role, held in empty._parameters.items() if held is not None]
             tensors = itertools.chain(
                 ((role, working._parameters[role]) for role in roles), working._buffers.items()
@@ -67,8 +70,18 @@ class Blueprint:
                     own = shards.whole(tensor).detach()
                     made[id(tensor)] = nn.Parameter(own, False) if role in roles else own.clone()
                 setattr(empty, role, made.get(id(tensor)))
+            empty._modules.update(_scripted(working))
             vars(empty).update(_settings(working))
         return model
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if not isinstance(module, ScriptModule)]
+
+
+def _scripted(layer: nn.Module) -> dict[str, ScriptModule]:
+    """Its frozen TorchScript children, which cannot be emptied, and so are taken whole."""
+    return {name: own for name, own in layer._modules.items() if isinstance(own, ScriptModule)}
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:

@@ -1,21 +1,19 @@
 """Slots that one fused pass draws and prices together, and one more gives the slopes of."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from priorwise.training.variational.graph import Draw
+from priorwise.training.variational.group import Group
 from priorwise.training.variational.lanes import run_on_lanes
-from priorwise.training.variational.passes import Task
+from priorwise.training.variational.passes import Passes, Task
 from priorwise.training.variational.slots import Slot
 from priorwise.training.variational.tensors import run_on_tensors
-
-if TYPE_CHECKING:
-    from priorwise.training.variational.independent import Independent
 
 _LARGEST = 2**22  # weights; the gradients in one bundle's draw are freed before the next's pass
 _MOST_KEPT_NOISE = 2**20  # up to here, reading the noise back is faster than making it again
@@ -24,9 +22,11 @@ _MOST_KEPT_NOISE = 2**20  # up to here, reading the noise back is faster than ma
 class Bundle:
     """Its lists of tensors go name by name, and within a name slot by slot."""
 
-    def __init__(self, group: "Independent", members: Mapping[Slot, Mapping[str, Tensor]]) -> None:
+    def __init__(
+        self, group: Group, passes: Passes, members: Mapping[Slot, Mapping[str, Tensor]]
+    ) -> None:
         self._group, self.members, self.slots = group, members, list(members)
-        self._passes, self._names = group.passes, tuple(members[self.slots[0]])
+        self._passes, self._names = passes, tuple(members[self.slots[0]])
         self._inputs = [own[name] for name in self._names for own in members.values()]
         self._learned = self._inputs[: len(group.learned) * len(members)]
         self._along = tuple(f"along {name}" for name in group.learned)
@@ -34,7 +34,7 @@ class Bundle:
         locations = self._inputs[: len(members)]
         small = sum(map(torch.numel, locations)) <= _MOST_KEPT_NOISE
         self._keeps_noise = small and group.family.marginal.has_scale
-        self._fused = locations[0].is_cpu and self._passes.runs_on_lanes
+        self._fused = locations[0].is_cpu and passes.runs_on_lanes
         # A shard has no padding to restore: it gives only the penalty, and is never run.
         self._padding = [
             (index, row)
@@ -42,11 +42,6 @@ class Bundle:
             for row in slot.padding_rows
             if locations[index].shape == slot.site.shape
         ]
-        self._backward_passes = 0
-
-    def version(self) -> object:
-        """A fused optimiser leaves no mark on the parameters, but it follows a backward pass."""
-        return self._backward_passes, [tensor._version for tensor in self._inputs]
 
     def draw(self, key: int, factor: float | None) -> Sequence[Tensor]:
         factor = factor if self._group.penalty is None else None
@@ -73,37 +68,41 @@ class Bundle:
         self, key: int, factor: float | None, kept: list[Tensor], pulls: list[Any]
     ) -> Sequence[Tensor | None]:
         """`pulls` are the gradients in what was drawn, or None where nothing used it."""
-        self._backward_passes += 1
+        self._group.passes_made.backward += 1
         noise, kept[:] = kept[:], []
         if torch.is_grad_enabled() and not noise:  # the back end that records has other noise
             with torch.no_grad():
                 noise = self._run("weight", ("noise",), {}, key, 0.0)
-        weight = None if factor is None else pulls.pop()
-        if any(pull is None for pull in pulls):
-            if weight is None:
-                return self._some_slopes(key, noise, pulls)
-            pairs = zip(pulls, self._inputs, strict=False)
-            pulls = [torch.zeros_like(like) if pull is None else pull for pull, like in pairs]
-        if weight is not None:
-            factor *= weight.item() if self._fused and not weight.requires_grad else weight
+        if factor is None or (share := pulls.pop()) is None:
+            return self._unpenalised_slopes(key, noise, pulls)
+        for index, pull in enumerate(pulls):
+            if pull is None:
+                pulls[index] = torch.zeros_like(self._inputs[index])
+        share = share.item() if self._fused and not share.requires_grad else share
+        return self._all_slopes(key, noise, pulls, factor * share)
+
+    def _unpenalised_slopes(
+        self, key: int, noise: list[Tensor], pulls: list[Any]
+    ) -> list[Tensor | None]:
+        """Only for the slots that were used. Each reentrant checkpoint reaches just a few."""
+        used = [pull is not None for pull in pulls]
+        if not any(used):
+            return [None] * len(self._learned)
+        members = dict(compress(self.members.items(), used))
+        part = self if all(used) else Bundle(self._group, self._passes, members)
+        found = iter(part._all_slopes(key, [*compress(noise, used)], [*compress(pulls, used)], 0.0))
+        return [next(found) if own else None for own in used * len(self._along)]
+
+    def _all_slopes(
+        self, key: int, noise: list[Tensor], pulls: list[Tensor], factor: Tensor | float
+    ) -> list[Tensor]:
         given = {"gradient": pulls, "noise": noise} if noise else {"gradient": pulls}
-        slopes = self._run("slopes", self._along, given, key, 0.0 if weight is None else factor)
+        slopes = self._run("slopes", self._along, given, key, factor)
         for index, row in self._padding:
             # The row is a point with no prior, which a tied output layer may still move.
             for slope in slopes[index :: len(pulls)]:
                 slope[row] = pulls[index][row] if slope is slopes[index] else 0
         return slopes
-
-    def _some_slopes(self, key: int, noise: list[Tensor], pulls: list[Any]) -> list[Tensor | None]:
-        """Each reentrant checkpoint reaches only its own few slots."""
-        reached = [pull is not None for pull in pulls]
-        if not any(reached):
-            return [None] * len(self._learned)
-        members, noise, pulls = (
-            list(itertools.compress(each, reached)) for each in (self.members.items(), noise, pulls)
-        )
-        found = iter(Bundle(self._group, dict(members))._slopes(key, None, noise, pulls))
-        return [next(found) if own else None for own in reached * len(self._along)]
 
     def _run(
         self,
@@ -120,7 +119,7 @@ class Bundle:
 
 
 def bundles(
-    group: "Independent", slots: Sequence[Slot], take: Callable[[Tensor], Tensor]
+    group: Group, passes: Passes, slots: Sequence[Slot], take: Callable[[Tensor], Tensor]
 ) -> Iterator[Bundle]:
     """Runs of slots that one kernel can work on together, with what to `take` of their tensors."""
     members: dict[Slot, dict[str, Tensor]] = {}
@@ -130,8 +129,8 @@ def bundles(
         location = tensors["location"]
         own = slot.companions, location.dtype, location.device
         if members and (own != kind or size >= _LARGEST):
-            yield Bundle(group, members)
+            yield Bundle(group, passes, members)
             members, size = {}, 0
         members[slot] = tensors
         size, kind = size + location.numel(), own
-    yield Bundle(group, members)
+    yield Bundle(group, passes, members)

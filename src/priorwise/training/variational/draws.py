@@ -22,7 +22,7 @@ class Draws:
     its own share then, from the pass's key."""
 
     def __init__(self, groups: Sequence[Group], model: nn.Module) -> None:
-        self._groups, self._model, self._stage = groups, model, Stage(model)
+        self._groups, self._stage = groups, Stage(model)
         self._placed = {owner for group in groups for slot in group.slots for owner in slot.owners}
         self._root: Share = [(group, group.slots) for group in groups]
         self._units: dict[nn.Module, Share] = {}
@@ -38,7 +38,7 @@ class Draws:
     def follow(self, root: nn.Module) -> Survey:
         """Catches up with whatever was done to the module since the last call."""
         if self._survey is None or not self._survey.is_current():
-            self._survey = survey = Survey(root, self._model, self._placed)
+            self._survey = survey = Survey(root, self._placed)
             if not self._units.keys() >= set(survey.units):
                 self._divide(survey.units)
             self._sources, self._prices = [] if survey.sharded else _sources(self._root), []
@@ -59,13 +59,15 @@ class Draws:
         return weights
 
     def _state(self, factor: float | None) -> object:
-        return factor, [source.version() for source in self._sources]
+        """All that a penalty depends on."""
+        passes = [group.passes_made.backward for group in self._groups]
+        return factor, passes, self._survey and self._survey.versions()
 
     @contextlib.contextmanager
     def holding(self, root: nn.Module, key: int | None) -> Iterator[None]:
         """Fixes the key of every pass, and shows its weights between them."""
         make = functools.partial(self._weights, [] if self.follow(root).units else self._root, key)
-        scene = self._stage.enter(key, make, make())
+        scene = self._stage.enter(key, make)
         self._held.append(key)
         try:
             yield
@@ -79,9 +81,8 @@ class Draws:
         if training:
             survey.refuse_new_weights()
         key = self._held[-1] if self._held else fresh_key()
-        make = functools.partial(self._weights, self._root, key)
-        priced = training and not survey.sharded
-        return self._stage.enter(key, make, make(factor if priced else None))
+        priced = factor if training and not survey.sharded else None
+        return self._stage.enter(key, functools.partial(self._weights, self._root, key, priced))
 
     def end(self, scene: Scene, inputs: Any, output: Any) -> None:
         self._stage.exit(scene)
@@ -123,7 +124,7 @@ class Draws:
     def _begin_unit(self, unit: nn.Module, args: tuple) -> None:
         if (outer := self._stage.scene) is not None:
             make = functools.partial(self._weights, self._units[unit], outer.key)
-            self._stage.enter(outer.key, make, make(), unit)
+            self._stage.enter(outer.key, make, unit)
 
     @torch.compiler.disable
     def _end_unit(self, unit: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:

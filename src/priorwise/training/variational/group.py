@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, Self
@@ -34,9 +35,6 @@ class Source(Protocol):
     def draw(self, key: int, factor: float | None) -> Sequence[Tensor]:
         """The slots' weights for `key`, and then `factor` times their penalty if it comes free."""
 
-    def version(self) -> object:
-        """It changes whenever that penalty may have."""
-
 
 class Group(nn.Module, ABC):
     """A slot's settings are its starting log(sigma), its bounds and the prior's constants. One
@@ -45,13 +43,7 @@ class Group(nn.Module, ABC):
 
     table: Tensor
 
-    def __init__(
-        self,
-        part: Part,
-        settings: Sequence[Settings],
-        owners: Mapping[str, list[tuple[nn.Module, str]]],
-        first_stream: int,
-    ) -> None:
+    def __init__(self, part: Part, settings: Sequence[Settings], slots: Sequence[Slot]) -> None:
         super().__init__()
         self.family, self.sites, self.columns = part.family, part.sites, tuple(settings[0])
         self.penalty: Penalty | None = part.penalty
@@ -61,11 +53,12 @@ class Group(nn.Module, ABC):
         self.learned = ("location", "widening") if learns_scale else ("location",)
         self._bounded = learns_scale and bool(low or high or limited)
         self._safe: list[Tensor] = []
+        # A fused optimiser leaves no mark on the parameters, but it follows a backward pass.
+        self.passes_made = types.SimpleNamespace(backward=0)  # a module's own are slow to set
         self.slots: list[Slot] = []
         table = []
-        for row, (site, own) in enumerate(zip(part.sites, settings, strict=True)):
-            module, role = owners[site.name][0]
-            like = getattr(module, role).detach()
+        for row, (slot, own) in enumerate(zip(slots, settings, strict=True)):
+            like = slot.tensors()["location"].detach()
             # Scales that start unequal do so through their widenings, which saves a companion.
             starts = torch.as_tensor(own["start"])
             own = {**own, "start": starts.median()}
@@ -78,8 +71,7 @@ class Group(nn.Module, ABC):
                     each = torch.empty_like(like).copy_(value.detach())
                     companions[name] = nn.Parameter(each, requires_grad=False)
             table.append([0.0 if name in companions else float(own[name]) for name in self.columns])
-            stream = first_stream + row
-            self.slots.append(Slot.install(site, owners[site.name], companions, row, stream))
+            self.slots.append(slot.with_companions(row, companions))
         self.register_buffer("table", like.new_tensor(table, dtype=widest_dtype(like)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -1,8 +1,7 @@
 """A mean-field part, whose weights are drawn one by one from the family's formulas."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import sympy
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 from priorwise.objective.penalties import Form
 from priorwise.training.parts import Part
 from priorwise.training.remainder import feature_places
+from priorwise.training.slopes import values_in
 from priorwise.training.variational import shards
-from priorwise.training.variational.bundle import bundles
-from priorwise.training.variational.group import Group, Settings, Source
-from priorwise.training.variational.passes import Passes, passes
+from priorwise.training.variational.bundle import Bundle, bundles
+from priorwise.training.variational.group import Group, Settings
+from priorwise.training.variational.passes import passes
 from priorwise.training.variational.slots import Slot
 
 
@@ -24,7 +24,7 @@ def fresh_key() -> int:
 
 
 class Independent(Group):
-    def __init__(self, part: Part, settings: Sequence[Settings], *others: Any) -> None:
+    def __init__(self, part: Part, settings: Sequence[Settings], slots: Sequence[Slot]) -> None:
         forms = part.forms or [Form(sympy.S.Zero)] * len(part.sites)
         places = feature_places(forms)
         settings = [
@@ -32,23 +32,22 @@ class Independent(Group):
             | {f"feature {index}": by_site[row] for index, by_site in enumerate(places)}
             for row, (own, form) in enumerate(zip(settings, forms, strict=True))
         ]
-        super().__init__(part, settings, *others)
+        super().__init__(part, settings, slots)
         self._formulas = forms[0].closed, forms[0].remainder
         self._features = len(places)
         if part.forms:  # all of it is now in the settings, which follow `to` and `state_dict`
             self.penalty = None
 
-    @property
-    def passes(self) -> Passes:
-        return passes(self.family, self.sites[0].positive, *self._formulas, self._features)
-
-    def sources(self, slots: Sequence[Slot]) -> Iterable[Source]:
-        return bundles(self, slots, shards.whole)
+    def sources(
+        self, slots: Sequence[Slot], take: Callable[[Tensor], Tensor] = shards.whole
+    ) -> Iterator[Bundle]:
+        own = passes(self.family, self.sites[0].positive, *self._formulas, self._features)
+        return bundles(self, own, slots, take)
 
     def value(self) -> Tensor:
         if self.penalty is not None:
             return super().value()
-        like, own = self.slots[0].tensors()["location"], bundles(self, self.slots, shards.local)
+        like, own = self.slots[0].tensors()["location"], self.sources(self.slots, shards.local)
         if torch.is_grad_enabled():
             key = 0 if self._formulas[1] == 0 else shards.agreed(fresh_key(), like)
             values = [bundle.draw(key, 1.0)[-1] for bundle in own]
@@ -57,7 +56,6 @@ class Independent(Group):
         return shards.summed(functools.reduce(torch.add, values), like)
 
     def _exact(self, now: Mapping[str, Tensor]) -> Tensor:
-        values = {name[6:]: value for name, value in now.items() if name.startswith("value ")}
         mu = now["location"].exp() if self.sites[0].positive else now["location"]
-        form = Form(*self._formulas, values)
+        form = Form(*self._formulas, values_in(now))
         return form(mu, self.sigma(now), self.family).sum() if mu.numel() else mu.sum()

@@ -42,9 +42,6 @@ class Joint(Group):
     def sources(self, slots: Sequence[Slot]) -> Iterable[Source]:
         return [self]
 
-    def version(self) -> None:
-        """No penalty comes with its draws."""
-
     def draw(self, key: int, factor: float | None) -> Sequence[Tensor]:
         tensors = [{n: shards.whole(t) for n, t in s.tensors().items()} for s in self.slots]
         moves = {name: shards.whole(move) for name, move in self.moves.items()}

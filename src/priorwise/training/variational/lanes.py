@@ -21,8 +21,7 @@ from priorwise.training.variational.passes import Task
 _DOUBLE, _BYTE = ir.DoubleType(), ir.IntType(8)
 _KEY, _NUMBERS, _TABLE, _COUNT, _COLUMNS = range(5)  # the frame's slots
 _ROW, _STREAM, _SIZE, _TENSORS = range(4)  # its columns, each with an entry for every slot
-_VECTORS = 2  # in one turn of the loop
-_SPAN = _VECTORS * WIDTH
+_SPAN = 2 * WIDTH  # weights in one turn of the loop, since noise comes in twos
 
 
 def run_on_lanes(
@@ -36,9 +35,7 @@ def run_on_lanes(
     count = len(places) // 2
     dtype = torch.float64 if inputs[0].dtype is torch.float64 else torch.float32
     table, *inputs = [
-        t
-        if t.dtype is dtype and t.is_cpu and t.is_contiguous()
-        else t.to("cpu", dtype).contiguous()
+        (t if t.dtype is dtype and t.is_cpu else t.to("cpu", dtype)).contiguous()
         for t in (table, *inputs)
     ]
     # Kept noise is read once, so the first output takes over its memory.
@@ -74,7 +71,7 @@ class _Share:
         self._b = b = ir.IRBuilder(share.append_basic_block())
         self._names = (*task.inputs, *task.outputs)
         # A tensor's last span may be short, so it passes through these.
-        self._spare = {name: b.alloca(vector(element), _VECTORS) for name in self._names}
+        self._spare = {name: b.alloca(vector(element), 2) for name in self._names}
         self._sum = b.alloca(vector(_DOUBLE))
 
     def _read(self, place: ir.Value, kind: ir.Type | None = None) -> ir.Value:
@@ -128,10 +125,10 @@ class _Share:
         ops = LaneOperations(b, self._element)
         count = Lanes.splat(b, b.trunc(b.select(short, left, INT64(_SPAN)), INT32))
         terms = []
-        for index, noise in enumerate(task.passes.noises(ops, uniform, _VECTORS)):
+        for index, noise in enumerate(task.passes.two_noises(ops, uniform)):
             at = {name: b.gep(place, [INT64(index)]) for name, place in used.items()}
             own = {**now, **{name: Lanes(b, b.load(at[name], align=4)) for name in task.inputs}}
-            new = getattr(task.passes, task.function)(ops, own, own.get("noise", noise))
+            new = getattr(task.passes, task.function)(ops, {"noise": noise} | own)
             for name in task.outputs:
                 b.store(ops.lift(new[name]).value, at[name], align=4)
             if "sum" in new:

@@ -57,12 +57,10 @@ class Variational(nn.Module):
         init_sigma: float | Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if factor is not None and (factor := number("factor", factor)) < 0:
-            raise ObjectiveError(f"factor must be 0 or more, not {factor:g}.")
         choices = Choices(
             penalty=penalty,
             family=family,
-            factor=factor,
+            factor=None if factor is None else _checked(factor),
             pretrained=pretrained,
             random=random,
             init_sigma=init_sigma,
@@ -83,6 +81,15 @@ class Variational(nn.Module):
         spread = [s.name for g in groups if g.family.marginal.has_scale for s in g.sites]
         self.random = tuple(sorted(spread, key=order.index))
 
+    @property
+    def factor(self) -> float:
+        """What `penalty()` is multiplied by. It may be changed at any time."""
+        return self._factor
+
+    @factor.setter
+    def factor(self, value: float) -> None:
+        self._factor = _checked(value)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         scene, output = self._begin(), None
         try:
@@ -94,7 +101,7 @@ class Variational(nn.Module):
     @torch.compiler.disable
     def _begin(self) -> Scene:
         try:
-            return self._draws.begin(self, float(self.factor))
+            return self._draws.begin(self, self._factor)
         except RuntimeError as error:
             if "vmap" not in str(error):  # which torch names for any of these transforms
                 raise
@@ -118,7 +125,7 @@ class Variational(nn.Module):
         Under FSDP, every rank must call it.
         """
         self._reshard()
-        return self._draws.penalty(float(self.factor))
+        return self._draws.penalty(self._factor)
 
     def _reshard(self) -> None:
         """FSDP keeps some parameters whole between the passes, and may free them at any time."""
@@ -164,7 +171,7 @@ class Variational(nn.Module):
         self._draws.follow(self).refuse_new_weights()
         blocks = [group.block() for group in self._groups]
         loss = self.usage.loss() if loss is None else as_loss(loss)
-        model = self._blueprint.filled()
+        model = self._blueprint.filled(self.model)
         model = replicate(
             model, {s.name: model.get_parameter(s.name) for q in blocks for s in q.sites}
         )
@@ -189,6 +196,12 @@ class Variational(nn.Module):
 
     def extra_repr(self) -> str:
         return f"penalty={self._description}, factor={self.factor:g}, random={len(self.random)}"
+
+
+def _checked(factor: Any) -> float:
+    if (factor := number("factor", factor)) < 0:
+        raise ObjectiveError(f"factor must be 0 or more, not {factor:g}.")
+    return factor
 
 
 def _run(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from priorwise.calculus import SIGMA, Z
+from priorwise.calculus import SIGMA, U, Z
 from priorwise.objective.families import Gaussian, MeanField
-from priorwise.objective.families.mean_field import inside_unit
+from priorwise.objective.families.mean_field import V
 from priorwise.objective.formulas import Operations, Program, stabilise
 from priorwise.training.lanes import LaneOperations
 from priorwise.training.rule import within_bounds
-from priorwise.training.slopes import FusedPass
+from priorwise.training.slopes import FusedPass, sample, values_in
 
 _LOG_SIGMA = sympy.Symbol("log sigma", real=True)
+_OTHER_UNIFORMS = {own: sympy.Symbol(f"other {own}", **own.assumptions0) for own in (U, V)}
 
 
 def log_sigma(now: Mapping[str, Any]) -> Any:
@@ -24,7 +25,7 @@ def log_sigma(now: Mapping[str, Any]) -> Any:
 
 
 class Passes(FusedPass):
-    """Elementwise functions of a slot's tensors and settings, by name, and of its noise.
+    """Elementwise functions of a slot's tensors, settings and noise, by name.
 
     Where the penalty has no closed form, its value and slopes are estimates from the draw.
     """
@@ -44,46 +45,39 @@ class Passes(FusedPass):
         closed = stabilise(closed).xreplace({sympy.log(SIGMA): _LOG_SIGMA})  # which is at hand
         self._penalty = Program(closed, stabilise(remainder))
         noise = family.noise_formulas[0]
-        if noise == Gaussian().noise_formulas[0]:  # Box and Muller's sine comes almost free
-            self._noise = Program(noise, noise.replace(sympy.cos, sympy.sin))
-        else:
-            self._noise = Program(noise)
+        # Box and Muller's sine is independent of their cosine, and comes almost free.
+        normal = noise == Gaussian().noise_formulas[0]
+        twin = noise.replace(sympy.cos, sympy.sin) if normal else noise.xreplace(_OTHER_UNIFORMS)
+        self._noise = Program(noise, twin)
         self.runs_on_lanes = self.runs_on(LaneOperations) and self._penalty.runs_on(LaneOperations)
 
-    def noises(self, ops: Operations, uniform: Callable[[], Any], count: int) -> list[Any]:
-        """So many independent ones."""
-        found: list[Any] = []
-        while len(found) < count:
-            uniforms = {name: inside_unit(ops, uniform()) for name in self._noise.inputs}
-            found += self._noise(ops, uniforms)
-        return found
+    def two_noises(self, ops: Operations, uniform: Callable[[], Any]) -> list[Any]:
+        return sample(self._noise, ops, uniform)
 
-    def _at(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
-        at = {name[6:]: value for name, value in now.items() if name.startswith("value ")}
-        sigma = 0.0
+    def _at(self, ops: Operations, now: Mapping[str, Any]) -> dict[str, Any]:
+        at, sigma = values_in(now), 0.0
         if self._has_scale:
             at[_LOG_SIGMA.name] = within_bounds(ops, now, log_sigma(now))
             sigma = ops.exp(at[_LOG_SIGMA.name])
-        at |= {"mu": self._mu(ops, now["location"]), "sigma": sigma, Z.name: noise}
+        at |= {"mu": self._mu(ops, now["location"]), "sigma": sigma, Z.name: now["noise"]}
         return at | {"theta": self._weight(ops, at)[0]}
 
-    def weight(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
-        return {"weight": self._at(ops, now, noise)["theta"], "noise": noise}
+    def weight(self, ops: Operations, now: Mapping[str, Any]) -> dict[str, Any]:
+        return {"weight": self._at(ops, now)["theta"], "noise": now["noise"]}
 
-    def weight_and_penalty(
-        self, ops: Operations, now: Mapping[str, Any], noise: Any
-    ) -> dict[str, Any]:
-        at = self._at(ops, now, noise)
+    def weight_and_penalty(self, ops: Operations, now: Mapping[str, Any]) -> dict[str, Any]:
+        at = self._at(ops, now)
         closed, remainder = self._penalty(ops, at)
         # Among billions of draws, a few land on a pole exactly.
         if not isinstance(remainder, float):
             remainder = ops.where(ops.abs(remainder) == float("inf"), 0.0, remainder)
-        return {"weight": at["theta"], "noise": noise, "sum": now["factor"] * (closed + remainder)}
+        value = now["factor"] * (closed + remainder)
+        return {"weight": at["theta"], "noise": now["noise"], "sum": value}
 
-    def slopes(self, ops: Operations, now: Mapping[str, Any], noise: Any) -> dict[str, Any]:
+    def slopes(self, ops: Operations, now: Mapping[str, Any]) -> dict[str, Any]:
         """For the `gradient` in the weight, and the penalty times `factor`."""
-        at = self._at(ops, now, noise)
-        drawn = {"weight 0": at["theta"], "noise 0": noise, "gradient 0": now["gradient"]}
+        at = self._at(ops, now)
+        drawn = {"weight 0": at["theta"], "noise 0": now["noise"], "gradient 0": now["gradient"]}
         along = self._gradient(ops, {**now, **drawn, "loss_scale": 1.0}, at["sigma"])
         return {"along location": along[0], "along widening": along[1] * now["gain"]}
 

@@ -1,8 +1,6 @@
 """From a model and a user's choices to a copy of it that holds a posterior. No data are needed."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,20 +22,16 @@ from priorwise.training.subset import random_parameters
 from priorwise.training.variational.group import Group, Settings
 from priorwise.training.variational.independent import Independent
 from priorwise.training.variational.joint import Joint
-from priorwise.training.variational.slots import is_companion, owners_by_name
+from priorwise.training.variational.slots import is_companion, slots_in
 
 _LARGEST_GAIN = 256.0  # SGD's step in log(sigma) grows as its square, and would soon overshoot
 
 
-class Setup(NamedTuple):
-    model: nn.Module
-    groups: Sequence[Group]
-    factor: float
-    penalty: str
-
-
 @torch.no_grad()
-def set_up(original: nn.Module, choices: Choices, rows: int | None, labels: bool) -> Setup:
+def set_up(
+    original: nn.Module, choices: Choices, rows: int | None, labels: bool
+) -> tuple[nn.Module, list[Group], float, str]:
+    """The copy, its groups, the factor, and the penalty as a summary shows it."""
     weights = {name: widened(weight.detach()) for name, weight in trainable(original).items()}
     _refuse_unreachable(original)
     origin, names = recognise(original, choices.pretrained), aliases(original)
@@ -50,7 +44,8 @@ def set_up(original: nn.Module, choices: Choices, rows: int | None, labels: bool
             "Use pw.fit(model, data, family=pw.Particles(m))."
         )
     depth, size = sum(len(site.shape) > 1 for site in sites), sum(site.size for site in sites)
-    task = recipe.Task(sites, names, depth, size, labels, True, 0, origin.fine_tuning, random)
+    scaled = any(part.family.marginal.has_scale for part in parts)
+    task = recipe.Task(sites, names, depth, size, labels, scaled, 0, origin.fine_tuning, random)
     # Nothing is known of the run to come, so the scales start narrow enough for any.
     search = recipe.Recipe(
         recipe.is_plain(depth, size) and not origin.fine_tuning,
@@ -71,19 +66,19 @@ def set_up(original: nn.Module, choices: Choices, rows: int | None, labels: bool
     model = replicate(original, locations)
     model = model if original.training else model.train()
     quicken(model)
-    owners, groups, stream = owners_by_name(model), [], 0
+    slots = slots_in(model, [site for part in parts for site in part.sites])
+    groups: list[Group] = []
     for part, own in zip(parts, starts, strict=True):
         settings = [
             _settings(start, _gain(site, weights[site.name], search))
             for site, start in zip(part.sites, own, strict=True)
         ]
         kind = Independent if isinstance(part.family, MeanField) else Joint
-        groups.append(group := kind(part, settings, owners, stream))
+        groups.append(group := kind(part, settings, [slots[site.name] for site in part.sites]))
         if group.penalty is not None:
             group.stay_finite(group.penalty)
-        stream += len(part.sites)
     factor = _factor(choices, parts, task, rows)
-    return Setup(model, groups, factor, describe_penalty(choices.penalty, parts))
+    return model, groups, factor, describe_penalty(choices.penalty, parts)
 
 
 def _refuse_unreachable(model: nn.Module) -> None:
@@ -122,7 +117,7 @@ def _factor(choices: Choices, parts: list[Part], task: recipe.Task, rows: int | 
         refuse_learned_scale(parts)
     if choices.factor is not None:
         return choices.factor
-    tempers = task.labels or any(part.family.marginal.has_scale for part in parts)
-    if choices.penalty is not None or not tempers or not (rows or task.fine_tuning):
+    tempers = task.fine_tuning or (rows and (task.random or task.labels))
+    if choices.penalty is not None or not tempers:
         return 1.0
     return recipe.default_factor(task, rows or 1)

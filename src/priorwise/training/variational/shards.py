@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-def units_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
+def units_among(modules: Iterable[nn.Module]) -> list[Any]:
     """Those that `fully_shard` was called on. Importing FSDP to ask would take a second."""
     return [module for module in modules if hasattr(type(module), "reshard")]
 

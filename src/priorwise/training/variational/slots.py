@@ -1,12 +1,12 @@
 """Where the tensors of one parameter's posterior live in the model."""
 
-import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from priorwise.network.padding import Padding
 from priorwise.objective.block import Site
 
 _MARK = ":"  # in the names of the tensors that are added beside a parameter
@@ -18,28 +18,22 @@ class Slot:
     registered beside it, so that whatever moves or shards a layer takes them along.
 
     `owners` has each module that holds the parameter, with its name there. `row` is the slot's
-    place in its group, and `stream` picks its noise.
+    place in its group, `stream` picks its noise, and an embedding's `padding_rows` get none.
     """
 
     site: Site
     owners: tuple[tuple[nn.Module, str], ...]
-    companions: tuple[str, ...]
-    row: int
     stream: int
+    padding_rows: tuple[int, ...]
+    row: int = 0
+    companions: tuple[str, ...] = ()
 
-    @classmethod
-    def install(
-        cls,
-        site: Site,
-        owners: list[tuple[nn.Module, str]],
-        companions: Mapping[str, nn.Parameter],
-        row: int,
-        stream: int,
-    ) -> "Slot":
-        module, role = owners[0]
+    def with_companions(self, row: int, companions: Mapping[str, nn.Parameter]) -> "Slot":
+        """Registers them."""
+        module, role = self.owners[0]
         for name, parameter in companions.items():
             module.register_parameter(f"{role}{_MARK}{name}", parameter)
-        return cls(site, tuple(owners), tuple(companions), row, stream)
+        return replace(self, row=row, companions=tuple(companions))
 
     def tensors(self) -> dict[str, Any]:
         """They are looked up each time, since FSDP swaps them."""
@@ -50,34 +44,21 @@ class Slot:
             found[name] = held[f"{role}{_MARK}{name}"]
         return found
 
-    @functools.cached_property
-    def padding_rows(self) -> list[int]:
-        """Embedding rows whose gradient torch hides, and which must therefore get no noise.
-
-        An output layer that is tied to the embedding trains them like any other.
-        """
-        layers: list = [module for module, _ in self.owners]
-        if not all(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers):
-            return []
-        return [layer.padding_idx for layer in layers if layer.padding_idx is not None]
-
 
 def is_companion(name: str) -> bool:
     return _MARK in name.rpartition(".")[2]
 
 
-def owners_by_name(model: nn.Module) -> dict[str, list[tuple[nn.Module, str]]]:
+def slots_in(model: nn.Module, sites: Sequence[Site]) -> dict[str, Slot]:
+    """By name, with no companions yet."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     owners: dict[str, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for role, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             owners.setdefault(names[id(parameter)], []).append((module, role))
-    return owners
-
-
-def named_weights(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-    """`named_parameters` as a running model should find it: the draw, without the companions."""
-    for name, _ in type(module).named_parameters(module, *args, **kwargs):
-        path, _, role = name.rpartition(".")
-        if not is_companion(role):
-            yield name, getattr(module.get_submodule(path), role)
+    padding = Padding(model).rows
+    slots = {}
+    for stream, site in enumerate(sites):
+        rows = tuple(row for name, row, _ in padding if name == site.name)
+        slots[site.name] = Slot(site, tuple(owners[site.name]), stream, rows)
+    return slots

@@ -7,16 +7,17 @@ and FSDP never see noise.
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from priorwise.training.variational.graph import nodes_between, results
-from priorwise.training.variational.slots import Slot, named_weights
+from priorwise.training.variational.slots import Slot, is_companion
 
 Weights = list[tuple[Slot, Tensor]]
+Make = Callable[[], Weights]
 Shadow = tuple[nn.Module, str, Any]  # an attribute that hides what the module has by that name
 
 
@@ -28,16 +29,11 @@ class Scene:
     """
 
     def __init__(
-        self,
-        key: int | None,
-        make: Callable[[], Weights],
-        weights: Weights,
-        outer: "Scene | None",
-        unit: nn.Module | None,
+        self, key: int | None, make: Make, outer: "Scene | None", unit: nn.Module | None
     ) -> None:
         self.key, self._make, self.outer, self.unit = key, make, outer, unit
         self.live = True
-        self._weights: Weights | None = weights
+        self._weights: Weights | None = make()
 
     def weights(self) -> Weights:
         if self._weights is None:
@@ -67,7 +63,8 @@ class Stage:
 
     @functools.cached_property
     def _listings(self) -> list[Shadow]:
-        return [(m, "named_parameters", types.MethodType(named_weights, m)) for m in self._modules]
+        """Bound methods, as torch.compile requires, though these cannot be pickled."""
+        return [(m, "named_parameters", types.MethodType(_named_weights, m)) for m in self._modules]
 
     def _show(self, scene: Scene | None) -> None:
         shadows = [] if scene is None else self._listings[:]
@@ -81,14 +78,8 @@ class Stage:
             module.__dict__[name] = value
         self.scene, self._shadows = scene, shadows
 
-    def enter(
-        self,
-        key: int | None,
-        make: Callable[[], Weights],
-        weights: Weights,
-        unit: nn.Module | None = None,
-    ) -> Scene:
-        scene = Scene(key, make, weights, self.scene, unit)
+    def enter(self, key: int | None, make: Make, unit: nn.Module | None = None) -> Scene:
+        scene = Scene(key, make, self.scene, unit)
         self._show(scene)
         return scene
 
@@ -136,6 +127,14 @@ class Stage:
             if old not in staying:
                 old.release()
         self._show(scene)
+
+
+def _named_weights(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+    """`named_parameters` as a running model should find it: the draw, without the companions."""
+    for name, _ in type(module).named_parameters(module, *args, **kwargs):
+        path, _, role = name.rpartition(".")
+        if not is_companion(role):
+            yield name, getattr(module.get_submodule(path), role)
 
 
 class _Exit:

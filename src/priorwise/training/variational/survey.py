@@ -15,17 +15,15 @@ _KIND = operator.attrgetter("requires_grad", "dtype", "device")
 
 
 class Survey:
-    """`placed` has each module and name under which the `model` in `root` has a posterior."""
+    """`placed` has each module and name under which `root.model` has a posterior."""
 
-    def __init__(
-        self, root: nn.Module, model: nn.Module, placed: Collection[tuple[nn.Module, str]]
-    ) -> None:
+    def __init__(self, root: nn.Module, placed: Collection[tuple[nn.Module, str]]) -> None:
         self.units = shards.units_among(root.modules())
         self._parameters = list(root.parameters())
         self.sharded = bool(self.units) or any(map(shards.is_sharded, self._parameters))
         self._new = [
             f"{role!r} of a {type(module).__name__}"
-            for module in model.modules()
+            for module in root.get_submodule("model").modules()
             for role, held in module._parameters.items()
             if held is not None and held.requires_grad
             if (module, role) not in placed and not is_companion(role)
@@ -41,6 +39,9 @@ class Survey:
     def is_current(self) -> bool:
         """Whether no layer or parameter has been added, replaced, moved, frozen or unfrozen."""
         return self._look() == self._found
+
+    def versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters if parameter.requires_grad]
 
     def refuse_new_weights(self) -> None:
         """They would train with no prior, and one that was frozen is the original's own."""

@@ -28,10 +28,11 @@ def run_on_tensors(
         now = dict(zip(task.settings, table[row], strict=True)) | {"factor": ops.lift(factor)}
         now |= {n: own.to(like) for n, own in zip(task.inputs, inputs[index::count], strict=True)}
         location = now["location"]
-        if (noise := now.get("noise")) is None:
+        if "noise" not in now:
             q = Block(family, (), location.flatten(), location.flatten())
             noise = family.noise(q, 1, generator_for(key, stream, like.device), antithetic=False)
-        new = getattr(task.passes, task.function)(ops, now, noise.reshape(location.shape))
+            now["noise"] = noise.reshape(location.shape)
+        new = getattr(task.passes, task.function)(ops, now)
         for name in task.outputs:
             output = ops.lift(new[name])
             outputs[name].append(output.clone() if output is location else output)
