@@ -73,6 +73,47 @@ def hooked():
     return model
 
 
+def branching(run, block=None):
+    """A parent that cannot be traced, whose child `b` can. Its `c` is always called whole."""
+    return dense(
+        lambda m, x: m.out(m.c(run(m, m.a(x)))) if x.sum() < 1e9 else 0,
+        b=block or mlp(8, 6, 8),
+        c=mlp(8, 4, 8),
+    )
+
+
+def layer_by_layer(m, x):
+    sums = 0
+    for layer in m.b:
+        sums = sums + (x := layer(x)).mean(1, keepdim=True)
+    return x + sums
+
+
+def remembering(m, x):
+    m.hidden = m.first(x).relu()
+    return m.second(m.hidden)
+
+
+def hooked_transformer():
+    layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+    layer.dropout.register_forward_hook(lambda layer, inputs, output: output.softmax(-1))
+    return nn.Sequential(nn.Flatten(1, 2), layer, nn.Flatten(), nn.Linear(72, 3))
+
+
+def branching_in_training(m, x):
+    hidden = m.a(x).sigmoid()
+    return m.out(hidden) + m.other(hidden) if m.training and x.sum() < 1e9 else m.out(hidden)
+
+
+REACHES = {
+    "calls a layer": lambda m, x: m.b(x) + m.b[0](x).sum(1, keepdim=True),
+    "calls a forward": lambda m, x: m.b(x) + m.b[2].forward(x[:, :6]),
+    "feeds a reader": lambda m, x: m.b(x) + m.b[2](x[:, :6]),
+    "reads a weight": lambda m, x: m.b(x) * m.b[2].weight.sum(),
+    "reads a width": lambda m, x: m.b(x) / m.b[0].out_features,
+    "loops over layers": layer_by_layer,
+    "in a rare branch": lambda m, x: m.b(x) if x.sum() < 1e9 else m.b[2](x[:, :6]),
+}
 # With each pruned layer's width afterwards, which stays if the layer cannot shrink.
 MODELS = {
     "dense": (lambda: nn.Sequential(nn.Flatten(), *mlp(72, 8, 6, 3)), {"1": 4, "3": 3}),
@@ -146,6 +187,21 @@ MODELS = {
         lambda: dense(lambda m, x: m.out(m.b(m.a(x))) if x.sum() < 1e9 else 0, b=mlp(8, 6, 8)),
         {"b.0": 3},
     ),
+    **{name: (lambda r=run: branching(r), {"b.0": 6, "c.0": 2}) for name, run in REACHES.items()},
+    "reads a kept value": (
+        lambda: branching(
+            lambda m, x: m.b(x) + m.b.hidden.sum(1, keepdim=True),
+            Net(remembering, first=nn.Linear(8, 6), second=nn.Linear(6, 8)),
+        ),
+        {"b.first": 6, "c.0": 2},
+    ),
+    "counts rows": (
+        lambda: branching(lambda m, x: m.b(x.view(len(x), m.b[0].in_features))),
+        {"b.0": 3},
+    ),
+    "traced width": (lambda: dense(lambda m, x: m.out(m.a(x)) / m.out.in_features), {"a": 8}),
+    "branch in training": (lambda: dense(branching_in_training, other=nn.Linear(8, 3)), {"a": 4}),
+    "hooked transformer": (hooked_transformer, {"1.linear1": 8}),
     "transformer": (
         lambda: nn.Sequential(
             nn.Flatten(1, 2),
@@ -192,6 +248,21 @@ def test_the_smaller_model_is_the_dense_one_with_its_weakest_units_silenced(name
     small, report = posterior.prune(0.5, unit="neurons")
     assert {own: len(small.get_submodule(own).weight) for own in widths} == widths
     assert report.parameters_after == sum(p.numel() for p in small.parameters())
+    assert small.train()(x).shape == (64, 3)
+
+
+@pytest.mark.parametrize("reach", ["calls a layer", "loops over layers", "reads a width"])
+def test_a_forward_that_cannot_be_followed_needs_data_to_shrink(reach):
+    def run(m, x):
+        if not isinstance(x, torch.Tensor):
+            raise TypeError("Give a tensor.")
+        return REACHES[reach](m, x)
+
+    posterior, x = fit(branching(run), images(), factor=0.1, epochs=1), images()[0]
+    blind, _ = posterior.prune(0.5, unit="neurons")
+    seen, _ = posterior.prune(0.5, unit="neurons", validation=images())
+    assert [len(own[0].weight) for own in (blind.b, blind.c, seen.b, seen.c)] == [6, 4, 6, 2]
+    torch.testing.assert_close(seen(x), blind(x))
 
 
 @pytest.mark.parametrize("name", ["dense", "convolutions", "residual"])

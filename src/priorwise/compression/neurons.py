@@ -8,13 +8,20 @@ from torch import Tensor, nn
 
 from priorwise.compression.draft import Draft, Weights
 from priorwise.compression.norms import BATCH_NORMS
-from priorwise.compression.structure import Layer, Reader, find_layers
+from priorwise.compression.outside_use import confirmed
+from priorwise.compression.structure import WIDTHS, Layer, Reader, find_layers
 from priorwise.errors import ModelError
 from priorwise.objective.block import Site
+from priorwise.training.randomness import own_randomness
+
+_TRIAL_ROWS = 4
 
 
-def hidden_layers(draft: Draft, names: str | Sequence[str] | None) -> list[Layer]:
-    """A layer whose role the graph does not show counts as hidden only if it is named."""
+def hidden_layers(draft: Draft, names: str | Sequence[str] | None, data: Any) -> list[Layer]:
+    """A layer whose role the graph does not show counts as hidden only if it is named.
+
+    Any `data` serve to watch what the model does with its layers.
+    """
     found = [own for own in find_layers(draft.skeleton) if not incoming(draft, own).site.positive]
     if names is None:
         layers = [layer for layer in found if layer.known_hidden]
@@ -28,7 +35,9 @@ def hidden_layers(draft: Draft, names: str | Sequence[str] | None) -> list[Layer
             "output. If forward cannot be traced, list those layers in names=[...]; otherwise "
             "use unit='weights'."
         )
-    return layers
+    with own_randomness(0, draft.like.device):
+        batch = None if data is None else next(iter(draft.source(data).batches(_TRIAL_ROWS)))
+        return confirmed(draft.skeleton, layers, batch)
 
 
 def incoming(draft: Draft, layer: Layer) -> Weights:
@@ -57,25 +66,17 @@ def remove_units(draft: Draft, layer: Layer, kept: Tensor) -> None:
     if layer.norm:  # so the unit stays at the centre that the norm gave it
         centres = _module(draft, layer.norm).running_mean
         centres.copy_(constants.where(gone, centres))
-    if not layer.readers:
-        return
     for reader in layer.readers:
         _fold(draft, reader, _carry(draft, reader, constants).where(gone, 0.0))
-        columns = torch.arange(draft.weights[f"{reader.name}.weight"].mean.shape[1])
-        _narrow(draft, reader.name, 1, columns.to(kept).view(len(gone), -1)[kept].flatten())
-    between = {step for reader in layer.readers for step in reader.steps if isinstance(step, str)}
-    for name in [layer.name, *between]:
-        own = _module(draft, name)
-        if name == layer.name or isinstance(own, BATCH_NORMS) or _has_slopes(own):
-            _narrow(draft, name, 0, kept)
+    for name, axis in layer.resized(draft.skeleton):
+        # After a flatten, a reader has several columns for each unit.
+        size = draft.weights[f"{name}.weight"].mean.shape[1] if axis else len(gone)
+        places = torch.arange(size, device=kept.device).view(len(gone), -1)
+        _narrow(draft, name, axis, places[kept].flatten())
 
 
 def _module(draft: Draft, name: str) -> Any:
     return draft.skeleton.get_submodule(name)
-
-
-def _has_slopes(module: nn.Module) -> bool:
-    return isinstance(module, nn.PReLU) and module.num_parameters > 1
 
 
 def _carry(draft: Draft, reader: Reader, constants: Tensor) -> Tensor:
@@ -123,7 +124,6 @@ def _narrow(draft: Draft, name: str, axis: int, kept: Tensor) -> None:
     for role, buffer in list(module.named_buffers()):
         if buffer.ndim > axis:
             setattr(module, role, buffer.index_select(axis, kept))
-    widths = ("out_features", "out_channels", "num_features", "num_parameters")
-    for width in ("in_features", "in_channels") if axis else widths:
+    for width in WIDTHS[axis]:
         if hasattr(module, width):
             setattr(module, width, len(kept))

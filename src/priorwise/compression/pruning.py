@@ -41,7 +41,7 @@ def prune(
         unit: "weights", or "neurons" for dense units and convolution channels.
         by: the score: "snr" for |mean| / sd, or "magnitude" for |mean|.
         names: patterns for the parameters to prune. By default, all weight matrices and kernels.
-        validation: data for the report's metrics. They influence nothing else.
+        validation: data for the report's metrics. No weight is fitted or ranked by them.
         retraining: `epochs` in all, `penalty`, `factor` and `seed`, by default the posterior's;
             and `sample_weight`, `batch_size`, `lr`, `draws`, `pretrained`, `autocast`, `progress`.
     """
@@ -59,7 +59,8 @@ def prune(
 
     draft = Draft(posterior)
     training = Retraining(draft, data, retraining)
-    layers = hidden_layers(draft, names) if unit == "neurons" else []
+    examples = validation if data is None else data
+    layers = hidden_layers(draft, names, examples) if unit == "neurons" else []
     chosen = {f"{own.name}.weight": incoming(draft, own) for own in layers} or draft.choose(names)
     if by == "snr":
         require_spread(chosen.values(), "Use by='magnitude'")

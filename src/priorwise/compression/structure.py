@@ -1,11 +1,9 @@
 """Finds a model's hidden layers, and what reads each one's units, from its torch.fx graph."""
 
-import contextlib
 import functools
-import inspect
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +12,14 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from priorwise.compression.norms import BATCH_NORMS
+from priorwise.compression.tracing import is_hooked, leaks, traced_parts
 from priorwise.network.replica import aliases, replicate
 
+# The attributes that count a module's outputs (axis 0), and its inputs (axis 1).
+WIDTHS = (
+    ("out_features", "out_channels", "num_features", "num_parameters"),
+    ("in_features", "in_channels"),
+)
 _SPATIAL_AXES = {nn.Linear: 0, nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3}
 _POINTWISE_MODULES = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish),
@@ -57,12 +61,26 @@ class Layer:
     """A dense or convolutional layer that is not known to give the model's output.
 
     It can shrink only if it has `readers`. `norm` is a batch norm that alone reads it.
+    `part` is the traced module that holds them all.
     """
 
     name: str
     known_hidden: bool = False
     readers: tuple[Reader, ...] = ()
     norm: str | None = None
+    part: str = ""
+
+    def resized(self, model: nn.Module) -> list[tuple[str, int]]:
+        """Each module that shrinks with it, and whether in its outputs (0) or its inputs (1)."""
+        steps = {step for reader in self.readers for step in reader.steps if isinstance(step, str)}
+        between = [name for name in sorted(steps) if _is_per_unit(model.get_submodule(name))]
+        outputs = [(name, 0) for name in (self.name, *between) if self.readers]
+        return outputs + [(reader.name, 1) for reader in self.readers]
+
+
+def _is_per_unit(module: nn.Module) -> bool:
+    has_slopes = isinstance(module, nn.PReLU) and module.num_parameters > 1
+    return has_slopes or isinstance(module, BATCH_NORMS)
 
 
 def find_layers(model: nn.Module) -> list[Layer]:
@@ -72,40 +90,21 @@ def find_layers(model: nn.Module) -> list[Layer]:
         for name, module in model.named_modules()
         if type(module) in _SPATIAL_AXES and name and _is_own(name, module, own)
     }
-    # Tracing runs the user's forward, which may keep the tracer's stand-ins.
-    for prefix, graphs in _graphs(replicate(model, {}), ""):
-        found |= _agreed([_Graph(model, prefix, graph, own) for graph in graphs], found)
+    for part in traced_parts(replicate(model, {})):
+        graphs = [_Graph(model, part.name, graph, own) for graph in part.graphs]
+        found |= _agreed(graphs, found, part.sealed)
     for name, module in model.named_modules():
         if type(module) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer):
             first, second = (f"{name}.linear{index}".lstrip(".") for index in (1, 2))
             if _is_pointwise(module.activation) and first in found and second in found:
-                found[first] = Layer(first, True, (Reader(second, (module.activation,)),))
+                readers = () if leaks(module) else (Reader(second, (module.activation,)),)
+                found[first] = Layer(first, True, readers, part=name)
     return [layer for layer in found.values() if layer]
 
 
-def _graphs(module: nn.Module, prefix: str) -> Iterator[tuple[str, list[fx.Graph]]]:
-    """For the largest parts that can be traced, a graph of each way that they may run."""
-    if not any(True for _ in module.children()):
-        return
-    try:
-        graphs = _traces(module.eval())
-    except Exception:  # a forward that branches on its input can fail in any way
-        for name, child in module.named_children():
-            yield from _graphs(child, f"{prefix}{name}.")
-    else:
-        with contextlib.suppress(Exception):
-            graphs += _traces(module.train())  # which may have heads of its own
-        yield prefix, graphs
-
-
-def _traces(module: nn.Module) -> list[fx.Graph]:
-    """Without its optional inputs, and with them."""
-    inputs = inspect.signature(module.forward).parameters.values()
-    optional = {each.name: None for each in inputs if each.default is None}
-    return [fx.Tracer().trace(module, own) for own in ([optional, None] if optional else [None])]
-
-
-def _agreed(graphs: list["_Graph"], candidates: Collection[str]) -> dict[str, Layer | None]:
+def _agreed(
+    graphs: list["_Graph"], candidates: Collection[str], sealed: bool
+) -> dict[str, Layer | None]:
     """A layer shrinks if each graph allows it, and no graph feeds its readers anything else."""
     views = [graph.layers(candidates) for graph in graphs]
     found: dict[str, Layer | None] = dict.fromkeys(name for view in views for name in view)
@@ -114,7 +113,8 @@ def _agreed(graphs: list["_Graph"], candidates: Collection[str]) -> dict[str, La
         if len(layers) < sum(name in view for view in views):
             continue
         readers = {own.name: own for layer in reversed(layers) for own in layer.readers}
-        shrinks = all(layer.readers for layer in layers) and all(
+        shrinks = sealed and all(layer.readers for layer in layers)
+        shrinks &= all(
             graph.uses.keys() & readers
             == {own.name for own in (view.get(name) or Layer(name)).readers}
             for graph, view in zip(graphs, views, strict=True)
@@ -140,8 +140,9 @@ def _name_of(target: Any) -> str:
 
 
 class _Graph:
-    def __init__(self, model: nn.Module, prefix: str, graph: fx.Graph, own: Collection[str]):
-        self._model, self._prefix, self._own = model, prefix, own
+    def __init__(self, model: nn.Module, part: str, graph: fx.Graph, own: Collection[str]):
+        self._model, self._part, self._own = model, part, own
+        self._prefix = prefix = f"{part}." if part else ""
         self._nodes = list(graph.nodes)
         self.uses = Counter(
             prefix + (node.target if node.op == "call_module" else node.target.rpartition(".")[0])
@@ -168,7 +169,9 @@ class _Graph:
             layer = self._module(node)
             readers = self._readers(node, layer, _SPATIAL_AXES[type(layer)], ())
             readers = readers if readers and getattr(layer, "groups", 1) == 1 else []
-            found[name] = Layer(name, not exposed, tuple(readers), self._norm_after(node))
+            found[name] = Layer(
+                name, not exposed, tuple(readers), self._norm_after(node), self._part
+            )
         return found
 
     def _name(self, node: fx.Node) -> str:
@@ -182,7 +185,7 @@ class _Graph:
 
     def _is_hooked(self, node: fx.Node) -> bool:
         module = self._module(node)
-        return module is not None and bool(module._forward_hooks or module._forward_pre_hooks)
+        return module is not None and is_hooked(module)
 
     def _works_in_place(self, node: fx.Node) -> bool:
         asked = node.kwargs.get("inplace") or getattr(self._module(node), "inplace", False)
