@@ -1,5 +1,6 @@
 """Translate between penalties and priors, and train any PyTorch model with them."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -73,11 +74,22 @@ _HOMES = {
 __all__ = [*_MODULES, *_HOMES]
 
 
+def _imported(module: str) -> Any:
+    # Imports make no garbage, and looking for it among torch's objects takes a third of their time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        value = importlib.import_module(_MODULES[name])
+        value = _imported(_MODULES[name])
     elif name in _HOMES:
-        value = getattr(importlib.import_module(_HOMES[name]), name)
+        value = getattr(_imported(_HOMES[name]), name)
     elif name == "__version__":
         value = importlib.import_module("importlib.metadata").version("priorwise")
     else:

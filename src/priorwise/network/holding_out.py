@@ -6,7 +6,7 @@ from torch import Tensor
 from priorwise.network.batches import Batch
 
 _FEWEST_DISTINCT = 100  # with fewer, rows are alike by nature, and new ones will be too
-_NUMBERS_AT_ONCE = 2**20
+_NUMBERS_AT_ONCE = 2**16
 
 
 def rows_to_hold(data: Batch, most: int) -> Tensor:

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from priorwise.errors import DataError, ModelError
 from priorwise.network.batches import Batch
+from priorwise.network.input_sizes import InputSize, watching_inputs
 from priorwise.network.precision import Precision
 from priorwise.network.replica import afresh_in_eval, call, replicate, trainable
+
+_FEW_ROWS, _MUCH_WORK = 4, 2**24  # weights times rows
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,15 @@ class Probe:
     output: Any
     used: frozenset[str]
     depth: int
+    input_sizes: Mapping[str, InputSize]
 
 
 def probe(model: nn.Module, batch: Batch) -> Probe:
     originals = trainable(model)
     weights = {name: parameter.detach().clone() for name, parameter in originals.items()}
     replica = afresh_in_eval(replicate(model, weights))
-    output = call(replica, batch.map(Tensor.clone))
+    with watching_inputs(replica) as input_sizes:
+        output = call(replica, batch.map(Tensor.clone))
     parts = _tensors_in(output)
     refuse_borrowed(originals, parts)
     # Only a real backward pass sees inside a reentrant checkpoint.
@@ -45,9 +50,9 @@ def probe(model: nn.Module, batch: Batch) -> Probe:
         )
     depth = sum(weights[name].ndim > 1 for name in used)
     # In 16 bits, rounding would hide that a model is linear.
-    if depth > 1 and Precision.of(model).is_plain and _is_linear(replica, weights, batch, parts):
+    if depth > 1 and Precision.of(model).is_plain and _is_linear(replica, weights, batch):
         depth = 1
-    return Probe(output, used, depth)
+    return Probe(output, used, depth, input_sizes)
 
 
 def refuse_borrowed(originals: Mapping[str, Tensor], outputs: list[Tensor]) -> None:
@@ -86,16 +91,19 @@ def _leaves(outputs: list[Tensor]) -> set[int]:
 
 
 @torch.no_grad()
-def _is_linear(
-    replica: nn.Module, weights: dict[str, Tensor], batch: Batch, start: list[Tensor]
-) -> bool:
+def _is_linear(replica: nn.Module, weights: dict[str, Tensor], batch: Batch) -> bool:
     """Whether two equal moves of the weights change the output equally, as a mixed model's."""
-    outputs = [torch.cat([part.flatten() for part in start])]
-    moves = [torch.randn_like(weight) * 0.1 for weight in weights.values()]
-    for _ in range(2):
+    costly = batch.rows * sum(map(Tensor.numel, weights.values())) > _MUCH_WORK
+    moves = [torch.randn_like(weight).mul_(0.1) for weight in weights.values()]
+    outputs = []
+    for _ in range(3):
+        own = batch.map(lambda tensor: tensor[: _FEW_ROWS if costly else None].clone())
+        try:
+            parts = _tensors_in(call(replica, own))
+        except DataError:  # it needs its own number of rows, as only a network would
+            return False
+        outputs.append(torch.cat([part.flatten() for part in parts]))
         for weight, move in zip(weights.values(), moves, strict=True):
             weight += move
-        parts = _tensors_in(call(replica, batch.map(Tensor.clone)))
-        outputs.append(torch.cat([part.flatten() for part in parts]))
     first, second = outputs[1] - outputs[0], outputs[2] - outputs[1]
     return bool((first - second).norm() < 1e-3 * first.norm())

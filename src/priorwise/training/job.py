@@ -140,7 +140,7 @@ class Job:
         self._described = describe_penalty(choices.penalty, self.given_parts)
         self.random = any(part.family.marginal.has_scale for part in self.given_parts)
         facts = trial.depth, self.size, labels, self.random, 0, origin.fine_tuning
-        return recipe.Task(self._sites, self._aliases, *facts, self._random)
+        return recipe.Task(self._sites, self._aliases, *facts, self._random, trial.input_sizes)
 
     def _split(self, penalty: Any) -> list[Part]:
         given = self._aliases, penalty, self.choices.family, self.weights, self._random

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from priorwise.errors import ObjectiveError
+from priorwise.network.input_sizes import InputSize
 from priorwise.network.sources import Source
 from priorwise.objective.block import Site
 from priorwise.objective.patterns import assign
@@ -30,6 +31,9 @@ _HEATING = 0.2  # the noise of batches raises the temperature by at most half of
 _LARGEST_SAMPLED_BATCH = 4_096
 _LEAST_PEAK = 0.04  # a network's largest step, in units
 _SMALL_SIZE = 0.02  # the size assumed for a bias, or for weights that start at 0
+_LOUD_INPUT, _COHERENT_INPUT = 2.0, 6.0  # beyond these sizes, a layer's steps shrink in proportion
+_LEAST_STEP_SHARE = 0.2  # weights that start too large for their input must still get away
+_USUAL_INPUT = InputSize(1.0)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Recipe:
     constant: bool = False  # whether steps keep their size throughout
     fine_tuning: bool = False
     last: str = ""  # the last matrix to be defined
+    input_sizes: Mapping[str, InputSize] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -146,7 +151,10 @@ class Recipe:
             return site.spread
         if site.pretrained or self.fine_tuning:
             return fine_tuning.step(site, start, self.depth, site.name == self.last) / _LEAST_PEAK
-        return min(site.spread, site.gain * (0.1 if len(site.shape) == 1 else 0.25))
+        typical, coherent = self.input_sizes.get(site.name, _USUAL_INPUT)
+        excess = max(1.0, typical / _LOUD_INPUT, coherent / _COHERENT_INPUT)
+        usual = min(site.spread, site.gain * (0.1 if len(site.shape) == 1 else 0.25))
+        return usual * max(_LEAST_STEP_SHARE, 1 / excess)
 
     def start_sigma(self, site: Site, start: Tensor, preferred: float) -> float | Tensor:
         """A scale at which the model still works, though the noise of all its layers adds up."""
@@ -157,8 +165,11 @@ class Recipe:
         size = float(start.square().mean().sqrt()) if start.ndim > 1 else _SMALL_SIZE
         # With real targets, the learned noise would take the blame for a wide start and units
         # would switch off. So they start as narrow as the scales have time to recover from.
-        total = 2.6 if self.labels else max(0.05, 0.5 * math.exp(-self.steps / 1_500))
-        share = 0.1 if self.plain else total / max(self.depth, 3)
+        total = max(0.05, 0.5 * math.exp(-self.steps / 1_500))
+        if self.labels:  # noise guards against overfitting, of which few epochs have little
+            total = 2.6 * math.sqrt(min(1.0, (self.epochs or math.inf) / _FEWEST_EPOCHS))
+        excess = max(1.0, self.input_sizes.get(site.name, _USUAL_INPUT).typical / _LOUD_INPUT)
+        share = 0.1 if self.plain else total / max(self.depth, 3) / excess
         return min(share * min(size or _SMALL_SIZE, site.spread), preferred)
 
 
@@ -174,6 +185,7 @@ class Task(NamedTuple):
     sampled: int  # how many weights follow Langevin dynamics
     fine_tuning: bool = False
     chosen: Collection[str] | None = None  # the parameters that `random` names
+    input_sizes: Mapping[str, InputSize] = {}
 
 
 def choose(
@@ -207,6 +219,7 @@ def choose(
         constant=choices.schedule == "constant",
         fine_tuning=task.fine_tuning,
         last=next((site.name for site in reversed(task.sites) if len(site.shape) > 1), ""),
+        input_sizes=task.input_sizes,
     )
 
 

@@ -1,0 +1,38 @@
+"""A network's steps and starting noise suit the size of its inputs."""
+
+import pytest
+import torch
+from problems import fit, mlp
+from sklearn.datasets import load_breast_cancer, load_wine
+from torch import nn
+
+from priorwise.network.input_sizes import watching_inputs
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.5, 300.0])
+def test_sizes_match_the_singular_values(shift):
+    torch.manual_seed(0)
+    x, model = torch.randn(100, 30) + 2 * torch.randn(100, 1) + shift, mlp(30, 8, 2)
+    with watching_inputs(model) as sizes:
+        model(x)
+    largest = torch.linalg.matrix_norm(x, 2).item() / 10
+    assert sizes["0.weight"] == pytest.approx((x.square().mean().item() ** 0.5, largest), rel=1e-3)
+    assert sizes["2.weight"] == pytest.approx((model[:2](x).square().mean().sqrt().item(), 0))
+    assert not any(layer._forward_pre_hooks for layer in model.modules())
+
+
+def test_a_layer_called_by_keyword_or_on_zeros_is_no_obstacle():
+    layer = nn.Linear(3, 2)
+    with watching_inputs(layer) as sizes:
+        layer(input=torch.ones(2, 3))
+        assert not sizes
+        layer(torch.zeros(2, 3))
+    assert sizes == {"weight": (0, 0)}
+
+
+@pytest.mark.parametrize("load", [load_wine, load_breast_cancer])
+def test_raw_measurements_do_not_switch_every_unit_off(load):
+    x, y = map(torch.tensor, load(return_X_y=True))
+    model = mlp(x.shape[1], 64, 64, int(y.max()) + 1)
+    posterior = fit(model, (x[::2], y[::2]), epochs=1_000)
+    assert (posterior.predict(x[1::2]).probs.argmax(1) == y[1::2]).float().mean() > 0.85
