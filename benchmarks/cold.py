@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 TARGET, ROWS, DRAWS = 0.055, 54_000, 16
-EPOCHS = {"priorwise": (4, 6, 8, 10, 14, 20), "IVON": (10, 14, 20, 30)}
+EPOCHS = {"priorwise": (3, 4, 5, 6, 8, 10, 14, 20), "IVON": (10, 14, 20, 30)}
 
 
 def train(trainer: str, folder: Path, epochs: int, seed: int, device: str) -> float:
@@ -62,16 +62,20 @@ def timed(*arguments: object) -> tuple[float, str]:
     return time.perf_counter() - start, ended.stdout.decode()
 
 
-def to_target(trainer: str, folder: Path, seeds: int, device: str) -> float:
-    """Infinite if it never gets there."""
+def to_target(trainer: str, folder: Path, seeds: int, device: str) -> tuple[str, float]:
+    """A name and seconds. If it never gets there, those of its best run, and the name says so."""
+    tried = []
     for epochs in EPOCHS[trainer]:
         common = __file__, "--data", folder, "--device", device, "--run", trainer, epochs
         runs = [timed(*common, seed) for seed in range(seeds)]
         seconds, nll = (statistics.mean(map(float, column)) for column in zip(*runs, strict=True))
         print(f"  {trainer}, {epochs} epochs: {nll:.4f} in {seconds:.1f} s", file=sys.stderr)
         if nll <= TARGET:
-            return seconds
-    return float("inf")
+            return trainer, seconds
+        tried.append((nll, seconds))
+    if trainer == "priorwise":
+        return trainer, float("inf")
+    return f"{trainer}, which only reaches {min(tried)[0]:.4f}", min(tried)[1]
 
 
 def main() -> None:
@@ -87,8 +91,10 @@ def main() -> None:
         trainer, epochs, seed = options.run
         print(train(trainer, options.data, int(epochs), int(seed), options.device))
         return
-    own, peer = (to_target(name, options.data, options.seeds, options.device) for name in EPOCHS)
-    print(f"priorwise {own:.1f} s, IVON {peer:.1f} s: {peer / own:.2f}x")
+    (_, own), (name, peer) = (
+        to_target(name, options.data, options.seeds, options.device) for name in EPOCHS
+    )
+    print(f"priorwise {own:.1f} s, {name} {peer:.1f} s: {peer / own:.2f}x")
 
 
 if __name__ == "__main__":

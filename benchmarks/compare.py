@@ -10,28 +10,27 @@ without it, the rows that need real data are left out. It takes about a quarter 
 
 import argparse
 import dataclasses
-import math
 import multiprocessing
 import resource
 import statistics
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import calculus
 import cold
 import numpy as np
 import particles
 import predict
 import sweep
 import torch
-from networks import WORKLOADS
-from peers import PEERS, _with_adam
-from step import median_milliseconds, through_fit
+from networks import WORKLOADS, Written
+from peers import PEERS, with_adam
+from step import after_set_up, median_milliseconds, through_fit
 
 import priorwise as pw
 
@@ -55,8 +54,6 @@ class Row(NamedTuple):
             return f"| {' | '.join(cells)} | | | |"
         name = min(peers, key=peers.__getitem__)
         ratio = peers[name] / own
-        if math.isinf(ratio):
-            return f"| {' | '.join(cells)} | {name} never gets there | | {self.target} |"
         verdict = f"{self.target:g}{', missed' * (ratio < self.target)}" if self.target else ""
         return f"| {' | '.join(cells)} | {name} | {ratio:.2f} | {verdict} |"
 
@@ -70,23 +67,45 @@ def timed_rounds(rounds: dict, steps: int, options: argparse.Namespace) -> dict[
 
 
 def steps(options: argparse.Namespace) -> Iterator[Row]:
-    on_cpu = options.device == "cpu"
-    for name in ("tiny", "mlp", "wide", "deep", "lenet", "vgg13"):
-        work, convolves = WORKLOADS[name], name in ("lenet", "vgg13")
+    """On dense networks, where the method's own cost shows."""
+    for name in ("tiny", "mlp", "wide", "deep", "narrow"):
+        work = WORKLOADS[name]
+        x, y = work.data(options.device)
+        rounds = {"priorwise": through_fit(work, x, y)} | {
+            n: PEERS[n](work, x, y) for n in BAYESIAN
+        }
+        if name == "tiny":
+            own_class = dataclasses.replace(work, build=lambda: Written(8, 50, 10))
+            rounds["as a class of one's own"] = through_fit(own_class, x, y)
+            rounds["for each of 16 members"] = through_fit(work, x, y, members=16)
+        results = timed_rounds(rounds, work.steps, options)
+        target = 1 if name == "tiny" else 2 if options.device == "cpu" else 2.5
+        yield Row(f"`fit` step, {name}", only(results, *BAYESIAN), target=target)
+        for kind, count in (("as a class of one's own", 1), ("for each of 16 members", 16)):
+            if kind in results:
+                own = only(results, *BAYESIAN) | {"priorwise": results[kind] / count}
+                yield Row(f"The same, {kind}", own, target=min(count, 2))
+
+
+def heavy_steps(options: argparse.Namespace) -> Iterator[Row]:
+    """Where the network's own work is nearly all, so that the mark is ordinary training."""
+    for name in ("lenet", "vgg13", "resnet", "encoder"):
+        work = WORKLOADS[name]
         x, y = work.data(options.device)
         # XLA's convolutions are far slower on a CPU, and the layer converters no faster than IVON.
-        peers = [ORDINARY, "IVON"] if convolves and on_cpu else BAYESIAN
-        rounds = {"priorwise": through_fit(work, x, y)} | {n: PEERS[n](work, x, y) for n in peers}
-        rounds |= {"members": through_fit(work, x, y, members=16)} if name == "tiny" else {}
-        if convolves and not on_cpu:
-            rounds["bfloat16"] = through_fit(work, x, y, autocast=torch.bfloat16)
+        in_jax = options.device != "cpu" and name in ("lenet", "vgg13")
+        peers = BAYESIAN if in_jax else [ORDINARY, "IVON"]
+        rounds = {"priorwise": after_set_up(work, x, y), "with set-up": through_fit(work, x, y)}
+        if options.device != "cpu":
+            rounds["with set-up, in bfloat16"] = through_fit(work, x, y, autocast=torch.bfloat16)
+        kinds = [*rounds][1:]
+        rounds |= {peer: PEERS[peer](work, x, y) for peer in peers}
         results = timed_rounds(rounds, work.steps, options)
-        targets = {"tiny": 1, "lenet": 1, "vgg13": 1} if on_cpu else {"mlp": 2.5, "vgg13": 1.5}
-        yield Row(f"`fit` step, {name}", only(results, *peers), target=targets.get(name, 2))
-        for kind, count in (("members", 16), ("bfloat16", 1)):
-            if kind in results:
-                own = only(results, *peers) | {"priorwise": results[kind] / count}
-                yield Row(f"The same, {'for each of 16 ' * (count > 1)}{kind}", own, target=2)
+        target = {"lenet": 2, "vgg13": 1.5}[name] if in_jax else 1
+        yield Row(f"`fit` step, {name}", only(results, *peers), target=target)
+        for kind in kinds:
+            own = only(results, *peers) | {"priorwise": results[kind]}
+            yield Row(f"The same, {kind}, over {work.steps} steps", own)
 
 
 def own_loop(options: argparse.Namespace) -> Iterator[Row]:
@@ -94,7 +113,7 @@ def own_loop(options: argparse.Namespace) -> Iterator[Row]:
         work = WORKLOADS[name]
         x, y = work.data(options.device)
         bnn = pw.Variational(work.build())
-        rounds = {"priorwise": _with_adam(bnn, pw.Variational.penalty, work, x, y)}
+        rounds = {"priorwise": with_adam(bnn, pw.Variational.penalty, work, x, y)}
         rounds |= {peer: PEERS[peer](work, x, y) for peer in ("torchbnn", "bayesian-torch", "IVON")}
         yield Row(
             f"`Variational` step, {name}", timed_rounds(rounds, work.steps, options), target=2
@@ -120,7 +139,9 @@ def members(options: argparse.Namespace) -> Iterator[Row]:
         found = sweep.compare(WORKLOADS[name], options.device, min(options.rounds, 2))
         results = {"priorwise": found["16 factors"], "16 fits": 16 * found["priorwise"]}
         yield Row(f"`sweep` step, 16 factors, {name}", results, target=16 / most)
-    yield Row("Langevin step, 16 tiny networks", particles.compare(16, options.rounds), target=2)
+    results = particles.compare(16, options.rounds)
+    yield Row("Langevin step, 16 tiny networks", only(results, "posteriors"), target=2)
+    yield Row("The same", only(results, "BlackJAX"), target=2)
 
 
 def estimators(options: argparse.Namespace) -> Iterator[Row]:
@@ -141,10 +162,17 @@ def estimators(options: argparse.Namespace) -> Iterator[Row]:
         seconds(Regressor(epochs=1), table[:50])  # pays for the imports
         own = {"priorwise": seconds(Regressor(random_state=0), table)}
         work = f"`Regressor.fit`, {name}, {rows:,} rows"
-        yield Row(
-            work, own | {"NGBoost": seconds(NGBoost(), table)}, "s", 1 if rows <= 1_000 else 2
-        )
-        yield Row("The same", own | {"CatBoost": seconds(CatBoost(), table)}, "s")
+        yield Row(work, own | {"NGBoost": seconds(NGBoost(), table)}, "s", 2)
+        yield Row("The same", own | {"CatBoost": seconds(CatBoost(), table)}, "s", 2)
+
+
+def verdicts(options: argparse.Namespace) -> Iterator[Row]:
+    cases = [(case["penalty"], case["family"], case["sigma"]) for case in calculus.CASES]
+    times = [1e3 * calculus.timed(*case)[1] for case in cases]
+    yield Row(
+        f"`explain`, median of {len(cases)} penalties", {"priorwise": statistics.median(times)}
+    )
+    yield Row("The same, slowest", {"priorwise": max(times)})
 
 
 def starts(options: argparse.Namespace) -> Iterator[Row]:
@@ -159,10 +187,17 @@ def starts(options: argparse.Namespace) -> Iterator[Row]:
         yield Row(f"Cold {work}", {"priorwise": seconds}, "s")
     if options.data:
         folder, seeds = options.data / "MNIST", options.rounds
-        results = {
-            name: cold.to_target(name, folder, seeds, options.device) for name in cold.EPOCHS
-        }
+        results = dict(cold.to_target(name, folder, seeds, options.device) for name in cold.EPOCHS)
         yield Row("Cold process to MNIST test NLL 0.055", results, "s", 3)
+        with tempfile.TemporaryDirectory() as out:
+            table, model = options.data / "uci" / "concrete.csv", Path(out, "model")
+            target = table.read_text().splitlines()[0].rpartition(",")[2]
+            for verb, *arguments in (
+                ("fit", table, "--target", target, "--out", model),
+                ("predict", model, table, "--out", Path(out, "predictions.csv")),
+            ):
+                seconds = cold.timed(*command, verb, *arguments)[0]
+                yield Row(f"Cold `priorwise {verb}`, concrete", {"priorwise": seconds}, "s")
 
 
 def growth(trainer: str) -> float:
@@ -193,10 +228,12 @@ def memory_and_files(options: argparse.Namespace) -> Iterator[Row]:
 
 SECTIONS = {
     "step": steps,
+    "heavy": heavy_steps,
     "variational": own_loop,
     "predict": predictions,
     "members": members,
     "tables": estimators,
+    "calculus": verdicts,
     "cold": starts,
     "memory": memory_and_files,
 }
@@ -211,7 +248,6 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", category=FutureWarning, module="posteriors")
     torch.set_float32_matmul_precision("high" if options.device != "cpu" else "highest")  # as JAX
     print("| Work | priorwise | Best peer | Ratio | Target |\n|---|---|---|---|---|")
     for name in options.only:

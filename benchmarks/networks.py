@@ -29,9 +29,44 @@ def vgg13() -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
 
 
+class Written(nn.Module):
+    """A dense network as a class of one's own."""
+
+    def __init__(self, *widths: int) -> None:
+        super().__init__()
+        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths[:-1]))
+        self.last = nn.Linear(*widths[-2:])
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.hidden:
+            x = torch.relu(layer(x))
+        return self.last(x)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + super().forward(x)).relu()
+
+
+def resnet() -> nn.Sequential:
+    def normalised(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)]
+
+    layers: list[nn.Module] = []
+    for inputs, width in itertools.pairwise([3, 16, 32, 64]):
+        layers += [*normalised(inputs, width, 1 + (inputs > 3)), nn.ReLU()]
+        layers.append(Residual(*normalised(width, width), nn.ReLU(), *normalised(width, width)))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
+def encoder() -> nn.Sequential:
+    blocks = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(2)]
+    return nn.Sequential(nn.Linear(16, 128), *blocks, nn.Flatten(), nn.Linear(24 * 128, 10))
+
+
 @dataclass(frozen=True)
 class Workload:
-    build: Callable[[], nn.Sequential]
+    build: Callable[[], nn.Module]
     shape: tuple[int, ...]
     batch: int
     batches: int  # in an epoch
@@ -56,6 +91,9 @@ WORKLOADS = {
     "mlp": Workload(lambda: dense(784, 200, 100, 10), (784,), 128, 420, 2),
     "wide": Workload(lambda: dense(784, 1024, 1024, 10), (784,), 128, 150, 1),
     "deep": Workload(lambda: dense(100, *[256] * 6, 10), (100,), 256, 100, 1),
+    "narrow": Workload(lambda: dense(30, 96, 64, 32, 10), (30,), 64, 200, 6),
+    "resnet": Workload(resnet, (3, 32, 32), 64, 40, 1),
+    "encoder": Workload(encoder, (24, 16), 32, 150, 1),
     "lenet": Workload(lenet, (3, 32, 32), 128, 150, 1),
-    "vgg13": Workload(vgg13, (3, 32, 32), 128, 6, 1),
+    "vgg13": Workload(vgg13, (3, 32, 32), 128, 4, 1),
 }

@@ -4,6 +4,7 @@ A peer takes a workload and its data, does its set-up, and returns a function th
 one round. All of them shuffle and gather their batches, as `priorwise.fit` does.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 Round = Callable[[], object]
+warnings.filterwarnings("ignore", category=FutureWarning, module="posteriors")
 
 
 def batches(work: Workload, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -21,7 +23,7 @@ def batches(work: Workload, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tens
             yield x.index_select(0, rows), y.index_select(0, rows)
 
 
-def _with_adam(model: nn.Module, kl: Any, work: Workload, x: Tensor, y: Tensor) -> Round:
+def with_adam(model: nn.Module, kl: Any, work: Workload, x: Tensor, y: Tensor) -> Round:
     optimiser = torch.optim.Adam(model.to(x.device).parameters(), 1e-3, fused=True)
 
     def train() -> None:
@@ -35,7 +37,7 @@ def _with_adam(model: nn.Module, kl: Any, work: Workload, x: Tensor, y: Tensor) 
 
 
 def ordinary(work: Workload, x: Tensor, y: Tensor) -> Round:
-    return _with_adam(work.build(), None, work, x, y)
+    return with_adam(work.build(), None, work, x, y)
 
 
 def ivon(work: Workload, x: Tensor, y: Tensor) -> Round:
@@ -50,6 +52,27 @@ def ivon(work: Workload, x: Tensor, y: Tensor) -> Round:
                 optimiser.zero_grad()
                 cross_entropy(model(inputs), labels).backward()
             optimiser.step()
+
+    return train
+
+
+def posteriors(work: Workload, x: Tensor, y: Tensor) -> Round:
+    import torchopt
+    from posteriors.vi import diag
+
+    model = work.build().to(x.device)
+
+    def log_posterior(weights: dict[str, Tensor], batch: tuple) -> tuple[Tensor, Tensor]:
+        logits = torch.func.functional_call(model, weights, batch[0])
+        log_prior = -sum(w.square().sum() for w in weights.values()) / 2
+        return log_prior / work.rows - cross_entropy(logits, batch[1]), torch.tensor([])
+
+    method = diag.build(log_posterior, torchopt.adam(1e-3), 1 / work.rows, init_log_sds=-4.0)
+    state = method.init(dict(model.named_parameters()))
+
+    def train() -> None:
+        for batch in batches(work, x, y):
+            method.update(state, batch, inplace=True)
 
     return train
 
@@ -71,7 +94,7 @@ def as_torchbnn(model: Any) -> nn.Module:
 def torchbnn(work: Workload, x: Tensor, y: Tensor) -> Round:
     import torchbnn as bnn
 
-    return _with_adam(as_torchbnn(work.build()), bnn.BKLLoss(reduction="sum"), work, x, y)
+    return with_adam(as_torchbnn(work.build()), bnn.BKLLoss(reduction="sum"), work, x, y)
 
 
 def as_bayesian_torch(model: nn.Module) -> nn.Module:
@@ -86,7 +109,7 @@ def as_bayesian_torch(model: nn.Module) -> nn.Module:
 def bayesian_torch(work: Workload, x: Tensor, y: Tensor) -> Round:
     from bayesian_torch.models.dnn_to_bnn import get_kl_loss
 
-    return _with_adam(as_bayesian_torch(work.build()), get_kl_loss, work, x, y)
+    return with_adam(as_bayesian_torch(work.build()), get_kl_loss, work, x, y)
 
 
 def numpyro(work: Workload, x: Tensor, y: Tensor) -> Round:
@@ -94,7 +117,7 @@ def numpyro(work: Workload, x: Tensor, y: Tensor) -> Round:
     import numpyro as npr
     from numpyro.infer import SVI, TraceMeanField_ELBO, autoguide
 
-    layers = work.build()
+    layers: Any = work.build()
 
     def model(inputs: Any, labels: Any) -> None:
         for index, layer in enumerate(layers):
@@ -146,4 +169,5 @@ PEERS = {
     "NumPyro": numpyro,
     "torchbnn": torchbnn,
     "bayesian-torch": bayesian_torch,
+    "posteriors": posteriors,
 }

@@ -8,9 +8,13 @@ setting up. The peers' set-up is left out, and so is everyone's first round, whi
 """
 
 import argparse
+import cProfile
+import dataclasses
+import pstats
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +36,14 @@ def through_fit(work: Workload, x: Tensor, y: Tensor, **choices: Any) -> Round:
         progress=False,
         **choices,
     )
+
+
+def after_set_up(work: Workload, x: Tensor, y: Tensor) -> Round:
+    """Times a second round within one fit, for networks whose round is only a few steps."""
+    ends: list[float] = []
+    twice = dataclasses.replace(work, epochs=2 * work.epochs)
+    train = through_fit(twice, x, y, callbacks=lambda _: ends.append(time.perf_counter()))
+    return lambda: train() and ends[-1] - ends[-1 - work.epochs]
 
 
 def variants() -> dict[str, dict[str, Any]]:
@@ -63,14 +75,15 @@ def median_milliseconds(
     repeats: int,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
+    """A round that returns a number has timed itself."""
     times: dict[str, list[float]] = {name: [] for name in rounds}
     for _ in range(repeats + 1):
         for name, train in rounds.items():
             start = clock()
-            train()
+            own = train()
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            times[name].append((clock() - start) * 1e3 / steps)
+            times[name].append((own if isinstance(own, float) else clock() - start) * 1e3 / steps)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
@@ -78,6 +91,18 @@ def show(title: str, results: dict[str, float]) -> None:
     print(f"\n{title}, {torch.get_num_threads()} threads")
     for name, value in results.items():
         print(f"  {name:<28} {value:8.3f} ms  {value / results['priorwise']:6.2f}x", flush=True)
+
+
+def profile(train: Round) -> None:
+    """Each function's share of a round, without those that it calls."""
+    train()
+    profiler = cProfile.Profile()
+    profiler.runcall(train)
+    seconds = {
+        f"{Path(key[0]).name} {key[2]}": own[2] for key, own in pstats.Stats(profiler).stats.items()
+    }
+    for name in sorted(seconds, key=seconds.get, reverse=True)[:12]:
+        print(f"  {seconds[name] / sum(seconds.values()):4.0%}  {name}")
 
 
 def main() -> None:
@@ -92,6 +117,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--quick", action="store_true", help="one round after the first")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    parser.add_argument("--profile", action="store_true", help="show where the time goes")
     options = parser.parse_args()
     torch.set_float32_matmul_precision("high" if options.device != "cpu" else "highest")  # as JAX
     clock = time.process_time if options.cpu_time else time.perf_counter
@@ -100,6 +126,9 @@ def main() -> None:
         work = WORKLOADS[network]
         x, y = work.data(options.device)
         rounds = {"priorwise": through_fit(work, x, y)}
+        if options.profile:
+            profile(rounds["priorwise"])
+            continue
         if options.members:
             rounds[f"{options.members} members"] = through_fit(work, x, y, members=options.members)
         if options.variants:

@@ -5,12 +5,16 @@
 Local reparameterisation (Kingma, Salimans and Welling, 2015) draws each unit's input rather than
 the weights. `fit` does not offer it, and this is the measurement behind that choice. It is written
 out here with fit's own schedule, and charged only for its forward and backward passes.
+Nor does it offer the natural gradient, which moves each mean by sigma**2 times its slope. Here that
+replaces Adam's step within the fused pass, and is held to one sigma.
 """
 
 import argparse
 import sys
 import time
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -22,10 +26,12 @@ from priorwise.objective.formulas import TensorOperations
 from priorwise.training.choices import Choices
 from priorwise.training.job import Job
 from priorwise.training.rule import move_location, move_log_sigma
+from priorwise.training.slopes import FusedPass
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from mnist import TRAINING_ROWS, network, read_mnist
 
+NATURAL_RATE = 0.008  # the best of four, a factor of three apart
 Data = tuple[Tensor, Tensor]
 
 
@@ -34,6 +40,17 @@ def through_fit(training: Data, epochs: int, seed: int, draws: int) -> tuple[pw.
     options = {"epochs": epochs, "draws": draws, "seed": seed, "progress": False}
     posterior = pw.fit(network(), training, factor=0.03, **options)
     return posterior, time.perf_counter() - start
+
+
+def naturally(training: Data, epochs: int, seed: int) -> tuple[pw.Posterior, float]:
+    def move(ops: Any, now: Any, gradient: Any, sigma: Any) -> dict[str, Any]:
+        new = move_location(ops, now, gradient, sigma)
+        step = NATURAL_RATE * now["per_unit"] * sigma * sigma * new["momentum"] / now["factor"]
+        return new | {"location": now["location"] - ops.maximum(ops.minimum(step, sigma), -sigma)}
+
+    uncached = mock.patch("priorwise.training.fused.fused_pass", FusedPass)
+    with uncached, mock.patch("priorwise.training.slopes.move_location", move):
+        return through_fit(training, epochs, seed, draws=1)
 
 
 def local_logits(x: Tensor, mu: list[Tensor], sigma: list[Tensor]) -> Tensor:
@@ -92,6 +109,7 @@ def main() -> None:
         "one draw": lambda *arguments: through_fit(*arguments, draws=1),
         "an antithetic pair": lambda *arguments: through_fit(*arguments, draws=2),
         "local reparameterisation": locally,
+        "natural gradient": naturally,
     }
     print("| Epochs |", *(f"{name} |" for name in methods))
     for epochs in options.epochs:
