@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Normal
 
+from priorwise.network.dense import DenseStack
 from priorwise.objective.families import Particles
 from priorwise.objective.penalties import KL
 from priorwise.posterior import Posterior
+from priorwise.posterior.mixture import draw_weights
 from priorwise.tabular.ensemble import Ensemble
 from priorwise.tabular.features import Features
 from priorwise.tabular.networks import GATE_UNIT, Design, Network
@@ -21,6 +23,8 @@ from priorwise.tabular.task import Blend, Task
 from priorwise.training.fit import fit
 
 _MOST_SCORED_ROWS = 50_000
+_SCORED_AT_ONCE = 1_024
+_SCORED_DRAWS = 4  # of each member that has a spread
 _MOST_LINEAR_CELLS = 2**22  # a linear model is solved on as many rows as fill them
 _FACTOR = 0.1
 _STEP_WORK = 2**21  # weights times rows, up to which the members run as one batch
@@ -81,10 +85,17 @@ class Search:
 
     def _outputs(self, posterior: Posterior, member: np.ndarray) -> Tensor:
         """As (row, output): the mean output of one given member for each of the first rows."""
-        outputs = posterior.predict(self._matrix[:_MOST_SCORED_ROWS]).outputs
-        by_member = outputs.unflatten(0, (-1, self._rows.folds)).mean(0)
-        rows = np.arange(by_member.shape[1])
-        return by_member[member[rows], rows].double()
+        x, owners = (torch.from_numpy(a[:_MOST_SCORED_ROWS]) for a in (self._matrix, member))
+        network, blocks = cast(Network, posterior.contents.model), posterior.blocks
+        draws = _SCORED_DRAWS if any(q.family.marginal.has_scale for q in blocks) else 1
+        turns = torch.arange(self._rows.folds).repeat(draws)
+        drawn = draw_weights(blocks, turns, torch.Generator().manual_seed(0), antithetic=True)
+        outputs = torch.zeros(len(x), network.layers[-1].out_features, dtype=torch.float64)
+        for draw, owner in enumerate(turns):
+            weights = {name: each[draw] for name, each in drawn.items()}
+            for rows in (owners == owner).nonzero()[:, 0].split(_SCORED_AT_ONCE):
+                outputs[rows] += network.stack(DenseStack, weights, {}).forward(x[rows])[0]
+        return outputs / draws
 
     def _factor(self, default: float) -> float:
         if self._settings.factor is not None:
