@@ -46,6 +46,18 @@ def test_linear_data_get_a_linear_model():
     assert "100% linear" in model.summary()
 
 
+def test_more_columns_than_rows_are_not_fitted_as_free_of_noise():
+    errors, covered = [], []
+    for seed in range(8):
+        generator = np.random.default_rng(seed)
+        x, y = generator.normal(size=(340, 100)), generator.normal(size=340)
+        model = Regressor(hidden=(), members=4, random_state=0).fit(x[:40], y[:40])
+        errors.append(rmse(model.predict(x[40:]), 0))
+        covered.append(model.predict_distribution(x[40:]).metrics(y[40:])["coverage"])
+    assert np.median(errors) < 0.3  # an exact fit's is about 0.6
+    assert 0.87 < np.mean(covered) < 0.94
+
+
 def test_moments_and_intervals_are_those_of_the_density(baseline):
     row = np.array([[0.5, 6.0, 0.0]])
     (mean,), (sd,) = baseline.predict(row, return_std=True)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 from torch import Tensor
 
 from priorwise.tabular.rows import Rows
 
 _GROSS = 6.0  # median residuals, or four standard deviations of a Gaussian
 _REWEIGHTINGS = 4
-_WEAKEST = 1e-10  # keeps the equations solvable where columns repeat
+_RIDGES = np.logspace(-10, 3, 105)  # for each row; the least keeps repeated columns solvable
 _STRENGTHS = 10.0 ** np.arange(3, -4.1, -0.5)
 _NEGLIGIBLE = 1e-4  # nats a row
 
@@ -28,11 +28,28 @@ def ridge(x: np.ndarray, y: np.ndarray, rows: Rows, robust: bool) -> tuple[float
         limit = _GROSS * np.median(abs(residuals))
         if robust and limit and len(y) > 3 * x.shape[1]:  # or small residuals mean nothing
             trust = (limit / abs(residuals).clip(min=limit)) ** 2
-        whole = BayesianRidge().fit(x, y, rows.weight * trust)
-        residuals = y - whole.predict(x)
-    strength = max(whole.lambda_ / whole.alpha_, _WEAKEST * rows.weight.sum())
+        strength, residuals = _by_evidence(x, y, rows.weight * trust)
     members = (Ridge(strength).fit(x, y, weight * trust) for weight in rows.member_weights())
     return strength, np.array([[[*member.coef_, member.intercept_]] for member in members])
+
+
+def _by_evidence(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
+    """The ridge with the most evidence, at the best noise for each, and its residuals.
+
+    The intercept uses up one row. Scikit-learn's BayesianRidge counts that row as fitted exactly,
+    so with more columns than rows it always concludes that there is no noise.
+    """
+    x, y = (values - np.average(values, 0, weight) for values in (x, y))
+    root, strengths = np.sqrt(weight), _RIDGES * weight.sum()
+    left, singular, right = np.linalg.svd(root[:, None] * x, full_matrices=False)
+    along = left.T @ (root * y)
+    widening = 1 + singular**2 / strengths[:, None]
+    misfit = np.sum((root * y - left @ along) ** 2) + (along**2 / widening).sum(1)
+    # Where every row can be fitted exactly, its copies say nothing of the noise.
+    spare = (weight.sum() if len(y) > x.shape[1] + 1 else len(y)) - 1
+    costs = spare * np.log(misfit + np.finfo(float).tiny) + np.log(widening).sum(1)
+    strength = float(strengths[costs.argmin()])
+    return strength, y - x @ (right.T @ (along * singular / (singular**2 + strength)))
 
 
 def logistic(
