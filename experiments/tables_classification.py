@@ -54,7 +54,7 @@ def cleaned(train: pd.DataFrame, test: pd.DataFrame) -> tuple:
         pd.concat(map(pd.DataFrame, schema.encode(table)), axis=1, ignore_index=True)
         for table in (train, test)
     ]
-    places, numbers = list(both[0].columns), len(schema.number_names)
+    places, numbers = list(both[0].columns), schema.encode(test).numbers.shape[1]
     return *both, places[:numbers], places[numbers:]
 
 

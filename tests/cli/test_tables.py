@@ -137,6 +137,24 @@ def test_percentages_are_not_taken_for_plain_numbers(run):
     assert "same unit" in run("predict shares shares.parquet", code=2)[1]
 
 
+@pytest.mark.parametrize(
+    ("trained", "scored", "code"),
+    [
+        (" kg", " kg", 0),
+        (" kg", "", 0),
+        ("", " kg", 0),
+        (" kg", " g", 2),
+        ("%", "", 2),
+        ("", "%", 2),
+    ],
+)
+def test_evaluate_checks_the_targets_unit(run, trained, scored, code):
+    for name, unit in (("a.csv", trained), ("b.csv", scored)):
+        NEW.assign(price=[f"{price}{unit}" for price in NEW["price"]]).to_csv(name, index=False)
+    run("fit a.csv --target price --holdout 0 --out units", *LINEAR)
+    assert ("same unit" in run("evaluate units b.csv", code=code)[1]) == bool(code)
+
+
 def test_evaluate_agrees_with_the_true_noise(run):
     scores = json.loads(run("evaluate model new.csv --json")[0])["scores"]
     errors = tabular.load("model").predict(NEW) - NEW["price"]

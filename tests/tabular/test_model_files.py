@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -41,6 +42,15 @@ def test_a_loaded_model_is_the_same(model, tmp_path):
     assert np.array_equal(loaded.predict(new, return_std=True), model.predict(new, return_std=True))
 
 
+def test_a_file_of_version_1_predicts_as_it_did():
+    model = load(Path(__file__).with_name("version_1.model"))
+    new = pd.DataFrame({"size": [0.0, 1.0], "kind": ["a", "unseen"]})
+    found = [*model.predict(new, return_std=True), *model.predict_interval(new, 0.999)]
+    then = [[0.208581772, 1.113241295], [0.152341037, 0.543171693]]
+    then += [[-0.117316058, -0.054991635], [0.817662402, 3.274835283]]
+    np.testing.assert_allclose(found, then, atol=1e-8)
+
+
 def test_the_choices_return_and_own_code_is_asked_for(tmp_path):
     huber, family = nn.HuberLoss(reduction="none"), pw.families.Gaussian(sigma=0.01)
     model = Regressor(loss=huber, family=family, hidden=(), members=2, epochs=1).fit(TABLE, Y)
@@ -55,7 +65,7 @@ def test_the_choices_return_and_own_code_is_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"features": {}}, "damaged"),
         ({"calibration": {}}, "damaged"),
         (

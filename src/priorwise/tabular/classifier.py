@@ -11,9 +11,8 @@ from priorwise.objective.losses import Bernoulli, Loss
 from priorwise.tabular.estimator import Estimator, joined
 from priorwise.tabular.labels import Labels
 from priorwise.tabular.rows import Rows
+from priorwise.tabular.tables.labels import MOST_CLASSES
 from priorwise.tabular.task import Task
-
-_MOST_CLASSES = 1_000
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -34,9 +33,9 @@ class Classifier(ClassifierMixin, Estimator):
             raise DataError(
                 f"y has only one class, {classes.tolist()[0]!r}. Give rows of two or more."
             )
-        if len(classes) > _MOST_CLASSES:
+        if len(classes) > MOST_CLASSES:
             raise DataError(
-                f"y has {len(classes):,} classes, and the limit is {_MOST_CLASSES:,}. Merge the "
+                f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}. Merge the "
                 "rare ones, or use Regressor if y is a quantity."
             )
         return codes, {"classes_": classes}

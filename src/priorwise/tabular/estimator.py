@@ -95,6 +95,7 @@ class Estimator(BaseEstimator, ABC):
         self.schema_, self.features_, self.blend_ = schema, features, blend
         self.ensembles_ = ensembles
         self.target_name_ = None if name is None else str(name)
+        self.target_unit_: str | None = None  # only the command line sees how y was written
         return self
 
     def _settings(self) -> Settings:

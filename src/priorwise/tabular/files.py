@@ -7,8 +7,6 @@ import dataclasses
 import itertools
 import json
 import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +18,9 @@ from priorwise.atomic import write_bytes
 from priorwise.errors import FileError
 from priorwise.objective import families, losses
 from priorwise.objective.settings import describe, rebuild
-from priorwise.posterior import load as load_posterior
+from priorwise.posterior import Posterior
 from priorwise.posterior.archive import explaining, read_header
+from priorwise.posterior.files import decode, encode
 from priorwise.tabular.classifier import Classifier
 from priorwise.tabular.ensemble import Ensemble
 from priorwise.tabular.estimator import Estimator
@@ -33,7 +32,7 @@ from priorwise.tabular.quantities import Spread
 from priorwise.tabular.regressor import Regressor
 from priorwise.tabular.tables import Schema
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "priorwise-table"
 _BLENDS = {"spread": Spread, "odds": Odds, "as-fitted": AsFitted}
 _CATALOGUES = {"loss": losses, "family": families}
@@ -44,19 +43,18 @@ def write(path: str | os.PathLike, model: Estimator) -> None:
         "version": FORMAT_VERSION,
         "parameters": {n: _as_data(n, value) for n, value in model.get_params(deep=False).items()},
         "target": model.target_name_,
+        "unit": model.target_unit_,
         "classes": _describe_classes(model.classes_) if isinstance(model, Classifier) else None,
-        "schema": json.loads(model.schema_.to_json()),
+        "schema": dataclasses.asdict(model.schema_),
         "features": dataclasses.asdict(model.features_),
         "ensembles": [dataclasses.asdict(ensemble.design) for ensemble in model.ensembles_],
         "blend": next(name for name, kind in _BLENDS.items() if isinstance(model.blend_, kind)),
         "calibration": vars(model.blend_),
     }
-    posteriors = {}
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "posterior")
-        for index, ensemble in enumerate(model.ensembles_):
-            ensemble.posterior.save(file)
-            posteriors[f"posterior/{index}"] = np.fromfile(file, np.uint8)
+    posteriors = {
+        f"posterior/{index}": np.frombuffer(encode(ensemble.posterior.contents), np.uint8)
+        for index, ensemble in enumerate(model.ensembles_)
+    }
     write_bytes(path, safetensors.numpy.save(posteriors, {_HEADER: json.dumps(header)}))
 
 
@@ -97,26 +95,23 @@ def _assemble(
     model: Any = (Regressor if classes is None else Classifier)(**parameters)
     if classes is not None:
         model.classes_ = np.array(classes["values"], classes["dtype"])
-    model.target_name_, model.schema_ = (
-        header["target"],
-        Schema.from_json(json.dumps(header["schema"])),
-    )
+    model.target_name_, model.target_unit_ = header["target"], header.get("unit")
+    model.schema_ = Schema.from_dict(header["schema"])
     model.blend_ = _BLENDS[header["blend"]](**header["calibration"])
     model.features_ = Features(
         [Number(**number) for number in header["features"]["numbers"]],
         [Category(**category) for category in header["features"]["categories"]],
     )
     model.ensembles_ = []
-    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
+    with torch.random.fork_rng([]):
         for index, saved in enumerate(header["ensembles"]):
             design = Design(**saved | {"hidden": tuple(saved["hidden"])})
-            file, content = Path(folder, str(index)), archive.get_tensor(f"posterior/{index}")
-            content.tofile(file)
+            content = archive.get_tensor(f"posterior/{index}").tobytes()
             widths = (1, *design.hidden, design.outputs)
-            if sum(a * b for a, b in itertools.pairwise(widths)) > content.size:
+            if sum(a * b for a, b in itertools.pairwise(widths)) > len(content):
                 raise ValueError("its layers are larger than its weights")
-            posterior = load_posterior(file, Network(model.features_, design).double(), **own)
-            model.ensembles_.append(Ensemble(design, posterior))
+            contents = decode(content, path, Network(model.features_, design).double(), **own)
+            model.ensembles_.append(Ensemble(design, Posterior(contents)))
     return model
 
 

@@ -14,7 +14,8 @@ from priorwise.objective.losses import Gaussian, Loss, StudentT
 from priorwise.objective.losses.location_scale import LocationScale
 from priorwise.objective.losses.robust import Robust
 from priorwise.posterior import Posterior
-from priorwise.posterior.prediction import Prediction, prediction
+from priorwise.posterior.prediction import Prediction
+from priorwise.tabular.bounds import Bounded, plain_bounds, row_bounds
 from priorwise.tabular.features import centre_and_scale
 from priorwise.tabular.linear import ridge
 from priorwise.tabular.minimise import minimise
@@ -114,6 +115,7 @@ class Quantities:
             [cues.amin(0).tolist(), cues.amax(0).tolist()],
             found.bias / math.exp(averaging),
             dataclasses.asdict(found.noise),
+            plain_bounds(self._rows.target),
         )
 
 
@@ -129,6 +131,7 @@ class Spread:
     cue_range: list[list[float]]
     bias: float
     noise: dict[str, list[float]]
+    bounds: list[float | None] = dataclasses.field(default_factory=lambda: [None, None])
 
     def predict(self, outputs: Tensor, distance: Tensor, posterior: Posterior) -> Prediction:
         shares, slopes, ends = map(outputs.new_tensor, (self.shares, self.slopes, self.cue_range))
@@ -146,11 +149,15 @@ class Spread:
         means = means + 0.9 * doubt * torch.special.ndtri(ranks)
         sd = (variance + (0.5 * doubt).square()).sqrt().expand_as(means)
         own_units = torch.stack([self.centre + self.scale * means, self.scale * sd], -1)
-        return prediction(own_units, Noise(**self.noise), {}, 1)
+        prediction = Bounded(own_units, Noise(**self.noise), {}, 1)
+        prediction.ends = row_bounds(self.bounds, own_units[..., 0].mean(0), distance > 0)
+        return prediction
 
     def __str__(self) -> str:
         size = "a size that depends on the inputs" if any(self.slopes) else "constant size"
-        return f"{Noise(**self.noise)!r} of {size}"
+        ends = zip(("at least", "at most"), self.bounds, strict=True)
+        bounds = " and ".join(f"{words} {bound:g}" for words, bound in ends if bound is not None)
+        return f"{Noise(**self.noise)!r} of {size}{f', and values {bounds}' * bool(bounds)}"
 
 
 def best_alone(scores: list[float]) -> Tensor:

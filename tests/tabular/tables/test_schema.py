@@ -1,5 +1,7 @@
+import dataclasses
 import datetime
 import decimal
+import json
 
 import numpy as np
 import pandas as pd
@@ -35,6 +37,10 @@ def schema(table):
     return Schema.learn(table)
 
 
+def levels(schema):
+    return [len(column.parts) for column in schema.columns if column.role == "category"]
+
+
 def assert_same(one, other):
     np.testing.assert_array_equal(one.numbers, other.numbers)
     np.testing.assert_array_equal(one.categories, other.categories)
@@ -44,13 +50,13 @@ def test_each_column_gets_its_role(schema):
     roles = "ignored number category number category date ignored ignored ignored"
     assert list(schema.describe()["read_as"]) == roles.split()
     assert list(schema.describe()["missing"][3:5]) == [1, ROWS / 4]
-    assert schema.levels == [4, 3]
+    assert levels(schema) == [3, 2]
 
 
-def test_a_date_gives_its_days_and_its_season(schema, table):
-    row = dict(zip(schema.number_names, schema.encode(table).numbers[0], strict=True))
-    assert row["sold"] == (datetime.date(2020, 1, 1) - datetime.date(1970, 1, 1)).days
-    assert row["sold (cos of year)"] == pytest.approx(1, abs=1e-3)
+def test_a_date_gives_its_days_and_its_season(table):
+    days, sine, cosine = Schema.learn(table[["sold"]]).encode(table).numbers[0, :3]
+    assert days == (datetime.date(2020, 1, 1) - datetime.date(1970, 1, 1)).days
+    assert (sine, cosine) == pytest.approx((0, 1), abs=0.01)
 
 
 def test_columns_are_found_by_name_and_ignored_ones_may_be_absent(schema, table):
@@ -81,7 +87,7 @@ def test_unseen_and_missing_categories_differ(schema, table):
 
 def test_short_codes_that_differ_by_case_stay_apart():
     table = pd.DataFrame({"gene": ["AA", "Aa", "aa"] * 10, "sex": ["male", "Male", "female"] * 10})
-    assert Schema.learn(table).levels == [4, 3]
+    assert levels(Schema.learn(table)) == [3, 2]
 
 
 def test_a_stray_word_among_numbers_is_missing_and_said_aloud():
@@ -134,7 +140,7 @@ def test_arrays_go_by_position():
 
 
 def test_json_holds_everything(schema):
-    assert Schema.from_json(schema.to_json()) == schema
+    assert Schema.from_dict(json.loads(json.dumps(dataclasses.asdict(schema)))) == schema
 
 
 @pytest.mark.parametrize("labels", [[0, 1], [2019, 2020], [("a", "x"), ("a", "y")]])
@@ -184,4 +190,4 @@ def test_yes_and_no_match_however_they_are_spelt():
 def test_values_past_a_laboratorys_range_do_not_lose_the_column():
     table = pd.DataFrame({"a": [*map(str, range(30)), *(f"<0.{digit}" for digit in range(9))]})
     with pytest.warns(UserWarning, match="9 unreadable"):
-        assert Schema.learn(table).number_names == ["a"]
+        assert Schema.learn(table).columns[0].role == "number"

@@ -23,7 +23,8 @@ def run(
     if target is None:
         raise DataError(f"{path} was fitted on a target without a name. Give --target.")
     table = reading.open(data, [target, *model.schema_.spellings])
-    rows = for_scoring(table, target, model.schema_, list(getattr(model, "classes_", ())))
+    classes = list(getattr(model, "classes_", ()))
+    rows = for_scoring(table, target, model.schema_, classes, model.target_unit_)
     model.schema_ = model.schema_.unspelt()
     showing.progress(f"Scoring {len(rows.y):,} rows")
     findings = Findings(data, rows, showing.level)

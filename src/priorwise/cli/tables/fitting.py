@@ -125,6 +125,7 @@ class Fitting:
                 "the final model", self._parameters | {"factor": factor}, everything
             )
             model.schema_ = model.schema_.spelt(self._data.spellings)
+            model.target_unit_ = self._data.spellings[self._data.y.name].unit or ""
             model.save(out)
             self._findings.saved, self._findings.summary = out, model.summary()
         self._findings.show(self._showing.as_json, page)

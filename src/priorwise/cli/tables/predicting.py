@@ -1,6 +1,7 @@
 """`priorwise predict`: one chunk of rows at a time, so that the table may be of any size."""
 
 import contextlib
+import gc
 import json
 import sys
 import time
@@ -38,6 +39,7 @@ def run(
     showing: Showing,
 ) -> None:
     model = tabular.load(path)
+    gc.freeze()  # or every few thousand rows would set off a search through all that was imported
     table = reading.open(data, list(model.schema_.spellings))
     most = writing.MOST_SHEET_ROWS
     if out and out.suffix.lower() == ".xlsx" and table.count_rows(most) > most:

@@ -47,14 +47,8 @@ class Column:
             role, note, parts = _quantity_role(present, missing, spelling)
         return cls(name, role, spelling, missing, note, parts)
 
-    @property
-    def number_names(self) -> list[str]:
-        if self.role != "date":
-            return [self.name] if self.role == "number" else []
-        waves = [f"{self.name} ({wave} of {c})" for c in self.parts for wave in ("sin", "cos")]
-        return [self.name, *waves]
-
     def numbers(self, values: pd.Series) -> list[np.ndarray]:
+        """A date gives its count of days, and then the sine and cosine of each cycle."""
         if self.role != "date":
             return [values.to_numpy()] if self.role == "number" else []
         seconds = as_seconds(values)

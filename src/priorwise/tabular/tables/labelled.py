@@ -11,13 +11,12 @@ import pandas as pd
 from priorwise.errors import DataError
 from priorwise.tabular.tables.cells import Cells, matches
 from priorwise.tabular.tables.files.table import Table, select
-from priorwise.tabular.tables.labels import common_labels, label_codes
+from priorwise.tabular.tables.labels import MOST_CLASSES, common_labels, label_codes
 from priorwise.tabular.tables.names import listed, locate
-from priorwise.tabular.tables.parsing import Parser, Spelling
+from priorwise.tabular.tables.parsing import Parser, Spelling, check_unit
 from priorwise.tabular.tables.schema import Schema
 
 Task = Literal["regression", "classification"]
-MOST_CLASSES = 1000
 LEAST_ROWS = 10
 _FEW_VALUES = 10
 _UNSEEN = "of a category that was rare or unseen in training"
@@ -71,12 +70,16 @@ def for_fitting(
     return data
 
 
-def for_scoring(table: Table, target: str, schema: Schema, classes: Sequence | None) -> Labelled:
+def for_scoring(
+    table: Table, target: str, schema: Schema, classes: Sequence, unit: str | None
+) -> Labelled:
+    """`unit` is that of the target in training, if it is known."""
     (place,) = locate([target], table.names, "to score against")
     target, places = table.names[place], input_places(table, schema, target=place)
     if place in places.values():
         raise DataError(f"{target!r} is also an input of the model. Give another --target.")
-    parser = table.parser(schema.spellings | ({target: Spelling("text")} if classes else {}))
+    written = Spelling("text") if classes else Spelling("number", unit=unit) if unit else None
+    parser = table.parser(schema.spellings | ({target: written} if written else {}))
     parser.target = target
     parser.missing += tuple({word for s in schema.spellings.values() for word in s.missing})
     x = parser.parse(select(table.read(), places | {target: place}))
@@ -84,6 +87,8 @@ def for_scoring(table: Table, target: str, schema: Schema, classes: Sequence | N
     notes = [*table.notes, *stray_notes(parser), *novelty_notes(count_novelties(schema, x))]
     if not classes:
         _check_numbers(y, parser.spellings[target], "Correct it, or give another --target")
+        if unit is not None and y.notna().any():
+            check_unit(target, unit, parser.spellings[target].unit or "")
         return _with_targets(x, y, "regression", parser, notes)
     cells = Cells.of(y)
     codes = label_codes(cells, [str(label) for label in classes])

@@ -8,6 +8,7 @@ import pandas as pd
 
 from priorwise.tabular.tables.cells import TEXT, Cells
 
+MOST_CLASSES = 1_000
 _CODE_LENGTH = 3
 _CODE = re.compile(r"\d+(,\d{3})*")
 _ANSWERS = {"y": "yes", "true": "yes", "n": "no", "false": "no"}

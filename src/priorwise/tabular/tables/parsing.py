@@ -107,7 +107,7 @@ class Parser:
         if types.is_numeric_dtype(column) and kind != "date":
             self._record(name, "number")
             if expected and column.notna().any():
-                _check_unit(name, expected.unit or "", "")
+                check_unit(name, expected.unit or "", "")
             return self._finite(name, column.to_numpy(float, na_value=np.nan), column.index), None
         cells = Cells.of(column, self._missing(name))
         if expected:
@@ -196,7 +196,7 @@ class Parser:
                 "Correct the column, or empty the cells that are missing."
             )
         if not readings.unreadable.all():
-            _check_unit(name, expected.unit or "", readings.unit)
+            check_unit(name, expected.unit or "", readings.unit)
 
     def _finite(self, name: str, values: np.ndarray, rows: pd.Index) -> np.ndarray:
         if missing := self._missing(name):  # -999 also stands for -999.0
@@ -209,7 +209,7 @@ class Parser:
         return values
 
 
-def _check_unit(name: str, trained: str, found: str) -> None:
+def check_unit(name: str, trained: str, found: str) -> None:
     """A unit may be left out, unless it scales the number: 5% may have become 5 or 0.05."""
     units = {singular(trained), singular(found)}
     if len(units) > 1 and (units & _SCALES or "" not in units):

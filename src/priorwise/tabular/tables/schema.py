@@ -1,9 +1,8 @@
 """How a table's columns become a model's inputs."""
 
-import json
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,19 +58,6 @@ class Schema:
     def spellings(self) -> dict[str, Spelling]:
         return {column.name: column.spelling for column in self.used}
 
-    @property
-    def number_names(self) -> list[str]:
-        return [name for column in self.columns for name in column.number_names]
-
-    @property
-    def category_names(self) -> list[str]:
-        return [column.name for column in self.columns if column.role == "category"]
-
-    @property
-    def levels(self) -> list[int]:
-        """The number of codes of each category, with the one for missing."""
-        return [len(column.parts) + 1 for column in self.columns if column.role == "category"]
-
     def is_labelled_as(self, names: Collection[str]) -> bool:
         """Labels that are not text, such as years, count as names if all of them come again."""
         return {column.name for column in self.columns} <= set(names)
@@ -114,12 +100,9 @@ class Schema:
         """A row for each column: how it is read, its number of missing cells, and a note."""
         return pd.DataFrame([column.describe() for column in self.columns])
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
     @classmethod
-    def from_json(cls, text: str) -> "Schema":
-        saved = json.loads(text)
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Schema":
+        """From what `dataclasses.asdict` gave, and JSON kept."""
         columns = (
             Column(**c | {"spelling": Spelling(**c["spelling"]), "parts": tuple(c["parts"])})
             for c in saved["columns"]

@@ -65,7 +65,9 @@ def _defused(column: pd.Series) -> pd.Series:
         return column
     text = column if column.dtype == TEXT else _as_text(column)
     text = text.fillna("").str.replace("\r\n?", "\n", regex=True)  # a bare CR would go unquoted
-    return text.mask(matches(text, _FORMULA) & ~matches(text, _HARMLESS), "'" + text)
+    suspects = text[~matches(text, "[0-9A-Za-z].*")]  # the other patterns cost far more
+    formulas = suspects[matches(suspects, _FORMULA) & ~matches(suspects, _HARMLESS)]
+    return text.mask(text.isin(formulas), "'" + text) if len(formulas) else text
 
 
 def _as_text(column: pd.Series) -> pd.Series:
