@@ -6,7 +6,7 @@ Ten observations with noise sd 1 have mean 0. The prior on their mean is N(m, 0.
 from 0 to 6. One fit covers every m, with a copy of the parameter and of the data for each.
 """
 
-import sys
+import argparse
 
 import torch
 from matplotlib import colormaps
@@ -68,11 +68,13 @@ def draw(found: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> Figure:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figure", nargs="?", default="misplaced_prior.png")
+    path = parser.parse_args().figure
     found = posteriors()
     print(f"The data alone give 0.000 (sd {DATA_SD:.3f}). With the prior at {PLACES[-1]:g}:")
     for name, (mean, sd) in found.items():
         print(f"  {name:<12} {mean[-1]:6.3f} (sd {sd[-1]:.3f})")
-    path = sys.argv[1] if len(sys.argv) > 1 else "misplaced_prior.png"
     draw(found).savefig(path, dpi=90)
     print(f"Wrote {path}")
 

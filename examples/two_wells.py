@@ -36,6 +36,7 @@ def exact_density(t: np.ndarray, repulsion: float) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", default="two_wells.png")
+    options = parser.parse_args()
     methods: dict[str, tuple[dict[str, Any], float | None]] = {
         "Deep ensemble: factor=0": ({"factor": 0}, None),
         "Langevin: KL": ({"penalty": pw.KL(PRIOR)}, 0.0),
@@ -44,23 +45,21 @@ def main() -> None:
     torch.manual_seed(0)
     model, one_row = pw.Model(lambda x, t: t, t=0.0), (torch.zeros(1), torch.zeros(1))
     figure, grid = Figure(figsize=(10, 3.2), layout="constrained"), np.linspace(-5, 5, 501)
-    for axes, (name, (choices, repulsion)) in zip(
-        figure.subplots(1, 3), methods.items(), strict=True
-    ):
+    panels = figure.subplots(1, 3)
+    for axes, (name, (choices, repulsion)) in zip(panels, methods.items(), strict=True):
         for label, (centre, spread) in STARTS.items():
             start = {"t": centre + spread * torch.randn(PARTICLES)}
             family = pw.Particles(PARTICLES)
-            t = pw.fit(model, one_row, loss=loss, family=family, start=start, **choices).particles[
-                "t"
-            ]
+            posterior = pw.fit(model, one_row, loss=loss, family=family, start=start, **choices)
+            t = posterior.particles["t"]
             axes.hist(t, np.arange(-3.1, 2.2, 0.2), density=True, alpha=0.55, label=label)
             print(f"{name:<24} {label:<22} P(t < 0) = {(t < 0).float().mean():.2f}")
         if repulsion is not None:
             axes.plot(grid, exact_density(grid, repulsion), "k", label="exact minimiser")
         axes.set(title=name, xlabel="t", xlim=(-3.2, 2.2))
-    figure.axes[0].set_ylabel("density")
+    panels[0].set_ylabel("density")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    figure.savefig(parser.parse_args().out, dpi=90)
+    figure.savefig(options.out, dpi=90)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""Audit a VAE's latent penalty, repair it, and train with both on scikit-learn's 8x8 digits."""
+"""Audit a VAE's latent penalty, repair it, and train with both on scikit-learn's 8x8 digits.
+
+    python examples/vae.py [--epochs 60]
+
+The digits are Alpaydin and Kaynak's, from the UCI repository.
+"""
 
 import argparse
 from collections.abc import Callable
