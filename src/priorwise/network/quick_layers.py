@@ -24,9 +24,11 @@ class QuickForward:
             if self._pays(input):
                 if type(layer) is not nn.Linear:
                     return _Halved.apply(input)
+                if input.ndim == 2:
+                    return _Linear.apply(input, layer.weight, layer.bias)
                 # Reshaped out here, since a view made inside a Function cannot be written to.
                 rows = _Linear.apply(input.flatten(0, -2), layer.weight, layer.bias)
-                return rows if input.ndim == 2 else rows.unflatten(0, input.shape[:-1])
+                return rows.unflatten(0, input.shape[:-1])
         return type(layer).forward(layer, input)
 
     def _pays(self, x: Tensor) -> bool:
@@ -37,8 +39,8 @@ class QuickForward:
         ):
             return False
         if type(self.layer) is nn.Linear:
-            rows = x.numel() // self.layer.in_features
-            return kernels.is_wide(x, rows, rows * self.layer.weight.numel())
+            rows, work = x.numel() // self.layer.in_features, x.numel() * self.layer.out_features
+            return kernels.is_wide(x, rows, work)
         even = x.ndim == 4 and x.shape[2] % 2 == x.shape[3] % 2 == 0
         return even and x.is_contiguous() and x.numel() >= _FEWEST_NUMBERS
 
