@@ -126,7 +126,7 @@ def test_second_derivatives_match_finite_differences(name):
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)
-@given(st.lists(st.integers(1, 70), min_size=1, max_size=4), st.booleans())
+@given(st.lists(st.integers(1, 140), min_size=1, max_size=4), st.booleans())
 def test_the_penalty_is_the_kl_for_any_sizes_with_or_without_a_pass(sizes, after_a_pass):
     bnn = pw.Variational(Weights(*sizes), penalty=pw.KL(Normal(0.3, 2.0)), factor=0.5)
     for parameter in bnn.parameters():
@@ -165,11 +165,11 @@ def test_noise_is_standard_and_independent_across_tensors_and_calls(backend):
 
 @pytest.mark.parametrize("family", ["gaussian", "laplace"])
 def test_noise_is_independent_across_neighbouring_weights(family):
-    bnn = pw.Variational(Weights(70), family=family, init_sigma=0.5)
+    bnn = pw.Variational(Weights(140), family=family, init_sigma=0.5)
     with torch.no_grad():
         draws = torch.stack([bnn() for _ in range(2_000)]) - bnn.model.values[0]
     for each in (draws, draws.abs()):
-        assert (each.T.corrcoef() - torch.eye(70)).abs().max() < 0.11
+        assert (each.T.corrcoef() - torch.eye(140)).abs().max() < 0.11
     assert stats.kstest(draws[:, 20] / 0.5, "laplace" if family == "laplace" else "norm")[1] > 1e-3
 
 

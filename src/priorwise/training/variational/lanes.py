@@ -21,7 +21,8 @@ from priorwise.training.variational.passes import Task
 _DOUBLE, _BYTE = ir.DoubleType(), ir.IntType(8)
 _KEY, _NUMBERS, _TABLE, _COUNT, _COLUMNS = range(5)  # the frame's slots
 _ROW, _STREAM, _SIZE, _TENSORS = range(4)  # its columns, each with an entry for every slot
-_SPAN = 2 * WIDTH  # weights in one turn of the loop, since noise comes in twos
+_VECTORS = 4  # in one turn of the loop
+_SPAN = _VECTORS * WIDTH
 
 
 def run_on_lanes(
@@ -62,6 +63,18 @@ def _compiled(task: Task, dtype: torch.dtype) -> MachineCode:
     return MachineCode(str(entry_points(lambda share: _Share(share, task, element).emit())))
 
 
+def _side_by_side(b: ir.IRBuilder, emit: Callable[[int], Any], count: int) -> list[Any]:
+    """Emits independent copies of straight-line code, with their instructions in turn. One after
+    another, each would keep the processor waiting on its long chain of dependent steps."""
+    code, results = b.block.instructions, []
+    start = len(code)
+    for index in range(count):
+        results.append(emit(index))
+    length = (len(code) - start) // count
+    code[start:] = [own for step in range(length) for own in code[start + step :: length]]
+    return results
+
+
 class _Share:
     """One thread's share of every slot."""
 
@@ -71,7 +84,7 @@ class _Share:
         self._b = b = ir.IRBuilder(share.append_basic_block())
         self._names = (*task.inputs, *task.outputs)
         # A tensor's last span may be short, so it passes through these.
-        self._spare = {name: b.alloca(vector(element), 2) for name in self._names}
+        self._spare = {name: b.alloca(vector(element), _VECTORS) for name in self._names}
         self._sum = b.alloca(vector(_DOUBLE))
 
     def _read(self, place: ir.Value, kind: ir.Type | None = None) -> ir.Value:
@@ -105,14 +118,17 @@ class _Share:
         with loop(b, *(b.udiv(b.mul(spans, end), self._threads) for end in ends)) as span:
             done = b.mul(span, INT64(_SPAN))
             places = {n: b.gep(base, [done]) for n, base in zip(self._names, bases, strict=True)}
-            self._emit_span(now, places, b.sub(size, done), Uniforms(b, element, key, stream, span))
+            # Noise comes in twos, so every other vector has uniform numbers.
+            rows = [b.add(b.mul(span, INT64(_VECTORS)), INT64(i)) for i in range(0, _VECTORS, 2)]
+            uniforms = [Uniforms(b, element, key, stream, own) for own in rows]
+            self._emit_span(now, places, b.sub(size, done), uniforms)
 
     def _emit_span(
         self,
         now: Mapping[str, Lanes],
         places: Mapping[str, ir.Value],
         left: ir.Value,
-        uniform: Callable[[], Any],
+        uniforms: list[Uniforms],
     ) -> None:
         b, task, vectors = self._b, self._task, vector(self._element).as_pointer()
         short = b.icmp_signed("<", left, INT64(_SPAN))
@@ -124,18 +140,21 @@ class _Share:
                 self._copy(self._spare[name], places[name], left)
         ops = LaneOperations(b, self._element)
         count = Lanes.splat(b, b.trunc(b.select(short, left, INT64(_SPAN)), INT32))
-        terms = []
-        for index, noise in enumerate(task.passes.two_noises(ops, uniform)):
+        pairs = _side_by_side(b, lambda i: task.passes.two_noises(ops, uniforms[i]), len(uniforms))
+
+        def emit_vector(index: int) -> Lanes | None:
             at = {name: b.gep(place, [INT64(index)]) for name, place in used.items()}
-            own = {**now, **{name: Lanes(b, b.load(at[name], align=4)) for name in task.inputs}}
-            new = getattr(task.passes, task.function)(ops, {"noise": noise} | own)
+            own = {name: Lanes(b, b.load(at[name], align=4)) for name in task.inputs}
+            noise = pairs[index // 2][index % 2]
+            new = getattr(task.passes, task.function)(ops, {**now, "noise": noise, **own})
             for name in task.outputs:
                 b.store(ops.lift(new[name]).value, at[name], align=4)
-            if "sum" in new:
-                lanes = Lanes(b, vector(INT32)([index * WIDTH + lane for lane in range(WIDTH)]))
-                terms.append(ops.where(lanes < count, new["sum"], 0.0))
-        if terms:
-            total = sum(terms[1:], terms[0]).cast("fpext", _DOUBLE)
+            lanes = Lanes(b, vector(INT32)([index * WIDTH + lane for lane in range(WIDTH)]))
+            return ops.where(lanes < count, new["sum"], 0.0) if "sum" in new else None
+
+        first, *others = _side_by_side(b, emit_vector, _VECTORS)
+        if first is not None:
+            total = sum(others, first).cast("fpext", _DOUBLE)
             b.store(b.fadd(b.load(self._sum), total.value), self._sum)
         with b.if_then(short, likely=False):
             for name in task.outputs:
