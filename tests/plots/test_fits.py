@@ -161,3 +161,10 @@ def test_a_positive_parameter_has_its_own_default_prior():
     figure = fit(model, (problem.x, problem.y), epochs=0).plot(names="gain")
     theta, density = drawn(figure)["prior"]
     np.testing.assert_allclose(density, stats.lognorm.pdf(theta, 1), rtol=1e-5)
+
+
+def test_pretrained_weights_are_not_shown_with_the_fan_in_prior():
+    posterior = fit(mlp(4, 5, 3), blobs(), pretrained=["0"], epochs=0)
+    for given in None, {"2": Normal(0.0, 1.0)}:
+        figure = plot_layers(posterior, given, names="*.weight")
+        assert ["prior" in drawn(figure, panel) for panel in (0, 1)] == [False, True]

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from problems import LinearProblem
+from problems import LinearProblem, blobs, fit, mlp
 from torch.distributions import Normal
 from torch.utils.data import DataLoader, TensorDataset
 
-from priorwise.errors import DataError
+from priorwise.errors import DataError, ObjectiveError
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,21 @@ def test_bad_inputs_are_refused(problem, posterior):
         posterior.predict(problem.x * torch.nan)
     with pytest.raises(DataError, match=r"shape \(20, 2\)"):
         posterior.predict(problem.x[:, :2])
+    with pytest.raises(ObjectiveError, match="named twice"):
+        posterior.covariance("bias", "bias")
+
+
+@pytest.mark.parametrize("outputs", [3, 4])
+def test_an_example_without_its_row_axis_is_refused(outputs):
+    x, y = blobs()
+    with pytest.raises(DataError, match=r"x\[None\]"):
+        fit(mlp(4, outputs), (x, y), epochs=0).predict(x[0])
+
+
+def test_a_seed_may_be_of_any_size(problem, posterior):
+    p = posterior.predict(problem.x, seed=2**70)
+    assert torch.equal(p.sample(seed=2**70), p.sample(seed=2**70))
+    assert torch.equal(*(posterior.sample(seed=2**70)["bias"] for _ in range(2)))
 
 
 def test_the_summary_says_what_was_fitted(posterior):

@@ -201,3 +201,18 @@ def test_a_support_that_moves_with_the_draws():
 def test_bad_targets_are_refused(y, message):
     with pytest.raises(DataError, match=message):
         predict(BUILT_IN["poisson"])[0].log_prob(y)
+
+
+@pytest.mark.parametrize("probability", [1e-9, 1e-6, 1 - 1e-6, 1 - 1e-9])
+@pytest.mark.parametrize(
+    ("loss", "twin"),
+    [
+        (losses.Gaussian(2.0), stats.norm(1, 2)),
+        (losses.Laplace(2.0), stats.laplace(1, 2)),
+        (losses.Poisson(), stats.poisson(np.e)),
+    ],
+    ids=["gaussian", "laplace", "poisson"],
+)
+def test_far_quantiles_are_accurate_in_float32(loss, twin, probability):
+    found = prediction(torch.ones(2, 1), loss, {}, 1).quantile(probability)
+    assert_close(found, torch.tensor([twin.ppf(probability)]).float())

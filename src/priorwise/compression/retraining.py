@@ -117,8 +117,7 @@ def _usual_penalties(draft: Draft, given: bool, stay_near: bool) -> dict[str, Pe
     """Those of `fit`, unless the posterior had another that has not been `given` again."""
     fan_in, positive = KL(FanIn()), KL(LogNormal(0.0, 1.0))
     near = KL(Pretrained({name: own.origin for name, own in draft.weights.items()}))
-    recorded = set(draft.posterior.record.penalty.split(" and "))
-    is_default = given or recorded <= {repr(fan_in), repr(positive), repr(near)}
+    is_default = given or draft.posterior.record.had_default_penalty
 
     def usual(own: Weights) -> Penalty:
         if own.site.pretrained and not own.site.positive:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx, nn
 
@@ -49,7 +49,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 def every_way(module: nn.Module) -> tuple[list[fx.Graph], bool]:
     """A graph for each way through the tests on tensors, and whether all could be followed."""
-    graphs, complete = [], True
+    graphs, complete = list[fx.Graph](), True
     for fixed in _optional_inputs(module):
         waiting, before = [list[bool]()], len(graphs)
         for _ in range(_MOST_WAYS):
@@ -96,7 +96,7 @@ class _Forking(fx.Tracer):
 class _Countable(fx.Proxy):
     """Passes for a number, so that len(x) and range(x.size(1)) do not end the trace."""
 
-    def __index__(self) -> Any:
+    def __index__(self) -> int:
         return 2
 
     __len__ = __index__

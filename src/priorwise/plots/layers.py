@@ -67,14 +67,17 @@ def _priors(
     from priorwise.objective.penalties import KL
     from priorwise.objective.priors import FanIn, as_prior
 
-    positive = LogNormal(0.0, 1.0)
     if given is None:
-        defaults = {repr(KL(FanIn())), repr(KL(positive))}
-        if not defaults.issuperset(posterior.record.penalty.split(" and ")):
+        if not posterior.record.had_default_penalty:
             return {}
         given = {}
-    # As in `fit`, a parameter that no pattern names has the default.
-    chosen: dict[str, Any] = {n: positive if s.positive else FanIn() for n, s in sites.items()}
+    # As in `fit`, a parameter that no pattern names has the default. A pretrained one's is
+    # centred on weights that the posterior does not keep.
+    chosen: dict[str, Any] = {
+        name: LogNormal(0.0, 1.0) if site.positive else FanIn()
+        for name, site in sites.items()
+        if site.positive or not site.pretrained
+    }
     chosen |= assign(given if isinstance(given, Mapping) else {"*": given}, every)
     return {n: own.prior if isinstance(own, KL) else as_prior(own) for n, own in chosen.items()}
 

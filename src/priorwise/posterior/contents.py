@@ -25,3 +25,11 @@ class Contents:
     record: Record
     member_buffers: Mapping[str, Tensor] = field(default_factory=dict)
     trace: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def members(self) -> int | None:
+        return self.blocks[0].members
+
+    @property
+    def has_spread(self) -> bool:
+        return any(q.family.marginal.has_scale for q in self.blocks)

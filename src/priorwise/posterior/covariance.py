@@ -15,6 +15,8 @@ def joint_covariance(blocks: Sequence[Block], names: Sequence[str]) -> Tensor:
     sizes = {site.name: site.size for q in blocks for site in q.sites}
     if unknown := [name for name in names if name not in sizes]:
         raise ObjectiveError(f"There is no parameter {unknown[0]!r}. See posterior.mean for names.")
+    if len(set(names)) < len(names):
+        raise ObjectiveError(f"A parameter is named twice in {names}. Name each once.")
     total = sum(sizes[name] for name in names)
     if total > _MOST_WEIGHTS:
         raise ObjectiveError(
@@ -36,9 +38,8 @@ def joint_covariance(blocks: Sequence[Block], names: Sequence[str]) -> Tensor:
                 matrix[target[:, None], target] += share * factor @ factor.T
                 matrix[target, target] += share * whole.diagonal[source]
             if q.members:
-                centres[:, target] = (q.location if q.family.marginal.is_gaussian else q.mu)[
-                    :, source
-                ]
+                locations = q.location if q.family.marginal.is_gaussian else q.mu
+                centres[:, target] = locations[:, source]
     centres -= centres.mean(0)
     return matrix + centres.T @ centres / len(centres)
 

@@ -120,7 +120,7 @@ class Draws:
     def _draw(self, first: int) -> None:
         posterior = self._posterior
         turns = torch.arange(first, first + self._held, device=self._generator.device)
-        owners = turns % (posterior.blocks[0].members or 1)
+        owners = turns % (posterior.members or 1)
         if not self._weights:
             own = dict(posterior.model.named_parameters()) | dict(posterior.model.named_buffers())
             names = [site.name for q in self._blocks for site in q.sites]

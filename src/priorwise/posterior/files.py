@@ -54,7 +54,7 @@ def _taken_apart(saved: Contents) -> tuple[dict[str, Tensor], dict[str, Any]]:
     header = {
         "version": FORMAT_VERSION,
         "model": identity(saved.model, {site.name for q in saved.blocks for site in q.sites}),
-        "members": saved.blocks[0].members,
+        "members": saved.members,
         "blocks": [
             {"family": describe(q.family, families), "sites": [*map(dataclasses.asdict, q.sites)]}
             for q in saved.blocks
@@ -150,15 +150,14 @@ def _assemble(
     replica = replicate(model, {})
     for name, buffer in saved_buffers(replica).items():
         buffer.copy_(tensors[f"buffer/{name}"])
-    history = tuple(Epoch(*epoch) for epoch in header["record"]["history"])
+    record = Record(**header["record"])  # whose tuples JSON has turned into lists
+    history = tuple(Epoch(*epoch) for epoch in record.history)
     return Contents(
         replica,
         blocks,
         rebuild(header["loss"], losses) if loss is None else as_loss(loss),
         under("learned/"),
-        Record(
-            **header["record"] | {"history": history, "columns": tuple(header["record"]["columns"])}
-        ),
+        dataclasses.replace(record, history=history, columns=tuple(record.columns)),
         under("member_buffer/"),
         under("trace/"),
     )

@@ -31,7 +31,7 @@ def draw_into(
 
     Members take turns, and each one's own draws are mirrored pairs.
     """
-    noise = _noise(q.mu, generator)
+    noise = normal_noise(q.mu, generator)
     members = [q.member(index) for index in range(q.members)] if q.members else [q]
     for index, member in enumerate(members):
         for site, mu, sigma in member.by_site():
@@ -51,7 +51,7 @@ def _fill(rows: Tensor, mu: Tensor, sigma: Tensor, noise: Callable[[int], Tensor
         torch.addcmul(centre, scale, z[:mirrors], value=-1, out=minus)
 
 
-def _noise(like: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:
+def normal_noise(like: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:
     """A source of so many standard normal numbers, in the type and place of `like`."""
     if not like.is_cpu:
         return lambda count: like.new_empty(count).normal_(generator=generator)

@@ -50,5 +50,5 @@ def summarise(batches: Iterable[dict[str, Tensor]]) -> dict[str, float]:
 
 def _calibration_gaps(confidence: Tensor, correct: Tensor) -> Tensor:
     """The summed gap between confidence and accuracy, in each of equal bins of confidence."""
-    bins = ((confidence * _CALIBRATION_BINS).ceil() - 1).clamp(0, _CALIBRATION_BINS - 1).long()
-    return torch.bincount(bins.clamp(min=0), confidence - correct, _CALIBRATION_BINS)
+    bins = (confidence.nan_to_num() * _CALIBRATION_BINS).ceil().clamp(1, _CALIBRATION_BINS) - 1
+    return torch.bincount(bins.long(), confidence - correct, _CALIBRATION_BINS)

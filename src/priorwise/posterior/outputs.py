@@ -17,12 +17,17 @@ _SUMMARIES = 3  # each as large as one draw's outputs
 
 
 def outputs_of(
-    batches: Iterable[Batch], draws: Draws, again: Callable[[], Draws], finish: Finish
+    batches: Iterable[Batch], draws: Draws, again: Callable[[], Draws], finish: Finish, by_row: bool
 ) -> Tiles:
-    """Unless the result is `Held`, its first pass goes on with `draws`, and later ones `again`."""
+    """Unless the result is `Held`, its first pass goes on with `draws`, and later ones `again`.
+
+    The outputs need one row for each input's if `by_row`, or if they come in pieces.
+    """
     made = _Remade(batches, draws.count, again, finish)
-    tiles, held, size = made.tiles(draws), [], 0
+    tiles, held, size = made.tiles(draws), list[Tile](), 0
     for tile in tiles:
+        if by_row and not held and len(made.example) > 1:
+            _check_shape(made.example, tile.rows, made.example)
         held.append(tile)
         size += tile.outputs.numel()
         if size > MOST_HELD_OUTPUTS and draws.count > _SUMMARIES:
@@ -94,7 +99,8 @@ def _check_shape(output: Tensor, rows: slice, example: Tensor) -> None:
     if len(output) != rows.stop - rows.start:
         raise DataError(
             f"For {rows.stop - rows.start} rows the model's output has shape "
-            f"{tuple(output.shape)}. Have it return one row for each."
+            f"{tuple(output.shape)}. Have it return one row for each, and give a single "
+            "example as x[None]."
         )
     if output.shape[1:] != example.shape[1:]:
         raise DataError(

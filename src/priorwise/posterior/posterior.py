@@ -1,12 +1,10 @@
 """The result of a fit."""
 
-import contextlib
 import dataclasses
 import functools
-import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,21 +17,19 @@ from priorwise.network.replica import afresh_in_eval, replicate
 from priorwise.network.sources import Source, as_source
 from priorwise.objective.block import Block
 from priorwise.objective.checks import count, number
-from priorwise.objective.losses.base import single_tensor
 from priorwise.objective.priors import Prior
 from priorwise.objective.priors.fitted import FittedPrior
 from priorwise.posterior import files, mixture
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.covariance import joint_covariance
 from priorwise.posterior.diagnostics import Diagnostics
-from priorwise.posterior.draws import Draws
 from priorwise.posterior.export import Ensemble, plain_copy
 from priorwise.posterior.metrics import summarise, validation_scores
-from priorwise.posterior.outputs import outputs_of
-from priorwise.posterior.prediction import Prediction, prediction
-from priorwise.posterior.prediction.tiles import Tiles
+from priorwise.posterior.prediction import Prediction
+from priorwise.posterior.predictor import Predictor
 from priorwise.posterior.record import Epoch
 from priorwise.posterior.rereading import Reread
+from priorwise.posterior.seeds import as_seed, seed_or_any
 from priorwise.posterior.summary import summary
 
 if TYPE_CHECKING:
@@ -42,7 +38,6 @@ if TYPE_CHECKING:
     from priorwise.compression import Compressed
 
 _BATCH_SIZE = 1024
-_SAMPLES = 32
 
 
 class Posterior:
@@ -53,8 +48,8 @@ class Posterior:
         self.learned = contents.learned  # the loss's own parameters, such as `log_noise`
         self._names = [name for name, _ in contents.model.named_parameters()]
         model = afresh_in_eval(replicate(contents.model, self._by_name(mixture.mean)))
-        self._kept: dict[Any, Draws] = {}
         self.contents = dataclasses.replace(contents, model=model)
+        self._predictor = Predictor(self.contents)
 
     def _by_name(self, flat: Callable[[Block], Tensor]) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
@@ -75,7 +70,7 @@ class Posterior:
     @property
     def members(self) -> int | None:
         """How many particles or members it mixes, if it is an ensemble."""
-        return self.blocks[0].members
+        return self.contents.members
 
     def member(self, index: int) -> "Posterior":
         """One member of an ensemble, with its own buffers, as a posterior of its own."""
@@ -91,13 +86,9 @@ class Posterior:
         return Posterior(Contents(model, blocks, self.loss, self.learned, record))
 
     @property
-    def _has_spread(self) -> bool:
-        return any(q.family.marginal.has_scale for q in self.blocks)
-
-    @property
     def particles(self) -> dict[str, Tensor]:
         """Each parameter's values, one row per particle."""
-        if not self.members or self._has_spread:
+        if not self.members or self.contents.has_spread:
             raise ObjectiveError("This posterior has no particles. For draws, use `sample`.")
         return self._by_name(lambda q: q.mu.clone())
 
@@ -115,9 +106,10 @@ class Posterior:
             import arviz
         except ImportError:
             raise ImportError("Export needs ArviZ. Install priorwise's `arviz` extra.") from None
-        chains = self.contents.trace or {
-            name: draws[None] for name, draws in self.sample(self._count(samples), seed=0).items()
-        }
+        chains = self.contents.trace
+        if not chains:
+            draws = self.sample(self._predictor.count(samples), seed=0)
+            chains = {name: each[None] for name, each in draws.items()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "More chains")
             return arviz.from_dict(posterior={name: c.cpu().numpy() for name, c in chains.items()})
@@ -158,8 +150,7 @@ class Posterior:
 
     def sample(self, samples: int = 1, *, seed: int | None = None) -> dict[str, Tensor]:
         """Draws of each parameter, along a new first axis."""
-        seed = int(torch.randint(2**62, ())) if seed is None else count("seed", seed, least=0)
-        generator = torch.Generator(self.blocks[0].mu.device).manual_seed(seed)
+        generator = torch.Generator(self.blocks[0].mu.device).manual_seed(seed_or_any(seed))
         members, samples = self.members or 1, count("samples", samples)
         # As evenly as the number allows, so that asking for all particles gives each once.
         turns = torch.randperm(max(samples, members), generator=generator, device=generator.device)
@@ -177,7 +168,7 @@ class Posterior:
 
     def sample_models(self, samples: int | None = None, *, seed: int = 0) -> list[nn.Module]:
         """Plain copies of the model, in eval mode, at the draws that `predict` would use."""
-        draws = self._draws(self._count(samples), False, count("seed", seed, least=0))
+        draws = self._predictor.draws(samples, as_seed(seed))
         means = self._by_name(mixture.mean)  # points are not drawn
         return [plain_copy(self.contents.model, means | own) for own in draws.weights()]
 
@@ -225,7 +216,7 @@ class Posterior:
         its summaries, and reads `x` again for anything else.
         """
         batches = Reread(self._inputs(x), count("batch_size", batch_size))
-        with self._predicting(samples, mean_weights, seed) as predict:
+        with self._predictor.predicting(samples, mean_weights, seed) as predict:
             return predict(batches).summarised()
 
     def predict_batches(
@@ -239,7 +230,7 @@ class Posterior:
     ) -> Iterator[Prediction]:
         """As `predict`, for one batch at a time. All of them meet the same draws."""
         batches = self._inputs(x).batches(count("batch_size", batch_size))
-        with self._predicting(samples, mean_weights, seed) as predict:
+        with self._predictor.predicting(samples, mean_weights, seed) as predict:
             for batch in batches:
                 yield predict([batch]).summarised()
 
@@ -261,59 +252,21 @@ class Posterior:
         check_columns(data, self.record.columns)
         source = as_source(data, self.blocks[0].mu, "the data")
         level = number("level", level, above=0, below=1)
-        with self._predicting(samples, mean_weights, seed) as predict:
+        with self._predictor.predicting(samples, mean_weights, seed) as predict:
             return summarise(
                 predict([batch]).scores(batch.target, level)
                 for batch in source.batches(count("batch_size", batch_size))
             )
 
-    @contextlib.contextmanager
-    def _predicting(
-        self, samples: int | None, mean_weights: bool, seed: int
-    ) -> Iterator[Callable[[Iterable[Batch]], Prediction]]:
-        """Drawing is most of the cost of a few rows, so the last call's draws are kept."""
-        key, seed = (self._count(samples), mean_weights), count("seed", seed, least=0)
-        again = functools.partial(self._draws, *key, seed)
-        # Taken out while in use, so that two threads never share them.
-        draws = self._kept.pop(key, None) or again()
-        draws.reseed(seed)
-        yield lambda batches: self._prediction(outputs_of(batches, draws, again, self._output))
-        self._kept = {key: draws} if draws.is_small else {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": {}}
-
     def row_scores(self, source: Source, samples: int) -> Tensor:
         """What validation minimises: each row's predictive NLL, or else its expected loss."""
-        draws = self._draws(self._count(samples), mean_weights=False, seed=0)
+        draws = self._predictor.draws(samples, seed=0)
 
         def scores(batch: Batch) -> Tensor:
             losses = draws(batch, lambda output, _: self.loss(output, batch.target, **self.learned))
             return validation_scores(losses, self.loss)
 
         return torch.cat([*map(scores, source.batches(_BATCH_SIZE))])
-
-    def _count(self, samples: int | None) -> int:
-        """Points are each used once at most, and members with a spread equally often."""
-        members = self.members or 1
-        if not self._has_spread:
-            return members if samples is None else min(members, count("samples", samples))
-        return members * math.ceil(
-            count("samples", _SAMPLES if samples is None else samples) / members
-        )
-
-    def _draws(self, draws: int, mean_weights: bool, seed: int) -> Draws:
-        if mean_weights and self.members:  # the mean of different networks is not one of them
-            means = [mixture.member_means(q) for q in self.blocks]
-            return Draws(dataclasses.replace(self.contents, blocks=means), self.members, seed)
-        single = mean_weights or not (self._has_spread or self.members)
-        return Draws(self.contents, None if single else draws, seed)
-
-    def _output(self, output: Any, others: dict[str, Tensor]) -> Tensor:
-        return single_tensor(output, self.loss)
-
-    def _prediction(self, outputs: Tiles) -> Prediction:
-        return prediction(outputs, self.loss, self.learned, self.record.target_axes)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one safetensors file. An earlier file stays whole until the new one is."""

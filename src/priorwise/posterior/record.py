@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch.distributions import LogNormal
+
+from priorwise.objective.penalties import KL
+from priorwise.objective.priors import FanIn, Pretrained
+
 
 class Epoch(NamedTuple):
     """The mean training loss, and the validation score if there were validation data."""
@@ -28,3 +33,9 @@ class Record:
     history: tuple[Epoch, ...] = ()
     ending: str = "completed"
     elbo: float | None = None
+
+    @property
+    def had_default_penalty(self) -> bool:
+        """A penalty is recorded only as text, so no other can be made again."""
+        defaults = {repr(KL(prior)) for prior in (FanIn(), Pretrained({}), LogNormal(0.0, 1.0))}
+        return defaults.issuperset(self.penalty.split(" and "))

@@ -18,29 +18,23 @@ def summary(
     std: Mapping[str, Tensor],
     diagnostics: Diagnostics | None,
 ) -> str:
-    blocks, loss, learned, record = (
-        contents.blocks,
-        contents.loss,
-        contents.learned,
-        contents.record,
-    )
+    blocks, record = contents.blocks, contents.record
+    learned = [_learned(*item) for item in contents.learned.items()]
     size = sum(q.size for q in blocks)
     facts = [
-        ("loss", ", ".join([repr(loss), *(_learned(*item) for item in learned.items())])),
+        ("loss", ", ".join([repr(contents.loss), *learned])),
         ("penalty", record.penalty),
         ("factor", f"{record.factor:g}"),
         ("family", ", ".join(dict.fromkeys(repr(q.family) for q in blocks))),
     ]
     facts += [("epoch", _epoch(record))] if record.ending != "own loop" else []
     facts += [("elbo", f"{record.elbo:.2f}")] if record.elbo is not None else []
-    if blocks[0].members:
-        facts.append(
-            ("members", f"{blocks[0].members:,}{f', {diagnostics}' if diagnostics else ''}")
-        )
+    if contents.members:
+        mixing = f", {diagnostics}" if diagnostics else ""
+        facts.append(("members", f"{contents.members:,}{mixing}"))
     rows = _each_weight(mean, std) if size <= _MOST_LISTED_WEIGHTS else _each_tensor(mean, std)
-    title = f"Posterior over {size:,} weights" + f", from {record.rows:,} examples" * bool(
-        record.rows
-    )
+    examples = f", from {record.rows:,} examples" if record.rows else ""
+    title = f"Posterior over {size:,} weights{examples}"
     return "\n".join([title, *(f"  {key:<8} {text}" for key, text in facts), "", *aligned(rows)])
 
 

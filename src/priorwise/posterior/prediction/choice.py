@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, distributions
 
+from priorwise.errors import DataError
 from priorwise.objective.losses import Loss
 from priorwise.posterior.prediction.base import Prediction
 from priorwise.posterior.prediction.classes import Binary, Classes
@@ -19,6 +20,11 @@ def prediction(
         return Prediction(outputs, loss, learned, target_axes)
     example = outputs[0] if isinstance(outputs, Tensor) else outputs.example
     distribution = likelihood.distribution(example, **learned)
+    if not distribution.batch_shape:
+        raise DataError(
+            f"The model's output has shape {tuple(example.shape)}, with no axis for the rows. "
+            "Give a single example as x[None]."
+        )
     if isinstance(distribution, distributions.Bernoulli):
         return Binary(outputs, loss, learned, target_axes)
     if likelihood.predicts_labels or isinstance(distribution, distributions.Categorical):

@@ -12,6 +12,7 @@ from priorwise.objective.losses import Likelihood
 from priorwise.objective.losses.base import per_row
 from priorwise.posterior.prediction.averages import LogMean
 from priorwise.posterior.prediction.base import Prediction, Wanted
+from priorwise.posterior.seeds import seed_or_any
 
 _MOST_SAMPLED_OUTPUTS = 2**22
 
@@ -81,8 +82,7 @@ class Mixture(Prediction):
         return {name: torch.cat([piece[name] for piece in pieces]) for name in names}
 
     def sample(self, samples: int = 1, *, seed: int | None = None) -> Tensor:
-        samples = count("samples", samples)
-        seed = int(torch.randint(2**62, ())) if seed is None else count("seed", seed, least=0)
+        samples, seed = count("samples", samples), seed_or_any(seed)
         device = self._tiles.example.device
         on_cpu = device.type == "cpu"
         # Distributions take no generator, so the global one is seeded and then put back.

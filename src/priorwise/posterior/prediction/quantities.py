@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from priorwise.objective.checks import number
-from priorwise.objective.losses.cdfs import support_of
+from priorwise.objective.distributions import support_of
+from priorwise.objective.formulas.tensors import widest_dtype
 from priorwise.posterior.prediction.averages import Mean
 from priorwise.posterior.prediction.base import Undefined, Wanted
 from priorwise.posterior.prediction.inversion import by_bisection, by_secants
 from priorwise.posterior.prediction.mixture import Mixture
+
+_FAR_TAIL = 1e-5  # a float32 cdf rounds it by about 1%
 
 
 class Quantities(Mixture):
@@ -49,9 +52,16 @@ class Quantities(Mixture):
 
     def _quantiles(self, *probabilities: float) -> list[Tensor]:
         wanted = [number("probability", each, above=0, below=1) for each in probabilities]
-        parts = map(self._part, self._tiles.strips())
+        is_far = min(min(wanted), 1 - max(wanted)) < _FAR_TAIL
+        parts = map(self._wide_part if is_far else self._part, self._tiles.strips())
         found = [[part._quantile(probability) for probability in wanted] for part in parts]
-        return [self._like_targets(torch.cat(pieces)) for pieces in zip(*found, strict=True)]
+        joined = (torch.cat(pieces).to(self._tiles.example) for pieces in zip(*found, strict=True))
+        return [*map(self._like_targets, joined)]
+
+    def _wide_part(self, outputs: Tensor) -> "Quantities":
+        dtype = widest_dtype(outputs)
+        learned = {name: value.to(dtype) for name, value in self._learned.items()}
+        return Quantities(outputs.to(dtype), self._loss, learned, self._target_axes)
 
     def _cdf(self, values: Tensor) -> Tensor:
         return self._cdfs(values).mean(0)
