@@ -154,6 +154,14 @@ def test_a_prior_with_no_closed_form_is_estimated_without_bias(backend):
     assert float(bnn.model.values[0].grad.sum()) == pytest.approx(float(mu.grad), rel=0.03)
 
 
+def test_students_normaliser_is_right_and_stays_on_the_fused_pass(monkeypatch):
+    monkeypatch.delattr(bundle, "run_on_tensors")
+    model, df = Weights(3, 3), torch.tensor([2.0, 5.0, 30.0], dtype=torch.float64)
+    bnn = pw.Variational(model, family="dirac", penalty=pw.KL(StudentT(df, 0.0, 0.5)))
+    expected = -stats.t.logpdf(bnn().detach().view(2, 3), df, scale=0.5).sum()
+    assert bnn.penalty().item() == pytest.approx(expected)
+
+
 def test_noise_is_standard_and_independent_across_tensors_and_calls(backend):
     bnn = pw.Variational(Weights(4_001, 4_001), init_sigma=0.5)
     mean = flat(bnn.posterior().mean)

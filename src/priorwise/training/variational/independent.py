@@ -1,13 +1,18 @@
 """A mean-field part, whose weights are drawn one by one from the family's formulas."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import sympy
 import torch
 from torch import Tensor
 
+from priorwise.calculus import MU, SIGMA
+from priorwise.objective.block import Site
+from priorwise.objective.formulas import Program, evaluate
 from priorwise.objective.penalties import Form
+from priorwise.training.lanes import LaneOperations
 from priorwise.training.parts import Part
 from priorwise.training.remainder import feature_places
 from priorwise.training.slopes import values_in
@@ -23,6 +28,17 @@ def fresh_key() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
+def _closed_part(forms: Sequence[Form], sites: Sequence[Site]) -> sympy.Expr:
+    """A normaliser that the lanes cannot compute, such as Student's, becomes its mean over the
+    weights, which leaves the sum as it is."""
+    constant, rest = forms[0].closed.as_independent(MU, SIGMA, as_Add=True)
+    if Program(constant).runs_on(LaneOperations):
+        return forms[0].closed
+    like = torch.zeros((), dtype=torch.float64, device="cpu")
+    means = [float(evaluate(constant, form.values, like).mean()) for form in forms]
+    return rest + statistics.fmean(means, [site.size for site in sites])
+
+
 class Independent(Group):
     def __init__(self, part: Part, settings: Sequence[Settings], slots: Sequence[Slot]) -> None:
         forms = part.forms or [Form(sympy.S.Zero)] * len(part.sites)
@@ -33,7 +49,7 @@ class Independent(Group):
             for row, (own, form) in enumerate(zip(settings, forms, strict=True))
         ]
         super().__init__(part, settings, slots)
-        self._formulas = forms[0].closed, forms[0].remainder
+        self._formulas = _closed_part(forms, part.sites), forms[0].remainder
         self._features = len(places)
         if part.forms:  # all of it is now in the settings, which follow `to` and `state_dict`
             self.penalty = None
