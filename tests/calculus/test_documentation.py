@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 from priorwise import calculus
+from priorwise.calculus.functions import SPELLINGS
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -17,7 +18,8 @@ def test_the_gallery_is_current():
 
 def test_every_function_is_in_the_manual():
     page = (DOCS / "formulas.md").read_text(encoding="utf-8")
-    assert [n for n in calculus.FUNCTIONS if f"`{n}`" not in page and f"`{n}(" not in page] == []
+    names = calculus.FUNCTIONS | SPELLINGS
+    assert [n for n in names if f"`{n}`" not in page and f"`{n}(" not in page] == []
 
 
 def test_examples_in_docstrings_hold():

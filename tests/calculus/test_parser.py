@@ -16,6 +16,10 @@ from priorwise.errors import FormulaError
         ("0.3333333333333333*mu", MU / 3),
         ("  mu\n + sigma\t", MU + SIGMA),
         ("ln(sigma) - log1p(mu**2)", sympy.log(SIGMA) - sympy.log(1 + MU**2)),
+        ("e^(-mu)", sympy.exp(-MU)),
+        ("pow(mu, 3) + square(sigma)", MU**3 + SIGMA**2),
+        ("clip(mu, -1, 2)", sympy.Min(2, sympy.Max(MU, -1))),
+        ("log2(sigma)", sympy.log(SIGMA) / sympy.log(2)),
         ("relu(mu)", sympy.Max(MU, 0)),
         ("where(0 < mu < 1, 2, 3)", sympy.Piecewise((2, (MU > 0) & (MU < 1)), (3, True))),
         ("zeta(2)*E1(sigma)", sympy.pi**2 / 6 * sympy.expint(1, SIGMA)),
@@ -25,7 +29,9 @@ def test_formulas_are_read_exactly(text, expected):
     assert parse(text) == expected
 
 
-@pytest.mark.parametrize("name", ["lambda", "beta", "gamma", "E", "N", "I", "S", "sigma0", "mu_p"])
+@pytest.mark.parametrize(
+    "name", ["lambda", "beta", "gamma", "E", "N", "I", "S", "sigma0", "mu_p", "e", "clip"]
+)
 def test_names_that_python_or_sympy_reserve_are_ordinary(name):
     assert parse(f"{name}*mu", constants={name: 0.5}) == MU / 2
     assert parse(f"{name}*mu", free_constants=True) == sympy.Symbol(name, real=True) * MU
@@ -48,6 +54,8 @@ def test_names_that_python_or_sympy_reserve_are_ordinary(name):
         ("1 + (mu > 0)", "mu > 0)", "inside where"),
         ("where(mu, 1, 2)", "where(mu, 1, 2)", "give a comparison"),
         ("mu[-1]", "-1]", "An index"),
+        ("1 + np.abs(mu)", "np.abs(mu)", "no dot"),
+        ("2*\u03bb", "\u03bb", "Write it as lambda"),
         ("mu $ 2", "$ 2", "no meaning"),
     ],
 )
@@ -95,6 +103,7 @@ def test_python_that_is_not_arithmetic_is_refused(text):
     [
         "9**9**9",
         "mu**101",
+        "pow(9, pow(9, 9))",
         "((mu + 1)**20 + 1)**20",
         "(1e200*mu)**50",
         "1e999999999",

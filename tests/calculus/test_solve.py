@@ -78,6 +78,41 @@ def test_terms_that_no_prior_can_give_must_vanish():
 
 
 @pytest.mark.parametrize(
+    ("terms", "family"),
+    [
+        ("b(sigma)*abs(mu) + c(sigma)*abs(mu - 1)", "gaussian"),
+        ("b(sigma)*abs(mu) + c(sigma)*log(cosh(mu))", "gaussian"),
+        ("b(sigma)*log(1 + mu**2)", "laplace"),
+        ("b(sigma)*abs(mu)", "uniform"),
+        ("b(sigma)*mu**4", "student-t(3)"),
+    ],
+)
+def test_a_fixed_shape_that_is_no_exponential_polynomial_vanishes(terms, family):
+    found = solve(f"a(sigma) + mu**2 + {terms}", family)
+    assert {value for name, value in found.functions.items() if name != "a"} == {0}
+    assert analyse(found.penalty, family).log_prior == found.log_prior
+
+
+def test_kinks_that_could_cancel_are_not_made_to_vanish():
+    assert solve("a(sigma) + b(sigma)*abs(mu) + c(sigma)*relu(mu)").verdict == "undecided"
+    assert solve("a(sigma) + b(sigma)*abs(mu) - 2*abs(mu)").functions["b"] == 2
+    both = "a(sigma) + b(sigma)*abs(mu) + (b(sigma) - 1)*abs(mu - 1)"
+    assert solve(both).verdict == "not-bayesian"
+
+
+def test_a_group_lasso_vanishes():
+    assert solve("a(sigma) + b(sigma)*norm(mu) + norm(mu)**2").functions["b"] == 0
+
+
+def test_a_template_may_force_a_temperature():
+    found = solve("b(sigma)*(mu**2 + sigma**2) - 4*log(sigma)")
+    again = analyse(found.penalty, constants={"b0": 2})
+    assert (found.verdict, found.temperature) == (again.verdict, again.temperature)
+    assert (found.temperature, found.log_prior) == (4, formula("-b0*theta**2/4", "theta"))
+    assert solve("b(sigma)*(mu**2 + sigma**2) + log(sigma)").verdict == "not-bayesian"
+
+
+@pytest.mark.parametrize(
     ("arguments", "error"),
     [
         (("mu**2",), FormulaError),

@@ -81,6 +81,7 @@ def assert_prior_gives_penalty(found, tolerance=1e-7):
         ("log(mu)**2/2 + sigma**2/2 - log(sigma)", "lognormal", None, "bayesian"),
         ("mu**2 + 1/mu", "lognormal", 0.5, "bayesian"),
         ("mu - 3*log(mu)", "gamma", 0.5, "bayesian"),
+        ("where(mu == 0, 0, mu**2)", "gaussian", 0.5, "bayesian"),
     ],
 )
 def test_a_prior_that_is_found_gives_the_penalty_back(penalty, family, sigma, verdict):
@@ -110,6 +111,7 @@ def test_the_gamma_family_handles_fractional_powers():
         ("mu**2 + sin(mu)/mu", "gaussian", 0.5),
         ("log(cosh(mu))", "logistic", 0.2),
         ("sqrt(1 + mu**2)", "gumbel", 0.2),
+        ("abs(mu) + log1p(exp(-2*abs(mu)))", "logistic", 0.2),
         ("mu*(mu**3 - asinh(mu))", "gumbel", 0.25),
     ],
 )
@@ -164,6 +166,7 @@ def test_numerical_deconvolution_reports_its_residual(penalty, family, sigma):
             "-50*(theta - 7)**2",
         ),
         ("log(mu)", "gaussian", 1, "too-rough", None),
+        ("log(mu**2/sigma**2)/2 - sigma**2/mu**2", "gaussian", None, "too-rough", "-log(theta)"),
         ("exp(mu**2) - log(sigma)", "gaussian", None, "grows-too-fast", None),
         ("cosh(mu)", "laplace", 2, "grows-too-fast", None),
         ("mu**2 - log(sigma)", "student-t(2)", None, "grows-too-fast", None),
@@ -195,6 +198,7 @@ def test_refusals_name_their_reason_and_repair(penalty, family, sigma, reason, r
         ("abs(mu) - mu", "improper"),
         ("sqrt(1 + mu**2) - abs(mu)", "improper"),
         ("mu - 2*log(mu)", "bayesian"),
+        ("mu**2/2 - log(1 + cos(mu))", "bayesian"),
         ("mu**2*(1 + cos(mu))", "undecided"),
         ("mu**2 + log(2 + mu + exp(mu**2))", "bayesian"),
         ("mu**2 + log(abs(mu - 3 + exp(mu**2)))", "undecided"),  # a pole that has no formula
@@ -258,6 +262,67 @@ def test_symbolic_constants_come_with_their_conditions(penalty, family, sigma, v
     assert (found.verdict, set(map(to_text, found.conditions))) == (verdict, conditions)
 
 
+@pytest.mark.parametrize(
+    ("penalty", "sigma", "harmless"),
+    [
+        (f"{KL} + b/sigma", None, 0),
+        (f"{KL} + b*exp(mu**2)", None, 0),
+        ("mu**2 + sigma**2 - log(sigma + b)", None, 0),
+        ("mu**2 + b*log(mu**2)", 0.5, 0),
+        ("(1 + mu**2)**b", 0.5, 2),
+        ("abs(mu)**b", 0.5, 2),
+    ],
+)
+def test_a_refusal_excludes_the_constants_that_would_mend_it(penalty, sigma, harmless):
+    assert analyse(penalty, sigma=sigma, constants={"b": harmless}).verdict == "bayesian"
+    found, b = analyse(penalty, sigma=sigma), parse("b", free_constants=True)
+    assert found.verdict == "not-bayesian"
+    assert sympy.And(*found.conditions).subs(b, harmless) is sympy.false
+    assert sympy.And(*found.conditions).subs(b, sympy.Rational(1, 2)) is sympy.true
+
+
+@pytest.mark.parametrize(
+    ("penalty", "family", "sigma"),
+    [
+        ("where(mu == 0, 0, 1)", "gaussian", 0.1),
+        ("mu**2 + abs(sign(mu))", "uniform", 1),
+        (f"{KL} + where(abs(mu) > 0, 1, 0)", "gaussian", None),
+        (f"{KL} + where(mu != 0, 1, 0)", "gaussian", 0.5),
+        ("where(mu[0] == mu[1], 0, 1)", "gaussian", 0.5),
+    ],
+)
+def test_l0_is_no_constant(penalty, family, sigma):
+    assert analyse(penalty, family, sigma).reason == "too-rough"
+
+
+@pytest.mark.parametrize(
+    ("penalty", "verdict"),
+    [
+        ("norm(mu[0:2]) + norm(mu[1:3])", "bayesian"),
+        ("(abs(mu[0]) + abs(mu[1]))**2", "bayesian"),
+        ("max(abs(mu[0]), abs(mu[1]), abs(mu[2]))", "bayesian"),
+        ("abs(mu[0]) + abs(mu[1] - mu[0]) + abs(mu[2] - mu[1])", "bayesian"),
+        ("mu[0]**2 + log(cosh(mu[0] - mu[1]))", "bayesian"),
+        ("abs(mu[0] + mu[1])", "improper"),
+        ("abs(mu[0] + mu[1]) + abs(mu[1] + mu[2]) + abs(mu[2] - mu[0])", "improper"),
+        ("(abs(mu[0]) + abs(mu[1]))/norm(mu)", "improper"),
+        ("mu[0]**2 + log(1 + abs(mu[0] - mu[1]))", "undecided"),  # improper, by a hair
+    ],
+)
+def test_a_coupled_prior_is_proper_if_it_confines_every_direction(penalty, verdict):
+    assert analyse(penalty, "dirac").verdict == verdict
+
+
+def test_a_product_of_weights_has_a_polynomial_inverse():
+    found = analyse("(mu[0]*mu[1] - 1)**2", sigma=1)
+    hermite = "-(theta[0]**2 - 1)*(theta[1]**2 - 1) + 2*theta[0]*theta[1]"
+    assert sympy.expand(found.log_prior - parse(hermite, ("theta",))).is_number
+
+
+def test_a_name_beside_the_mean_may_be_the_priors_own():
+    assert analyse("mu**2/(2*std**2) + log(std)").verdict == "not-bayesian"
+
+
 def test_constants_can_be_given_values():
     found = analyse("lambda*mu**2", sigma=1, constants={"lambda": -1})
     assert (found.verdict, found.log_prior) == ("improper", THETA**2)
@@ -297,6 +362,8 @@ def test_a_result_renders_as_text_latex_and_json():
         (("mu/(sigma - 1)", "gaussian", 1), ObjectiveError, "no finite real value"),
         (("mu[0]**2 + sigma",), FormulaError, "needs an index"),
         (("Sigma[0, 0]", "laplace"), ObjectiveError, "Only the gaussian"),
+        (("w**2/2",), FormulaError, "has no mu"),
+        (("(mu**2 + exp(logvar) - logvar - 1)/2",), FormulaError, "has no sigma"),
         ((["mu"],), FormulaError, "not list"),
     ],
 )

@@ -4,6 +4,7 @@ from priorwise.calculus.analysis import Check
 from priorwise.calculus.families import Family
 from priorwise.calculus.finding import Refusal
 from priorwise.calculus.question import Question
+from priorwise.calculus.symbols import constants_of
 
 _NAMES = {
     "grows-too-fast": "(i) growth",
@@ -52,4 +53,6 @@ def of_refusal(question: Question, refusal: Refusal) -> tuple[Check, ...]:
 
 
 def of_doubt(question: Question, doubt: str) -> tuple[Check, ...]:
+    if constants_of(question.penalty):
+        doubt += "; values for the constants may settle it"
     return assumption(question.family), Check("(i) to (iii)", None, doubt)

@@ -13,6 +13,15 @@ from priorwise.calculus.finding import Reason
 Verdict = Literal["bayesian", "improper", "tempered", "not-bayesian", "undecided"]
 
 
+def on_prior(proper: bool | None, tempered: bool = False) -> dict[str, Any]:
+    """The `verdict` and `reason` for a penalty that is a KL to some prior."""
+    by_integral = {True: "bayesian", False: "improper", None: "undecided"}
+    return {
+        "verdict": "tempered" if tempered else by_integral[proper],
+        "reason": "not-integrable" if proper is False else None,
+    }
+
+
 class Check(NamedTuple):
     """One condition of the theorem. `holds` is None where it was not settled."""
 
@@ -56,6 +65,7 @@ class Analysis(report.Report):
         evidence = "proved" if self.exact else "numerical"
         if self.residual is not None:
             evidence += f", relative residual {self.residual:.1e}"
+        unique = {True: None, False: "no", None: "unknown"}[self.unique]
         rows: list[report.Row] = [
             ("penalty", Divergence(self.penalty, self.remainder)),
             ("family", f"{self.family}{scale}{size}"),
@@ -63,12 +73,7 @@ class Analysis(report.Report):
             ("provided", self.conditions or None),
             ("temperature", self.temperature if self.verdict == "tempered" else None),
             ("log prior", self.log_prior),
-            (
-                "unique",
-                {True: None, False: "no", None: "unknown"}[self.unique]
-                if self.log_prior is not None
-                else None,
-            ),
+            ("unique", None if self.log_prior is None else unique),
             ("normaliser", self.normaliser),
             ("constant K", self.constant),
             ("repair", self.repair and report.up_to_a_constant(self.repair)),

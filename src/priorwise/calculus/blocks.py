@@ -34,9 +34,7 @@ def coordinates(expression: sympy.Expr, dimension: int | None = None) -> list[in
 
 
 def has_covariance(expression: sympy.Expr) -> bool:
-    return any(
-        "Sigma" in s.name for s in expression.free_symbols - {*symbols.constants_of(expression)}
-    )
+    return any("Sigma" in variable.name for variable in symbols.variables_of(expression))
 
 
 def in_coordinates(expression: sympy.Expr, block: list[int]) -> sympy.Expr:
@@ -91,9 +89,8 @@ def covariance_entry(i: int, j: int) -> sympy.Expr:
 def by_indices(expression: sympy.Expr) -> dict[tuple[int, ...], sympy.Expr]:
     """The terms, gathered by the coordinates that they mention."""
     groups = collections.defaultdict(list)
-    variables = expression.free_symbols - {*symbols.constants_of(expression)}
     for summand in sympy.Add.make_args(expression):
-        own = summand.free_symbols & variables
+        own = symbols.variables_of(summand)
         for coefficient, term in terms(summand, *own) if own else [(summand, sympy.S.One)]:
             groups[tuple(indices(term))].append(coefficient * term)
     return {block: sympy.Add(*parts) for block, parts in groups.items()}

@@ -54,7 +54,7 @@ def deconvolve(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> tuple[
         typical = np.quantile(change, 0.75)
         residual = float(np.max(np.abs(check @ weights - value(held_out)) / (change + typical)))
         if residual < TOLERANCE:
-            exact = {k: rational(w) for k, w in zip(steps.tolist(), weights, strict=True) if k}
+            exact = {k: rational(w) for k, w in enumerate(weights.round(12), -n) if k}
             exact[0] = 1 - sum(exact.values())
             copies = (w * penalty.xreplace({MU: MU + k * spacing}) for k, w in exact.items())
             return sympy.Add(*copies), residual

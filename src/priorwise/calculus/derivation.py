@@ -12,9 +12,9 @@ from priorwise.calculus.divergence import Divergence, kl
 from priorwise.calculus.explain import TIME_LIMIT
 from priorwise.calculus.families import Family, get_family
 from priorwise.calculus.normaliser import normalise_over
-from priorwise.calculus.question import pose, read
+from priorwise.calculus.question import pose, read, refuse_stand_ins
 from priorwise.calculus.signs import Undecided, assuming
-from priorwise.calculus.symbols import constants_of
+from priorwise.calculus.symbols import THETA, constants_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,6 +59,7 @@ def derive(
 ) -> Derivation:
     """`kl` and `log_normaliser` at once, with any name that has no value kept symbolic."""
     family, given = get_family(family), read(log_prior, ("theta",), constants)
+    refuse_stand_ins(given, [THETA])
     question = pose(sympy.S.Zero, given, family, sigma, dimension)
     prior, proper, log_normaliser = question.working(given), None, None
     with assuming(constants_of(prior)) as assumptions:

@@ -10,30 +10,36 @@ from collections.abc import Mapping
 import sympy
 
 from priorwise.calculus import account, blocks
-from priorwise.calculus.analysis import Analysis, Verdict
+from priorwise.calculus.analysis import Analysis, on_prior
 from priorwise.calculus.block_expectation import block_entropy
 from priorwise.calculus.convergence import has_expectation
 from priorwise.calculus.deadline import OutOfTime, within
-from priorwise.calculus.divergence import Divergence, block_kl, kl
+from priorwise.calculus.divergence import Divergence, kl
+from priorwise.calculus.expectation import on_the_line
 from priorwise.calculus.families import Family, get_family
 from priorwise.calculus.finding import Finding, Prior, Refusal
 from priorwise.calculus.fixed_scale import at_fixed_scale
 from priorwise.calculus.free_scale import at_free_scale, by_heat_equation, candidate, verify
 from priorwise.calculus.functions import is_complex
-from priorwise.calculus.identity import require_variation
 from priorwise.calculus.normaliser import Normalisation, normalise_over
-from priorwise.calculus.question import Question, pose, read
-from priorwise.calculus.report import without_constant
+from priorwise.calculus.provisos import require_fault
+from priorwise.calculus.question import Question, pose, read, refuse_stand_ins
+from priorwise.calculus.repair import repair_of
+from priorwise.calculus.roughness import at_lone_point
 from priorwise.calculus.several_weights import (
-    block_candidate,
-    coordinate_limits,
     over_block,
     with_covariance,
 )
 from priorwise.calculus.signs import Undecided, assuming, require, sign
 from priorwise.calculus.small_scale import small_scale
-from priorwise.calculus.symbols import MU, SIGMA, THETA, constants_of, indexed, indices, is_block
-from priorwise.calculus.waves import terms
+from priorwise.calculus.symbols import (
+    MU,
+    SIGMA,
+    constants_of,
+    is_block,
+    without_constant,
+)
+from priorwise.calculus.waves import tidy
 from priorwise.errors import ObjectiveError
 
 TIME_LIMIT = 4.5
@@ -64,7 +70,10 @@ def analyse(
     family = get_family(family or given.family or "gaussian")
     closed = read(given.closed, ("mu", "sigma"), constants)
     remainder = read(given.remainder, ("theta",), constants)
-    return _answer(pose(closed, remainder, family, sigma, dimension), time_limit)
+    question = pose(closed, remainder, family, sigma, dimension)
+    if isinstance(penalty, str):
+        refuse_stand_ins(closed, [MU, SIGMA] if question.sigma is None else [MU])
+    return _answer(question, time_limit)
 
 
 def analyse_kl(
@@ -157,7 +166,8 @@ def _find(question: Question, penalty: sympy.Expr) -> Finding:
     fixed = penalty.xreplace({SIGMA: sigma})
     if fixed.has(sympy.zoo, sympy.nan, sympy.oo) or is_complex(fixed):
         raise ObjectiveError(f"The penalty has no finite real value at sigma = {float(sigma):g}.")
-    if penalty.has(SIGMA):  # a formula for every scale may name the prior without deconvolution
+    # A formula for every scale may name the prior without deconvolution.
+    if penalty.has(SIGMA) and not at_lone_point(on_the_line(fixed, MU, family)):
         with contextlib.suppress(Undecided):
             shape = small_scale(penalty, family.multiplicative).shape
             if shape is not None and isinstance(found := _confirmed(fixed, shape, question), Prior):
@@ -178,7 +188,7 @@ def _with_prior(
     blank: Analysis, question: Question, finding: Prior, remainder: sympy.Expr, end: float
 ) -> Analysis:
     temperature = finding.temperature
-    exact_log_prior = _tidy(finding.log_prior - remainder / temperature)
+    exact_log_prior = tidy(finding.log_prior - remainder / temperature)
     log_prior = without_constant(exact_log_prior)
     integral = _integral(log_prior, question, end)
     proper = None if integral is None else integral.proper
@@ -187,11 +197,6 @@ def _with_prior(
     )
     if tempered:
         require(sympy.Ne(temperature, 1))
-    by_integral: dict[bool | None, Verdict] = {
-        True: "bayesian",
-        False: "improper",
-        None: "undecided",
-    }
     log_normaliser = constant = None
     if integral and integral.log_integral is not None:
         log_normaliser = question.shown(sympy.expand_log(integral.log_integral))
@@ -200,8 +205,7 @@ def _with_prior(
         constant = constant.evalf() if constant.has(sympy.Float) else _with_logs_joined(constant)
     return dataclasses.replace(
         blank,
-        verdict="tempered" if tempered else by_integral[proper],
-        reason="not-integrable" if proper is False else None,
+        **on_prior(proper, bool(tempered)),
         log_prior=question.shown(log_prior),
         temperature=question.shown(temperature) if tempered else sympy.S.One,
         exact=finding.residual is None and integral is not None and integral.exact,
@@ -238,11 +242,11 @@ def _integral(log_prior: sympy.Expr, question: Question, end: float) -> Normalis
 
 
 def _with_refusal(blank: Analysis, question: Question, refusal: Refusal, end: float) -> Analysis:
-    repair = None
+    repair, penalty = None, question.working(question.penalty)
     with contextlib.suppress(Undecided):
-        within(end - time.monotonic(), lambda: require_variation(refusal.culprit))
+        within(end - time.monotonic(), lambda: require_fault(penalty, refusal))
     with contextlib.suppress(Undecided, ObjectiveError):
-        repair = within(end - time.monotonic(), lambda: _repair(question))
+        repair = within(end - time.monotonic(), lambda: repair_of(question))
     return dataclasses.replace(
         blank,
         verdict="not-bayesian",
@@ -253,40 +257,3 @@ def _with_refusal(blank: Analysis, question: Question, refusal: Refusal, end: fl
         residual=refusal.residual,
         checks=account.of_refusal(question, refusal),
     )
-
-
-def _repair(question: Question) -> Divergence | None:
-    """The KL whose dependence on mu tends to the penalty's as sigma tends to 0."""
-    family, block, one = question.family, question.block, sympy.S.One
-    penalty = question.working(question.penalty)
-    if block:
-        means = [indexed(MU, index) for index in block]
-        with_means = blocks.diagonal(penalty, block).as_independent(*means, as_Add=True)[1]
-        limits = coordinate_limits(with_means, family, block)
-        if any(limit.shape is None for limit in limits.values()):
-            return None
-        log_prior = block_candidate(limits, one, family)
-    elif (shape := small_scale(penalty, family.multiplicative).shape) is None:
-        return None
-    else:
-        log_prior = candidate(shape, one, family)
-    log_prior = without_constant(_tidy(log_prior - question.working(question.remainder)))
-    full = question.full_covariance
-    found = block_kl(log_prior, family, block, full) if block else kl(log_prior, family)
-    closed, rest, log_prior = map(question.shown, (found.closed, found.remainder, log_prior))
-    return Divergence(closed, rest, log_prior, family)
-
-
-def _tidy(log_prior: sympy.Expr) -> sympy.Expr:
-    """With like terms gathered, and the polynomial part expanded where that is shorter."""
-    variables = log_prior.free_symbols - set(constants_of(log_prior))
-    sizes: dict[sympy.Expr, list[sympy.Expr]] = {}
-    for summand in sympy.Add.make_args(log_prior):
-        for size, term in terms(summand, *(summand.free_symbols & variables or [THETA])):
-            sizes.setdefault(term, []).append(size)
-    parts = [sympy.expand(sympy.Add(*summed)) * term for term, summed in sizes.items()]
-    polynomial = sympy.Add(*(part for part in parts if part.is_polynomial()))
-    others = sympy.Add(*(part for part in parts if not part.is_polynomial()))
-    if len(polynomial.args) > 1 and not indices(polynomial):
-        polynomial = min(polynomial, sympy.expand(polynomial), key=sympy.count_ops)
-    return polynomial + others

@@ -15,7 +15,7 @@ from priorwise.calculus.finding import DIVERGES, Finding, Prior, Refusal
 from priorwise.calculus.identity import constant_value
 from priorwise.calculus.pieces import Piece, has_kinks, in_order, joined, pieces, without_idle_kinks
 from priorwise.calculus.rationals import looks_rounded
-from priorwise.calculus.roughness import roughness
+from priorwise.calculus.roughness import at_lone_point, roughness
 from priorwise.calculus.signs import Undecided, sign
 from priorwise.calculus.small_scale import small_scale
 from priorwise.calculus.smoothing import heat, unsmooth
@@ -34,12 +34,17 @@ def at_fixed_scale(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Fi
     cross_entropy = penalty + family.entropy.xreplace({SIGMA: sigma})
     if family.is_point:
         return Prior(-cross_entropy.xreplace({MU: THETA}))
-    line = without_idle_kinks(on_the_line(cross_entropy, MU, family), MU)
+    line = on_the_line(cross_entropy, MU, family)
+    if refusal := at_lone_point(line):
+        return refusal
+    line = without_idle_kinks(line, MU)
     inverse, rest = split_inverse(line, family, sigma)
     if refusal := obstacle(rest, family, sigma):
         return refusal
     residual = None
-    if rest != 0:
+    if family == UNIFORM and has_kinks(rest, MU):
+        inverse += _unboxed(pieces(rest, MU), sigma)
+    elif rest != 0:
         try:
             inverse += _inverse_of_rest(rest, family, sigma)
         except Undecided:
@@ -141,8 +146,6 @@ def _inverse_of_rest(rest: sympy.Expr, family: Family, sigma: sympy.Expr) -> sym
             ],
             MU,
         )
-    if family == UNIFORM and has_kinks(rest, MU):
-        return _unboxed(pieces(rest, MU), sigma)
     raise Undecided("no closed form")
 
 
@@ -185,4 +188,4 @@ def _unboxed(parts: list[Piece], sigma: sympy.Expr) -> sympy.Expr:
     else:
         if rest == 0:
             return joined([*result, Piece(low, sympy.oo, formula)], MU)
-    raise Undecided("its inverse is an endless staircase, which has no formula")
+    raise Undecided("its inverse, such as an endless staircase, has no formula")

@@ -19,10 +19,10 @@ from priorwise.calculus.numerics import FAILURES, real_function
 from priorwise.calculus.pieces import has_kinks, switches
 from priorwise.calculus.printer import to_text
 from priorwise.calculus.quadrature import integrate, landmarks
-from priorwise.calculus.report import without_constant
+from priorwise.calculus.roughness import at_lone_point, roughness
 from priorwise.calculus.signs import Undecided, sign, witness
 from priorwise.calculus.small_scale import small_scale
-from priorwise.calculus.symbols import MU, SIGMA, THETA, Z
+from priorwise.calculus.symbols import MU, SIGMA, THETA, Z, without_constant
 from priorwise.calculus.waves import Y, decompose, terms
 
 _PROBED_SCALES = [sympy.Rational(*ratio) for ratio in ((1, 1), (1, 11), (11, 1), (1009, 1))]
@@ -43,7 +43,11 @@ def at_free_scale(penalty: sympy.Expr, family: Family) -> Finding:
         if not (refusal := rough_at_some_scale(penalty, family) or refusal):
             raise
         return refusal
-    if isinstance(finding, Prior) or finding.reason != "depends-on-scale":
+    if isinstance(finding, Refusal) and finding.reason != "depends-on-scale":
+        return finding
+    if refusal := at_lone_point(on_the_line(penalty, MU, family)):
+        return refusal
+    if isinstance(finding, Prior):
         return finding
     if shape is not None and _is_smoothing_of(shape, penalty, family):
         return finding
@@ -219,7 +223,10 @@ def rough_at_some_scale(penalty: sympy.Expr, family: Family) -> Refusal | None:
             if is_complex(penalty.xreplace({SIGMA: sigma})):  # beyond the scales that it allows
                 continue
             rest = split_inverse(line.xreplace({SIGMA: sigma}), family, sigma)[1]
-            if (refusal := obstacle(rest, family, sigma)) and refusal.reason == "too-rough":
+            refusal = obstacle(rest, family, sigma)
+            if refusal == DIVERGES:  # it may be through a pole, which the candidate lacks
+                refusal = roughness(rest, family, sigma)
+            if refusal:
                 where = f"at sigma = {float(sigma):.3g}, " if line.has(SIGMA) or sigma != 1 else ""
                 return dataclasses.replace(refusal, detail=where + refusal.detail, residual=None)
     return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import sympy
 from sympy.logic.boolalg import Boolean
 
+from priorwise.calculus import limits
 from priorwise.calculus.symbols import euclidean
 
 _MANY = 64
@@ -60,6 +61,11 @@ def _zeta(x: sympy.Expr) -> sympy.Expr:
     return sympy.zeta(x)
 
 
+def _exp(x: sympy.Expr) -> sympy.Expr:
+    limits.check_exponential(x)
+    return sympy.exp(x)
+
+
 _PLAIN = (
     *(sympy.exp, sympy.log, sympy.sin, sympy.cos, sympy.tan, sympy.sinh, sympy.cosh, sympy.tanh),
     *(sympy.asinh, sympy.atan, sympy.sign, sympy.erf, sympy.erfc, sympy.Abs),
@@ -67,12 +73,13 @@ _PLAIN = (
 
 FUNCTIONS: dict[str, Function] = {
     **{function.__name__.lower(): Function(function) for function in _PLAIN},
+    "exp": Function(_exp),
     "sqrt": Function(sympy.sqrt),
     "ln": Function(sympy.log),
     "log1p": Function(lambda x: sympy.log(1 + x)),
-    "expm1": Function(lambda x: sympy.exp(x) - 1),
-    "sigmoid": Function(lambda x: 1 / (1 + sympy.exp(-x))),
-    "softplus": Function(lambda x: sympy.log(1 + sympy.exp(x))),
+    "expm1": Function(lambda x: _exp(x) - 1),
+    "sigmoid": Function(lambda x: 1 / (1 + _exp(-x))),
+    "softplus": Function(lambda x: sympy.log(1 + _exp(x))),
     "relu": Function(lambda x: sympy.Max(x, 0)),
     "heaviside": Function(sympy.Heaviside),
     "min": Function(sympy.Min, 2, 8),
@@ -88,6 +95,23 @@ FUNCTIONS: dict[str, Function] = {
 }
 # SymPy's own spellings, so that its printed formulas can be pasted.
 FUNCTIONS |= {name: FUNCTIONS[name.lower()] for name in ("Abs", "Min", "Max", "Heaviside")}
+# NumPy's and torch's. Unless it is called, each of these is an ordinary name.
+SPELLINGS: dict[str, Function] = {
+    "maximum": FUNCTIONS["max"],
+    "minimum": FUNCTIONS["min"],
+    "arctan": FUNCTIONS["atan"],
+    "arcsinh": FUNCTIONS["asinh"],
+    "lgamma": FUNCTIONS["loggamma"],
+    "digamma": Function(lambda x: polygamma(0, x)),
+    "pow": Function(limits.power, 2, 2),
+    "square": Function(lambda x: limits.power(x, sympy.Integer(2))),
+    "log2": Function(lambda x: sympy.log(x, 2)),
+    "log10": Function(lambda x: sympy.log(x, 10)),
+    "logaddexp": Function(lambda a, b: sympy.log(_exp(a) + _exp(b)), 2, 2),
+    **dict.fromkeys(
+        ("clip", "clamp"), Function(lambda x, low, high: sympy.Min(sympy.Max(x, low), high), 3, 3)
+    ),
+}
 
 NUMBERS: dict[str, sympy.Expr] = {"pi": sympy.pi, "EulerGamma": sympy.EulerGamma}
 

@@ -13,14 +13,12 @@ from priorwise.calculus import algebra, blocks
 from priorwise.calculus.deadline import within
 from priorwise.calculus.expectation import without_overflow
 from priorwise.calculus.extremes import extremes
-from priorwise.calculus.functions import is_writable
 from priorwise.calculus.numerics import FAILURES, Point, precise
 from priorwise.calculus.pieces import KINKS, pieces, switches
 from priorwise.calculus.quadrature import landmarks
 from priorwise.calculus.rationals import looks_rounded, rational
 from priorwise.calculus.signs import Undecided, require, witness
-from priorwise.calculus.symbols import MU, SIGMA, constants_of
-from priorwise.calculus.waves import gathered
+from priorwise.calculus.symbols import MU, SIGMA, constants_of, variables_of
 
 _DIGITS = 50
 _ROUNDING = 1e-9  # the relative mismatch that long decimals may account for
@@ -43,7 +41,7 @@ def constant_value(
     With `positive`, only positive means count. A mismatch that is mere rounding next to the
     terms of `beside` is forgiven, if long decimals can account for it.
     """
-    variables = sorted(expression.free_symbols - {*constants_of(expression)}, key=str)
+    variables = variables_of(expression)
     if not variables:
         return Constant(expression)
     value, rest = sympy.expand_mul(expression).as_independent(*variables, as_Add=True)
@@ -61,6 +59,8 @@ def constant_value(
     level, mismatch = _sampled(rest, positive, beside)
     if mismatch > (_ROUNDING if forgiving else 0):
         return None
+    for constant in constants_of(rest):  # only positive values were tried
+        require(constant > 0)
     return Constant(value + level, mismatch or 10.0**-_DIGITS)
 
 
@@ -96,7 +96,7 @@ def _sampled(
 def _points(expression: sympy.Basic, positive: bool) -> Iterator[Point]:
     """Means and scales of every size, then those around the places that the formula singles out."""
     values = {c: witness().get(c, sympy.Rational(7, 9)) for c in constants_of(expression)}
-    variables = sorted(expression.free_symbols - values.keys(), key=str)
+    variables = variables_of(expression)
     numeric = expression.xreplace(values)
     if set(variables) - {MU, SIGMA}:
         points = _block_points(expression, variables, positive)
@@ -125,7 +125,7 @@ def _around(expression: sympy.Basic, x: sympy.Symbol) -> list[float]:
     beyond = [mark + side * (0.013 + abs(mark) / 997) for mark in marks for side in (1, -1)]
     thresholds = {abs(r) for kink in expression.atoms(*KINKS) for r in kink.atoms(sympy.Rational)}
     far = [side * 1.7 * float(r) for r in sorted(thresholds)[-1:] for side in (1, -1)]
-    return between + beyond + far
+    return between + beyond + far + [0.6 * mark for mark in marks if 0 < abs(mark) < 1e-8]
 
 
 def _block_points(
@@ -183,33 +183,3 @@ def _with_canonical_arguments(term: sympy.Expr) -> sympy.Expr:
     for function in (sympy.log, sympy.exp, sympy.erf, sympy.sin, sympy.cos):
         term = term.replace(function, lambda u, f=function: f(algebra.factor(u)))
     return sympy.expand_log(term)
-
-
-def require_variation(expression: sympy.Expr) -> None:
-    """Records what the symbolic constants must meet for the expression not to be constant."""
-    constants = constants_of(expression)
-    if not constants:
-        return
-    variables = expression.free_symbols - set(constants)
-    sizes = gathered(sympy.expand(expression), *variables)
-    sizes.pop(sympy.S.One, None)
-    for order in range(1, 5):  # functions that hold constants may coincide, but not their series
-        if len(sizes) <= 1 or not any(term.has(*constants) for term in sizes):
-            factors = [sympy.together(size).as_numer_denom()[0] for size in sizes.values()]
-            require(sympy.Or(*(_nonzero(factor) for factor in factors)) if factors else sympy.true)
-            return
-        slope = expression.diff(SIGMA, order).xreplace({SIGMA: 0})
-        if is_writable(slope) and not expression.has(*KINKS) and sympy.expand(slope) != 0:
-            sizes = gathered(sympy.expand(slope), *variables)
-    require(sympy.Ne(expression.as_independent(*variables, as_Add=True)[1], 0, evaluate=False))
-
-
-def _nonzero(expression: sympy.Expr) -> sympy.Basic:
-    conditions = []
-    for factor in sympy.Mul.make_args(algebra.factor(expression)):
-        base = factor.base if factor.is_Pow else factor
-        left = sympy.Add(
-            *(t for t in sympy.Add.make_args(base) if not t.could_extract_minus_sign())
-        )
-        conditions.append(sympy.Ne(left, left - base).canonical)
-    return sympy.And(*conditions)

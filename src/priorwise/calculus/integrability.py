@@ -14,6 +14,17 @@ from priorwise.calculus.pieces import crossings, in_order, inside, sign_of_range
 from priorwise.calculus.signs import Undecided, sign, witness
 from priorwise.calculus.waves import terms
 
+_BOUNDED = (sympy.sin, sympy.cos, sympy.tanh, sympy.erf, sympy.atan, sympy.sign)
+
+
+def is_bounded(term: sympy.Expr, weights: list[sympy.Symbol]) -> bool:
+    if term.is_Mul or term.is_Add or term.func is sympy.Abs:
+        return all(is_bounded(part, weights) for part in term.args)
+    if term.is_Pow and term.exp.is_positive and term.exp.is_number:
+        return is_bounded(term.base, weights)
+    decays = term.func is sympy.exp and term.args[0].is_nonpositive
+    return bool(decays) or term.func in _BOUNDED or not term.has(*weights)
+
 
 def singular_points(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
     """The real points at which the formula may be infinite or stop being real."""
@@ -61,6 +72,11 @@ def is_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
     try:
         parts = intervals(log_density, x)
     except Undecided:
+        # A bounded factor of the density, such as 1 + cos(x), may vanish as often as it likes.
+        summands = list(terms(log_density, x))
+        rest = [c * f for c, f in summands if not (c.is_positive and _is_log_of_bounded(f, x))]
+        if len(rest) < len(summands) and is_integrable(sympy.Add(*rest), x):
+            return True
         if not x.is_positive and not all(converges(log_density.subs(x, s * X)) for s in (1, -1)):
             return False
         raise
@@ -77,10 +93,15 @@ def is_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
     return bool(paths)
 
 
+def _is_log_of_bounded(term: sympy.Expr, x: sympy.Symbol) -> bool:
+    return term.func is sympy.log and is_bounded(term.args[0], [x])
+
+
 def converges(exponent: sympy.Expr) -> bool:
     """Whether the integral of exp(exponent) converges as X tends to infinity."""
     asymptotics = Asymptotics()
     parts = terms(asymptotics.smooth(exponent), X)
+    parts = (part for part in parts if not _fades(part[1], asymptotics))
     exponent = sympy.Add(*(size * _unlogged(term, asymptotics) for size, term in parts))
     try:
         lead = asymptotics.leading(exponent)
@@ -95,6 +116,13 @@ def converges(exponent: sympy.Expr) -> bool:
     if side := sign(margin, prefer=-1):
         return side < 0
     return _converges_by_limits(exponent)
+
+
+def _fades(term: sympy.Expr, asymptotics: Asymptotics) -> bool:
+    try:
+        return asymptotics.compare(asymptotics.leading(term)) < 0
+    except Undecided:
+        return False
 
 
 def _unlogged(term: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:

@@ -6,20 +6,19 @@ import sympy
 
 from priorwise.calculus import algebra
 from priorwise.calculus.growth import X
-from priorwise.calculus.integrability import is_integrable
+from priorwise.calculus.integrability import is_bounded, is_integrable, singular_points
 from priorwise.calculus.numerics import real_function
 from priorwise.calculus.signs import Undecided, sign
 from priorwise.calculus.symbols import THETA
 from priorwise.calculus.waves import terms
 
-_BOUNDED = (sympy.sin, sympy.cos, sympy.tanh, sympy.erf, sympy.atan, sympy.sign)
 _Answer = tuple[bool, sympy.Expr | None, bool]  # finite?, the integral's logarithm, proved?
 
 
 def joint_integral(log_density: sympy.Expr, weights: list[sympy.Symbol]) -> _Answer:
-    parts = [c * term for c, term in terms(log_density, *weights) if not _is_bounded(term, weights)]
+    parts = [c * term for c, term in terms(log_density, *weights) if not is_bounded(term, weights)]
     core = sympy.Add(*parts)  # bounded terms change the integral, but not whether it is finite
-    if not all(core.has(weight) for weight in weights):
+    if not _span(_forms(core, weights), weights):  # it is flat along some direction
         return False, None, True
     if core.is_polynomial(*weights):
         polynomial = sympy.Poly(core, *weights)
@@ -28,22 +27,14 @@ def joint_integral(log_density: sympy.Expr, weights: list[sympy.Symbol]) -> _Ans
             return value is not None, value if log_density.is_polynomial(*weights) else None, True
         if _is_dominated(polynomial):
             return True, None, True
-    if sympy.expand(core.xreplace({w: w + X for w in weights}) - core) == 0:
-        return False, None, True
+    for moved in ({w: w + X for w in weights}, {w: w * X for w in weights}):
+        if sympy.expand(sympy.factor_terms(core.xreplace(moved)) - sympy.factor_terms(core)) == 0:
+            return False, None, True
     if _has_integrable_bound(parts, weights):
         return True, None, True
     if core.is_polynomial(*weights) and core.free_symbols == set(weights):
         return _by_top_degree(polynomial)
     raise Undecided("whether the coupled prior has a finite integral is unknown")
-
-
-def _is_bounded(term: sympy.Expr, weights: list[sympy.Symbol]) -> bool:
-    if term.is_Mul:
-        return all(_is_bounded(factor, weights) for factor in term.args)
-    if term.is_Pow and term.exp.is_positive and term.exp.is_number:
-        return _is_bounded(term.base, weights)
-    decays = term.func is sympy.exp and term.args[0].is_nonpositive
-    return bool(decays) or term.func in _BOUNDED or not term.has(*weights)
 
 
 def _gaussian(quadratic: sympy.Expr, weights: list[sympy.Symbol]) -> sympy.Expr | None:
@@ -75,17 +66,63 @@ def _is_dominated(polynomial: sympy.Poly) -> bool:
     )
 
 
+def _is_linear(node: sympy.Expr, weights: list[sympy.Symbol]) -> bool:
+    own = node.free_symbols.intersection(weights)
+    plain = own and node.is_polynomial(*own)
+    return bool(plain) and not any(node.diff(weight).has(*own) for weight in own)
+
+
+def _forms(node: sympy.Basic, weights: list[sympy.Symbol]) -> set[sympy.Expr]:
+    """The linear forms through which alone it depends on the weights."""
+    if isinstance(node, sympy.Expr) and _is_linear(node, weights):
+        return {node}
+    return set().union(*(_forms(argument, weights) for argument in node.args))
+
+
+def _span(forms: set[sympy.Expr], weights: list[sympy.Symbol]) -> bool:
+    """Whether no direction leaves all of these linear forms unchanged."""
+    slopes = sympy.linear_eq_to_matrix([sympy.expand(form) for form in forms], weights)[0]
+    return bool(forms) and slopes.to_DM().rank() == len(weights)
+
+
+def _confined(shape: sympy.Expr, weights: list[sympy.Symbol]) -> set[sympy.Expr]:
+    """Linear forms for each of which the shape, which is never negative, outgrows some power."""
+    if shape.func is sympy.Abs or (shape.is_Pow and shape.exp.is_positive):
+        if _is_linear(shape.args[0], weights):
+            return {shape.args[0]}
+        parts = shape.args[:1]
+    elif shape.is_Mul:
+        size, rest = shape.as_independent(*weights, as_Add=False)
+        parts = (rest,) if size != 1 and sign(size) > 0 else ()
+    else:
+        parts = shape.args if shape.is_Add or shape.func is sympy.Max else ()
+    if not all(part.is_nonnegative for part in parts):
+        return set()
+    return set().union(*(_confined(part, weights) for part in parts))
+
+
 def _has_integrable_bound(parts: list[sympy.Expr], weights: list[sympy.Symbol]) -> bool:
-    """Whether the terms in one weight are proper alone, and the others only lower the density."""
-    own = dict.fromkeys(weights, sympy.S.Zero)
+    """Whether some terms confine the weights in every direction, and the rest only help."""
+    ridges: dict[sympy.Expr, list[sympy.Expr]] = {weight: [] for weight in weights}
+    others, forms = [], set()
     for part in parts:
-        present = part.free_symbols & own.keys()
+        own = part.free_symbols.intersection(weights)
+        through = own if len(own) == 1 else _forms(part, weights)
+        (ridges.setdefault(through.pop(), []) if len(through) == 1 else others).append(part)
+    for form, along in ridges.items():
+        line = sympy.Add(*along).xreplace({form: THETA})
+        # There may be more ridges than weights, so each must be bounded as well.
+        bounded = form in weights or not (line.has(*weights) or singular_points(line, THETA))
+        if bounded and is_integrable(line, THETA):
+            forms.add(form)
+        else:
+            others += along
+    for part in others:
         size, shape = part.as_independent(*weights, as_Add=False)
-        if len(present) == 1:
-            own[present.pop()] += part
-        elif not (shape.is_nonnegative and sign(size, prefer=-1) < 0):
+        if not (shape.is_nonnegative and sign(size, prefer=-1) < 0):
             return False
-    return all(is_integrable(part.xreplace({w: THETA}), THETA) for w, part in own.items())
+        forms |= _confined(shape, weights)
+    return _span(forms, weights)
 
 
 def _by_top_degree(polynomial: sympy.Poly) -> _Answer:

@@ -14,15 +14,10 @@ _EXPONENTIALS = (sympy.exp, sympy.sinh, sympy.cosh)
 _TOO_LONG = f"a number may have at most {MAX_DIGITS} digits"
 
 
-def check_power(base: sympy.Expr, exponent: sympy.Expr) -> None:
-    """Raises ValueError if base**exponent is past a limit."""
-    number = exponent if exponent.is_number else exponent.as_coeff_Add()[0]
-    size = abs(complex(number))
-    if base.free_symbols and size * _degree(base) > MAX_EXPONENT:
-        raise ValueError(f"an exponent may be at most {MAX_EXPONENT}, with nested ones multiplied")
-    factor = base.as_independent(*base.free_symbols, as_Add=False)[0]
-    if size * max(map(_digits, factor.atoms(sympy.Rational)), default=0.5) > MAX_DIGITS:
-        raise ValueError(_TOO_LONG)
+def power(base: sympy.Expr, exponent: sympy.Expr) -> sympy.Expr:
+    """Raises ValueError if it is past a limit."""
+    _check_power(base, exponent)
+    return base**exponent
 
 
 def check_exponential(argument: sympy.Expr) -> None:
@@ -30,7 +25,7 @@ def check_exponential(argument: sympy.Expr) -> None:
     for term in sympy.Add.make_args(argument):
         for factor in sympy.Mul.make_args(term):
             if factor.func is sympy.log:
-                check_power(factor.args[0], term / factor)
+                _check_power(factor.args[0], term / factor)
 
 
 def check_numbers(expression: sympy.Basic) -> None:
@@ -41,6 +36,16 @@ def check_numbers(expression: sympy.Basic) -> None:
         exponential = part.func in _EXPONENTIALS and part.is_number
         if exponential and abs(complex(part.args[0])) > _LARGEST_LOG:
             raise ValueError(_TOO_LONG)
+
+
+def _check_power(base: sympy.Expr, exponent: sympy.Expr) -> None:
+    number = exponent if exponent.is_number else exponent.as_coeff_Add()[0]
+    size = abs(complex(number))
+    if base.free_symbols and size * _degree(base) > MAX_EXPONENT:
+        raise ValueError(f"an exponent may be at most {MAX_EXPONENT}, with nested ones multiplied")
+    factor = base.as_independent(*base.free_symbols, as_Add=False)[0]
+    if size * max(map(_digits, factor.atoms(sympy.Rational)), default=0.5) > MAX_DIGITS:
+        raise ValueError(_TOO_LONG)
 
 
 def _digits(number: sympy.Rational) -> float:

@@ -21,6 +21,7 @@ from priorwise.calculus.rationals import without_floats
 from priorwise.calculus.signs import Undecided, assuming, sign
 from priorwise.calculus.singularities import vanishing_parts
 from priorwise.calculus.symbols import THETA, as_scalar, constants_of, indexed, indices, is_block
+from priorwise.calculus.waves import linear_parts
 from priorwise.errors import ObjectiveError
 
 POSITIVE_THETA = sympy.Symbol("theta", positive=True)
@@ -126,7 +127,7 @@ def _closed_form(shape: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
         a, b, c = sympy.Poly(-shape, x).all_coeffs()
         return sympy.log(sympy.pi / a) / 2 + sympy.expand(b**2 / (4 * a) - c)
     y = sympy.Dummy(positive=True)
-    centres = [-n.subs(x, 0) / n.diff(x) for n in shape.atoms(sympy.Add) if _is_linear(n, x)]
+    centres = [-n.subs(x, 0) / n.diff(x) for n in linear_parts(shape, x)]
     centre = centres[0] if centres and not x.is_positive else 0
     directions = (1,) if x.is_positive else (1, -1)
     sides = [sympy.expand(shape.xreplace({x: centre + s * y})) for s in directions]
@@ -137,10 +138,6 @@ def _closed_form(shape: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
     if len(halves) == 1:
         return sympy.log(len(sides)) + halves[0]
     return sympy.log(sympy.Add(*map(sympy.exp, halves)))
-
-
-def _is_linear(node: sympy.Expr, x: sympy.Symbol) -> bool:
-    return node.has(x) and bool(node.is_polynomial(x)) and not node.diff(x).has(x)
 
 
 def _half_line(shape: sympy.Expr, y: sympy.Symbol) -> sympy.Expr | None:

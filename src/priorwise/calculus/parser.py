@@ -11,7 +11,7 @@ import sympy
 
 from priorwise.calculus import limits, symbols
 from priorwise.calculus.deadline import within
-from priorwise.calculus.functions import FUNCTIONS, NOT_REAL, NUMBERS
+from priorwise.calculus.functions import FUNCTIONS, NOT_REAL, NUMBERS, SPELLINGS
 from priorwise.calculus.rationals import rational, without_floats
 from priorwise.calculus.signs import Undecided
 from priorwise.calculus.source import Source
@@ -32,6 +32,7 @@ _OF_COVARIANCE = {
     "trace": symbols.TRACE,
 }
 _RESERVED = {"mu", "sigma", "theta", "Sigma"}
+_NO_FUNCTION = "The manual lists the functions. Write products with *."
 _DECIMAL = re.compile(r"[\d_.]+(?:[eE]([-+]?\d+))?")
 
 
@@ -131,9 +132,7 @@ class _Reader:
             case ast.BinOp(op=ast.Mult() | ast.Div()) | ast.UnaryOp(op=ast.USub() | ast.UAdd()):
                 return sympy.Mul(*self._factors(node, depth))
             case ast.BinOp(op=ast.Pow()):
-                base, exponent = self.value(node.left, depth), self.value(node.right, depth)
-                limits.check_power(base, exponent)
-                return base**exponent
+                return self._power(node, depth)
             case ast.Call(func=ast.Name(), keywords=[]):
                 return self._call(node, depth)
             case ast.Subscript(value=ast.Name()):
@@ -149,7 +148,15 @@ class _Reader:
                 return _LOGIC[type(node.op)](*both)
             case ast.UnaryOp(op=ast.Not()):
                 return sympy.Not(self._condition(node.operand, depth))
+            case ast.Call(func=ast.Attribute()) | ast.Call(func=ast.Name()):
+                self.source.fail(node, "Write a call as in max(mu, 0), with no dot and no keyword.")
         return self.source.fail(node, "A formula has only numbers, names, + - * / ** and calls.")
+
+    def _power(self, node: ast.BinOp, depth: int) -> sympy.Expr:
+        exponent = self.value(node.right, depth)
+        if self.source.typed(node.left) == "e" and "e" not in self.names and not exponent.is_number:
+            return FUNCTIONS["exp"].build(exponent)
+        return limits.power(self.value(node.left, depth), exponent)
 
     def _terms(self, node: ast.expr, depth: int) -> Iterator[sympy.Expr]:
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
@@ -203,7 +210,7 @@ class _Reader:
 
     def _unknown(self, node: ast.expr, kind: str, known: Iterable[str], advice: str) -> NoReturn:
         name = self.source.typed(node)
-        nearest = difflib.get_close_matches(name.lower(), list(known), 1, 0.5)
+        nearest = difflib.get_close_matches(name.lower(), list(known), 1, 0.6)
         hint = f"Did you mean {nearest[0]}?" if nearest else advice
         self.source.fail(node, f"Unknown {kind} {name!r}. {hint}")
 
@@ -216,19 +223,15 @@ class _Reader:
             return symbols.norm(self.variables[only])
         if name == "norm" and only and (entries := self._slice(node.args[0])):
             return symbols.euclidean(entries)
-        if name not in FUNCTIONS:
+        if (function := FUNCTIONS.get(name) or SPELLINGS.get(name)) is None:
             if self.unknown_functions and name not in self.names and not _is_slip(name, ["log"]):
                 return sympy.Function(name, real=True)(*(self._scale(a, depth) for a in node.args))
-            self._unknown(node.func, "function", FUNCTIONS, "Write products with *.")
-        function = FUNCTIONS[name]
+            self._unknown(node.func, "function", FUNCTIONS, _NO_FUNCTION)
         if not function.fewest <= len(node.args) <= function.most:
             count = " to ".join(map(str, sorted({function.fewest, function.most})))
             self.source.fail(node, f"{name} takes {count} argument(s), not {len(node.args)}.")
         read = self._checked if function.takes_conditions else self.value
-        arguments = [read(argument, depth) for argument in node.args]
-        if name in ("exp", "expm1", "softplus", "sigmoid"):
-            limits.check_exponential(arguments[0])
-        return function.build(*arguments)
+        return function.build(*(read(argument, depth) for argument in node.args))
 
     def _scale(self, node: ast.expr, depth: int) -> sympy.Expr:
         """An unknown function's argument."""

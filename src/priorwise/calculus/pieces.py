@@ -11,7 +11,8 @@ import sympy
 from priorwise.calculus import algebra
 from priorwise.calculus.signs import Sign, Undecided, sign
 
-KINKS = (sympy.Abs, sympy.sign, sympy.Heaviside, sympy.Min, sympy.Max, sympy.Piecewise)
+STEPS = (sympy.sign, sympy.Heaviside, sympy.Piecewise)
+KINKS = (*STEPS, sympy.Abs, sympy.Min, sympy.Max)
 _ZERO_AT_ZERO = (sympy.Abs, sympy.sign, sympy.sinh, sympy.tanh, sympy.asinh, sympy.atan, sympy.erf)
 
 
@@ -44,9 +45,14 @@ def without_idle_kinks(expression: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
     if has_kinks(expression, x):
         with contextlib.suppress(Undecided):
             first, *others = (piece.formula for piece in pieces(expression, x))
-            if all(sympy.expand(other - first) == 0 for other in others):
+            if all(sympy.expand(_with_logs_split(other - first)) == 0 for other in others):
                 return first
     return expression
+
+
+def _with_logs_split(expression: sympy.Expr) -> sympy.Expr:
+    """So that log(1 + exp(-x)) is log(1 + exp(x)) - x, as in the usual stable softplus."""
+    return expression.replace(sympy.log, lambda u: sympy.log(sympy.together(u)))
 
 
 def without_kinks(node: sympy.Basic, decide: Sign, *variables: sympy.Symbol) -> sympy.Basic:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 
 import sympy
 
+from priorwise.calculus.numerics import context
+
 _ORDER = 10
 _MOST_SPLITS = 1500
 # Panel ends, as logarithms of the distance from an anchor.
@@ -16,17 +18,8 @@ _LOG_DISTANCES = (-200, -80, -40, -24, -16, -12, -8, -5, -2, 0, 2, 4, 7, 12, 20,
 
 @functools.cache
 def _gauss_legendre() -> list[tuple[float, float]]:
-    rule = []
-    for i in range(_ORDER):
-        x = math.cos(math.pi * (i + 0.75) / (_ORDER + 0.5))
-        for _ in range(6):
-            previous, value = 1.0, x
-            for k in range(2, _ORDER + 1):
-                previous, value = value, ((2 * k - 1) * x * value - (k - 1) * previous) / k
-            slope = _ORDER * (x * value - previous) / (x * x - 1)
-            x -= value / slope
-        rule.append((x, 2 / ((1 - x * x) * slope**2)))
-    return rule
+    nodes, weights = context(20).gauss_quadrature(_ORDER, "legendre")
+    return list(zip(map(float, nodes), map(float, weights), strict=True))
 
 
 def integrate(

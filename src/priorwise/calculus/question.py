@@ -1,6 +1,7 @@
 """A penalty, a family and a scale, read and checked against each other."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import sympy
@@ -10,8 +11,18 @@ from priorwise.calculus.divergence import require_gaussian
 from priorwise.calculus.families import Family, get_family
 from priorwise.calculus.parser import constant_values, parse
 from priorwise.calculus.rationals import fixed_scale, without_floats
-from priorwise.calculus.signs import Assumptions
+from priorwise.calculus.signs import Assumptions, without_implied
 from priorwise.errors import FormulaError, ObjectiveError
+
+_WEIGHT = r"w|x|weights?|params?"
+_STAND_INS = {
+    symbols.MU: (rf"{_WEIGHT}|m|mean|loc", "Write the weight, or its mean, as mu."),
+    symbols.THETA: (_WEIGHT, "Write the weight as theta."),
+    symbols.SIGMA: (
+        r"(log_?)?(var|variance|std|stddev|sd|scale)|log_?sigma_?2?|sigma_?(2|sq)|rho",
+        "Write the standard deviation as sigma, and the log-variance as log(sigma**2).",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -38,8 +49,7 @@ class Question:
     def conditions(self, assumptions: Assumptions) -> tuple[sympy.Basic, ...]:
         """Everything that was assumed of the symbolic constants."""
         found = [c > 0 for c in self.positives] + [*map(self.shown, assumptions.conditions)]
-        implied = {sympy.Ne(c.lhs, c.rhs) for c in found if c.func in (sympy.Gt, sympy.Lt)}
-        return tuple(c for c in dict.fromkeys(found) if c not in implied)
+        return without_implied(found)
 
 
 def read(
@@ -77,13 +87,10 @@ def pose(
     dimension: int | None,
 ) -> Question:
     family, both = get_family(family), sympy.Tuple(penalty, remainder)
-    scales = symbols.indices(penalty, "sigma") or penalty.has(
-        symbols.SIGMA, symbols.norm(symbols.SIGMA)
-    )
     full = blocks.has_covariance(penalty)
     if full:
         require_gaussian(family)
-    if not family.has_scale and (scales or sigma is not None):
+    if not family.has_scale and (symbols.has_scale(penalty) or sigma is not None):
         raise ObjectiveError(
             f"The {family} family has no sigma. Leave sigma out, or use a family with a scale."
         )
@@ -94,11 +101,30 @@ def pose(
     return Question(penalty, remainder, family, scale, block, full, positive_constants(both))
 
 
+def refuse_stand_ins(formula: sympy.Expr, variables: Iterable[sympy.Symbol]) -> None:
+    """Refuses a name such as `w` or `logvar` in place of a variable that the formula lacks.
+
+    Taken as a constant, it would give the verdict on another formula than the one that is meant.
+    """
+    constants = symbols.constants_of(formula)
+    if not constants or symbols.is_block(formula):
+        return
+    for variable in (v for v in variables if not formula.has(v)):
+        pattern, advice = _STAND_INS[variable]
+        for name in (c for c in constants if re.fullmatch(pattern, c.name.lower())):
+            if not formula.diff(name).has(symbols.MU):  # beside the mean, it is the prior's own
+                raise FormulaError(
+                    f"The formula has no {variable}, so {name} would be a mere constant. {advice}"
+                )
+
+
 def positive_constants(formula: sympy.Basic) -> dict[sympy.Symbol, sympy.Symbol]:
     """A constant that is divided by, or under a root or a logarithm, is taken to be positive."""
     inside = [call.args[0] for call in formula.atoms(sympy.log)]
     inside += [term for u in inside if u.is_Add and u.has(sympy.exp) for term in u.args]
     inside += [p.base for p in formula.atoms(sympy.Pow) if not (p.exp.is_Integer and p.exp > 0)]
+    # So is a guard, as in log(sigma + eps), since it alone is left as sigma tends to 0.
+    inside += [u.xreplace({symbols.SIGMA: 0}) for u in inside if u.is_Add and u.has(symbols.SIGMA)]
     bases = {factor.as_base_exp()[0] for part in inside for factor in sympy.Mul.make_args(part)}
     chosen = (c for c in symbols.constants_of(formula) if c in bases and not c.is_positive)
     return {constant: sympy.Symbol(constant.name, positive=True) for constant in chosen}

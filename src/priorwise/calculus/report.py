@@ -10,7 +10,7 @@ import sympy
 from priorwise.calculus.divergence import Divergence
 from priorwise.calculus.families import Family
 from priorwise.calculus.printer import to_latex, to_text
-from priorwise.calculus.symbols import constants_of
+from priorwise.calculus.symbols import without_constant
 
 # A label and what stands beside it. A row whose value is None is left out.
 Row = tuple[str, str | sympy.Basic | Divergence | tuple[sympy.Basic, ...] | None]
@@ -48,13 +48,6 @@ class Report(abc.ABC):
 
     def __repr__(self) -> str:
         return self.to_text()
-
-
-def without_constant(expression: sympy.Expr) -> sympy.Expr:
-    """Without the terms that hold no variable."""
-    variables = expression.free_symbols - set(constants_of(expression))
-    terms = sympy.Add.make_args(expression)
-    return sympy.Add(*(term for term in terms if term.free_symbols & variables))
 
 
 def up_to_a_constant(divergence: Divergence) -> Divergence:

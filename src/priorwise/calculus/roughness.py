@@ -10,14 +10,15 @@ import sympy
 from priorwise.calculus.convergence import has_expectation
 from priorwise.calculus.families import LAPLACE, Family
 from priorwise.calculus.finding import Refusal
+from priorwise.calculus.functions import is_writable
 from priorwise.calculus.identity import constant_value
 from priorwise.calculus.integrability import singular_points
 from priorwise.calculus.numerics import FAILURES, precise, real_function, significant
-from priorwise.calculus.pieces import has_kinks, pieces, switches, without_kinks
+from priorwise.calculus.pieces import STEPS, crossings, has_kinks, pieces, switches, without_kinks
 from priorwise.calculus.quadrature import landmarks
 from priorwise.calculus.signs import Undecided, witness
 from priorwise.calculus.singularities import singularity_within, vertical_growth
-from priorwise.calculus.symbols import MU, THETA
+from priorwise.calculus.symbols import MU, SIGMA, THETA
 
 _NEAR = [sympy.Rational(1, 10**digits) for digits in (10, 20, 40)]
 _DEFECTS = ("a jump or an infinite value", "a kink", "a jump in a higher derivative")
@@ -33,6 +34,8 @@ class Seam(NamedTuple):
 
 def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal | None:
     """The first obstacle found. The penalty is in the variable that the noise is added to."""
+    if refusal := at_lone_point(penalty):
+        return refusal
     numeric = penalty.xreplace(witness())
     name = "log(mu)" if family.multiplicative else "mu"
     orders = 2 if family == LAPLACE else 5 if family.smooth else 1
@@ -45,7 +48,7 @@ def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal
                 "too-rough",
                 f"it has {defect} at {name} = {float(seam.point):.4g}, which smoothing by the "
                 f"{family} family would remove",
-                culprit=_change_of_formula(penalty),
+                culprit=_change_of_formula(penalty, family, orders),
             )
     if family.analytic_width == 0:
         return None
@@ -72,6 +75,27 @@ def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal
     return None
 
 
+def at_lone_point(penalty: sympy.Expr) -> Refusal | None:
+    """A value that stands apart from both of its sides, as that of the L0 penalty does at 0.
+
+    No integral sees it, and nor do the formula's pieces, but every KL is continuous.
+    """
+    parts = sympy.Add.make_args(penalty)
+    stepped = sympy.Add(*(part for part in parts if any(s.has(MU) for s in part.atoms(*STEPS))))
+    numeric = stepped.xreplace(witness()).xreplace({SIGMA: sympy.Rational(5, 7)})
+    for switch in switches(numeric):
+        with contextlib.suppress(Undecided, KeyError, *FAILURES):
+            for point in crossings(switch, MU):
+                if not is_writable(value := numeric.subs(MU, point)):
+                    continue
+                gap = significant(numeric - value, 150)
+                sides = ([abs(gap({MU: point + s * near})) for near in _NEAR[1:]] for s in (1, -1))
+                if all(nearer > 0.999999 * near > 0 for near, nearer in sides):
+                    detail = "it jumps at a single point, and every KL is continuous"
+                    return Refusal("too-rough", detail, culprit=stepped)
+    return None
+
+
 def excess_growth(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> float:
     """Its growth away from the real line, over the most that Gaussian smoothing allows."""
     try:  # slanted lines are bounded too, if it grows at most exponentially along the real one
@@ -84,13 +108,25 @@ def excess_growth(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> flo
         return float("nan")
 
 
-def _change_of_formula(penalty: sympy.Expr) -> sympy.Expr:
+def _change_of_formula(penalty: sympy.Expr, family: Family, orders: int) -> sympy.Expr:
+    """Something that varies with mu unless symbolic constants close the seam."""
     rough = sympy.Add(*(term for term in sympy.Add.make_args(penalty) if has_kinks(term, MU)))
-    if penalty.free_symbols - {MU}:
-        with contextlib.suppress(Undecided):
-            left, right, *_ = pieces(rough, MU) * 2
-            return MU * (right.formula - left.formula)  # so that a plain jump varies too
-    return rough
+    if penalty.free_symbols == {MU}:
+        return rough
+    try:
+        seams = list(itertools.pairwise(pieces(rough, MU)))
+    except Undecided:
+        return rough
+    for order, (left, right) in itertools.product(range(orders), seams):
+        jump = (right.formula - left.formula).diff(MU, order).xreplace({MU: right.low})
+        with contextlib.suppress(*FAILURES):
+            if is_writable(jump) and significant(jump)(witness()):
+                return MU * jump
+    if seams and family.analytic_width == 0:  # a change of formula is no fault in itself
+        raise Undecided("the verdict depends on the values of the constants")
+    if not seams:  # a pole or a branch point
+        return _varying_part(penalty, anywhere=True)
+    return MU * (seams[0][1].formula - seams[0][0].formula)
 
 
 def _varying_part(penalty: sympy.Expr, anywhere: bool) -> sympy.Expr:

@@ -24,6 +24,8 @@ from priorwise.calculus.free_scale import (
 )
 from priorwise.calculus.functions import NOT_REAL
 from priorwise.calculus.identity import constant_value
+from priorwise.calculus.pieces import STEPS
+from priorwise.calculus.roughness import at_lone_point
 from priorwise.calculus.signs import Undecided, require, sign
 from priorwise.calculus.small_scale import SmallScale, small_scale
 from priorwise.calculus.symbols import (
@@ -110,20 +112,18 @@ def _coupled(
 ) -> Finding:
     if sigma is not None:
         return _coupled_at_fixed_scale(penalty, family, sigma, block)
+    along_axes = functools.partial(on_some_axis, penalty, block, family)
+    rough = functools.partial(rough_at_some_scale, family=family)
     try:
         found = _coupled_at_free_scale(penalty, family, block)
     except Undecided:
         heat = functools.partial(by_heat_equation, family=family)
-        refusal = _along_axes(penalty, block, family, heat) if family.is_gaussian else None
-        rough = functools.partial(rough_at_some_scale, family=family)
-        if not (refusal := _along_axes(penalty, block, family, rough) or refusal):
+        if not (refusal := along_axes(rough) or (family.is_gaussian and along_axes(heat))):
             raise
         return refusal
-    if isinstance(found, Refusal) and found.reason == "depends-on-scale":
-        return (
-            _along_axes(penalty, block, family, lambda r: rough_at_some_scale(r, family)) or found
-        )
-    return found
+    if isinstance(found, Prior):
+        return (penalty.has(*STEPS) and along_axes(at_lone_point)) or found
+    return (found.reason == "depends-on-scale" and along_axes(rough)) or found
 
 
 def _coupled_at_free_scale(penalty: sympy.Expr, family: Family, block: tuple[int, ...]) -> Finding:
@@ -253,14 +253,14 @@ def _coupled_at_fixed_scale(
             else:
                 raise Undecided("one weight's own terms have no inverse")
     except Undecided:
-        if refusal := _along_axes(penalty, block, family, rough):
+        if refusal := on_some_axis(penalty, block, family, rough):
             return refusal
         raise
     residual = max((p.residual for p in parts if p.residual is not None), default=None)
     return Prior(sympy.Add(*(part.log_prior for part in parts)), residual=residual)
 
 
-def _along_axes(
+def on_some_axis(
     penalty: sympy.Expr,
     block: tuple[int, ...],
     family: Family,

@@ -121,6 +121,23 @@ def sign(expression: sympy.Expr, prefer: int = 1) -> int:
     raise Undecided(f"the sign of {expression} is unknown")
 
 
+def without_implied(conditions: Sequence[sympy.Basic]) -> tuple[sympy.Basic, ...]:
+    """Without the conditions that follow from another, or from lower bounds on the constants."""
+    bounds = (c for c in conditions if c.func is sympy.Gt and c.lhs.is_Symbol and c.rhs.is_Rational)
+    highest = {bound.lhs: bound for bound in sorted(bounds, key=lambda bound: bound.rhs)}
+    above = {name: bound.rhs + sympy.Dummy(positive=True) for name, bound in highest.items()}
+    implied = {sympy.Ne(c.lhs, c.rhs) for c in conditions if c.func in (sympy.Gt, sympy.Lt)}
+
+    def follows(condition: sympy.Basic) -> bool:
+        gaps = {
+            r: r.func(sympy.expand((r.lhs - r.rhs).xreplace(above)), 0)
+            for r in condition.atoms(sympy.Rel)
+        }
+        return condition in implied or condition.xreplace(gaps) is sympy.true
+
+    return tuple(c for c in dict.fromkeys(conditions) if c in highest.values() or not follows(c))
+
+
 def _sign_at(value: Callable[..., float], point: dict[sympy.Symbol, sympy.Expr]) -> int | None:
     try:
         number = value(point)

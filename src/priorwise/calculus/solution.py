@@ -6,6 +6,7 @@ function of theta in it is constant, and these equations are solved from the top
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,30 +14,43 @@ import sympy
 from sympy.core.function import AppliedUndef
 
 from priorwise.calculus import algebra, blocks, report
-from priorwise.calculus.analysis import Verdict
+from priorwise.calculus.analysis import Verdict, on_prior
 from priorwise.calculus.block_expectation import block_entropy, correlated
 from priorwise.calculus.deadline import within
 from priorwise.calculus.divergence import require_gaussian
 from priorwise.calculus.expectation import off_the_line, on_the_line
 from priorwise.calculus.explain import TIME_LIMIT, checked_time_limit
 from priorwise.calculus.families import Family, get_family
-from priorwise.calculus.finding import Reason
+from priorwise.calculus.finding import Reason, Refusal
 from priorwise.calculus.fixed_scale import split_inverse
-from priorwise.calculus.free_scale import rough_at_some_scale
+from priorwise.calculus.free_scale import NO_ENTROPY
 from priorwise.calculus.identity import constant_value
 from priorwise.calculus.normaliser import normalise_over
 from priorwise.calculus.printer import to_text
 from priorwise.calculus.question import Question, pose, read
 from priorwise.calculus.several_weights import block_inverse
-from priorwise.calculus.signs import Undecided, assuming
-from priorwise.calculus.symbols import COVARIANCE, MU, SIGMA, THETA, constants_of, indexed
+from priorwise.calculus.signs import Undecided, assuming, require, without_implied
+from priorwise.calculus.symbols import (
+    COVARIANCE,
+    MU,
+    SIGMA,
+    THETA,
+    constants_of,
+    has_scale,
+    indexed,
+    without_constant,
+)
+from priorwise.calculus.vanishing import Vanishing, must_vanish
 from priorwise.calculus.waves import gathered
 from priorwise.errors import FormulaError, ObjectiveError
+
+_TEMPERATURE = sympy.Dummy("T", real=True)
+_SPECIAL = "there is a solution only for special values of the constants, if any"
 
 
 @dataclass(frozen=True, repr=False)
 class Solution(report.Report):
-    """With `functions` put in, the penalty is KL(q, exp(log_prior)) up to a constant."""
+    """With `functions` put in, the penalty is temperature * KL(q, exp(log_prior)) + a constant."""
 
     template: sympy.Expr
     family: Family
@@ -49,6 +63,7 @@ class Solution(report.Report):
     conditions: tuple[sympy.Basic, ...] = ()  # on the constants, for the verdict to hold
     log_normaliser: sympy.Expr | None = None
     detail: str | None = None
+    temperature: sympy.Expr | None = None
 
     def rows(self) -> list[report.Row]:
         calls = {call.name: to_text(call) for call in self.template.atoms(AppliedUndef)}
@@ -59,6 +74,7 @@ class Solution(report.Report):
             *((calls[name], value) for name, value in self.functions.items()),
             ("for any", self.constants or None),
             ("provided", self.conditions or None),
+            ("temperature", self.temperature if self.verdict == "tempered" else None),
             ("penalty", self.penalty),
             ("log prior", self.log_prior),
             ("normaliser", None if self.log_normaliser is None else sympy.exp(self.log_normaliser)),
@@ -67,8 +83,8 @@ class Solution(report.Report):
 
 
 class _Impossible(Exception):
-    def __init__(self, reason: Reason, detail: str) -> None:
-        self.reason, self.detail = reason, detail
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
 
 
 def solve(
@@ -105,10 +121,6 @@ def solve(
     blank = Solution(formula, question.family, "undecided")
     try:
         return within(checked_time_limit(time_limit), lambda: _solve(blank, question, unknowns))
-    except _Impossible as impossible:
-        return dataclasses.replace(
-            blank, verdict="not-bayesian", reason=impossible.reason, detail=impossible.detail
-        )
     except Undecided as doubt:
         return dataclasses.replace(blank, detail=str(doubt))
 
@@ -116,18 +128,46 @@ def solve(
 def _solve(
     blank: Solution, question: Question, unknowns: dict[sympy.Expr, sympy.Symbol]
 ) -> Solution:
-    log_prior, must_vanish = _log_prior_at_each_scale(question, list(unknowns.values()))
+    """At temperature 1 if that can be done, and otherwise at another."""
+    names = list(unknowns.values())
+    log_prior, rest = _log_prior_at_each_scale(question)
+    with assuming([c for c in constants_of(rest) if c not in names]) as assumed:
+        vanishing = must_vanish(rest, question.family, names) if rest != 0 else []
+    blank = dataclasses.replace(blank, conditions=question.conditions(assumed))
+    solve_at = functools.partial(_solve_at, blank, question, unknowns, vanishing)
+    try:
+        return solve_at(log_prior.xreplace({_TEMPERATURE: 1}))
+    except _Impossible as impossible:
+        with contextlib.suppress(_Impossible):
+            return solve_at(log_prior)
+        reason, detail = impossible.refusal.reason, impossible.refusal.detail
+        return dataclasses.replace(blank, verdict="not-bayesian", reason=reason, detail=detail)
+
+
+def _solve_at(
+    blank: Solution,
+    question: Question,
+    unknowns: dict[sympy.Expr, sympy.Symbol],
+    vanishing: list[Vanishing],
+    log_prior: sympy.Expr,
+) -> Solution:
     weights = [indexed(THETA, index) for index in question.block] or [THETA]
     sizes = gathered(_expanded(log_prior), *weights)
-    if any(_has_scale(term) or term.has(*unknowns.values()) for term in sizes):
+    if any(has_scale(term) or term.has(*unknowns.values()) for term in sizes):
         raise Undecided("the shape of the prior changes with the scale")
     order = sorted(sizes, key=lambda term: (-_degree(term, weights), term == 1, str(term)))
     system = _System(list(unknowns.values()), {s.name for s in blank.template.free_symbols})
-    for size in must_vanish:
-        system.fix(size, free=False)
+    system.constants += log_prior.free_symbols & {_TEMPERATURE}
+    for size, otherwise in vanishing:
+        system.cancel(size, otherwise)
     for term in order:
-        system.fix(-sizes[term], free=True)
+        system.fix(-sizes[term])
     _check_arguments(system.values, unknowns, question)
+    temperature = system.values.get(_TEMPERATURE, sympy.S.One)
+    if _TEMPERATURE in system.constants or temperature.has(*system.constants):
+        raise Undecided("the template leaves the temperature open")
+    if temperature.is_nonpositive:
+        raise _Impossible(NO_ENTROPY)
 
     def shown(expression: sympy.Expr) -> sympy.Expr:
         expression = question.shown(expression.xreplace({v: k for k, v in unknowns.items()}))
@@ -137,60 +177,52 @@ def _solve(
             else expression
         )
 
-    prior = sympy.Add(*(system.reduced(sizes[term]) * term for term in order if term != 1))
+    prior = sympy.Add(*(system.reduced(sizes[t] / temperature) * t for t in order if t != 1))
     solved = dataclasses.replace(
         blank,
         functions={c.name: shown(system.values.get(u, u)) for c, u in unknowns.items()},
         constants=tuple(sorted(system.constants, key=str)),
         penalty=shown(question.working(question.penalty).xreplace(system.values)),
         log_prior=shown(prior),
+        temperature=shown(temperature),
         detail="whether the prior has a finite integral is unknown",
     )
     with (
         contextlib.suppress(Undecided),
         assuming(constants_of(prior), signed=system.constants) as found,
     ):
+        require(temperature > 0)
+        require(sympy.Ne(temperature, 1) if temperature != 1 else sympy.true)
         proper, log_normaliser, _ = normalise_over(
             prior, question.block, question.family.multiplicative
         )
         return dataclasses.replace(
             solved,
-            verdict="bayesian" if proper else "improper",
-            reason=None if proper else "not-integrable",
-            conditions=question.conditions(found),
+            **on_prior(proper, temperature != 1),
+            conditions=without_implied([*blank.conditions, *question.conditions(found)]),
             log_normaliser=None if log_normaliser is None else shown(log_normaliser),
             detail=None,
         )
     return solved
 
 
-def _log_prior_at_each_scale(
-    question: Question, unknowns: list[sympy.Symbol]
-) -> tuple[sympy.Expr, list[sympy.Expr]]:
-    """Equation 5, and the coefficient of any term that is too rough to have an inverse."""
+def _log_prior_at_each_scale(question: Question) -> tuple[sympy.Expr, sympy.Expr]:
+    """Equation 5 times the temperature, and the terms that have no closed inverse."""
     family, penalty = question.family, question.working(question.penalty)
-    if question.block:
-        function = penalty + block_entropy(family, question.block, question.full_covariance)
-        groups = list(blocks.by_indices(function).values())
-        if question.full_covariance:
-            groups = [correlated(group, MU, -1) for group in groups]
-        return -sympy.Add(
-            *(block_inverse(g, family, lambda i: indexed(SIGMA, i)) for g in groups)
-        ), []
-    inverse, rest = split_inverse(on_the_line(penalty + family.entropy, MU, family), family, SIGMA)
-    log_prior = -off_the_line(inverse, MU, family).xreplace({MU: THETA})
-    if rest == 0:
-        return log_prior, []
-    size, shape = sympy.factor_terms(rest).as_independent(MU, as_Add=False)
-    if shape.has(*unknowns) or not (
-        refusal := rough_at_some_scale(off_the_line(shape, MU, family), family)
-    ):
-        raise Undecided(f"{to_text(shape)} has no closed inverse")
-    if shape.has(SIGMA):
-        raise Undecided(f"{to_text(shape)} has no inverse at some scales")
-    if not size.has(*unknowns):
-        raise _Impossible(refusal.reason, refusal.detail)
-    return log_prior, [size]
+    if not question.block:
+        line = on_the_line(penalty + _TEMPERATURE * family.entropy, MU, family)
+        inverse, rest = (off_the_line(f, MU, family) for f in split_inverse(line, family, SIGMA))
+        return -inverse.xreplace({MU: THETA}), rest
+    entropy = block_entropy(family, question.block, question.full_covariance)
+    log_prior = rest = sympy.S.Zero
+    for group in blocks.by_indices(penalty + _TEMPERATURE * entropy).values():
+        for term in sympy.Add.make_args(group):
+            try:
+                apart = correlated(term, MU, -1) if question.full_covariance else term
+                log_prior -= block_inverse(apart, family, lambda i: indexed(SIGMA, i))
+            except Undecided:
+                rest += term
+    return log_prior, rest
 
 
 class _System:
@@ -205,33 +237,43 @@ class _System:
         expression = sympy.expand_mul(expression.xreplace(self.values))
         return (
             algebra.simplify(expression)
-            if _has_scale(expression) and not expression.has(*self.unknowns)
+            if has_scale(expression) and not expression.has(*self.unknowns)
             else expression
         )
 
-    def fix(self, expression: sympy.Expr, free: bool) -> None:
-        """Makes the expression constant: any constant if `free`, otherwise 0."""
+    def cancel(self, expression: sympy.Expr, otherwise: Refusal) -> None:
+        """Makes the expression 0."""
+        expression = self.reduced(expression)
+        if expression.has(*self.unknowns):
+            unknown, slope, offset = self._line(expression)
+            self._set(unknown, sympy.expand_mul(-offset / slope))
+        elif constants_of(expression):
+            raise Undecided(_SPECIAL)
+        elif expression != 0:
+            raise _Impossible(otherwise)
+
+    def fix(self, expression: sympy.Expr) -> None:
+        """Makes the expression some constant."""
         expression = self.reduced(expression)
         present = [unknown for unknown in self.unknowns if expression.has(unknown)]
         if not present:
             self._constrain(expression)
             return
-        if (
-            free
-            and len(present) == 1
-            and not _has_scale(expression)
-            and expression.diff(present[0]).has(*present)
-        ):
-            self._set(present[0], self._new_constant(present[0]))
+        first, *others = present
+        if not (others or has_scale(expression)) and expression.diff(first).has(first):
+            self._set(first, self._new_constant(first))
             return
-        linear = [u for u in present if not expression.diff(u).has(*present)]
-        if not linear:
-            raise Undecided("the unknown functions enter nonlinearly")
-        unknown = linear[0]
-        slope, offset = algebra.factor(expression.diff(unknown)), expression.xreplace({unknown: 0})
+        unknown, slope, offset = self._line(expression)
         # Scaled so that b(sigma) reads b0 times a function of sigma.
-        level = self._new_constant(unknown) * slope.as_coeff_Mul()[0] if free else 0
+        level = self._new_constant(unknown) * slope.as_coeff_Mul()[0]
         self._set(unknown, sympy.expand_mul((level - offset) / slope))
+
+    def _line(self, expression: sympy.Expr) -> tuple[sympy.Symbol, sympy.Expr, sympy.Expr]:
+        """An unknown in which the expression is linear, with its slope and offset."""
+        for unknown in filter(expression.has, self.unknowns):
+            if not (slope := expression.diff(unknown)).has(*self.unknowns):
+                return unknown, algebra.factor(slope), expression.xreplace({unknown: 0})
+        raise Undecided("the unknown functions enter nonlinearly")
 
     def _new_constant(self, unknown: sympy.Symbol) -> sympy.Symbol:
         name = unknown.name.removesuffix("(.)")
@@ -243,7 +285,7 @@ class _System:
 
     def _constrain(self, expression: sympy.Expr) -> None:
         """No unknown is left to absorb the variation, so the free constants must remove it."""
-        scales = [s for s in expression.free_symbols if _has_scale(s)]
+        scales = [s for s in expression.free_symbols if has_scale(s)]
         if not scales or constant_value(expression) is not None:
             return
         sizes = gathered(sympy.expand(expression), *scales)
@@ -251,14 +293,10 @@ class _System:
         answers = sympy.solve(equations, self.constants, dict=True) if self.constants else []
         if len(answers) != 1 or any(sympy.expand(e.xreplace(answers[0])) != 0 for e in equations):
             if set(constants_of(expression)) - set(self.constants):
-                raise Undecided(
-                    "there is a solution only for special values of the constants, if any"
-                )
-            varying = report.without_constant(-expression)
-            raise _Impossible(
-                "depends-on-scale",
-                f"the log-prior keeps a coefficient {to_text(varying)}, which varies with scale",
-            )
+                raise Undecided(_SPECIAL)
+            varying = to_text(without_constant(-expression))
+            detail = f"the log-prior keeps a coefficient {varying}, which varies with scale"
+            raise _Impossible(Refusal("depends-on-scale", detail))
         for constant, value in answers[0].items():
             self.constants.remove(constant)
             self._set(constant, value)
@@ -275,15 +313,10 @@ def _check_arguments(
 ) -> None:
     """A function of `sigma[0]` alone cannot be made to depend on `sigma[1]`."""
     for call, unknown in unknowns.items():
-        needed = {s for s in values.get(unknown, unknown).free_symbols if _has_scale(s)}
+        needed = {s for s in values.get(unknown, unknown).free_symbols if has_scale(s)}
         given = question.working(call).free_symbols
         if not (call.has(COVARIANCE, SIGMA) or needed <= given):
             raise Undecided(f"{to_text(call)} would have to depend on more than its arguments")
-
-
-def _has_scale(expression: sympy.Expr) -> bool:
-    variables = expression.free_symbols - set(constants_of(expression))
-    return any("sigma" in variable.name.lower() for variable in variables)
 
 
 def _expanded(expression: sympy.Expr) -> sympy.Expr:

@@ -3,6 +3,7 @@
 import ast
 import keyword
 import re
+import unicodedata
 from typing import NoReturn
 
 from priorwise.errors import FormulaError
@@ -24,7 +25,10 @@ class Source:
         if not self.text:
             raise FormulaError("The formula is empty. Write one such as mu**2/2.")
         if stray := re.search(r"[^A-Za-z0-9_ .,:+\-*/^()\[\]<>=!&|]", self.text):
-            self.fail(stray.start(), f"The character {stray[0]!r} has no meaning in a formula.")
+            letter = re.fullmatch(r"GREEK SMALL LETTER (\w+)", unicodedata.name(stray[0], ""))
+            hint = f" Write it as {letter[1].lower().replace('lamda', 'lambda')}." if letter else ""
+            problem = f"The character {stray[0]!r} has no meaning in a formula."
+            self.fail(stray.start(), problem + hint)
         # `^` becomes two characters, so each column of the code remembers where it came from.
         self._origin = [i for i, c in enumerate(self.text) for _ in range(1 + (c == "^"))]
         self._origin.append(len(self.text))
@@ -38,6 +42,7 @@ class Source:
             problem = error.msg.split(".")[0].split(";")[0]
             hint = " Write products with *, as in 2*mu." if problem.startswith("invalid") else ""
             hint = " Write |x| as abs(x)." if "|" in code else hint
+            hint = " Write a choice as where(test, this, that)." if " if " in self.text else hint
             self.fail(self._origin[column], f"The formula cannot be read: {problem}.{hint}")
         except (RecursionError, MemoryError):
             self.fail(0, "The formula has too many terms or is nested too deeply.")

@@ -58,6 +58,20 @@ def constants_of(expression: sympy.Basic) -> list[sympy.Symbol]:
     return sorted((s for s in others if not _INDEXED.fullmatch(s.name)), key=str)
 
 
+def variables_of(expression: sympy.Basic) -> list[sympy.Symbol]:
+    """The symbols that are not constants, by name."""
+    return sorted(expression.free_symbols - set(constants_of(expression)), key=str)
+
+
+def has_scale(expression: sympy.Expr) -> bool:
+    return any("sigma" in variable.name.lower() for variable in variables_of(expression))
+
+
+def without_constant(expression: sympy.Expr) -> sympy.Expr:
+    """Without the terms that hold no variable."""
+    return sympy.Add(*filter(variables_of, sympy.Add.make_args(expression)))
+
+
 def at_coordinate(expression: sympy.Expr, index: int) -> sympy.Expr:
     """A formula for one weight, applied to the weight `index` of a block."""
     return expression.xreplace({v: indexed(v, index) for v in (MU, SIGMA, THETA)})

@@ -9,6 +9,7 @@ import sympy
 
 from priorwise.calculus import algebra
 from priorwise.calculus.signs import Undecided
+from priorwise.calculus.symbols import THETA, indices, variables_of
 
 Y = sympy.Dummy("y", real=True)
 _0, _1 = sympy.S.Zero, sympy.S.One
@@ -50,13 +51,34 @@ def gathered(expression: sympy.Expr, *variables: sympy.Symbol) -> dict[sympy.Exp
     return {term: sympy.Add(*summands) for term, summands in sizes.items()}
 
 
+def tidy(log_prior: sympy.Expr) -> sympy.Expr:
+    """With like terms gathered, and the polynomial part expanded where that is shorter."""
+    sizes: dict[sympy.Expr, list[sympy.Expr]] = {}
+    for summand in sympy.Add.make_args(log_prior):
+        for size, term in terms(summand, *(variables_of(summand) or [THETA])):
+            sizes.setdefault(term, []).append(size)
+    parts = [sympy.expand(sympy.Add(*summed)) * term for term, summed in sizes.items()]
+    polynomial = sympy.Add(*(part for part in parts if part.is_polynomial()))
+    others = sympy.Add(*(part for part in parts if not part.is_polynomial()))
+    if len(polynomial.args) > 1 and not indices(polynomial):
+        polynomial = min(polynomial, sympy.expand(polynomial), key=sympy.count_ops)
+    return polynomial + others
+
+
+def linear_parts(function: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
+    """The sums a + b*x within the function."""
+    sums = sympy.ordered(function.atoms(sympy.Add))
+    return [s for s in sums if s.has(x) and s.is_polynomial(x) and not s.diff(x).has(x)]
+
+
 def centre(function: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
     """The c for which the function is best written in x - c, so that nothing cancels."""
-    sums = function.atoms(sympy.Add)
-    lines = [s for s in sums if s.has(x) and s.is_polynomial(x) and not s.diff(x).has(x)]
-    if len(lines) == 1 and not function.xreplace({lines[0]: Y}).has(x):
-        return algebra.cancel(-lines[0].xreplace({x: 0}) / lines[0].diff(x))
-    return _0
+    lines = linear_parts(function, x)
+    if len(lines) != 1 or function.xreplace({lines[0]: Y}).has(x):
+        return _0
+    slope = lines[0].diff(x)
+    # Dividing by another weight would turn a polynomial in it into a fraction.
+    return _0 if indices(slope) else algebra.cancel(-lines[0].xreplace({x: 0}) / slope)
 
 
 def coefficients(polynomial: sympy.Expr, degree: int) -> list[sympy.Expr]:

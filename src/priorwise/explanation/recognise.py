@@ -16,12 +16,12 @@ _Match = tuple[Callable[..., Distribution], Sequence[sympy.Expr]]
 
 
 def recognise(log_prior: sympy.Expr, positive: bool) -> Distribution | None:
-    """`log_prior` must have a finite integral, and no symbol but theta.
+    """None for a log-density with any symbol but theta.
 
     >>> recognise(-2 * abs(THETA - 1), positive=False)
     Laplace(loc: 1.0, scale: 0.5)
     """
-    if sympy.count_ops(log_prior) > 40:
+    if log_prior.free_symbols != {THETA} or sympy.count_ops(log_prior) > 40:
         return None
     shape = log_prior.xreplace({THETA: _X}) if positive else log_prior
     shape = sympy.expand_mul(sympy.expand_log(shape)).as_independent(_X, THETA, as_Add=True)[1]

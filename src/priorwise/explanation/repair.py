@@ -1,14 +1,11 @@
 """The KL that stands in for a penalty that is not one."""
 
 import collections
-import contextlib
 
 import sympy
 
 from priorwise import calculus
-from priorwise.calculus.report import without_constant
-from priorwise.calculus.symbols import is_block
-from priorwise.errors import PriorwiseError
+from priorwise.calculus.symbols import without_constant
 from priorwise.explanation.recognise import recognise
 from priorwise.objective.penalties import KL
 from priorwise.objective.priors.distribution import describe
@@ -37,12 +34,8 @@ class Repair(KL):
 
 
 def _name(log_prior: sympy.Expr, positive: bool) -> str | None:
-    if is_block(log_prior) or log_prior.free_symbols != {calculus.THETA}:
-        return None
-    with contextlib.suppress(PriorwiseError):
-        if known := recognise(log_prior, positive):
-            return describe(known)
-    return None
+    known = recognise(log_prior, positive)
+    return describe(known) if known else None
 
 
 def _gathered(formula: sympy.Expr) -> str:

@@ -94,8 +94,7 @@ class Explanation(_Dressed):
         found = self.analysis
         known = self._prior
         if not known and found.proper and found.log_prior is not None:
-            plain = found.log_prior.free_symbols == {calculus.THETA}
-            known = recognise(found.log_prior, found.family.multiplicative) if plain else None
+            known = recognise(found.log_prior, found.family.multiplicative)
         return describe(known) if known else None
 
     def to_dict(self) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from torch import Tensor
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, THETA, Analysis, Check
 from priorwise.calculus.deadline import within
-from priorwise.calculus.report import without_constant
 from priorwise.calculus.signs import Undecided
+from priorwise.calculus.symbols import without_constant
 from priorwise.errors import PriorwiseError
 from priorwise.explanation.black_box import shape
 from priorwise.explanation.black_box.case import Case, Found

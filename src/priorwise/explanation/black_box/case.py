@@ -8,6 +8,7 @@ import sympy
 
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, Analysis, account
+from priorwise.calculus.analysis import on_prior
 from priorwise.calculus.finding import Refusal
 from priorwise.calculus.question import Question, pose
 from priorwise.calculus.rationals import rational
@@ -58,11 +59,9 @@ class Case:
     def with_prior(
         self, log_prior: shape.Curve, temperature: float, residual: float, proper: bool | None
     ) -> Found:
-        verdict = {True: "bayesian", False: "improper", None: "undecided"}[proper]
         analysis = dataclasses.replace(
             self.undecided("").analysis,
-            verdict=verdict if temperature == 1 else "tempered",  # type: ignore[arg-type]
-            reason="not-integrable" if proper is False else None,
+            **on_prior(proper, temperature != 1),
             temperature=rational(temperature),
             unique=self.sigma is None or self.family.invertible,
             residual=residual,

@@ -17,8 +17,8 @@ from priorwise.calculus.deadline import within
 from priorwise.calculus.finding import Refusal
 from priorwise.calculus.free_scale import NO_ENTROPY
 from priorwise.calculus.rationals import rational
-from priorwise.calculus.report import without_constant
 from priorwise.calculus.signs import Undecided
+from priorwise.calculus.symbols import without_constant
 from priorwise.errors import PriorwiseError
 from priorwise.explanation.black_box.case import Case
 from priorwise.explanation.black_box.commutation import both_orders, entropy_of

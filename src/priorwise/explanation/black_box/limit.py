@@ -10,9 +10,9 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.explanation.black_box import points
+from priorwise.explanation.black_box.commutation import entropy_of
 from priorwise.explanation.black_box.probe import Probe
 from priorwise.explanation.black_box.shape import is_integrable
-from priorwise.objective.formulas import evaluate
 from priorwise.objective.quadrature import expectation, features
 
 _ANY_WEIGHT = 0.3719
@@ -62,8 +62,7 @@ class Limit:
         return is_integrable(self, self.family.multiplicative, 1 / max(self.sigma, 1e-14))
 
     def _negated(self, mu: Tensor, sigma: Tensor) -> Tensor:
-        entropy = evaluate(self.family.entropy, {"mu": mu, "sigma": sigma}, mu)
-        return -self.probe(mu, sigma) / self.temperature - entropy
+        return -self.probe(mu, sigma) / self.temperature - entropy_of(self.family)(mu, sigma)
 
     def error(self, theta: Tensor) -> Tensor:
         return self.probe.error(theta, self._scale(theta)) / self.temperature

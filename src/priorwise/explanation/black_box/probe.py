@@ -36,7 +36,7 @@ class Probe:
     def __init__(self, function: Callable[..., Any], family: calculus.Family) -> None:
         mu, sigma = points.ordinary(family, 48)
         self._positive = family.multiplicative
-        self._function = _of_both(function)
+        self.function = _of_both(function)
         self._dtype, self._batch = self._layout(mu[:6], sigma[:6])
         alone = self._one_by_one(mu, sigma)
         if not _agree(alone[:4], self._one_by_one(mu[:4], sigma[:4]), 0.0):
@@ -81,15 +81,12 @@ class Probe:
         """Vectors as the function takes them: copies, since it may write to them."""
         return [x.to(self._dtype).reshape(*self._batch, -1).clone() for x in (mu, sigma)]
 
-    def raw(self, mu: Tensor, sigma: Tensor) -> Any:
-        return self._function(mu, sigma)
-
     def _call(self, mu: Tensor, sigma: Tensor) -> Tensor:
-        result = self._function(*self.arguments(mu, sigma))
+        result = self.function(*self.arguments(mu, sigma))
         return torch.as_tensor(result, dtype=torch.float64, device="cpu").reshape(-1)
 
     def _is_single(self, mu: Tensor, sigma: Tensor) -> bool:
-        result = self._function(*self.arguments(mu, sigma))
+        result = self.function(*self.arguments(mu, sigma))
         return self._dtype == torch.float32 or getattr(result, "dtype", None) == torch.float32
 
     def _layout(self, mu: Tensor, sigma: Tensor) -> tuple[torch.dtype, tuple[int, ...]]:

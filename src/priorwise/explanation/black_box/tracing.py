@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from priorwise import calculus
 from priorwise.calculus import FUNCTIONS, MU, SIGMA, limits
-from priorwise.calculus.functions import is_writable
+from priorwise.calculus.functions import SPELLINGS, is_writable
 from priorwise.calculus.rationals import rational
 from priorwise.errors import PriorwiseError
 from priorwise.explanation.black_box import points
@@ -24,11 +24,6 @@ from priorwise.explanation.symbolic import as_typed
 from priorwise.objective.formulas import evaluate
 
 _MOST_STEPS = 300
-
-
-def _power(base: sympy.Expr, exponent: sympy.Expr) -> sympy.Expr:
-    limits.check_power(base, exponent)
-    return base**exponent
 
 
 def _clamp(x: sympy.Expr, min: Any = None, max: Any = None) -> sympy.Expr:
@@ -47,6 +42,7 @@ _UNCHANGED = (
 _OF_ONE = "exp log log1p expm1 sqrt abs sign sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid"
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: FUNCTIONS[name].build for name in _OF_ONE.split()},
+    **{name: SPELLINGS[name].build for name in ("pow", "square", "logaddexp", "lgamma", "digamma")},
     **{
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")
@@ -60,18 +56,14 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "radd": operator.add,
     "rmul": operator.mul,
     "rsub": lambda a, b: b - a,
-    "pow": _power,
-    "rpow": lambda a, b: _power(b, a),
-    "square": lambda x: x**2,
+    "rpow": lambda a, b: limits.power(b, a),
     "rsqrt": lambda x: 1 / sympy.sqrt(x),
     "reciprocal": lambda x: 1 / x,
     "eq": sympy.Eq,
+    "ne": sympy.Ne,
     "relu": lambda x, inplace=None: sympy.Max(x, 0),
     "softplus": _softplus,
     "log_sigmoid": lambda x: -_softplus(-x),
-    "logaddexp": lambda a, b: sympy.log(sympy.exp(a) + sympy.exp(b)),
-    "lgamma": sympy.loggamma,
-    "digamma": sympy.digamma,
     "where": lambda condition, a, b: sympy.Piecewise((a, condition), (b, True)),
 }
 _ESCAPES = {"item", "tolist", "numpy", "array", "int", "bool"}
@@ -150,7 +142,7 @@ def trace(probe: Probe, family: calculus.Family) -> tuple[sympy.Expr, float] | N
     for tensor, symbol in zip(arguments, (MU, SIGMA), strict=True):
         recorder.follow(tensor, symbol)
     with recorder:
-        result = probe.raw(*arguments)
+        result = probe.function(*arguments)
     formula = recorder.formulas.get(id(result))
     if recorder.escaped or not isinstance(formula, sympy.Expr) or not is_writable(formula):
         return None
