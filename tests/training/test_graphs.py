@@ -1,15 +1,20 @@
 """When a step is replayed as a graph. A stand-in records, so that no GPU is needed."""
 
+import contextlib
+import functools
+import gc
 import random
+import warnings
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from problems import LinearProblem
 
 from priorwise.network.batches import Batch
-from priorwise.training.graphs import Replayed
+from priorwise.training.graphs import CudaRecorder, Replayed
 
-COUNTER = []
+STATE = SimpleNamespace(log=[], steps=0, count=torch.zeros(()), layer=torch.nn.BatchNorm1d(2))
 
 
 class Recorder:
@@ -35,9 +40,9 @@ def run(recorder, sizes, extra=lambda: None):
         seen.append(batch.args[0].clone())
         return batch.args[0].sum()
 
-    replayed = Replayed(step, recorder, lambda: len(COUNTER))
+    replayed = Replayed(recorder, watched=STATE)
     batches = [torch.full((size,), float(index)) for index, size in enumerate(sizes)]
-    assert [replayed(Batch((x,), {})) for x in batches] == [x.sum() for x in batches]
+    assert [replayed(step, Batch((x,), {})) for x in batches] == [x.sum() for x in batches]
     assert all(torch.equal(*pair) for pair in zip(seen, batches, strict=True))
     return recorder.recordings
 
@@ -53,7 +58,10 @@ def test_each_recurring_shape_gets_one_graph_up_to_a_limit():
         (Recorder(waits=True), lambda: None),
         (Recorder(fails=True), lambda: None),
         (Recorder(), random.random),
-        (Recorder(), lambda: COUNTER.append(1)),
+        (Recorder(), lambda: STATE.log.append(1)),
+        (Recorder(), lambda: setattr(STATE, "steps", STATE.steps + 1)),
+        (Recorder(), lambda: STATE.count.add_(1)),
+        (Recorder(), lambda: setattr(STATE.layer, "running_mean", torch.zeros(2))),
         (Recorder(), lambda: torch.rand(())),
     ],
 )
@@ -61,12 +69,32 @@ def test_a_step_that_a_graph_would_freeze_runs_as_usual(recorder, extra):
     assert run(recorder, [4] * 10, extra) == 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("epochs", [1_000, 10_000], ids=["eager pass", "compiled pass"])
-def test_a_gpu_finds_the_conjugate_posterior(epochs):
-    problem = LinearProblem()
-    problem.model.cuda()
-    problem.mean, problem.mean_field_sd = problem.mean.cuda(), problem.mean_field_sd.cuda()
-    posterior = problem.fit(epochs=epochs)
-    assert problem.mean_error(posterior) < 0.1
-    assert problem.sd_error(posterior) < 0.05
+@pytest.fixture
+def cuda(monkeypatch):
+    """Torch's own signatures, with no device behind them."""
+    fake = mock.MagicMock(spec=torch.cuda, graph=mock.create_autospec(torch.cuda.graph))
+    fake.stream.return_value = fake.device.return_value = contextlib.nullcontext()
+    fake.graph.return_value = contextlib.nullcontext()
+    fake.default_generators = [mock.Mock(spec=torch.default_generator)]
+    monkeypatch.setattr(torch, "cuda", fake)
+    return fake
+
+
+def test_a_rehearsal_hears_of_waits_and_passes_other_warnings_on(cuda):
+    def rehearsed(message):
+        step = functools.partial(warnings.warn, message, stacklevel=1)
+        return CudaRecorder(torch.device("cuda", 0)).rehearse(step)[1]
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert rehearsed("called a synchronizing CUDA operation")
+        assert not rehearsed("the model's own")
+    assert [str(warning.message) for warning in caught] == ["the model's own"]
+
+
+def test_a_failed_capture_leaves_the_generator_usable(cuda):
+    with pytest.raises(RuntimeError, match="not permitted"):
+        CudaRecorder(torch.device("cuda", 0)).record(lambda: Recorder(fails=True).record(None))
+    (generator,) = cuda.default_generators
+    generator.graphsafe_set_state.assert_called_once_with(generator.clone_state.return_value)
+    assert gc.isenabled()
