@@ -111,3 +111,10 @@ def test_kls_between_gaussian_blocks_match_torch(family, earlier):
 def test_meaningless_settings_are_refused(build):
     with pytest.raises(ObjectiveError):
         build()
+
+
+def test_a_density_with_a_pole_has_the_right_quantiles():
+    family, twin = F.FromDensity("exp(-abs(z))/sqrt(abs(z))"), stats.dgamma(0.5, MU, SIGMA)
+    levels = torch.tensor([[1e-6], [0.01], [0.3], [0.9]], dtype=torch.float64)
+    found = family.draw(one_weight(family), levels).detach()
+    assert found.numpy() == pytest.approx(twin.ppf(levels), abs=1e-5)

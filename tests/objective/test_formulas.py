@@ -112,16 +112,6 @@ def test_scaled_exponential_integral(order):
     )
 
 
-def test_operations_without_log1p_still_run_a_logarithm():
-    class Bare:
-        log = staticmethod(torch.log)
-
-    assert program(calculus.parse("log(1 + mu**2)")).runs_on(Bare)
-    (value,) = program(calculus.parse("log(1 + mu**2)"))(Bare(), {"mu": torch.tensor(2.0)})
-    torch.testing.assert_close(value, torch.tensor(5.0).log())
-    assert not program(stabilise(calculus.parse("E1(mu)"))).runs_on(Bare)
-
-
 def test_an_unknown_function_is_named():
     with pytest.raises(FormulaError, match="besselj"):
         evaluate(sympy.besselj(0, MU), {"mu": torch.ones(1)}, torch.ones(1))

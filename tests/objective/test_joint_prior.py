@@ -5,6 +5,8 @@ import torch.distributions as td
 import priorwise as pw
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
+from priorwise.objective.penalties.by_name import ByName
+from priorwise.objective.priors.fitted import FittedPrior
 
 DRAW = torch.Generator().manual_seed(0)
 LOC, FACTOR, MU = (torch.randn(*s, generator=DRAW).double() for s in [(4,), (4, 2), (4,)])
@@ -72,3 +74,30 @@ def test_weights_that_it_does_not_fit_are_refused(sites, message):
     ones = torch.ones(sum(site.size for site in sites))
     with pytest.raises(ObjectiveError, match=message):
         pw.KL(DENSE).value(Block(pw.families.Dirac(), sites, ones, 0 * ones))
+
+
+@pytest.mark.parametrize("family", [pw.families.FullCovariance(), pw.families.LowRank(2)], ids=repr)
+@pytest.mark.parametrize("sites", [ONE, TWO], ids=["one", "two"])
+@pytest.mark.parametrize("earlier", [False, True])
+def test_it_sees_correlations_in_a_block_that_it_shares_with_another_prior(family, sites, earlier):
+    torch.manual_seed(0)
+    mu, sigma = torch.randn(6).double(), torch.rand(6).double() + 0.3
+    q = Block(family, (Site("other", (2,)), *sites), mu, sigma, family.start_extras(mu))
+    q = family.moved(q, 0 * sigma, {name: torch.randn_like(x) for name, x in q.extras.items()})
+    fitted = Block(
+        pw.families.FullCovariance(), sites, LOC, DENSE.stddev, {"cholesky": DENSE.scale_tril}
+    )
+    joint = 2 * pw.KL(FittedPrior([fitted]) if earlier else DENSE)
+    penalties = {"other": 2 * pw.KL(td.Normal(0.0, 3.0))} | {site.name: joint for site in sites}
+    whole = td.MultivariateNormal(
+        torch.cat([torch.zeros(2), LOC]),
+        torch.block_diag(9 * torch.eye(2), DENSE.covariance_matrix),
+    )
+    exact = td.kl_divergence(td.MultivariateNormal(q.mu, family.covariance(q).dense()), whole)
+    torch.testing.assert_close(ByName(penalties).value(q), 2 * exact)
+
+
+def test_a_grouped_kl_is_refused_in_a_correlated_block():
+    penalties = {"weight": pw.Grouped(pw.KL("-norm(theta)")), "bias": pw.KL(pw.FanIn())}
+    with pytest.raises(ObjectiveError, match="ungrouped KLs"):
+        ByName(penalties)

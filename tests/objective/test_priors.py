@@ -158,3 +158,11 @@ def test_a_grouped_kl_that_diverges_is_refused():
     with pytest.raises(ObjectiveError, match="diverges"):
         pw.Grouped(pw.KL("-exp(norm(theta)**2)"), 2)(torch.ones(2), 1.0)
     assert pw.Grouped(pw.KL("-1/norm(theta)**2"), 3)(torch.ones(3), 1.0).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "function", [torch.zeros_like, torch.abs, torch.neg, lambda theta: -theta.abs().log1p()]
+)
+def test_a_function_with_no_integral_is_no_distribution(function):
+    with pytest.raises(ObjectiveError, match="no finite integral"):
+        pw.priors.LogDensity(function).log_prob(0.0)

@@ -1,7 +1,7 @@
 """A block of the posterior: what a penalty is given, and what a fit returns."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,8 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from priorwise.objective.families import Family
+
+_MOST_POOLED = 4_096  # weights of one site; beyond it, a copy costs more than the calls it saves
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,31 @@ class Block:
         mu, sigma = self.split(self.mu), self.split(self.sigma)
         return ((site, mu[site.name], sigma[site.name]) for site in self.sites)
 
+    def pooled(
+        self, key: Callable[[Site], Hashable | None], sites: Sequence[Site]
+    ) -> Iterator[tuple[list[Site], Tensor, Tensor]]:
+        """`by_site` for some of the sites, but small ones that share a key come flat, as one.
+
+        A key of None is shared with no other.
+        """
+        pools: dict[Hashable, list[Site]] = {}
+        for site in sites:
+            shared = key(site) if site.size <= _MOST_POOLED else None
+            pools.setdefault(site if shared is None else shared, []).append(site)
+        if len(pools) == 1 < len(sites) and tuple(sites) == self.sites:
+            yield list(sites), self.mu, self.sigma
+            return
+        both = self.split(self.mu), self.split(self.sigma)
+        for pool in pools.values():
+            parts = ([own[site.name] for site in pool] for own in both)
+            mu, sigma = (_joined(own) if len(pool) > 1 else own[0] for own in parts)
+            yield pool, mu, sigma
+
+    def places(self, sites: Sequence[Site]) -> Tensor:
+        """Where the weights of these sites lie in `mu`, in their order."""
+        every = self.split(torch.arange(self.size, device=self.mu.device))
+        return _joined([every[site.name] for site in sites])
+
     def marginals(self) -> Iterator["Block"]:
         """Each site as a block of independent weights."""
         for site, mu, sigma in self.by_site():
@@ -93,7 +120,11 @@ class Block:
 def per_weight(values: Sequence[Tensor | float], sites: Sequence[Site], like: Tensor) -> Tensor:
     """One value or tensor per site, as one number per weight, in the dtype and place of `like`."""
     own = (torch.as_tensor(value, dtype=like.dtype, device=like.device) for value in values)
-    return torch.cat([v.expand(site.shape).flatten() for v, site in zip(own, sites, strict=True)])
+    return _joined([value.expand(site.shape) for value, site in zip(own, sites, strict=True)])
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def map_positive(

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import Tensor
 
@@ -18,7 +17,9 @@ from priorwise.objective.families import Correlated, Family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.formulas.tensors import widest_dtype
 from priorwise.objective.penalties import Form, Penalty
-from priorwise.objective.priors import as_prior
+from priorwise.objective.penalties.form import check_shapes
+from priorwise.objective.priors import Density, as_prior
+from priorwise.objective.priors.base import density_under
 from priorwise.objective.quadrature.chunks import in_chunks
 
 _TRIAL_SCALES = (0.01, 0.3, 1.0, 4.0)  # of the prior's own
@@ -61,6 +62,8 @@ class Divergence(Penalty, ABC):
         return self._plan(family, site).form
 
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        if self.compares_densities and not self.form(family, None) and (sigma == 0).any():
+            raise ObjectiveError(f"{self!r} compares densities, so it needs a sigma above 0.")
         return self._at(None, mu, sigma, family)
 
     def value(self, q: Block) -> Tensor:
@@ -73,7 +76,8 @@ class Divergence(Penalty, ABC):
         return self.compares_densities
 
     def _of_marginals(self, q: Block) -> Tensor:
-        parts = [self._at(s, mu, sigma, q.family.at(s)).sum() for s, mu, sigma in q.by_site()]
+        pools = q.pooled(lambda site: id(self._plan(q.family.at(site), site)), q.sites)
+        parts = [self._at(s, mu, sigma, q.family.at(s)).sum() for (s, *_), mu, sigma in pools]
         return torch.stack(parts).sum()
 
     def _at(self, site: Site | None, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
@@ -92,7 +96,8 @@ class Divergence(Penalty, ABC):
         inputs = torch.broadcast_tensors(rows, mu.to(device).double(), sigma.to(device).double())
 
         def of_vectors(rows: Tensor, mu: Tensor, sigma: Tensor) -> Tensor:
-            return self._integrated(family, target, rows, mu[:, None], sigma[:, None])[:, 0]
+            value = self._integrated(family, target, rows, mu[:, None], sigma[:, None])[:, 0]
+            return value.masked_fill((mu + sigma).isnan(), math.nan)  # the rule would skip them
 
         if not inputs[0].numel():
             return inputs[1].to(mu)
@@ -101,21 +106,30 @@ class Divergence(Penalty, ABC):
     def _plan(self, family: Family, site: Site | None) -> Plan:
         key = (family.marginal, site)
         if key not in self._plans:
-            target = self._target(family, site)
-            form = self._closed(family, target)
-            if form is None or form.remainder != 0:
-                self._require_finite_somewhere(family, target)
-            if form is None and site is not None and site.size > _MOST_QUICKLY_INTEGRATED:
+            plan = self._plans[key] = self._shared_plan(family, self._density(family, site))
+            if plan.form is None and site is not None and site.size > _MOST_QUICKLY_INTEGRATED:
                 warnings.warn(
                     f"{self!r} has no closed form for {family!r}, so each step integrates the "
                     f"{site.size:,} weights of {site.name!r} one by one, which is slow. A Gaussian "
                     "prior and family have a closed form.",
                     stacklevel=2,
                 )
-            self._plans[key] = Plan(target, form)
         return self._plans[key]
 
-    def _target(self, family: Family, site: Site | None) -> Target:
+    def _shared_plan(self, family: Family, density: Density) -> Plan:
+        """One for all the parameters that have the same prior on each weight."""
+        key = (family.marginal, "shared", density.identity)
+        if key in self._plans:
+            return self._plans[key]
+        target = Target(density)
+        plan = Plan(target, self._closed(family, target))
+        if plan.form is None or plan.form.remainder != 0:
+            self._require_finite_somewhere(family, target)
+        if density.identity:
+            self._plans[key] = plan
+        return plan
+
+    def _density(self, family: Family, site: Site | None) -> Density:
         if self.compares_densities and family.marginal.is_point:
             raise ObjectiveError(
                 f"{self!r} compares densities, and {family!r} has none. For point estimates use "
@@ -127,15 +141,14 @@ class Divergence(Penalty, ABC):
                 "them. Use pw.KL(prior), or an independent prior: a Normal, or an earlier "
                 "posterior that was fitted with family='gaussian'."
             )
-        positive = family.marginal.multiplicative or (site is not None and site.positive)
-        density = self.prior.for_positive_weights(site) if positive else self.prior.at(site)
+        density = density_under(self.prior, family.marginal, site)
         if self.needs_proper_prior and not density.proper:
             raise ObjectiveError(
                 f"{self!r} needs a proper prior, and this one has no finite integral. Add a term "
                 "that falls off, such as -theta**2/2, or use pw.KL or pw.Fisher, which need none."
             )
-        Form(sympy.S.Zero, values=density.values).check(family, site)
-        return Target(density)
+        check_shapes(density.values, site)
+        return density
 
     def first_prior(self, family: Family) -> Law:
         """The first weight's prior, on the line along which the family moves."""

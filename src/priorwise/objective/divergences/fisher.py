@@ -13,7 +13,7 @@ from priorwise.calculus.convergence import has_expectation
 from priorwise.calculus.expectation import expectation
 from priorwise.objective.block import Block, per_weight
 from priorwise.objective.divergences.base import Divergence
-from priorwise.objective.divergences.law import member, on_one_line
+from priorwise.objective.divergences.law import member, on_one_line, standard
 from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import Form
@@ -85,11 +85,11 @@ class Fisher(Divergence):
 @torch.no_grad()
 def _information(family: calculus.Family) -> sympy.Expr:
     """The mean squared score of the family's standard noise."""
-    one = torch.ones(1, 1, dtype=torch.float64)
-    law = member(family, 0 * one, one)
+    law = standard(family)
     for end, inward in zip(family.support, (1, -1), strict=True):
         if end.is_finite:  # the density must leave its end faster than a straight line does
-            near, nearer = (law.log_density(float(end) + inward * h * one) for h in (1e-3, 1e-5))
+            steps = law.scale.new_tensor([[1e-3, 1e-5]])
+            near, nearer = law.log_density(float(end) + inward * steps)[0]
             if near - nearer < 1.01 * math.log(100):
                 return sympy.oo
     found = float(law.mean(lambda z: law.score(z) ** 2))

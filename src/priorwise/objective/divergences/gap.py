@@ -1,4 +1,4 @@
-"""The distance between a Gaussian family's centre and a prior's, as a formula."""
+"""What the closed forms share: the centres of a Gaussian family and a prior, as formulas."""
 
 import math
 
@@ -9,6 +9,7 @@ from priorwise.calculus import MU
 from priorwise.objective.divergences.target import Value
 from priorwise.objective.priors.base import LOC, SCALE
 
+FLOOR = sympy.Symbol("floor", real=True)  # the part of a divergence that no member can remove
 _MEDIAN = sympy.Symbol("median", positive=True)
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus.quadrature import landmarks
-from priorwise.errors import ObjectiveError
 from priorwise.objective.divergences.rule import FAR, Rule, resolve
 from priorwise.objective.formulas import evaluate
+from priorwise.objective.quadrature.noise import is_gamma, require_density
 
 _TINY = 1e-300
 
@@ -70,6 +70,9 @@ class Law:
             cuts = cuts.clamp(min=_TINY).log().where(cuts > 0, -FAR).where(cuts < FAR, FAR)
         return resolve(log_size, self.centre, self.scale, cuts)
 
+    def masses(self, rule: Rule) -> Tensor:
+        return rule.dx * self.log_density(rule.x).exp()
+
     def mean(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """E[function(x)], or infinity. It is accurate relative to 1 + E[abs(function)]."""
         rule = self.rule(lambda x: self.log_density(x) + function(x).abs().log1p())
@@ -90,20 +93,22 @@ def on_one_line(a: Law, b: Law) -> tuple[Law, Law]:
     return (a.on_logs(), b.on_logs()) if a.logarithmic or b.logarithmic else (a, b)
 
 
+def standard(family: calculus.Family) -> Law:
+    """The family's standard noise, in one row."""
+    one = torch.ones(1, 1, dtype=torch.float64)
+    return member(dataclasses.replace(family, multiplicative=False), 0 * one, one)
+
+
 def member(family: calculus.Family, mu: Tensor, sigma: Tensor) -> Law:
     """The family's distribution for columns of `mu` and `sigma`."""
-    if family.log_density is None:
-        raise ObjectiveError(
-            f"The family {family!r} has no density to integrate. Define it by its density."
-        )
+    require_density(family)
     if is_gamma(family):
         return _gamma(mu, evaluate(1 / family.variance, {"sigma": sigma}, sigma))
     centre = mu.log() if family.multiplicative else mu
 
     def log_density(x: Tensor) -> Tensor:
-        return (
-            evaluate(family.log_density, {calculus.Z.name: (x - centre) / sigma}, x) - sigma.log()
-        )
+        z = (x - centre) / sigma
+        return evaluate(family.log_density, {calculus.Z.name: z}, x) - sigma.log()
 
     def theta(z: float) -> Tensor:
         if math.isinf(z):
@@ -113,10 +118,6 @@ def member(family: calculus.Family, mu: Tensor, sigma: Tensor) -> Law:
     low, high = (theta(float(end)) for end in family.support)
     marks = torch.cat([mu[:, :0], *map(theta, _kinks(family))], 1)
     return Law(log_density, centre, sigma, low, high, marks, family.multiplicative)
-
-
-def is_gamma(family: calculus.Family) -> bool:
-    return family.weight == calculus.MU * calculus.Z
 
 
 @functools.lru_cache(maxsize=64)

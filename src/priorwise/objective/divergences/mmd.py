@@ -85,7 +85,7 @@ class MMD(Divergence):
 
     def prior_and_width(self, site: Site) -> tuple[Target, Value]:
         """One parameter's prior, and the kernel's width along each of its weights."""
-        target = self._target(Dirac(), site)
+        target = Target(self._density(Dirac(), site))
         return target, _prior_terms(target, self.bandwidth)[0].view(target.shape)
 
     @property
@@ -142,7 +142,7 @@ def _mean_kernel(
         sharp = torch.cat([second.theta(second.centre), *ends], 1)
         around = (sharp[:, :, None] + width[:, :, None] * width.new_tensor(_REACH)).flatten(1)
     rule = law.cut_at(torch.cat([second.marks.detach(), around], 1)).rule(law.log_density)
-    mass = rule.dx * law.log_density(rule.x).exp()
+    mass = law.masses(rule)
     matters = rule.live & ((mass > 1e-14) | (rule.dx == 0))  # an empty panel still has a slope
 
     def inner(*vectors: Tensor) -> Tensor:

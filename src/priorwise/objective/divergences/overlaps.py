@@ -1,5 +1,6 @@
 """log J(a, b), with J the integral of q**a * prior**b: as a formula, by quadrature, and jointly."""
 
+import functools
 import math
 
 import sympy
@@ -7,9 +8,11 @@ import torch
 from sympy import log
 from torch import Tensor
 
+from priorwise import calculus
 from priorwise.calculus import SIGMA
 from priorwise.objective.covariance import Covariance
-from priorwise.objective.divergences.law import Law, on_one_line
+from priorwise.objective.divergences.law import Law, member, on_one_line, standard
+from priorwise.objective.divergences.target import Target
 from priorwise.objective.priors.base import SCALE
 
 
@@ -31,20 +34,56 @@ def normal_limit(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
     return SCALE * sympy.sqrt(-a / b) if b < 0 else sympy.oo
 
 
-def integrated_overlap(a: float, b: float, q: Law, prior: Law) -> Tensor:
-    finite = prior.covers(q) | (b >= 0)
-    if a and b:
-        q, prior = on_one_line(q, prior)
-        domain = q.within(prior)
-    else:
-        domain = q if a else prior
+def integrated_overlap(
+    a: float,
+    b: float,
+    family: calculus.Family,
+    target: Target,
+    rows: Tensor,
+    mu: Tensor,
+    sigma: Tensor,
+) -> Tensor:
+    """For columns of weights and their rows of `target`."""
+    if not a:
+        return _prior_alone(target, b).to(mu.device)[rows]
+    if not b and not family.multiplicative:
+        return _noise_alone(family, a) + (1 - a) * sigma.log()
+    q = member(family, mu, sigma)
+    if not b:
+        return _log_integral(q, (a, q))
+    prior = target.law(rows)
+    finite = prior.covers(q) | (b > 0)
+    q, prior = on_one_line(q, prior)
+    return _log_integral(q.within(prior), (a, q), (b, prior)).where(finite, math.inf)
+
+
+@functools.lru_cache(maxsize=256)
+def _prior_alone(target: Target, power: float) -> Tensor:
+    def of_rows(rows: Tensor) -> Tensor:
+        law = target.law(rows)
+        return _log_integral(law, (power, law))
+
+    return target.column(target.summary(of_rows))
+
+
+@functools.lru_cache(maxsize=64)
+@torch.no_grad()
+def _noise_alone(family: calculus.Family, power: float) -> float:
+    law = standard(family)
+    return float(_log_integral(law, (power, law)))
+
+
+def _log_integral(domain: Law, *factors: tuple[float, Law]) -> Tensor:
+    """Of the product of these powers of densities in theta, which all lie on `domain`'s line."""
 
     def log_size(x: Tensor) -> Tensor:
-        logs = [power * law.log_density(x) for power, law in ((a, q), (b, prior)) if power]
-        return sum(logs, (1 - a - b) * domain.logarithmic * x)
+        logs = [power * law.log_density(x) for power, law in factors]
+        if domain.logarithmic:
+            logs.append((1 - sum(power for power, _ in factors)) * x)
+        return sum(logs[1:], logs[0])
 
     rule = domain.rule(log_size)
-    return rule.log_integral(log_size(rule.x)).where(finite, math.inf)
+    return rule.log_integral(log_size(rule.x))
 
 
 def joint_overlap(a: float, b: float, gap: Tensor, own: Covariance, variances: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from priorwise.objective.checks import number
 from priorwise.objective.divergences import overlaps
 from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.divergences.gap import centres
-from priorwise.objective.divergences.law import member
 from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import Form
@@ -77,9 +76,9 @@ class _Powers(Divergence):
     def _integrated(
         self, family: Family, target: Target, rows: Tensor, mu: Tensor, sigma: Tensor
     ) -> Tensor:
-        q, prior = member(family.marginal, mu, sigma), target.law(rows)
+        at = family.marginal, target, rows, mu, sigma
         return self._combined(
-            [overlaps.integrated_overlap(float(a), float(b), q, prior) for _, a, b in self._parts]
+            [overlaps.integrated_overlap(float(a), float(b), *at) for _, a, b in self._parts]
         )
 
     def _joint(self, q: Block) -> Tensor:

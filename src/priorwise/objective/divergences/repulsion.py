@@ -62,7 +62,6 @@ def _stratified(target: Target, site: Site) -> Tensor:
     law = target.law(target.rows)
     rule = law.rule(law.log_density)
     levels = (torch.arange(_PRIOR_POINTS, dtype=torch.float64) + 0.5) / _PRIOR_POINTS
-    mass = rule.dx * law.log_density(rule.x).exp()
-    points = law.theta(quantiles(rule.x, mass, torch.special.ndtri(levels)))
+    points = law.theta(quantiles(rule.x, law.masses(rule), torch.special.ndtri(levels)))
     rows = target.rows.view(target.shape).expand(site.shape).flatten()
     return points[rows[None], torch.rand(_PRIOR_POINTS, site.size).argsort(0)]

@@ -9,14 +9,12 @@ from torch import Tensor
 from priorwise.calculus import SIGMA
 from priorwise.objective.block import Block, Site, per_weight
 from priorwise.objective.divergences.base import Divergence
-from priorwise.objective.divergences.gap import centres
+from priorwise.objective.divergences.gap import FLOOR, centres
 from priorwise.objective.divergences.law import member, on_one_line
 from priorwise.objective.divergences.target import Target, is_finite
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Form
 from priorwise.objective.priors.base import SCALE
-
-_FLOOR = sympy.Symbol("floor", real=True)
 
 
 class ReverseKL(Divergence):
@@ -50,7 +48,7 @@ class ReverseKL(Divergence):
         mu, sigma = target.column(loc), target.column(scale)
         mu = mu.exp() if logarithmic else mu
         floor = target.summary(lambda i: self._integrated(family, target, i, mu[i], sigma[i]))
-        return Form(closed + _FLOOR, values={**values, _FLOOR.name: floor})
+        return Form(closed + FLOOR, values={**values, FLOOR.name: floor})
 
     def _integrated(
         self, family: Family, target: Target, rows: Tensor, mu: Tensor, sigma: Tensor
@@ -68,10 +66,8 @@ class ReverseKL(Divergence):
     def _joint(self, q: Block) -> Tensor:
         targets = ((self._plan(q.family.at(site), site).target, site) for site in q.sites)
         loc, scale = zip(*(target.moments(site.positive) for target, site in targets), strict=True)
-        gap, variances = (
-            q.location - per_weight(loc, q.sites, q.mu),
-            per_weight(scale, q.sites, q.mu) ** 2,
-        )
+        gap = q.location - per_weight(loc, q.sites, q.mu)
+        variances = per_weight(scale, q.sites, q.mu) ** 2
         own = q.family.covariance(q)
         joint = own.precisions() @ variances + own.mahalanobis(gap[:, None])
         alone = ((variances + gap**2) / q.sigma**2).sum()

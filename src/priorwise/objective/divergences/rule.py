@@ -1,7 +1,8 @@
 """Adaptive quadrature in log space, one row per weight, which knows when an integral diverges.
 
 A divergence's integrand can peak thousands of standard deviations from both densities, and be
-far below float64's range there, so an expectation under the family cannot stand in for it.
+far below float64's range there, so an expectation under the family cannot stand in for it. The
+two share the rule on one panel and its error test, in `quadrature/rule.py`.
 """
 
 import math
@@ -11,13 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from priorwise.objective.quadrature.rule import ORDER, lobatto, unresolved_mass
+from priorwise.objective.quadrature.rule import ORDER, TOLERANCE, lobatto, unresolved_mass
 
 FAR = 1e200  # stands for an infinite end, whose gradient would be NaN
 _LADDER = (1.7, 2.9, 4.5, 9.0, 18.0, 45.0, 120.0)  # in asinh of standard units
 _OFF_CENTRE = 0.137  # weights start on the prior's cusp, where a moving edge would spoil slopes
-_TOLERANCE = 1e-7  # for a panel's last Legendre terms; a smooth panel's error is far smaller
-_MOST_ROUNDS = 24
+_MOST_SPLITS = 23
 _SPLIT_PER_ROUND = 4
 _NEGLIGIBLE = 60.0  # in nats below a row's largest term
 _TAIL_MARGIN = 10.0
@@ -61,58 +61,76 @@ def resolve(
     edges = torch.cat([cuts.clamp(-_LADDER[-1], _LADDER[-1]), ladder.expand(len(cuts), -1)], 1)
     edges = edges.clamp(low, high).sort(1).values
 
-    def nodes(places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # A place is a panel's number and a fraction of it, so that it moves with both its ends.
+    def nodes(spans: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        # A span's ends are a first panel's number plus a fraction, so they move with its edges.
+        places = spans.flatten(1)
         panel = places.long().clamp(max=edges.shape[1] - 2)
         ends = edges.gather(1, panel).lerp(edges.gather(1, panel + 1), places - panel)
-        w, dw = (v.view(len(ends), -1) for v in lobatto(*_flat_pairs(ends)))
+        w, dw = (part.view(len(ends), -1) for part in lobatto(*ends.view(-1, 2).unbind(1)))
         return centre + scale * w.sinh(), dw, scale * w.cosh()
 
+    def sampled(spans: Tensor) -> _Panels:
+        x, dw, stretch = nodes(spans)
+        # What is not finite is overflow, or a node on a pole.
+        height = stretch.log_().add_(log_size(x)).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        parts = x, height, dw.log_().add_(height)
+        return _Panels(spans, *(part.view(len(x), -1, ORDER) for part in parts))
+
     with torch.no_grad():
-        places = torch.arange(edges.shape[1]).to(edges).expand(len(edges), -1)
-        for round_ in range(_MOST_ROUNDS):
-            x, dw, stretch = nodes(places)
-            height = log_size(x) + stretch.log()
-            known = height.isfinite()  # the rest is overflow, or a node on a pole
-            terms = (height + dw.log()).where(known, -math.inf)
-            top, best = terms.max(1, keepdim=True)
-            if round_ == 0:
-                converges = _tails_fall(height, known & (dw > 0), top, low, high)
-            shares = (terms - top).exp().nan_to_num(0.0)
-            error = unresolved_mass(shares.view(len(x), -1, ORDER)) * converges
-            if round_ == _MOST_ROUNDS - 1 or (error <= _TOLERANCE * shares.sum(1)[:, None]).all():
-                break
-            places = _quartered(places, error.topk(_SPLIT_PER_ROUND).indices)
-        live = known & (height > top - _NEGLIGIBLE) & converges
-        harmless = x.gather(1, best)
-    if torch.is_grad_enabled():
-        x, dw, stretch = nodes(places)
+        first = torch.arange(edges.shape[1]).to(edges).unfold(0, 2, 1)
+        panels = sampled(first.expand(len(edges), -1, -1))
+        converges = _tails_fall(panels, low, high)
+        panels = _refined(panels, sampled, converges)
+        top, best = panels.terms.flatten(1).max(1, keepdim=True)
+        harmless = panels.x.flatten(1).gather(1, best)
+        live = panels.height > (top - _NEGLIGIBLE).where(converges, math.inf)[:, :, None]
+        needed = live.any(2).any(0)
+        needed[0] |= ~needed.any()
     # Panels that no row needs are dropped, and other idle nodes go where slopes are finite.
-    needed = live.view(len(x), -1, ORDER).any(2).any(0)
-    needed[0] |= ~needed.any()
-    kept = needed.repeat_interleave(ORDER)
-    x, dx = x.where(live, harmless), dw * stretch * live
-    return Rule(x[:, kept], dx[:, kept], live[:, kept], converges)
+    x, dw, stretch = nodes(panels.spans[:, needed])
+    live = live[:, needed].flatten(1)
+    return Rule(x.where(live, harmless), dw * stretch * live, live, converges)
 
 
-def _flat_pairs(ends: Tensor) -> tuple[Tensor, Tensor]:
-    return ends[:, :-1].flatten(), ends[:, 1:].flatten()
+class _Panels(NamedTuple):
+    """By row and panel: its two ends, and at its nodes x, the log-integrand and the log-mass."""
+
+    spans: Tensor
+    x: Tensor
+    height: Tensor
+    terms: Tensor
+
+    def pick(self, chosen: Tensor) -> "_Panels":
+        rows = torch.arange(len(chosen), device=chosen.device)[:, None]
+        return _Panels(*(part[rows, chosen] for part in self))
 
 
-def _quartered(places: Tensor, panels: Tensor) -> Tensor:
-    start, end = places.gather(1, panels), places.gather(1, panels + 1)
-    inner = [start.lerp(end, share) for share in (0.25, 0.5, 0.75)]
-    return torch.cat([places, *inner], 1).sort(1).values
+def _refined(panels: _Panels, sampled: Callable[[Tensor], _Panels], converges: Tensor) -> _Panels:
+    """Quarters each row's worst panels until every row is resolved. They come back in order."""
+    first = panels
+    for _ in range(_MOST_SPLITS):
+        top = panels.terms.amax((1, 2), keepdim=True)
+        shares = (panels.terms - top).exp_().nan_to_num_(0.0)
+        error = unresolved_mass(shares) * converges
+        if (error <= TOLERANCE * shares.sum((1, 2))[:, None]).all():
+            break
+        worst, rest = error.argsort(1, descending=True).tensor_split([_SPLIT_PER_ROUND], 1)
+        start, end = panels.pick(worst).spans.split(1, 2)
+        quarters = start.lerp(end, torch.linspace(0, 1, 5).to(end)).unfold(2, 2, 1).flatten(1, 2)
+        pairs = zip(panels.pick(rest), sampled(quarters), strict=True)
+        panels = _Panels(*(torch.cat(pair, 1) for pair in pairs))
+    return panels if panels is first else panels.pick(panels.spans.sum(2).argsort(1))
 
 
-def _tails_fall(height: Tensor, known: Tensor, top: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def _tails_fall(panels: _Panels, low: Tensor, high: Tensor) -> Tensor:
     """Whether, towards each infinite end, the last known heights are small and not rising."""
-    falls = ~known.any(1, keepdim=True)
+    height, terms = panels.height.flatten(1), panels.terms.flatten(1)
+    top, seen, last = terms.amax(1, keepdim=True), (terms > -math.inf).byte(), terms.shape[1] - 1
+    lowest, highest = seen.argmax(1, keepdim=True), last - seen.flip(1).argmax(1, keepdim=True)
     sides = []
-    for end, flip in ((low, True), (high, False)):
-        own, seen = (height.flip(1), known.flip(1)) if flip else (height, known)
-        last = (seen * torch.arange(own.shape[1], device=own.device)).argmax(1, keepdim=True)
-        # Neighbouring panels share a node, so the comparison is with the one before that.
-        outer, inner = own.gather(1, last), own.gather(1, (last - 2).clamp(min=0))
-        sides.append((end.abs() < _LADDER[-1]) | ((outer < top - _TAIL_MARGIN) & ~(outer > inner)))
-    return falls | (sides[0] & sides[1])
+    # Neighbouring panels share a node, so the comparison is with the one before that.
+    for end, outermost, inwards in ((low, lowest, 2), (high, highest, -2)):
+        outer, inner = (height.gather(1, (outermost + k).clamp(0, last)) for k in (0, inwards))
+        rises = (outer > inner) & inner.isfinite()
+        sides.append((end.abs() < _LADDER[-1]) | ((outer < top - _TAIL_MARGIN) & ~rises))
+    return top.isinf() | (sides[0] & sides[1])

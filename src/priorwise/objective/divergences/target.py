@@ -14,13 +14,12 @@ from priorwise.objective.divergences.law import Law
 from priorwise.objective.divergences.rule import FAR
 from priorwise.objective.divergences.scores import quantiles
 from priorwise.objective.formulas import evaluate, stabilise
-from priorwise.objective.priors.base import LINE, LOC, POSITIVES, SCALE, Density, normal
+from priorwise.objective.priors.base import LINE, LOC, NORMAL, POSITIVES, SCALE, Density
 from priorwise.objective.quadrature.chunks import CHUNK
 from priorwise.objective.quadrature.integrand import Integrand, rows_of, value_at
 from priorwise.objective.quadrature.sharpness import sharp_places
 
 Value = float | Tensor  # one number for all weights, or a tensor in the prior's own shape
-_NORMAL = normal(0.0, 1.0).log_density
 _LANDMARKS = (0.0, -1.0, 1.0, -3.0, 3.0, -6.5, 6.5)  # normal scores
 
 
@@ -65,7 +64,7 @@ class Target:
     @functools.cached_property
     def _normal(self) -> tuple[Value, Value] | None:
         formula, given = self._log_density, self.density.values
-        if self.shape and formula == _NORMAL and isinstance(given[SCALE.name], float):
+        if self.shape and formula == NORMAL and isinstance(given[SCALE.name], float):
             return given[LOC.name], given[SCALE.name]  # a whole network's centres, left uncopied
         if self.density.support not in (LINE, POSITIVES) or not isinstance(formula, sympy.Expr):
             return None
@@ -127,7 +126,7 @@ class Target:
             return zero, zero + 1, features
         law = self._law(rows, zero, zero + 1, features)
         rule = law.rule(law.log_density)
-        mass = rule.dx * law.log_density(rule.x).exp()
+        mass = law.masses(rule)
         if not ((mass.sum(1) - 1).abs() < 1e-3).all():
             raise ObjectiveError(
                 "The prior's density could not be integrated to 1. Give it one support for all "

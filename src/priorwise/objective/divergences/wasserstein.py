@@ -1,11 +1,9 @@
 """The squared 2-Wasserstein distance."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
@@ -14,7 +12,8 @@ from priorwise.calculus import MU, SIGMA, U, Z
 from priorwise.objective.block import Block
 from priorwise.objective.covariance import Cholesky, Covariance
 from priorwise.objective.divergences.base import Divergence
-from priorwise.objective.divergences.law import Law, is_gamma, member
+from priorwise.objective.divergences.gap import FLOOR
+from priorwise.objective.divergences.law import Law, standard
 from priorwise.objective.divergences.rule import FAR
 from priorwise.objective.divergences.scores import normal_scores
 from priorwise.objective.divergences.target import Target, is_finite
@@ -22,8 +21,8 @@ from priorwise.objective.families import Family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.penalties import Form
 from priorwise.objective.priors.base import LOC, SCALE
+from priorwise.objective.quadrature.noise import is_gamma
 
-_FLOOR = sympy.Symbol("floor", real=True)
 _EDGE = 1e-15  # of a level that float64 can tell from 1
 _LOG_STEP = 0.5  # the trapezoid rule's error is about exp(-pi**2 / step)
 
@@ -64,8 +63,8 @@ class Wasserstein(Divergence):
             return products.sum(1, keepdim=True) / float(marginal.variance)
 
         scale = target.summary(best_sigma)
-        floor = sd**2 - float(marginal.variance) * scale**2  # what no sigma can remove
-        return Form(closed + _FLOOR, values={LOC.name: mean, SCALE.name: scale, "floor": floor})
+        floor = sd**2 - float(marginal.variance) * scale**2
+        return Form(closed + FLOOR, values={LOC.name: mean, SCALE.name: scale, FLOOR.name: floor})
 
     def _integrated(
         self, family: Family, target: Target, rows: Tensor, mu: Tensor, sigma: Tensor
@@ -102,7 +101,7 @@ def _ranked(law: Law) -> tuple[Tensor, Tensor, Tensor]:
     rule = law.rule(
         lambda x: law.log_density(x) + ((law.theta(x) - centre) / unit).square().log1p()
     )
-    mass = rule.dx * law.log_density(rule.x).exp()
+    mass = law.masses(rule)
     return law.theta(rule.x), mass, normal_scores(mass).where(mass > 0, 0.0)
 
 
@@ -123,10 +122,8 @@ def _quantile_spline(family: calculus.Family) -> Any:
     """From a normal score to asinh of the standard noise."""
     from scipy.interpolate import CubicSpline
 
-    one = torch.ones(1, 1, dtype=torch.float64)
-    standard = member(dataclasses.replace(family, multiplicative=False), 0 * one, one)
     cuts = torch.linspace(-12, 12, 49, dtype=torch.float64).sinh()[None]
-    z, mass, scores = _ranked(standard.cut_at(cuts))
+    z, mass, scores = _ranked(standard(family).cut_at(cuts))
     z, scores = z[mass > 0], scores[mass > 0]
     rising = scores[1:] > scores.cummax(0).values[:-1] + 1e-6  # panels share their end nodes
     return CubicSpline(scores[1:][rising].numpy(), z[1:][rising].asinh().numpy())

@@ -109,7 +109,7 @@ class Family(ABC):
         return q.sigma * float(self.marginal.variance) ** 0.5
 
     def __repr__(self) -> str:
-        return short_repr(self) if dataclasses.is_dataclass(self) else type(self).__name__
+        return short_repr(self)
 
 
 def paired(noise: Tensor, mirrored: Tensor, draws: int) -> Tensor:

@@ -12,7 +12,7 @@ from priorwise.objective.block import Block
 from priorwise.objective.covariance import Covariance, DiagonalPlusLowRank
 from priorwise.objective.families.base import Family, paired
 from priorwise.objective.families.mean_field import EDGE
-from priorwise.objective.formulas import evaluate
+from priorwise.objective.quadrature.table import noise_table
 
 _NUDGE = 1e-5
 _SMALLEST_DRAW = 1e-30
@@ -101,8 +101,4 @@ def _cumulative(family: calculus.Family) -> tuple[Tensor, Tensor]:
     ends = torch.tensor([float(end) / spread for end in family.support], dtype=torch.float64)
     low, high = ends.clamp(-1e4, 1e4).asinh()
     places = spread * torch.linspace(low, high, _CELLS + 1, dtype=torch.float64).sinh()
-    middles = (places[1:] + places[:-1]) / 2
-    masses = (
-        evaluate(family.log_density, {"z": middles}, middles).exp().nan_to_num() * places.diff()
-    )
-    return torch.cat([masses.new_zeros(1), masses.cumsum(0) / masses.sum()]), places
+    return noise_table(family).cdf(places), places

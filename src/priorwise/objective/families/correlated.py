@@ -56,12 +56,12 @@ class Correlated(Family):
     def _noise_size(self, q: Block) -> int: ...
 
     def draw(self, q: Block, noise: Tensor) -> Tensor:
-        covariance = self.covariance(q)
-        shared, own = noise.tensor_split([covariance.factor.shape[1]], dim=1)
-        offset = shared @ covariance.factor.T
+        unit = self.correlation(q)
+        shared, own = noise.tensor_split([unit.factor.shape[1]], dim=1)
+        offset = shared @ unit.factor.T
         if own.numel():
-            offset = offset + own * covariance.diagonal.sqrt()
-        return q.from_location(q.location + offset)
+            offset = offset + own * unit.diagonal.sqrt()
+        return q.from_location(q.location + q.sigma * offset)
 
     def mean(self, q: Block) -> Tensor:
         return torch.cat([own.family.mean(own) for own in q.marginals()])

@@ -61,11 +61,6 @@ _FUNCTIONS = {
 }
 # What SymPy turns a user's function into, such as tan(x + pi/2), by its reciprocal.
 _RECIPROCALS = {sympy.cot: "tan", sympy.coth: "tanh", sympy.sec: "cos", sympy.csc: "sin"}
-# Exact near 0 where the operations have them, and written out where they do not.
-_OPTIONAL: dict[str, Callable[..., Any]] = {
-    "log1p": lambda ops, x: ops.log(1.0 + x),
-    "expm1": lambda ops, x: ops.exp(x) + -1.0,
-}
 _LARGEST_MULTIPLIED_POWER = 64
 
 # A step's argument: an earlier step by its index, or a number.
@@ -86,22 +81,16 @@ class Program:
         return len(self.inputs) + len(self._steps) - 1
 
     def runs_on(self, operations: type) -> bool:
-        needed = {name for name, _ in self._steps} - _OPERATORS.keys() - _OPTIONAL.keys()
+        needed = {name for name, _ in self._steps} - _OPERATORS.keys()
         return all(hasattr(operations, name) for name in needed)
 
     def __call__(self, ops: Operations, values: Mapping[str, Any]) -> list[Any]:
         """The outputs for these inputs. An output that is a constant comes as a float."""
         results = [values[name] for name in self.inputs]
         for name, arguments in self._steps:
-            function = _function(ops, name)
+            function = _OPERATORS.get(name) or getattr(ops, name)
             results.append(function(*[results[a] if isinstance(a, int) else a for a in arguments]))
         return [results[a] if isinstance(a, int) else a for a in self._outputs]
-
-
-def _function(ops: Operations, name: str) -> Callable[..., Any]:
-    if name in _OPTIONAL and not hasattr(ops, name):
-        return functools.partial(_OPTIONAL[name], ops)
-    return _OPERATORS[name] if name in _OPERATORS else getattr(ops, name)
 
 
 @functools.lru_cache(maxsize=512)

@@ -7,20 +7,13 @@ import torch
 from torch import Tensor
 from torch import distributions as d
 
+from priorwise.objective.distributions import elementwise, support_of
 from priorwise.objective.losses.densities import SharedStudentT
-
-
-def support_of(distribution: d.Distribution) -> d.constraints.Constraint:
-    try:
-        return distribution.support or d.constraints.real
-    except NotImplementedError:
-        return d.constraints.real
 
 
 def cdf(distribution: d.Distribution, value: Tensor) -> Tensor:
     """P(Y <= value) for each element of Y. It raises NotImplementedError if none is known."""
-    while isinstance(distribution, d.Independent):
-        distribution = distribution.base_dist
+    distribution = elementwise(distribution)
     if isinstance(distribution, d.MultivariateNormal | d.LowRankMultivariateNormal):
         distribution = d.Normal(distribution.mean, distribution.stddev)
     if distribution.event_shape:

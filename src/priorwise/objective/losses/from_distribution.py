@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.distributions import Distribution, Independent, constraints
+from torch.distributions import Distribution, constraints
 
 from priorwise.errors import DataError, ObjectiveError
+from priorwise.objective.distributions import elementwise, support_of
 from priorwise.objective.losses.base import Likelihood
-from priorwise.objective.losses.cdfs import support_of
 from priorwise.objective.losses.function import name_of
 
 _EXAMPLE = "FromDistribution(lambda output: torch.distributions.Gamma(2.0, output.exp()))"
@@ -28,10 +28,7 @@ class FromDistribution(Likelihood):
             )
 
     def distribution(self, output: Any, /, **learned: Tensor) -> Distribution:
-        distribution = self.function(output)
-        while isinstance(distribution, Independent):  # a row's targets are summed over anyway
-            distribution = distribution.base_dist
-        return distribution
+        return elementwise(self.function(output))  # a row's targets are summed over anyway
 
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         try:

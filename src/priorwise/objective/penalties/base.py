@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise.calculus.question import read
 from priorwise.calculus.symbols import is_block
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
@@ -29,7 +30,7 @@ class Penalty:
 
     def __new__(cls, *arguments: Any, **options: Any) -> "Penalty":
         if cls is Penalty:
-            cls = Function if arguments and callable(arguments[0]) else Formula
+            cls = Function if arguments and _is_function(arguments[0]) else Formula
         return super().__new__(cls)
 
     def form(self, family: Family, site: Site | None) -> Form | None:
@@ -127,7 +128,7 @@ class Formula(Penalty):
             )
         if isinstance(formula, str):
             formula = calculus.parse(formula, constants=constants)
-        self.expression: sympy.Expr = formula
+        self.expression: sympy.Expr = read(formula, ("mu", "sigma"), constants)
 
     def form(self, family: Family, site: Site | None) -> Form:
         if is_block(self.expression):
@@ -148,10 +149,16 @@ class Function(Penalty):
         self.function = function
 
     def value(self, q: Block) -> Tensor:
-        return self.function(q.mu, q.sigma).sum()
+        return self.each(q.mu, q.sigma, q.family).sum()
 
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
-        return self.function(mu, sigma)
+        value = self.function(mu, sigma)
+        if not isinstance(value, Tensor):
+            raise ObjectiveError(
+                f"{self!r} returns a {type(value).__name__}, which has no gradient. "
+                "Compute a tensor from mu and sigma with torch operations."
+            )
+        return value
 
     @property
     def sees_dependence(self) -> bool:
@@ -177,6 +184,7 @@ class Sum(Penalty):
             form = term.form(family, site)
             if form is None:
                 return None
+            form.check(family)  # in the sum, its unknown constant could take another's value
             form = form.scaled(sympy.Rational(repr(weight)))
             total = form if total is None else total + form
         return total
@@ -200,12 +208,20 @@ class Sum(Penalty):
     def has_barrier(self) -> bool:
         return any(term.has_barrier for _, term in self.terms)
 
+    def is_proper_kl(self, site: Site) -> bool:
+        (weight, term), *others = self.terms
+        return weight == 1 and not others and term.is_proper_kl(site)
+
     def __repr__(self) -> str:
         return " + ".join(repr(term) if w == 1 else f"{w:g} * {term!r}" for w, term in self.terms)
 
 
 def as_penalty(given: Any) -> Penalty:
     return given if isinstance(given, Penalty) else Penalty(given)
+
+
+def _is_function(given: Any) -> bool:
+    return callable(given) and not isinstance(given, type | sympy.Expr)
 
 
 def _as_floats(mu: Tensor | float, sigma: Tensor | float) -> tuple[Tensor, ...]:

@@ -17,11 +17,11 @@ from priorwise.calculus.divergence import require_expectation
 from priorwise.calculus.rationals import rational
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
-from priorwise.objective.checks import count
+from priorwise.objective.checks import count, refuse_unknown
 from priorwise.objective.families import Family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.penalties.base import Formula, Penalty, as_penalty
-from priorwise.objective.penalties.form import Form
+from priorwise.objective.penalties.form import Form, require_scale
 from priorwise.objective.penalties.kl import KL
 from priorwise.objective.priors.formula import FormulaPrior
 from priorwise.objective.quadrature.groups import group_expectation, named_entries
@@ -43,9 +43,8 @@ class Grouped(Penalty):
         groups: Literal["rows", "columns"] | int = "rows",
         constants: Mapping[str, float] | None = None,
     ) -> None:
-        self.penalty = (
-            Formula(penalty, constants) if isinstance(penalty, str) else as_penalty(penalty)
-        )
+        is_formula = isinstance(penalty, str | sympy.Expr)
+        self.penalty = Formula(penalty, constants) if is_formula else as_penalty(penalty)
         if groups not in ("rows", "columns"):
             if isinstance(groups, str):
                 raise ObjectiveError(f"groups must be 'rows', 'columns' or a size, not {groups!r}.")
@@ -71,15 +70,11 @@ class Grouped(Penalty):
                 "A formula in Sigma cannot be trained. Write it in sigma[i], or use the KL to "
                 "the prior that pw.explain finds for it."
             )
-        if unknown := symbols.constants_of(self._both):
-            raise ObjectiveError(
-                f"The penalty's constant {unknown[0].name!r} has no value. "
-                f"Give it one with constants={{{unknown[0].name!r}: ...}}."
-            )
+        refuse_unknown("penalty", (symbol.name for symbol in symbols.constants_of(self._both)))
 
     def form(self, family: Family, site: Site | None) -> Form | None:
         """None, but this is where a fit learns early that the groups do not suit it."""
-        self._check(family.marginal)
+        self._check(family)
         if site:
             self._grouped(torch.empty(site.shape, device="meta"), repr(site.name))
         return None
@@ -96,7 +91,7 @@ class Grouped(Penalty):
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
         """The penalty on each group of one parameter."""
         marginal = family.marginal
-        self._check(marginal)
+        self._check(family)
         mu, sigma = self._grouped(mu, "mu"), self._grouped(sigma, "sigma")
         closed, remainder = _split(self._log_prior, marginal, mu.shape[1], family.sigma_bounds[1])
         closed += self._formula
@@ -105,9 +100,9 @@ class Grouped(Penalty):
         if self._temperature:
             entropy = evaluate(marginal.entropy, {"mu": mu, "sigma": sigma}, mu).sum(1)
             total = total - self._temperature * entropy
-        return (
-            total + group_expectation(remainder, mu, sigma, marginal) if remainder != 0 else total
-        )
+        if remainder != 0:
+            total = total + group_expectation(remainder, mu, sigma, marginal)
+        return total
 
     @property
     def entropy_weight(self) -> float:
@@ -117,13 +112,9 @@ class Grouped(Penalty):
     def sees_dependence(self) -> bool:
         return False
 
-    def _check(self, family: calculus.Family) -> None:
-        scales = symbols.indices(self._formula, "sigma") or self._formula.has(symbols.norm(SIGMA))
-        if scales and not family.has_scale:
-            raise ObjectiveError(
-                f"The penalty is a formula in sigma, which the {family} family does not have. "
-                "Write it in mu alone, or as KL(prior), which suits every family."
-            )
+    def _check(self, family: Family) -> None:
+        if symbols.indices(self._formula, "sigma") or self._formula.has(symbols.norm(SIGMA)):
+            require_scale(family)
 
     def _grouped(self, weights: Tensor, name: str) -> Tensor:
         """One row per group."""
@@ -169,6 +160,5 @@ def _split(
     if not symbols.indices(indexed):
         return indexed, whole
     derived = calculus.kl(-indexed, family)
-    return derived.closed + block_entropy(
-        family, symbols.indices(indexed), False
-    ), derived.remainder + whole
+    entropy = block_entropy(family, symbols.indices(indexed), False)
+    return derived.closed + entropy, derived.remainder + whole

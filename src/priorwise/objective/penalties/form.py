@@ -1,18 +1,19 @@
 """A penalty on one weight, as a formula."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import sympy
 from torch import Tensor
 
+from priorwise.calculus.symbols import VARIABLES
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
+from priorwise.objective.checks import refuse_unknown
 from priorwise.objective.families import Family
 from priorwise.objective.formulas import evaluate
 from priorwise.objective.quadrature import expectation
-
-_VARIABLES = {"mu", "sigma", "theta"}
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,11 @@ class Form:
 
     def check(self, family: Family, site: Site | None = None) -> None:
         """Refuses a formula that has no value for this family, or for this parameter."""
-        names = {symbol.name for formula in self.formulas for symbol in formula.free_symbols}
-        if unknown := sorted(names - _VARIABLES - set(self.values)):
-            raise ObjectiveError(
-                f"The penalty's constant {unknown[0]!r} has no value. "
-                f"Give it one with constants={{{unknown[0]!r}: ...}}."
-            )
-        if "sigma" in names and not family.marginal.has_scale:
-            raise ObjectiveError(
-                f"The penalty is a formula in sigma, which {family!r} does not have. "
-                "Write it in mu alone, or as KL(prior), which suits every family."
-            )
-        for value in self.values.values():
-            if site and isinstance(value, Tensor) and not _broadcasts(value.shape, site.shape):
-                raise ObjectiveError(
-                    f"The prior has shape {tuple(value.shape)}, which does not fit {site.name!r} "
-                    f"of shape {site.shape}. Give each parameter its own: penalty={{name: ...}}."
-                )
+        names = _names(*self.formulas)
+        refuse_unknown("penalty", names - {"mu", "sigma", "theta", *self.values})
+        if "sigma" in names:
+            require_scale(family)
+        check_shapes(self.values, site)
 
     def scaled(self, weight: sympy.Expr) -> "Form":
         return Form(weight * self.closed, weight * self.remainder, self.values, self.sigma_limit)
@@ -86,6 +75,37 @@ class Form:
             values,
             sympy.Min(self.sigma_limit, limit),
         )
+
+
+@functools.lru_cache(maxsize=512)
+def _names(*formulas: sympy.Expr) -> frozenset[str]:
+    symbols = {symbol for formula in formulas for symbol in formula.free_symbols}
+    for symbol in symbols:
+        # The fused pass would take it for a constant, and give it no slope.
+        if symbol.name in ("mu", "sigma", "theta") and symbol != VARIABLES[symbol.name]:
+            raise ObjectiveError(
+                f"A Form has a SymPy symbol of its own called {symbol.name}. "
+                f"Use priorwise.calculus.{symbol.name.upper()} in its place."
+            )
+    return frozenset(symbol.name for symbol in symbols)
+
+
+def require_scale(family: Family) -> None:
+    if not family.marginal.has_scale:
+        raise ObjectiveError(
+            f"The penalty is a formula in sigma, which {family!r} does not have. "
+            "Write it in mu alone, or as KL(prior), which suits every family."
+        )
+
+
+def check_shapes(values: Mapping[str, float | Tensor], site: Site | None) -> None:
+    """Refuses a prior's tensors that do not broadcast to the parameter."""
+    for value in values.values():
+        if site and isinstance(value, Tensor) and not _broadcasts(value.shape, site.shape):
+            raise ObjectiveError(
+                f"The prior has shape {tuple(value.shape)}, which does not fit {site.name!r} "
+                f"of shape {site.shape}. Give each parameter its own: penalty={{name: ...}}."
+            )
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:

@@ -1,7 +1,7 @@
 """The Kullback-Leibler divergence to a prior."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -10,13 +10,22 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.errors import ObjectiveError
-from priorwise.objective.block import Block, Site
+from priorwise.objective.block import Block, Site, per_weight
 from priorwise.objective.families import Family
 from priorwise.objective.formulas import evaluate
+from priorwise.objective.formulas.tensors import widest_dtype
 from priorwise.objective.penalties.base import Penalty
-from priorwise.objective.penalties.form import Form
+from priorwise.objective.penalties.form import Form, check_shapes
 from priorwise.objective.priors import Density, as_prior
-from priorwise.objective.priors.base import LINE, POSITIVES
+from priorwise.objective.priors.base import (
+    LINE,
+    LOC,
+    NORMAL,
+    POSITIVES,
+    SCALE,
+    density_under,
+    normal,
+)
 from priorwise.objective.quadrature import expectation
 
 
@@ -35,8 +44,8 @@ class KL(Penalty):
 
     def density(self, family: calculus.Family, site: Site | None) -> Density:
         """The prior's density, if it covers every weight that the family can draw."""
+        density = density_under(self.prior, family, site)
         positive = family.multiplicative or bool(site and site.positive)
-        density = self.prior.for_positive_weights(site) if positive else self.prior.at(site)
         (low, high), needed = density.support, POSITIVES if positive else LINE
         # Outside a model a point has a value of its own; in training nothing keeps it inside.
         if (low > needed[0] or high < needed[1]) and (site or not family.is_point):
@@ -56,27 +65,29 @@ class KL(Penalty):
         return None if self.prior.is_coupled(site) or density.function else _form(density, family)
 
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
-        return self._marginal(mu, sigma, family, None)
+        return _marginal(self.density(family.marginal, None), mu, sigma, family)
 
     def value(self, q: Block) -> Tensor:
-        sums = [self._marginal(m, s, q.family.at(site), site).sum() for site, m, s in q.by_site()]
         # The marginals' KLs, and the dependence on each side (Remark 3 of Wolinski et al.).
-        return torch.stack(sums).sum() + q.family.dependence(q) + self.prior.coupling(q)
+        return self.share(q, q.sites) + q.family.dependence(q)
 
-    def _marginal(self, mu: Tensor, sigma: Tensor, family: Family, site: Site | None) -> Tensor:
-        marginal = family.marginal
-        density = self.density(marginal, site)
-        if density.function:
-            Form(sympy.S.Zero, values=density.values).check(family, site)
-            entropy = evaluate(marginal.entropy, {"mu": mu, "sigma": sigma}, mu)
-            value = -entropy - expectation(density.function, density.values, mu, sigma, marginal)
-        else:
-            value = _form(density, family)(mu, sigma, family)
-        if marginal.is_point and density.support != LINE:
-            return value.masked_fill(
-                (mu < density.support[0]) | (mu > density.support[1]), torch.inf
-            )
-        return value
+    def share(self, q: Block, sites: Sequence[Site]) -> Tensor:
+        """The part of the value that belongs to some sites: all but the dependence within `q`."""
+        families = {site: q.family.at(site) for site in sites}
+        densities = {site: self.density(families[site].marginal, site) for site in sites}
+        for site, density in densities.items():
+            check_shapes(density.values, site)
+
+        def key(site: Site) -> Hashable | None:
+            density = densities[site]
+            shared = NORMAL if density.log_density == NORMAL else density.identity
+            return None if shared is None else (shared, families[site])
+
+        total = self.prior.coupling(q, sites)
+        for pool, mu, sigma in q.pooled(key, sites):
+            density = _side_by_side([densities[site] for site in pool], pool, mu)
+            total = total + _marginal(density, mu, sigma, families[pool[0]]).sum()
+        return torch.as_tensor(total)
 
     @property
     def entropy_weight(self) -> float:
@@ -88,6 +99,29 @@ class KL(Penalty):
 
     def __repr__(self) -> str:
         return f"KL({self.prior!r})"
+
+
+def _side_by_side(densities: list[Density], sites: list[Site], mu: Tensor) -> Density:
+    """One density for the sites' joined weights. Only normals can differ from each other."""
+    first = densities[0]
+    if len(sites) == 1 or (first.identity and all(d.identity == first.identity for d in densities)):
+        return first
+    like = mu.new_empty(0, dtype=widest_dtype(mu))
+    columns = ([density.values[symbol.name] for density in densities] for symbol in (LOC, SCALE))
+    return normal(*(per_weight(column, sites, like) for column in columns))
+
+
+def _marginal(density: Density, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+    marginal = family.marginal
+    if density.function:
+        entropy = evaluate(marginal.entropy, {"mu": mu, "sigma": sigma}, mu)
+        value = -entropy - expectation(density.function, density.values, mu, sigma, marginal)
+    else:
+        value = _form(density, family)(mu, sigma, family)
+    if marginal.is_point and density.support != LINE:
+        low, high = density.support
+        return value.masked_fill((mu < low) | (mu > high), torch.inf)
+    return value
 
 
 def _form(density: Density, family: Family) -> Form:

@@ -2,19 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sympy
 from torch import Tensor
 
-from priorwise.calculus import THETA
+from priorwise.calculus import THETA, Family
 from priorwise.objective.block import Block, Site
 
 LOC = sympy.Symbol("loc", real=True)
 SCALE = sympy.Symbol("scale", positive=True)
 LINE, POSITIVES = (-math.inf, math.inf), (0.0, math.inf)
 OPAQUE = sympy.Function("log_prob", real=True)(THETA)
+NORMAL = -((THETA - LOC) ** 2) / (2 * SCALE**2) - sympy.log(SCALE) - sympy.log(2 * sympy.pi) / 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,13 @@ class Density:
         """The log-density in whichever form it has, as `expectation` takes it."""
         return self.function or self.log_density
 
+    @property
+    def identity(self) -> Hashable | None:
+        """What equal densities share, or None if it differs from weight to weight."""
+        if any(isinstance(value, Tensor) and value.ndim for value in self.values.values()):
+            return None
+        return self.integrand, self.support, *self.values.items()
+
 
 class Prior(ABC):
     """A prior, given by each weight's own density."""
@@ -52,12 +60,16 @@ class Prior(ABC):
         """Whether `at` gives only a marginal, to which `coupling` adds the dependence."""
         return False
 
-    def coupling(self, q: Block) -> Tensor | float:
-        """E_q[log of the marginals - log of the whole prior]."""
+    def coupling(self, q: Block, sites: Sequence[Site]) -> Tensor | float:
+        """E_q[log of the marginals - log of the whole prior], which is on these sites of `q`."""
         return 0.0
 
 
+def density_under(prior: Prior, family: Family, site: Site | None) -> Density:
+    """The density that `prior` gives the weights which this family draws for this parameter."""
+    positive = family.multiplicative or bool(site and site.positive)
+    return prior.for_positive_weights(site) if positive else prior.at(site)
+
+
 def normal(loc: float | Tensor, scale: float | Tensor) -> Density:
-    exponent = -((THETA - LOC) ** 2) / (2 * SCALE**2)
-    log_density = exponent - sympy.log(SCALE) - sympy.log(2 * sympy.pi) / 2
-    return Density(log_density, {LOC.name: loc, SCALE.name: scale})
+    return Density(NORMAL, {LOC.name: loc, SCALE.name: scale})

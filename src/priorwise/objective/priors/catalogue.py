@@ -1,5 +1,7 @@
 """The log-densities of torch's distributions as formulas, with their parameters as values."""
 
+import functools
+
 import sympy
 import torch
 from sympy import exp, log, loggamma, pi
@@ -7,45 +9,46 @@ from torch import distributions
 from torch.distributions import Distribution
 
 from priorwise.calculus import THETA
-from priorwise.objective.priors.base import LINE, LOC, POSITIVES, SCALE, Density, normal
+from priorwise.objective.distributions import elementwise
+from priorwise.objective.priors.base import LINE, LOC, NORMAL, POSITIVES, SCALE, Density
 
-DF, SHAPE, RATE = sympy.symbols("df concentration rate", positive=True)
 _MOST_COMPONENTS = 32
 
-_Z = (THETA - LOC) / SCALE
-_NORMAL = normal(0, 1).log_density
-_CAUCHY = -log(1 + (THETA - LOC) ** 2 / SCALE**2) - log(SCALE) - log(pi)
-_GAMMA_CONSTANT = SHAPE * log(RATE) - loggamma(SHAPE)
 
-# Each symbol is named after the attribute that holds its value.
-ON_THE_LINE: dict[type[Distribution], sympy.Expr] = {
-    distributions.Normal: _NORMAL,
-    distributions.Laplace: -abs(THETA - LOC) / SCALE - log(SCALE) - log(2),
-    distributions.Cauchy: _CAUCHY,
-    distributions.StudentT: -(DF + 1) / 2 * log(1 + (THETA - LOC) ** 2 / (DF * SCALE**2))
-    + loggamma((DF + 1) / 2)
-    - loggamma(DF / 2)
-    - log(DF * pi) / 2
-    - log(SCALE),
-    distributions.Gumbel: -_Z - exp(-_Z) - log(SCALE),
-}
-ON_THE_POSITIVES: dict[type[Distribution], sympy.Expr] = {
-    distributions.Exponential: log(RATE) - RATE * THETA,
-    distributions.Gamma: (SHAPE - 1) * log(THETA) - RATE * THETA + _GAMMA_CONSTANT,
-    distributions.InverseGamma: -(SHAPE + 1) * log(THETA) - RATE / THETA + _GAMMA_CONSTANT,
-    distributions.LogNormal: _NORMAL.xreplace({THETA: log(THETA)}) - log(THETA),
-    distributions.HalfNormal: _NORMAL.xreplace({LOC: 0}) + log(2),
-    distributions.HalfCauchy: _CAUCHY.xreplace({LOC: 0}) + log(2),
-}
+@functools.cache
+def _formulas() -> dict[tuple[float, float], dict[type[Distribution], sympy.Expr]]:
+    """By support. Each symbol is named after the attribute that holds its value."""
+    df, shape, rate = sympy.symbols("df concentration rate", positive=True)
+    z = (THETA - LOC) / SCALE
+    cauchy = -log(1 + (THETA - LOC) ** 2 / SCALE**2) - log(SCALE) - log(pi)
+    student_constant = loggamma((df + 1) / 2) - loggamma(df / 2) - log(df * pi) / 2 - log(SCALE)
+    student = -(df + 1) / 2 * log(1 + (THETA - LOC) ** 2 / (df * SCALE**2)) + student_constant
+    gamma_constant = shape * log(rate) - loggamma(shape)
+    return {
+        LINE: {
+            distributions.Normal: NORMAL,
+            distributions.Laplace: -abs(THETA - LOC) / SCALE - log(SCALE) - log(2),
+            distributions.Cauchy: cauchy,
+            distributions.StudentT: student,
+            distributions.Gumbel: -z - exp(-z) - log(SCALE),
+        },
+        POSITIVES: {
+            distributions.Exponential: log(rate) - rate * THETA,
+            distributions.Gamma: (shape - 1) * log(THETA) - rate * THETA + gamma_constant,
+            distributions.InverseGamma: -(shape + 1) * log(THETA) - rate / THETA + gamma_constant,
+            distributions.LogNormal: NORMAL.xreplace({THETA: log(THETA)}) - log(THETA),
+            distributions.HalfNormal: NORMAL.xreplace({LOC: 0}) + log(2),
+            distributions.HalfCauchy: cauchy.xreplace({LOC: 0}) + log(2),
+        },
+    }
 
 
 def as_formula(distribution: Distribution) -> Density | None:
     """None if it is not in the catalogue, or overrides the `log_prob` that is."""
-    if isinstance(distribution, distributions.Independent):
-        return as_formula(distribution.base_dist)
+    distribution = elementwise(distribution)
     if type(distribution) is distributions.MixtureSameFamily:
         return _mixture(distribution)
-    for table, support in ((ON_THE_LINE, LINE), (ON_THE_POSITIVES, POSITIVES)):
+    for support, table in _formulas().items():
         for kind, formula in table.items():
             if isinstance(distribution, kind) and type(distribution).log_prob is kind.log_prob:
                 names = sorted(symbol.name for symbol in formula.free_symbols - {THETA})

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
+from priorwise.objective.distributions import elementwise, support_of
 from priorwise.objective.priors.base import OPAQUE, Density, Prior
 from priorwise.objective.priors.catalogue import as_formula
 from priorwise.objective.priors.log_density import LogDensity
@@ -22,16 +23,14 @@ class DistributionPrior(Prior):
 
     def __init__(self, distribution: Distribution) -> None:
         self.distribution = distribution
-        while isinstance(distribution, distributions.Independent):
-            distribution = distribution.base_dist
-        self._single = distribution
-        if distribution.event_shape:
+        self._single = elementwise(distribution)
+        if self._single.event_shape:
             raise ObjectiveError(
                 f"{self!r} couples several weights. Give a distribution of one number or a "
                 "MultivariateNormal, or write its log-density in theta[i] and use "
                 "pw.Grouped(pw.KL(formula), size)."
             )
-        if getattr(_constraint(distribution), "is_discrete", False):
+        if support_of(self._single).is_discrete:
             raise ObjectiveError(
                 f"{self!r} is discrete, so the KL to it is infinite. Use a mixture of narrow "
                 "densities, such as pw.priors.SpikeAndSlab() or pw.priors.Periodic(step)."
@@ -63,16 +62,9 @@ def describe(distribution: Distribution) -> str:
     return f"{kind.__name__}({', '.join(f'{x:.6g}' for x in numbers) or '...'})"
 
 
-def _constraint(distribution: Distribution) -> Any:
-    try:
-        return distribution.support
-    except NotImplementedError:
-        return None
-
-
 def _by_log_prob(distribution: Distribution) -> Density:
     low, high = (
-        torch.as_tensor(getattr(_constraint(distribution), name, default))
+        torch.as_tensor(getattr(support_of(distribution), name, default))
         for name, default in (("lower_bound", -math.inf), ("upper_bound", math.inf))
     )
     support = float(low.max()), float(high.min())

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import sympy
-import torch
 from torch import Tensor
 
 from priorwise.calculus import MU, SIGMA, THETA, Z
@@ -20,8 +19,8 @@ class FittedPrior(Prior):
     """Each parameter's prior is its posterior, found by name, with any correlations."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
-        self._blocks = tuple(blocks)
         self._homes = {site.name: q for q in blocks for site in q.sites}
+        self._densities: dict[Site | None, Density] = {}  # autograd asks at every step
 
     def _home(self, site: Site | None) -> Block:
         if site is None or site.name not in self._homes:
@@ -33,6 +32,11 @@ class FittedPrior(Prior):
         return self._homes[site.name]
 
     def at(self, site: Site | None) -> Density:
+        if site not in self._densities:
+            self._densities[site] = self._density(site)
+        return self._densities[site]
+
+    def _density(self, site: Site | None) -> Density:
         q = self._home(site)
         own, mu, sigma = next(found for found in q.by_site() if site and found[0].name == site.name)
         family = q.family.at(own).marginal
@@ -60,18 +64,17 @@ class FittedPrior(Prior):
     def is_coupled(self, site: Site | None) -> bool:
         return isinstance(self._home(site).family, Correlated)
 
-    def coupling(self, q: Block) -> Tensor | float:
-        coupled = [self._home(site) for site in q.sites if self.is_coupled(site)]
-        return sum(_coupling(q, home) for home in {id(home): home for home in coupled}.values())
+    def coupling(self, q: Block, sites: Sequence[Site]) -> Tensor | float:
+        homes = [self._home(site) for site in sites if self.is_coupled(site)]
+        return sum(_coupling(q, sites, home) for home in {id(h): h for h in homes}.values())
 
     def __repr__(self) -> str:
         return "earlier posterior"
 
 
-def _coupling(q: Block, prior: Block) -> Tensor:
+def _coupling(q: Block, sites: Sequence[Site], prior: Block) -> Tensor:
     """E_q[log of the prior's marginals - log prior], for a prior that is a correlated Gaussian."""
-    places = q.split(torch.arange(len(q.mu), device=q.mu.device))
-    kinds = {site.name: site.positive for site in q.sites}
+    kinds = {site.name: site.positive for site in sites}
     for site in prior.sites:
         moments_known = not site.positive or q.family.marginal.is_gaussian or not q.sigma.any()
         if kinds.get(site.name) != site.positive or not moments_known:
@@ -79,6 +82,5 @@ def _coupling(q: Block, prior: Block) -> Tensor:
                 f"The earlier posterior correlates {', '.join(s.name for s in prior.sites)}, so "
                 "they must share one penalty and one family again. Use the same family as before."
             )
-    order = torch.cat([places[site.name].flatten() for site in prior.sites])
-    earlier = prior.family.covariance(prior)
+    order, earlier = q.places(prior.sites), prior.family.covariance(prior)
     return normal_coupling(q, order, prior.location, earlier, (prior.location, earlier.variances()))

@@ -14,6 +14,7 @@ from priorwise.calculus.signs import Undecided
 from priorwise.calculus.symbols import constants_of, is_block
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
+from priorwise.objective.checks import refuse_unknown
 from priorwise.objective.priors.base import LINE, Density, Prior
 
 _SECONDS = 5.0
@@ -40,16 +41,16 @@ class FormulaPrior(Prior):
         self._name = name
 
     def at(self, site: Site | None) -> Density:
+        return self._density
+
+    @functools.cached_property
+    def _density(self) -> Density:
         if is_block(self.log_density):
             raise ObjectiveError(
                 f"The prior {self!r} is about several weights at once. Say what a group is, as "
                 "in pw.Grouped(pw.KL(prior), 'rows')."
             )
-        if unknown := constants_of(self.log_density):
-            raise ObjectiveError(
-                f"The prior's constant {unknown[0].name!r} has no value. "
-                f"Give it one with constants={{{unknown[0].name!r}: ...}}."
-            )
+        refuse_unknown("prior", (symbol.name for symbol in constants_of(self.log_density)))
         return _normalised(self.log_density, self.positive)
 
     def for_positive_weights(self, site: Site | None) -> Density:

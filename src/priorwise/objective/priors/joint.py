@@ -1,5 +1,7 @@
 """Gaussian priors that correlate their weights."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.distributions import LowRankMultivariateNormal, MultivariateNormal
@@ -58,11 +60,11 @@ class JointNormal(Prior):
     def is_coupled(self, site: Site | None) -> bool:
         return True
 
-    def coupling(self, q: Block) -> Tensor | float:
-        whole = all(site.size == self.size for site in q.sites)
-        if not whole and q.size != self.size:
-            raise self._mismatch(", ".join(f"{site.name!r} has {site.size}" for site in q.sites))
-        orders = torch.arange(q.size, device=q.mu.device).split(self.size)
+    def coupling(self, q: Block, sites: Sequence[Site]) -> Tensor | float:
+        whole = all(site.size == self.size for site in sites)
+        if not whole and sum(site.size for site in sites) != self.size:
+            raise self._mismatch(", ".join(f"{site.name!r} has {site.size}" for site in sites))
+        orders = q.places(sites).split(self.size)
         marginals = self._marginals(whole)
         return sum(normal_coupling(q, o, self._loc, self._covariance, marginals) for o in orders)
 

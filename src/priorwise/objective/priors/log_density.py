@@ -49,6 +49,11 @@ class LogDensity(Distribution):
         if isinstance(log_density, str | sympy.Expr):
             self._formula = FormulaPrior(log_density, constants, positive=positive)
             self._given = self._formula.log_density
+        elif not callable(log_density):
+            raise ObjectiveError(
+                f"{log_density!r} is not a log-density. Give a formula such as '-abs(theta)', or "
+                "a torch function of theta."
+            )
 
     @functools.cached_property
     def density(self) -> Density:
@@ -58,19 +63,20 @@ class LogDensity(Distribution):
             return Density(OPAQUE, {}, True, support, self.log_prob)
         density = self._formula.at(None)
         if not density.proper:
-            raise ObjectiveError(
-                f"exp({calculus.to_text(self._given)}) has no finite integral, so it is no "
-                "distribution. Add a term that falls off, such as -theta**2/2."
-            )
+            raise _improper(calculus.to_text(self._given))
         return density
 
     @functools.cached_property
     @torch.no_grad()
     def _table(self) -> Table:
-        if isinstance(self._given, sympy.Expr):
-            _ = self.density  # refuses an improper formula
+        is_formula = isinstance(self._given, sympy.Expr)
+        if is_formula:
+            _ = self.density  # refuses an improper one
         function = functools.partial(value_at, self._given, {})
-        return Table(function, features(self._given, {}), 0.0 if self._positive else -math.inf)
+        table = Table(function, features(self._given, {}), 0.0 if self._positive else -math.inf)
+        if not (is_formula or math.isfinite(table.moment(0))):
+            raise _improper("the function")
+        return table
 
     @property
     def support(self) -> constraints.Constraint:
@@ -126,6 +132,13 @@ class LogDensity(Distribution):
         formula = isinstance(self._given, sympy.Expr)
         shown = repr(calculus.to_text(self._given)) if formula else "..."
         return self._name or f"LogDensity({shown})"
+
+
+def _improper(shown: str) -> ObjectiveError:
+    return ObjectiveError(
+        f"exp({shown}) has no finite integral, so it is no distribution. "
+        "Add a term that falls off, such as -theta**2/2."
+    )
 
 
 def _floating(value: Tensor | float) -> Tensor:

@@ -12,7 +12,7 @@ from priorwise.calculus import SIGMA, THETA, Z, symbols
 from priorwise.errors import ObjectiveError
 from priorwise.objective.formulas import TensorOperations, evaluate, program
 from priorwise.objective.quadrature.expectations import expectation
-from priorwise.objective.quadrature.table import Table
+from priorwise.objective.quadrature.table import noise_table
 
 _NORM = symbols.norm(THETA)
 _DRAWS = 256
@@ -84,18 +84,10 @@ def _draws(family: calculus.Family, size: int) -> Tensor:
             f"This prior on groups of {size} cannot be integrated in the {family} family. "
             "Use family='gaussian', with smaller groups if they are very large."
         )
-    low, high = map(float, family.support)
-
-    def log_density(z: Tensor) -> Tensor:
-        return evaluate(density, {Z.name: z}, z).masked_fill((z < low) | (z > high), -math.inf)
-
     levels = (torch.arange(_DRAWS, dtype=torch.float64) + 0.5) / _DRAWS
-    quantiles = Table(log_density, [x for x in (low, high) if math.isfinite(x)], low).icdf(levels)
+    quantiles = noise_table(family).icdf(levels)
     if family.variance.is_finite:  # evenly spaced quantiles have slightly light tails
-        centre = quantiles.mean()
-        quantiles = (
-            centre
-            + (quantiles - centre) * (float(family.variance) / quantiles.var(correction=0)) ** 0.5
-        )
+        centre, variance = quantiles.mean(), quantiles.var(correction=0)
+        quantiles = centre + (quantiles - centre) * (float(family.variance) / variance) ** 0.5
     cloud = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(_DRAWS)
     return quantiles[cloud.argsort(0).argsort(0)]

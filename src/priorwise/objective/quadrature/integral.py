@@ -7,7 +7,8 @@ from torch import Tensor
 
 from priorwise.objective.quadrature.integrand import Integrand, Values, rows_of, value_at
 from priorwise.objective.quadrature.noise import Noise
-from priorwise.objective.quadrature.panels import Nodes, per_weight, place_nodes
+from priorwise.objective.quadrature.panels import Nodes, place_nodes, sum_by_owner
+from priorwise.objective.quadrature.rule import ORDER
 
 
 def integral(
@@ -37,8 +38,8 @@ def integral(
     ]
     if sharp.any() and any(map(math.isfinite, noise.ends)):
         parts.append(_at_the_ends(sharp.nonzero()[:, 0], integrand, values, mu, scale, noise))
-    masses = [per_weight(mass, owner, len(mu)) for owner, mass, _ in parts]
-    sums = [per_weight(mass * height, owner, len(mu)) for owner, mass, height in parts]
+    masses = [sum_by_owner(mass, owner, len(mu)) for owner, mass, _ in parts]
+    sums = [sum_by_owner(mass * height, owner, len(mu)) for owner, mass, height in parts]
     mean = torch.stack(sums).sum(0) / torch.stack(masses).sum(0)
     return mean.masked_fill(doubtful, math.nan) if strict else mean
 
@@ -62,7 +63,7 @@ def _staying(
 ) -> _Terms:
     owner, height = nodes.owner, nodes.height
     if any(isinstance(value, Tensor) and value.requires_grad for value in values.values()):
-        theta = nodes.theta.where(nodes.dt > 0, nodes.theta[:, 10:11])
+        theta = nodes.theta.where(nodes.dt > 0, nodes.theta[:, ORDER // 2, None])
         height = value_at(integrand, rows_of(values, owner), theta)
     t = _seen_from(mu[owner, None], scale[owner, None], nodes.t, noise)
     # The Jacobian is the same for all of a weight's nodes, so normalising takes care of it.

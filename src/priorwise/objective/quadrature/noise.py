@@ -82,11 +82,19 @@ class GammaNoise(Noise):
         return torch.cat([left, shoulder, torch.zeros_like(scale), right], 1).sort(1).values
 
 
-@functools.lru_cache(maxsize=64)
-def noise_of(family: calculus.Family) -> Noise:
+def is_gamma(family: calculus.Family) -> bool:
+    return family.weight == calculus.MU * calculus.Z
+
+
+def require_density(family: calculus.Family) -> None:
     if family.log_density is None:
         raise ObjectiveError(
             f"The family {family!r} has no density to integrate against. Define it by its "
             "density, or use a prior whose penalty has a closed form."
         )
-    return GammaNoise(family) if family.weight == calculus.MU * calculus.Z else Noise(family)
+
+
+@functools.lru_cache(maxsize=64)
+def noise_of(family: calculus.Family) -> Noise:
+    require_density(family)
+    return GammaNoise(family) if is_gamma(family) else Noise(family)

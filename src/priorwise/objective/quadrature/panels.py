@@ -8,10 +8,9 @@ from torch import Tensor
 
 from priorwise.objective.quadrature.integrand import Integrand, Values, rows_of, value_at
 from priorwise.objective.quadrature.noise import Noise
-from priorwise.objective.quadrature.rule import lobatto, unresolved_mass
+from priorwise.objective.quadrature.rule import TOLERANCE, lobatto, unresolved_mass
 from priorwise.objective.quadrature.sharpness import sharp_places
 
-TOLERANCE = 1e-7  # for a panel's last Legendre terms; a smooth panel's error is far smaller
 _MOST_ROUNDS = 40
 _MOST_ACTIVE = 256  # panels of one weight that are split in one round
 _NEAR = 0.4  # in t: within this of a feature, panels are graded
@@ -131,9 +130,9 @@ def _level_and_tolerance(
     nodes: Nodes, mass: Tensor, mu: Tensor, scale: Tensor, noise: Noise, precision: float
 ) -> tuple[Tensor, Tensor]:
     """Each weight's rough mean, and the error allowed: a share of the spread, or rounding."""
-    total = per_weight(mass, nodes.owner, len(mu))
-    level = per_weight(mass * nodes.height, nodes.owner, len(mu)) / total
-    spread = per_weight(
+    total = sum_by_owner(mass, nodes.owner, len(mu))
+    level = sum_by_owner(mass * nodes.height, nodes.owner, len(mu)) / total
+    spread = sum_by_owner(
         mass * (nodes.height - level[nodes.owner, None]).abs(), nodes.owner, len(mu)
     )
     coarseness = (1.0 if noise.family.multiplicative else mu.abs()) / scale
@@ -142,8 +141,8 @@ def _level_and_tolerance(
     return level, TOLERANCE * torch.minimum(spread, spread.sqrt()) + 1e-12 * spread + rounding
 
 
-def per_weight(terms: Tensor, owner: Tensor, count: int) -> Tensor:
-    """Sums the rows by owner. Unlike index_add, index_put adds in a fixed order on a GPU."""
+def sum_by_owner(terms: Tensor, owner: Tensor, count: int) -> Tensor:
+    """Unlike index_add, index_put adds in a fixed order on a GPU."""
     return terms.new_zeros(count).index_put((owner,), terms.sum(1), accumulate=True)
 
 

@@ -8,6 +8,7 @@ from numpy.polynomial import legendre
 from torch import Tensor
 
 ORDER = 21
+TOLERANCE = 1e-7  # for a panel's last Legendre terms; a smooth panel's error is far smaller
 _FEW = 2**14  # samples
 _INSIDE = 1 - 2e-13  # the end nodes belong to this panel's side of a kink
 

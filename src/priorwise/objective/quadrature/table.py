@@ -1,13 +1,17 @@
 """The mass of an unnormalised density, in panels that resolve it at every scale."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from priorwise import calculus
+from priorwise.calculus.quadrature import landmarks
 from priorwise.errors import ObjectiveError
-from priorwise.objective.quadrature.rule import lobatto, unresolved, unresolved_mass
+from priorwise.objective.formulas import evaluate
+from priorwise.objective.quadrature.rule import ORDER, lobatto, unresolved, unresolved_mass
 
 _FARTHEST = 1e150  # its square fits float64
 _MOST_MODES = 24
@@ -42,7 +46,7 @@ class Table:
 
     def _modes(self, grid: Tensor) -> Tensor:
         """The highest peaks. A narrow one far out shows on a coarse grid only in logarithms."""
-        grid = grid[torch.arange(len(grid)) % 21 != 0]  # panels share their ends
+        grid = grid[torch.arange(len(grid)) % ORDER != 0]  # panels share their ends
         heights = self._log(grid)
         peaks = (heights[1:-1] > heights[:-2]) & (heights[1:-1] >= heights[2:])
         low, high = grid[:-2][peaks], grid[2:][peaks]
@@ -123,6 +127,19 @@ class Table:
     def entropy(self) -> float:
         heights = self._log(self._nodes) - self.log_normaliser
         return -float((self._log_masses.exp() * heights).nan_to_num(0).sum())
+
+
+@functools.lru_cache(maxsize=32)
+def noise_table(family: calculus.Family) -> Table:
+    """The distribution of a family's standard noise."""
+    low, high = map(float, family.support)
+
+    def log_density(z: Tensor) -> Tensor:
+        inside = evaluate(family.log_density, {calculus.Z.name: z}, z)
+        return inside.masked_fill((z < low) | (z > high), -math.inf)
+
+    ends = filter(math.isfinite, (low, high))
+    return Table(log_density, [*ends, *landmarks(family.log_density, calculus.Z)], low)
 
 
 def _panels(edges: Tensor) -> tuple[Tensor, Tensor]:
