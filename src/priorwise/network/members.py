@@ -54,13 +54,6 @@ class Members:
     def replica(self, row: int) -> nn.Module:
         return self._row(0 if self.batched else row)[0]
 
-    def python_state(self) -> list:
-        """The plain attributes of the copies' layers, such as a counter in `forward`."""
-        layers = (layer for replica, _ in self._replicas.values() for layer in replica.modules())
-        return [
-            v for layer in layers for v in vars(layer).values() if isinstance(v, int | float | str)
-        ]
-
     def _row(self, row: int) -> tuple[nn.Module, dict[str, Tensor]]:
         if row not in self._replicas:
             weights = _at(self._weights, row)
@@ -151,7 +144,9 @@ class Members:
         like = next(iter(self._weights.values()))
         work = batch.rows * sum(tensor[0].numel() for tensor in self._weights.values())
         chain = None if batch.kwargs else chain_of(self._model, self._weights, batch.args)
-        if self._rows > (1 if chain else 2) and not (like.is_cpu and work > _LARGEST_BATCHED_WORK):
+        # Members that run together share a front's work.
+        most = _CHUNK_WORK[True] if isinstance(self._model, Fronted) else _LARGEST_BATCHED_WORK
+        if self._rows > (1 if chain else 2) and not (like.is_cpu and work > most):
             size = max(2, _CHUNK_WORK[like.is_cpu] // work)
             spans = [slice(start, start + size) for start in range(0, self._rows, size)]
             self._stacks = [self._dense(DenseStacks, chain, span) for span in spans if chain]
@@ -212,7 +207,8 @@ class Members:
                         replica.eval()
                         result = self._run_chunk(self._chunks[0], batch.map(Tensor.clone), finish)
                 looped = self._run_row(0, batch.map(Tensor.clone), finish)
-                return torch.allclose(result[0], looped, rtol=1e-3, atol=1e-4)
+                slack = 1e-3 if looped.is_cpu else 1e-2  # a GPU's convolutions round to TF32
+                return torch.allclose(result[0], looped, rtol=slack, atol=slack / 10)
         except Exception:  # whatever vmap cannot do, the loop can
             return False
 

@@ -11,7 +11,7 @@ from priorwise.errors import DataError, ModelError
 from priorwise.network.batches import Batch
 from priorwise.network.input_sizes import InputSize, watching_inputs
 from priorwise.network.precision import Precision
-from priorwise.network.replica import afresh_in_eval, call, replicate, trainable
+from priorwise.network.replica import afresh_in_eval, allow_backward, call, replicate, trainable
 
 _FEW_ROWS, _MUCH_WORK = 4, 2**24  # weights times rows
 
@@ -29,7 +29,7 @@ class Probe:
 def probe(model: nn.Module, batch: Batch) -> Probe:
     originals = trainable(model)
     weights = {name: parameter.detach().clone() for name, parameter in originals.items()}
-    replica = afresh_in_eval(replicate(model, weights))
+    replica = allow_backward(afresh_in_eval(replicate(model, weights)))
     with watching_inputs(replica) as input_sizes:
         output = call(replica, batch.map(Tensor.clone))
     parts = _tensors_in(output)

@@ -103,6 +103,14 @@ def afresh_in_eval(replica: nn.Module) -> nn.Module:
     return replica.train().eval()
 
 
+def allow_backward(replica: nn.Module) -> nn.Module:
+    """cuDNN has no backward pass for a recurrent layer in eval mode, but this is the same layer."""
+    for layer in replica.modules():
+        if isinstance(layer, nn.RNNBase) and not layer.training:
+            layer.training, layer.dropout = True, 0.0
+    return replica
+
+
 def unwrap(output: Any, batch: Batch) -> Any:
     """The logits of a Hugging Face output, and the row axis that a squeeze() took from one row."""
     if isinstance(output, Tensor):

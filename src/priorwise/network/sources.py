@@ -224,7 +224,8 @@ class _Loaded(Source):
                 if batch.target is not None:
                     self._check(batch.target)
             seen += batch.rows
-            yield batch.map(lambda tensor: tensor.to(self.like.device, non_blocking=True))
+            # A copy to the host must block, or it would be read before it had arrived.
+            yield batch.map(lambda t: t.to(self.like.device, non_blocking=t.is_cpu))
         if not seen:
             raise DataError(
                 f"{self._place.capitalize()} yielded no batch. Check that it is not empty, can "

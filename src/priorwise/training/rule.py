@@ -28,6 +28,7 @@ class Rates(NamedTuple):
     per_size: float = 0.0
     per_sigma: float = 0.0
     log_sigma_step: float = 0.0
+    ahead: float = 0.0  # how far the step leans from the momentum to this gradient, as Nesterov's
     far: float = 1.0  # 0 once the means are known to be near their optimum
     # For Langevin particles; see move_particle.
     searching: float = 0.0
@@ -45,7 +46,8 @@ def move_location(
     step = now["per_unit"] * now["unit"] + now["per_size"] * ops.abs(now["location"])
     if not isinstance(sigma, float):  # a point has no sigma to settle by
         step = now["far"] * step + now["per_sigma"] * sigma
-    location = now["location"] - step * momentum / (ops.sqrt(square) + _EPSILON)
+    direction = momentum + now["ahead"] * (gradient - momentum)
+    location = now["location"] - step * direction / (ops.sqrt(square) + _EPSILON)
     return {"location": location, "momentum": momentum, "square": square}
 
 

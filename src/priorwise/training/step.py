@@ -22,7 +22,7 @@ from priorwise.training.autograd import AutogradGroup
 from priorwise.training.averaging import Average
 from priorwise.training.flow import forces
 from priorwise.training.fused import FusedGroup, can_fuse
-from priorwise.training.graphs import CudaRecorder, Replayed
+from priorwise.training.graphs import RECORDERS, Replayed
 from priorwise.training.group import Group, Variant, Wiring
 from priorwise.training.layout import Layout
 from priorwise.training.loss_slopes import slopes_of
@@ -97,10 +97,10 @@ class Step:
         self._draw_afresh()
         self.members = self._members()
         self._slopes, self._average = slopes_of(setup.loss), Average()
-        self._run: Callable[[Batch], Any] = self._forward_backward_advance
+        self._replayed = None
         fused = all(isinstance(group, FusedGroup) for group in self.groups)
-        if like.is_cuda and fused and self.replayable:
-            self._run = Replayed(self._run, CudaRecorder(like.device), self.members.python_state)
+        if fused and self.replayable and (recorder := RECORDERS.get(like.device.type)):
+            self._replayed = Replayed(recorder(like.device), watched=[self.members, setup.loss])
 
     def _like(self) -> Tensor:
         return next(iter(self.setup.weights.values())).detach()
@@ -176,7 +176,8 @@ class Step:
         recipe = self._recipe
         rates = recipe.rates(self.count)
         self._set_rates(rates if self._far else rates._replace(far=0.0))
-        loss = self._run(batch)
+        run = self._forward_backward_advance
+        loss = self._replayed(run, batch) if self._replayed else run(batch)
         if self.count % recipe.batches == 0:
             for anchors in self._anchors:
                 anchors.renew(recipe.batches, recipe.trusts_anchors(self.count))

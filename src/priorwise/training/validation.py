@@ -9,6 +9,7 @@ from torch import Tensor
 from priorwise.network.batches import Batch
 from priorwise.network.sources import Source
 from priorwise.objective.block import Block
+from priorwise.posterior import gaussian
 from priorwise.posterior.metrics import validation_scores
 from priorwise.training.randomness import mixed as mixed_seed
 from priorwise.training.randomness import own_randomness
@@ -77,6 +78,9 @@ def _draws(q: Block, generator: torch.Generator) -> Iterator[Tensor]:
     """Weights as (member, weight), in mirrored pairs."""
     while not q.family.marginal.has_scale:
         yield q.mu
+    while gaussian.is_large(q):
+        noise = gaussian.normal_noise(q.mu, generator)(q.size)
+        yield from (q.mu.addcmul(q.sigma, noise, value=sign) for sign in (1, -1))
     members = [q.member(index) for index in range(len(q.mu))]
     while True:
         for noise in q.family.noise(members[0], 2, generator, True):
