@@ -80,6 +80,7 @@ def test_dense_stacks_by_hand(activation, rows, monkeypatch):
 LOSSES = {
     "categorical": (losses.Categorical(), lambda: torch.arange(8.0)[:, None] % 2),
     "padded": (losses.Categorical(ignore_index=2), lambda: torch.arange(8) % 3),
+    "labels": (losses.Bernoulli(), lambda: torch.rand(8, 2) < 0.5),
     "learned noise": (losses.Gaussian(), lambda: torch.randn(8, 2)),
     "fixed noise": (losses.Gaussian([0.5, 2.0]), lambda: torch.randint(5, (8, 2))),
     "predicted noise": (losses.Gaussian("input"), lambda: torch.randn(8)),

@@ -281,3 +281,14 @@ def test_a_bad_path_is_found_before_training(tmp_path, monkeypatch):
         run("network", checkpoint=tmp_path / "absent" / "run")
     with pytest.raises(ObjectiveError, match="checkpoint=path"):
         run("network", resume=True)
+
+
+def test_a_priors_last_digits_do_not_make_it_another_job(tmp_path):
+    def run(scale):
+        prior = torch.distributions.Normal(0.0, torch.full([4], scale, dtype=torch.float64))
+        options = {"penalty": {"0.weight": pw.KL(prior)}, "checkpoint": tmp_path / "run"}
+        return fit(mlp(4, 8, 3).double(), blobs(), epochs=1, resume=True, **options)
+
+    assert torch.equal(run(0.3).mean["0.weight"], run(0.3 + 1e-15).mean["0.weight"])
+    with pytest.raises(pw.errors.FileError, match="another job"):
+        run(0.30001)

@@ -18,7 +18,7 @@ from priorwise.errors import FileError, ObjectiveError
 from priorwise.objective.checks import count
 from priorwise.posterior import archive
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER, _TENSOR = "priorwise-checkpoint", "$tensor"
 _SECONDS_BETWEEN = 60.0
 _MOST_TIME_WRITING = 0.05
@@ -65,6 +65,8 @@ class Checkpoints:
             newer = header["version"] > FORMAT_VERSION
         if newer:
             raise FileError(f"{self.path} was written by a later priorwise. Upgrade priorwise.")
+        if header["version"] == 1:  # its checksum took in the last bits, which quadrature can move
+            header["fingerprint"].pop("prior's values", None)
         return header
 
     def state(self, header: Mapping[str, Any]) -> Any:

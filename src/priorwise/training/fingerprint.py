@@ -65,7 +65,7 @@ def difference(other: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
     if problem := identity.difference(other["model"], own["model"]):
         return f"the model differs: {problem}"
     for name, value in own.items():
-        if name != "model" and other.get(name) != value:
+        if name != "model" and other.get(name, value) != value:
             if name == "layers":
                 layer = next(
                     n for n in {**value, **other[name]} if value.get(n) != other[name].get(n)
@@ -116,7 +116,9 @@ def _penalty_sample(part: Part, like: Tensor) -> str | None:
 
 
 def _prior_checksum(part: Part) -> int:
-    return _checksum(value for form in part.forms or () for value in form.values.values())
+    """In 32 bits, since a normaliser's last digits differ between machines."""
+    values = (value for form in part.forms or () for value in form.values.values())
+    return _checksum(torch.as_tensor(value, dtype=torch.float32) for value in values)
 
 
 def _data_checksum(source: Source) -> int | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from priorwise.network.row_loss import Slopes
-from priorwise.objective.losses import Categorical, Gaussian, Loss, StudentT
+from priorwise.objective.losses import Bernoulli, Categorical, Gaussian, Loss, StudentT
 from priorwise.objective.losses.constants import constant
 from priorwise.objective.losses.location_scale import LEAST_PREDICTED_NOISE
 
@@ -20,6 +20,8 @@ Result = tuple[Tensor, Tensor, dict[str, Tensor]]
 def slopes_of(loss: Loss) -> Slopes | None:
     if type(loss) is Categorical and not loss.weighted and loss.ignore_index is None:
         return _categorical
+    if type(loss) is Bernoulli and not loss.weighted:
+        return _bernoulli
     if type(loss) is Gaussian and loss.noise != "input":
         return functools.partial(_gaussian, loss.noise)
     if type(loss) is StudentT and loss.noise == "input" and loss.df is not None:
@@ -39,6 +41,18 @@ def _categorical(
         chosen.mul_(weight.unsqueeze(-2))
         slope.mul_(weight.unsqueeze(-2))
     return chosen.sum((-2, -1)).neg_(), slope.mT, {}
+
+
+def _bernoulli(
+    output: Tensor, target: Tensor, others: Mapping[str, Tensor], weight: Tensor | None
+) -> Result:
+    signs = 1 - 2 * target.reshape(output.shape[-2:]).to(output.dtype)
+    against = output * signs
+    costs, slope = functional.softplus(against), against.sigmoid_().mul_(signs)
+    if weight is not None:
+        costs.mul_(weight.unsqueeze(-1))
+        slope.mul_(weight.unsqueeze(-1))
+    return costs.sum((-2, -1)), slope, {}
 
 
 def _gaussian(
