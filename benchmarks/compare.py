@@ -35,6 +35,8 @@ from step import after_set_up, median_milliseconds, through_fit
 import priorwise as pw
 
 ORDINARY = "ordinary training"
+OWN_CLASS, MEMBERS = "as a class of one's own", "for each of 16 members"
+COMPILED = "in a fit long enough to compile, after set-up"
 BAYESIAN = [name for name in PEERS if name != ORDINARY]
 
 
@@ -76,15 +78,17 @@ def steps(options: argparse.Namespace) -> Iterator[Row]:
         }
         if name == "tiny":
             own_class = dataclasses.replace(work, build=lambda: Written(8, 50, 10))
-            rounds["as a class of one's own"] = through_fit(own_class, x, y)
-            rounds["for each of 16 members"] = through_fit(work, x, y, members=16)
+            rounds[OWN_CLASS] = through_fit(own_class, x, y)
+            rounds[MEMBERS] = through_fit(work, x, y, members=16)
+        if options.device != "cpu":
+            rounds[COMPILED] = after_set_up(work, x, y, steps=30_000)
         results = timed_rounds(rounds, work.steps, options)
         target = 1 if name == "tiny" else 2 if options.device == "cpu" else 2.5
         yield Row(f"`fit` step, {name}", only(results, *BAYESIAN), target=target)
-        for kind, count in (("as a class of one's own", 1), ("for each of 16 members", 16)):
+        for kind, count in ((OWN_CLASS, 1), (MEMBERS, 16), (COMPILED, 1)):
             if kind in results:
                 own = only(results, *BAYESIAN) | {"priorwise": results[kind] / count}
-                yield Row(f"The same, {kind}", own, target=min(count, 2))
+                yield Row(f"The same, {kind}", own, target=2 if count > 1 else target)
 
 
 def heavy_steps(options: argparse.Namespace) -> Iterator[Row]:

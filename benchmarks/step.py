@@ -38,12 +38,21 @@ def through_fit(work: Workload, x: Tensor, y: Tensor, **choices: Any) -> Round:
     )
 
 
-def after_set_up(work: Workload, x: Tensor, y: Tensor) -> Round:
-    """Times a second round within one fit, for networks whose round is only a few steps."""
-    ends: list[float] = []
-    twice = dataclasses.replace(work, epochs=2 * work.epochs)
-    train = through_fit(twice, x, y, callbacks=lambda _: ends.append(time.perf_counter()))
-    return lambda: train() and ends[-1] - ends[-1 - work.epochs]
+def after_set_up(work: Workload, x: Tensor, y: Tensor, steps: int = 0) -> Round:
+    """Times a round's worth of a longer fit, of at least so many `steps`, past its first epoch."""
+    marks: list[tuple[float, int]] = []
+    longer = dataclasses.replace(work, epochs=max(work.epochs, steps // work.batches) + 1)
+    train = through_fit(
+        longer, x, y, callbacks=lambda s: marks.append((time.perf_counter(), s.step))
+    )
+
+    def timed() -> float:
+        marks.clear()
+        train()
+        (start, first), (end, last) = marks[0], marks[-1]
+        return (end - start) * work.steps / (last - first)
+
+    return timed
 
 
 def variants() -> dict[str, dict[str, Any]]:

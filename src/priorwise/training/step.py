@@ -31,7 +31,7 @@ from priorwise.training.recipe import Recipe
 from priorwise.training.rule import Rates
 from priorwise.training.snapshot import LEARNED, Snapshot
 
-_FEWEST_COMPILED_STEPS = 8_000  # compiling takes seconds, and saves under a millisecond a step
+_FEWEST_COMPILED_STEPS = 30_000  # compiling takes seconds, and saves under a millisecond a step
 _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
 
 # Called as a loss is, and gives a flat tensor with the same number of values for each row.
