@@ -100,6 +100,10 @@ def test_kinks_that_could_cancel_are_not_made_to_vanish():
     assert solve(both).verdict == "not-bayesian"
 
 
+def test_two_constants_are_not_taken_to_be_equal():
+    assert solve("b(sigma)*(mu**2 + sigma**2) - log(sigma) + (p - q)*sigma").verdict == "undecided"
+
+
 def test_a_group_lasso_vanishes():
     assert solve("a(sigma) + b(sigma)*norm(mu) + norm(mu)**2").functions["b"] == 0
 
@@ -109,6 +113,7 @@ def test_a_template_may_force_a_temperature():
     again = analyse(found.penalty, constants={"b0": 2})
     assert (found.verdict, found.temperature) == (again.verdict, again.temperature)
     assert (found.temperature, found.log_prior) == (4, formula("-b0*theta**2/4", "theta"))
+    assert solve("b(sigma)*(mu**2 + sigma**2) - beta*log(sigma)").temperature == formula("beta")
     assert solve("b(sigma)*(mu**2 + sigma**2) + log(sigma)").verdict == "not-bayesian"
 
 

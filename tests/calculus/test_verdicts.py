@@ -135,6 +135,8 @@ def test_numerical_deconvolution_reports_its_residual(penalty, family, sigma):
             "depends-on-scale",
             "-theta**2/2",
         ),
+        (f"{KL} + where(sigma == 2, 0, 1)", "gaussian", None, "depends-on-scale", "-theta**2/2"),
+        (f"{KL} + max(sigma, 1e-20) - sigma", "gaussian", None, "depends-on-scale", "-theta**2/2"),
         (f"-{KL}", "gaussian", None, "depends-on-scale", "theta**2/2"),
         ("mu**2*(1 + sigma) + 1/sigma", "gaussian", None, "depends-on-scale", "-theta**2"),
         ("mu**2/sigma**2 + log(sigma)", "gaussian", None, "depends-on-scale", None),

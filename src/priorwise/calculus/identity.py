@@ -95,7 +95,10 @@ def _sampled(
 
 def _points(expression: sympy.Basic, positive: bool) -> Iterator[Point]:
     """Means and scales of every size, then those around the places that the formula singles out."""
-    values = {c: witness().get(c, sympy.Rational(7, 9)) for c in constants_of(expression)}
+    values = {  # all different, or a - b would pass for 0
+        constant: witness().get(constant, sympy.Rational(1009 + 331 * k * k, 1301 + 97 * k))
+        for k, constant in enumerate(constants_of(expression))
+    }
     variables = variables_of(expression)
     numeric = expression.xreplace(values)
     if set(variables) - {MU, SIGMA}:
@@ -125,7 +128,8 @@ def _around(expression: sympy.Basic, x: sympy.Symbol) -> list[float]:
     beyond = [mark + side * (0.013 + abs(mark) / 997) for mark in marks for side in (1, -1)]
     thresholds = {abs(r) for kink in expression.atoms(*KINKS) for r in kink.atoms(sympy.Rational)}
     far = [side * 1.7 * float(r) for r in sorted(thresholds)[-1:] for side in (1, -1)]
-    return between + beyond + far + [0.6 * mark for mark in marks if 0 < abs(mark) < 1e-8]
+    tiny = [0.6 * mark for mark in marks if 0 < abs(mark) < 1e-8]
+    return between + beyond + far + tiny + (marks if expression.has(sympy.Eq, sympy.Ne) else [])
 
 
 def _block_points(

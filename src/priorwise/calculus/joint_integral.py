@@ -104,7 +104,8 @@ def _confined(shape: sympy.Expr, weights: list[sympy.Symbol]) -> set[sympy.Expr]
 def _has_integrable_bound(parts: list[sympy.Expr], weights: list[sympy.Symbol]) -> bool:
     """Whether some terms confine the weights in every direction, and the rest only help."""
     ridges: dict[sympy.Expr, list[sympy.Expr]] = {weight: [] for weight in weights}
-    others, forms = [], set()
+    others: list[sympy.Expr] = []
+    forms = set()
     for part in parts:
         own = part.free_symbols.intersection(weights)
         through = own if len(own) == 1 else _forms(part, weights)

@@ -1,6 +1,7 @@
 """Condition (ii): signs that a penalty is rougher than any function smoothed by the family."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from priorwise.calculus.singularities import singularity_within, vertical_growth
 from priorwise.calculus.symbols import MU, SIGMA, THETA
 
 _NEAR = [sympy.Rational(1, 10**digits) for digits in (10, 20, 40)]
+LONE_POINT = Refusal("too-rough", "it jumps at a single point, and every KL is continuous")
 _DEFECTS = ("a jump or an infinite value", "a kink", "a jump in a higher derivative")
 
 
@@ -91,8 +93,7 @@ def at_lone_point(penalty: sympy.Expr) -> Refusal | None:
                 gap = significant(numeric - value, 150)
                 sides = ([abs(gap({MU: point + s * near})) for near in _NEAR[1:]] for s in (1, -1))
                 if all(nearer > 0.999999 * near > 0 for near, nearer in sides):
-                    detail = "it jumps at a single point, and every KL is continuous"
-                    return Refusal("too-rough", detail, culprit=stepped)
+                    return dataclasses.replace(LONE_POINT, culprit=stepped)
     return None
 
 

@@ -29,7 +29,7 @@ from priorwise.calculus.normaliser import normalise_over
 from priorwise.calculus.printer import to_text
 from priorwise.calculus.question import Question, pose, read
 from priorwise.calculus.several_weights import block_inverse
-from priorwise.calculus.signs import Undecided, assuming, require, without_implied
+from priorwise.calculus.signs import Undecided, assuming, require, sign, without_implied
 from priorwise.calculus.symbols import (
     COVARIANCE,
     MU,
@@ -137,10 +137,12 @@ def _solve(
     solve_at = functools.partial(_solve_at, blank, question, unknowns, vanishing)
     try:
         return solve_at(log_prior.xreplace({_TEMPERATURE: 1}))
-    except _Impossible as impossible:
+    except (_Impossible, Undecided) as failure:
         with contextlib.suppress(_Impossible):
             return solve_at(log_prior)
-        reason, detail = impossible.refusal.reason, impossible.refusal.detail
+        if isinstance(failure, Undecided):
+            raise
+        reason, detail = failure.refusal.reason, failure.refusal.detail
         return dataclasses.replace(blank, verdict="not-bayesian", reason=reason, detail=detail)
 
 
@@ -166,7 +168,7 @@ def _solve_at(
     temperature = system.values.get(_TEMPERATURE, sympy.S.One)
     if _TEMPERATURE in system.constants or temperature.has(*system.constants):
         raise Undecided("the template leaves the temperature open")
-    if temperature.is_nonpositive:
+    if temperature == 0:
         raise _Impossible(NO_ENTROPY)
 
     def shown(expression: sympy.Expr) -> sympy.Expr:
@@ -189,9 +191,10 @@ def _solve_at(
     )
     with (
         contextlib.suppress(Undecided),
-        assuming(constants_of(prior), signed=system.constants) as found,
+        assuming(constants_of(sympy.Tuple(prior, temperature)), signed=system.constants) as found,
     ):
-        require(temperature > 0)
+        if sign(temperature) <= 0:
+            raise _Impossible(NO_ENTROPY)
         require(sympy.Ne(temperature, 1) if temperature != 1 else sympy.true)
         proper, log_normaliser, _ = normalise_over(
             prior, question.block, question.family.multiplicative
