@@ -224,3 +224,30 @@ def test_what_cannot_be_settled_is_undecided(function, doubt):
 def test_a_function_of_the_wrong_kind_is_refused(function, message):
     with pytest.raises(ObjectiveError, match=message):
         pw.explain(function)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [lambda mu: (mu != 0).double().sum(), torch.count_nonzero, lambda mu: mu.norm(0)],
+    ids=["mask", "count", "norm"],
+)
+def test_a_count_of_nonzero_weights_is_no_constant(count):
+    found = pw.explain(lambda mu, sigma: (mu**2 + sigma**2 - sigma.log()).sum() + count(mu))
+    assert (found.verdict, found.reason) == ("not-bayesian", "too-rough")
+
+
+@pytest.mark.parametrize(
+    "huber",
+    [
+        lambda mu: torch.nn.functional.huber_loss(mu, torch.zeros_like(mu), reduction="sum"),
+        lambda mu: torch.nn.functional.smooth_l1_loss(mu, 0 * mu, reduction="none"),
+        lambda mu: (mu.abs() < 1) * mu**2 / 2 + (mu.abs() >= 1).float() * (mu.abs() - 0.5),
+    ],
+    ids=["huber", "smooth-l1", "masks"],
+)
+def test_huber_is_traced_however_it_is_written(huber):
+    assert pw.explain(huber, sigma=0.5).reason == "too-rough"
+    written = pw.explain("where(abs(mu) < 1, mu**2/2, abs(mu) - 1/2)", "laplace", 0.5)
+    theta = torch.linspace(-3, 3, 10, dtype=torch.float64)
+    found = pw.explain(huber, "laplace", 0.5)
+    assert torch.allclose(found.prior.log_prob(theta), written.prior.log_prob(theta))

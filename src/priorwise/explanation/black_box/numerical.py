@@ -13,6 +13,7 @@ from priorwise.calculus import MU, THETA, Analysis
 from priorwise.calculus.finding import Refusal
 from priorwise.calculus.free_scale import NO_ENTROPY
 from priorwise.calculus.rationals import rational
+from priorwise.calculus.roughness import LONE_POINT
 from priorwise.calculus.signs import Undecided
 from priorwise.errors import PriorwiseError
 from priorwise.explanation.black_box import points, shape
@@ -31,9 +32,19 @@ def by_values(probe: Probe, case: Case) -> Found:
     """Raises Undecided if they support none."""
     if not case.family.has_scale:
         return _without_scale(probe, case)
+    if not case.family.multiplicative and _jumps_at_zero(probe, case.sigma or 1.0):
+        return _refusal(probe, case, dataclasses.replace(LONE_POINT, residual=1.0))
     if case.sigma is None:
         return _at_free_scale(probe, case)
     return _at_fixed_scale(probe, case, case.sigma)
+
+
+def _jumps_at_zero(probe: Probe, sigma: float) -> bool:
+    """As a count of the weights that are not 0 does. No integral would show it."""
+    mu = sigma * torch.tensor([0.0, -1e-30, 1e-30, -1e-15, 1e-15], dtype=torch.float64)
+    values = probe(mu, sigma)
+    gaps, error = (values[1:] - values[0]).abs(), probe.error(mu, torch.full_like(mu, sigma))
+    return bool(gaps.min() > 0.999 * gaps.max() + 100 * error.max())
 
 
 def _without_scale(probe: Probe, case: Case) -> Found:

@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy
 import torch
+from sympy.logic.boolalg import Boolean
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -33,6 +34,17 @@ def _clamp(x: sympy.Expr, min: Any = None, max: Any = None) -> sympy.Expr:
 
 def _softplus(x: sympy.Expr, beta: Any = 1, threshold: Any = None) -> sympy.Expr:
     return sympy.log(1 + sympy.exp(beta * x)) / beta
+
+
+def _huber(x: sympy.Expr, target: sympy.Expr, delta: Any = sympy.S.One) -> sympy.Expr:
+    gap = abs(x - target)
+    return sympy.Piecewise((gap**2 / 2, gap < delta), (delta * (gap - delta / 2), True))
+
+
+def _as_number(formula: Any) -> Any:
+    """A mask counts as 0 or 1."""
+    is_mask = isinstance(formula, Boolean) and not isinstance(formula, sympy.Expr)
+    return sympy.Piecewise((1, formula), (0, True)) if is_mask else formula
 
 
 _UNCHANGED = (
@@ -64,6 +76,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "relu": lambda x, inplace=None: sympy.Max(x, 0),
     "softplus": _softplus,
     "log_sigmoid": lambda x: -_softplus(-x),
+    "l1_loss": lambda x, target: abs(x - target),
+    "mse_loss": lambda x, target: (x - target) ** 2,
+    "huber_loss": _huber,
+    "smooth_l1_loss": lambda x, target, beta=sympy.S.One: _huber(x, target, beta) / beta,
     "where": lambda condition, a, b: sympy.Piecewise((a, condition), (b, True)),
 }
 _ESCAPES = {"item", "tolist", "numpy", "array", "int", "bool"}
@@ -115,8 +131,11 @@ class _Recorder(TorchFunctionMode):
             return [self._formula(args[0])]
         if name.endswith("norm"):
             args, kwargs = args[:1], {}
-        options = {key: self._formula(x) for key, x in kwargs.items() if x is not None}
-        return [_OPERATIONS[name](*(x if x is None else self._formula(x) for x in args), **options)]
+        given = {key: x for key, x in kwargs.items() if x is not None and key != "reduction"}
+        operands = [x if x is None else self._formula(x) for x in args]
+        if name != "where":
+            operands = [*map(_as_number, operands)]
+        return [_OPERATIONS[name](*operands, **{k: self._formula(x) for k, x in given.items()})]
 
     def _formula(self, x: Any) -> sympy.Basic:
         if id(x) not in self.formulas:
@@ -143,7 +162,7 @@ def trace(probe: Probe, family: calculus.Family) -> tuple[sympy.Expr, float] | N
         recorder.follow(tensor, symbol)
     with recorder:
         result = probe.function(*arguments)
-    formula = recorder.formulas.get(id(result))
+    formula = _as_number(recorder.formulas.get(id(result)))
     if recorder.escaped or not isinstance(formula, sympy.Expr) or not is_writable(formula):
         return None
     mu, sigma = map(torch.cat, zip((mu, sigma), points.wide(family, len(mu)), strict=True))
