@@ -1,5 +1,7 @@
 """The `priorwise` program: its commands, and how errors reach the user."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -50,6 +52,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # or Python's exit sweeps through all of SymPy's and torch's objects
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
