@@ -10,6 +10,7 @@ from sklearn.linear_model import LinearRegression
 import priorwise as pw
 from priorwise.tabular import Regressor
 from priorwise.tabular.noise import fit_noise
+from priorwise.tabular.search import Search
 
 
 def linear(rows, seed=0):
@@ -36,6 +37,20 @@ def test_a_curve_and_its_changing_noise_are_found():
     scores = model.predict_distribution(x[800:]).metrics(y[800:])
     assert scores["nll"] < -stats.norm.logpdf(y, mean, sd)[800:].mean() + 0.08
     assert 0.87 < scores["coverage"] < 0.94
+
+
+def test_a_passing_setback_does_not_stop_a_network(monkeypatch):
+    usual = Search._outputs
+
+    def jittery(search, posterior, member):
+        return usual(search, posterior, member) + 3 * (6 < posterior.record.best_epoch < 40)
+
+    monkeypatch.setattr(Search, "_outputs", jittery)
+    x = np.random.default_rng(0).uniform(-2, 2, (400, 1))
+    model = Regressor(hidden=(16,), members=2, epochs=60, random_state=0).fit(
+        x, np.sin(2 * x[:, 0])
+    )
+    assert model.ensembles_[0].epoch >= 40
 
 
 def test_linear_data_get_a_linear_model():
@@ -136,8 +151,12 @@ def test_weights_shift_the_fit_and_the_noise():
         {"loss": torch.nn.HuberLoss(reduction="none")},
         {"family": "gaussian"},
         {"family": pw.Particles(3)},
+        {
+            "family": {"layers.1": "gaussian", "*": "dirac"},
+            "penalty": {"layers.1.bias": pw.KL(pw.FanIn())},
+        },
     ],
-    ids=["robust", "input noise", "function", "gaussian", "particles"],
+    ids=["robust", "input noise", "function", "gaussian", "particles", "patterns"],
 )
 @pytest.mark.filterwarnings("ignore:The particles are not mixed")
 def test_other_objectives_fit(choice):

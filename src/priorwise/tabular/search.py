@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from priorwise.network.dense import DenseStack
+from priorwise.network.replica import aliases
 from priorwise.objective.families import Particles
+from priorwise.objective.patterns import assign
 from priorwise.objective.penalties import KL
 from priorwise.posterior import Posterior
 from priorwise.posterior.mixture import draw_weights
@@ -70,12 +72,21 @@ class Search:
 
     def _ensembles(self) -> Iterator[Ensemble]:
         yield self._linear()
-        settings = self._settings
-        hidden = (64, 64) if settings.hidden is None else settings.hidden
-        for kind in ("smooth", "detailed") if hidden else ():
-            outputs = self._task.objective(linear=False)[1]
-            design = Design(kind, hidden, outputs, gated=settings.penalty is None)
+        for design in self._networks():
             yield self._stopped(design, self._factor(_FACTOR))
+
+    def _networks(self) -> list[Design]:
+        settings, outputs = self._settings, self._task.objective(linear=False)[1]
+        hidden = (64, 64) if settings.hidden is None else settings.hidden
+        kinds = ("smooth", "detailed") if hidden else ()
+        return [Design(kind, hidden, outputs, gated=settings.penalty is None) for kind in kinds]
+
+    def _suited(self, choice: Any, design: Design) -> Any:
+        """Name patterns are for the networks, and the linear model has only their first layer."""
+        if design.hidden or not (isinstance(choice, dict) and self._networks()):
+            return choice
+        chosen = assign(choice, aliases(self._model(self._networks()[0])))
+        return {name: own for name, own in chosen.items() if name.startswith("layers.0.")}
 
     def _held_out(self, posterior: Posterior) -> Tensor:
         return self._outputs(posterior, self._rows.fold)
@@ -144,8 +155,12 @@ class Search:
             score = self._task.score(self._held_out(posterior))
             if best is None or score < best_score:
                 best, best_score = Ensemble(design, posterior), score
-            patient = state.epoch < max(2 * best.epoch, epochs / 5)
-            return not patient and score > best_score + _CLEARLY_WORSE
+            if state.epoch < max(2 * best.epoch, epochs / 5) or score < best_score + _CLEARLY_WORSE:
+                return False
+            # If the rows that it learns from have not gained, the cause is not overfitting but
+            # the jitter of long steps, which the end of the schedule will remove.
+            now, then = (self._task.score(self._seen(own)) for own in (posterior, best.posterior))
+            return now < then - _CLEARLY_WORSE
 
         self._fit(design, factor, epochs, callbacks=[watch])
         return best
@@ -157,8 +172,8 @@ class Search:
             self._model(design),
             (self._matrix, self._task.target),
             loss=self._task.objective(linear=not design.hidden)[0],
-            penalty=penalty,
-            family=settings.family,
+            penalty=self._suited(penalty, design),
+            family=self._suited(settings.family, design),
             factor=factor,
             members=None if isinstance(settings.family, Particles) else self._rows.folds,
             sample_weight=self._weights,
