@@ -44,9 +44,10 @@ def row_bounds(bounds: list[float | None], mean: Tensor, outside: Tensor) -> tup
 
 
 class Bounded(Quantities):
-    """Means, quantiles and samples that would pass a row's bound lie on it instead.
+    """Means and quantiles that would pass a row's bound lie on it instead.
 
-    The density and the sds are left as they are, so a value past a bound keeps a finite score.
+    The density is left as it is, so that a value past a bound keeps a finite score. So are the
+    samples, whose sums would be biased if they were clipped.
     """
 
     ends: tuple[Tensor, Tensor]
@@ -61,9 +62,6 @@ class Bounded(Quantities):
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         low, high = super().interval(level)
         return low.clamp(*self.ends), high.clamp(*self.ends)
-
-    def sample(self, samples: int = 1, *, seed: int | None = None) -> Tensor:
-        return super().sample(samples, seed=seed).clamp(*self.ends)
 
     def scores(self, y: Any, level: float) -> dict[str, Tensor]:
         scores, (least, most) = super().scores(y, level), self.ends

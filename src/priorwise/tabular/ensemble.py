@@ -47,7 +47,6 @@ class Ensemble:
             guessed = features.guessed(matrix[unsure])
             for turn, guess in enumerate(guessed[: len(outputs)]):
                 draws = slice(turn, None, len(guessed))
-                outputs[draws, torch.from_numpy(unsure)] = self.posterior.predict(guess).outputs[
-                    draws
-                ]
+                found = self.posterior.predict(guess).outputs
+                outputs[draws, torch.from_numpy(unsure)] = found[draws]
         return outputs

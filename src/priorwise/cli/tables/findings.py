@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 _SCORE_NAMES = {
     "nll": "NLL",
     "nll_error": "its standard error",
-    "loss": "loss",
     "rmse": "RMSE",
     "coverage": "{level} interval covers",
     "accuracy": "accuracy",
@@ -117,15 +116,16 @@ class Findings:
         header = ["", *(_SCORE_NAMES[key].format(level=f"{100 * self.level:g}%") for key in keys)]
         rows = [[name, *(_figure(key, s) for key in keys)] for name, s in compared.items()]
         title = f"Scores on {self.held_out:,} held-out rows" if self.held_out else "Scores"
-        sections = [Section(title, header, rows, range(1, len(header)))]
-        if rows := [
+        return [Section(title, header, rows, range(1, len(header))), self._calibration(self.model)]
+
+    def _calibration(self, model: "Scored") -> Section:
+        rows = [
             [f"{row['promised']:.1%}", f"{row['observed']:.1%}", f"{row['rows']:,}"]
-            for row in self.model.calibration
-        ]:
-            header = ["confidence", "accuracy"] if self.model.classes else ["interval", "covers"]
-            title = "Calibration at the best factor" if self.sweep else "Calibration"
-            sections.append(Section(title, [*header, "rows"], rows, range(3)))
-        return sections
+            for row in model.calibration
+        ]
+        header = ["confidence", "accuracy"] if model.classes else ["interval", "covers"]
+        title = "Calibration at the best factor" if self.sweep else "Calibration"
+        return Section(title, [*header, "rows"], rows, range(3))
 
 
 def _figure(key: str, scores: dict[str, float]) -> str:

@@ -65,7 +65,7 @@ class Fitting:
                 findings.notes.append(f"Training diverged at factor {factor:g}.")
                 continue
             findings.sweep.append({"factor": factor} | scored.scores)
-            if (score := scored.scores.get("nll", scored.scores.get("loss", math.nan))) < best:
+            if (score := scored.scores["nll"]) < best:
                 best, findings.model, findings.best_factor = score, scored, factor
         if findings.best_factor is None:
             raise DivergenceError("No factor gave a finite score. Try other --factors.")

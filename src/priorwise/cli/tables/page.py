@@ -72,13 +72,11 @@ def _plots(findings: Findings) -> Iterator[tuple[Figure, str]]:
     """No text from the table is drawn: matplotlib would read $ as maths, and lack many scripts."""
     scored = findings.model
     if findings.sweep:
-        key = "nll" if scored and "nll" in scored.scores else "loss"
-        factors, scores = zip(
-            *((s["factor"], s.get(key, math.nan)) for s in findings.sweep), strict=True
-        )
-        figure = plot_sweep({"held-out rows": (factors, scores)}, ylabel=key.replace("nll", "NLL"))
+        factors = [each["factor"] for each in findings.sweep]
+        scores = [each.get("nll", math.nan) for each in findings.sweep]  # none if it diverged
+        figure = plot_sweep({"held-out rows": (factors, scores)}, ylabel="NLL")
         yield figure, "The held-out score at each weight of the penalty. The best is ringed."
-    if scored is None or not scored.calibration:
+    if scored is None:
         return
     yield (
         plot_reliability(*scored.sample(5_000)),

@@ -1,6 +1,5 @@
 """`priorwise predict`: one chunk of rows at a time, so that the table may be of any size."""
 
-import contextlib
 import gc
 import json
 import sys
@@ -15,7 +14,7 @@ import pandas as pd
 from priorwise import tabular
 from priorwise.cli.tables.destinations import PREDICTION
 from priorwise.cli.tables.options import Reading, Showing
-from priorwise.errors import FileError, ObjectiveError
+from priorwise.errors import FileError
 from priorwise.tabular.tables.cells import Cells, has_digits
 from priorwise.tabular.tables.files import Table, writing
 from priorwise.tabular.tables.files.table import select
@@ -112,9 +111,7 @@ class _Predictions:
             answers |= {f"probability_{c}": p for c, p in zip(classes, probs.T, strict=True)}
         else:
             prediction = self._model.predict_distribution(x)
-            answers = {PREDICTION: prediction.mean}
-            with contextlib.suppress(ObjectiveError):  # a loss that is not a likelihood has neither
-                answers["std"] = prediction.std
-                answers["lower"], answers["upper"] = prediction.interval(self._showing.level)
+            answers = {PREDICTION: prediction.mean, "std": prediction.std}
+            answers["lower"], answers["upper"] = prediction.interval(self._showing.level)
             answers = {name: values.numpy() for name, values in answers.items()}
         return pd.DataFrame(answers, index=x.index)

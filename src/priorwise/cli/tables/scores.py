@@ -29,12 +29,10 @@ class Scored:
                 own.append(prediction.scores(truth, each))
         self.scores = summarise(parts[level])
         rows = {key: np.concatenate([p[key] for p in parts[level]]) for key in parts[level][0]}
-        if "log_prob" in rows:
-            self.scores["nll_error"] = float(rows["log_prob"].std() / math.sqrt(len(y)))
-        self.calibration = []
-        if "correct" in rows:
+        self.scores["nll_error"] = float(rows["log_prob"].std() / math.sqrt(len(y)))
+        if self.classes:
             self.calibration = _by_confidence(rows["confidence"], rows["correct"])
-        elif "covered" in rows:
+        else:
             self.calibration = [
                 {"promised": each, "observed": summarise(own)["coverage"], "rows": len(y)}
                 for each, own in parts.items()

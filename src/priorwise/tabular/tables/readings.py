@@ -34,9 +34,8 @@ class Readings:
     @classmethod
     def guess(cls, cells: Cells) -> "Readings | None":
         """None for a column that holds neither numbers nor dates."""
-        if not has_digits(
-            cells.text[:_SAMPLE]
-        ):  # but yes and no, with no third answer, are 1 and 0
+        if not has_digits(cells.text[:_SAMPLE]):
+            # Yes and no, with no third answer, are 1 and 0.
             truths = cells.text.str.lower().isin(list(TRUTHS)).all()
             return cls.of(cells, "number") if truths else None
         both = (cls.of(cells, kind) for kind in ("number", "date"))
