@@ -30,7 +30,7 @@ _SEARCHING_SHARE, _ADAPTING_SHARE = 0.3, 0.5
 _HEATING = 0.2  # the noise of batches raises the temperature by at most half of this
 _LARGEST_SAMPLED_BATCH = 4_096
 _LEAST_PEAK = 0.04  # a network's largest step, in units
-_LOOK_AHEAD = 0.15
+_LOOK_AHEAD = 0.15  # for labels only: on few rows, a closer fit makes a learned noise too narrow
 _SMALL_SIZE = 0.02  # the size assumed for a bias, or for weights that start at 0
 _LOUD_INPUT, _COHERENT_INPUT = 2.0, 6.0  # beyond these sizes, a layer's steps shrink in proportion
 _LEAST_STEP_SHARE = 0.2  # weights that start too large for their input must still get away
@@ -117,7 +117,7 @@ class Recipe:
             if self.fine_tuning:  # an `lr` that suits the means would leave the scales unmoved
                 peak, for_scales = self.lr or _LEAST_PEAK, fine_tuning.log_sigma_step(self.steps)
             warm_up = 1.0 if self.constant else min(1.0, step / min(100, 1 + self.steps / 10))
-            ahead = 0.0 if self.fine_tuning else _LOOK_AHEAD
+            ahead = _LOOK_AHEAD * (self.labels and not self.fine_tuning)
             return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, for_scales * cosine, ahead)
         log_sigma_step = 0.2 * 0.03**progress
         if self.lr:
