@@ -11,8 +11,8 @@ from priorwise.compression.norms import BATCH_NORMS
 from priorwise.compression.outside_use import confirmed
 from priorwise.compression.structure import WIDTHS, Layer, Reader, find_layers
 from priorwise.errors import ModelError
+from priorwise.network.randomness import own_randomness
 from priorwise.objective.block import Site
-from priorwise.training.randomness import own_randomness
 
 _TRIAL_ROWS = 4
 

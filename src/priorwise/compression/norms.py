@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from priorwise.compression.draft import Draft
+from priorwise.network.randomness import own_randomness
 from priorwise.network.replica import call
-from priorwise.training.randomness import own_randomness
 from priorwise.training.recipe import BATCH_SIZE
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

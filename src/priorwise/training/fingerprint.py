@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from priorwise.network.randomness import own_randomness
 from priorwise.network.sources import Source
 from priorwise.objective.block import Block
 from priorwise.posterior import identity
 from priorwise.training.job import Job
 from priorwise.training.parts import Part
-from priorwise.training.randomness import own_randomness
 from priorwise.training.snapshot import LEARNED
 
 

@@ -11,6 +11,7 @@ from priorwise.network.batches import Batch
 from priorwise.network.padding import Padding
 from priorwise.network.precision import widened
 from priorwise.network.probe import probe
+from priorwise.network.randomness import own_randomness
 from priorwise.network.replica import aliases, replicate, trainable
 from priorwise.network.sources import Source
 from priorwise.objective.block import Site
@@ -31,7 +32,6 @@ from priorwise.training.factor.reshaped import penalties_of, stretched
 from priorwise.training.parts import Part, split_into_parts, unpenalised
 from priorwise.training.pretrained import recognise
 from priorwise.training.processes.team import Team
-from priorwise.training.randomness import own_randomness
 from priorwise.training.scatter import scattered
 from priorwise.training.sites import sites_of
 from priorwise.training.snapshot import LEARNED, Snapshot

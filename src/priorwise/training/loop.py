@@ -14,6 +14,7 @@ from torch import Tensor
 
 from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError
 from priorwise.network.batches import Batch
+from priorwise.network.randomness import Generators, mixed, own_randomness
 from priorwise.network.sources import Source
 from priorwise.posterior import Posterior
 from priorwise.posterior.record import Epoch
@@ -23,7 +24,6 @@ from priorwise.training.fingerprint import difference, fingerprint
 from priorwise.training.job import Job
 from priorwise.training.leap import leap
 from priorwise.training.progress import Report
-from priorwise.training.randomness import Generators, mixed, own_randomness
 from priorwise.training.selection import Best
 from priorwise.training.snapshot import Snapshot, moved
 from priorwise.training.trace import Trace

@@ -11,6 +11,7 @@ from torch import nn
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.network.columns import check_columns, column_names
 from priorwise.network.precision import own_precision, widened
+from priorwise.network.randomness import own_randomness
 from priorwise.network.replica import call, replicate, trainable
 from priorwise.network.sources import as_source
 from priorwise.objective.checks import count
@@ -23,7 +24,6 @@ from priorwise.training.job import Job, Rival
 from priorwise.training.loop import Loop
 from priorwise.training.processes.shares import share_of
 from priorwise.training.processes.team import Team
-from priorwise.training.randomness import own_randomness
 
 
 class Run:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from priorwise.network.batches import Batch
+from priorwise.network.randomness import mixed as mixed_seed
+from priorwise.network.randomness import own_randomness
 from priorwise.network.sources import Source
 from priorwise.objective.block import Block
 from priorwise.posterior import gaussian
 from priorwise.posterior.metrics import validation_scores
-from priorwise.training.randomness import mixed as mixed_seed
-from priorwise.training.randomness import own_randomness
 from priorwise.training.step import Measure, Step
 
 _DRAWS = 4

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from priorwise.network.randomness import own_randomness
 from priorwise.objective.checks import count
 from priorwise.objective.losses import Likelihood
 from priorwise.objective.losses.base import per_row
@@ -83,14 +84,7 @@ class Mixture(Prediction):
 
     def sample(self, samples: int = 1, *, seed: int | None = None) -> Tensor:
         samples, seed = count("samples", samples), seed_or_any(seed)
-        device = self._tiles.example.device
-        on_cpu = device.type == "cpu"
-        # Distributions take no generator, so the global one is seeded and then put back.
-        with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
-            torch.default_generator.manual_seed(seed)
-            if not on_cpu:
-                state = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
+        with own_randomness(seed, self._tiles.example.device):  # distributions take no generator
             return self._sample_at(torch.randint(self._tiles.draws, (samples,)))
 
     def _sample_at(self, draws: Tensor) -> Tensor:

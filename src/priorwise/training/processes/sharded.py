@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.network.batches import Batch
 from priorwise.network.precision import Precision
+from priorwise.network.randomness import mixed
 from priorwise.network.replica import forward, replicate
 from priorwise.network.row_loss import Finish, RowLoss
 from priorwise.objective.block import Block, Site
@@ -26,7 +27,6 @@ from priorwise.training.group import Variant
 from priorwise.training.parts import Part, Start
 from priorwise.training.processes.steps import TeamStep
 from priorwise.training.processes.team import Team
-from priorwise.training.randomness import mixed
 from priorwise.training.snapshot import Snapshot, moved
 from priorwise.training.step import Setup
 

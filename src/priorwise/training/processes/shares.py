@@ -10,9 +10,9 @@ from torch.utils.data import DistributedSampler
 
 from priorwise.errors import DataError
 from priorwise.network.batches import Batch
+from priorwise.network.randomness import mixed, own_randomness
 from priorwise.network.sources import Source
 from priorwise.training.processes.team import Team
-from priorwise.training.randomness import mixed, own_randomness
 
 _HOST = torch.device("cpu")
 

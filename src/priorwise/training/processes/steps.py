@@ -12,10 +12,10 @@ from torch import Tensor
 
 from priorwise.errors import ObjectiveError
 from priorwise.network.batches import Batch
+from priorwise.network.randomness import mixed, own_randomness
 from priorwise.objective.block import Block
 from priorwise.training.flow import forces
 from priorwise.training.processes.team import Team
-from priorwise.training.randomness import mixed, own_randomness
 from priorwise.training.snapshot import Snapshot, moved
 from priorwise.training.step import Setup, Step
 
