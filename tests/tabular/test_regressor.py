@@ -174,6 +174,14 @@ def test_a_penalty_is_obeyed():
     assert model.predict(x).std() < 0.2 * y.std()
 
 
+def test_the_noise_is_no_spike_on_the_commonest_rating():
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=(600, 1)), generator.choice([4, 5, 6], 600, p=[0.2, 0.6, 0.2])
+    prediction = Regressor(hidden=(), random_state=0).fit(x, y).predict_distribution(x)
+    assert prediction.log_prob(y).max() < 0  # so no rating is given more than all the mass
+    assert prediction.std.numpy() == pytest.approx(y.std(), rel=0.15)
+
+
 def test_counts_get_a_poisson():
     x = np.random.default_rng(0).normal(size=(400, 1))
     y = np.random.default_rng(1).poisson(np.exp(1 + x[:, 0] / 2))

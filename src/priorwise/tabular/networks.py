@@ -95,7 +95,7 @@ class Network(Fronted):
         self.layers = nn.ModuleList(
             nn.Linear(*pair, dtype=torch.float32) for pair in itertools.pairwise(widths)
         )
-        self._kind = design.kind
+        self.design = design
         self.gain = self.expansion.gain if design.hidden else 1.0
         start = torch.full([widths[0]], 1 / GATE_UNIT, dtype=torch.float32)
         self.gates = nn.Parameter(start) if design.gated else None
@@ -103,7 +103,7 @@ class Network(Fronted):
     @property
     def activation(self) -> nn.Module:
         """Not a submodule, since a saved posterior lists those."""
-        return _RELU if self._kind == "detailed" else _SILU
+        return _RELU if self.design.kind == "detailed" else _SILU
 
     def forward(self, x: Tensor) -> Tensor:
         first, *others = cast(list[nn.Linear], list(self.layers))

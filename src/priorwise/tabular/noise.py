@@ -15,6 +15,7 @@ _START_SHARES, _START_WIDTHS = (0.4, 0.5, 0.1), (0.5, 1.0, 2.0)
 _SHAPE_NUMBERS = 9
 _NATS_PER_NUMBER = 1.5  # what a refinement must gain for each number that it adds
 _SLOPE_SD = 0.5
+_MOST_BLUR = 0.25  # of the residuals' variance; more would hide how their size varies
 _WILDEST = 10.0  # times a large residual; one slip of the pen must not set every sd
 
 
@@ -59,11 +60,18 @@ class NoiseFit:
 
 
 def fit_noise(
-    residuals: Tensor, cues: Tensor, weight: Tensor, skewed: bool, spiked: bool = False
+    residuals: Tensor,
+    cues: Tensor,
+    weight: Tensor,
+    skewed: bool,
+    spiked: bool = False,
+    step: float = 0.0,
 ) -> NoiseFit:
     """`cues` are centred columns that may tell of the noise's size, on a log scale.
 
     Among `spiked` targets, such as claims that are mostly 0, the rare large ones make the mean.
+    Where targets lie a `step` apart, as ratings do, the residuals and the noise are both blurred
+    by as much, or the best noise would be a spike on the commonest value.
     """
     rows = float(weight.sum().square() / weight.square().sum())
     weight = weight / weight.sum()
@@ -71,6 +79,7 @@ def fit_noise(
     residuals = residuals.clamp(-wildest, wildest) if wildest and not spiked else residuals
     unit = float(weight @ residuals.abs()) * math.sqrt(math.pi / 2)
     unit = max(unit, 1e-6)
+    blur = min((step / unit) ** 2 / 12, _MOST_BLUR)  # the variance of rounding
     # A perfect fit is still no more exact than its arithmetic.
     residuals = residuals / unit + torch.linspace(-1e-6, 1e-6, len(residuals)) / unit
 
@@ -87,8 +96,11 @@ def fit_noise(
         def cost(values: Tensor) -> Tensor:
             level, slopes, (shares, offsets, widths) = read(values)
             log_scale = level + cues @ slopes
-            z = (residuals * (-log_scale).exp() - offsets[:, None]) / widths[:, None]
-            densities = ((shares / widths).log()[:, None] - z.square() / 2).logsumexp(0)
+            inverse = (-log_scale).exp()
+            added = blur * inverse.square() if blur else 0.0
+            variances = widths[:, None].square() + added
+            squares = ((residuals * inverse - offsets[:, None]).square() + added) / variances
+            densities = (shares[:, None].log() - (variances.log() + squares) / 2).logsumexp(0)
             prior = (slopes / _SLOPE_SD).square().sum() + values[-_SHAPE_NUMBERS:].square().sum()
             if spiked:  # and their size, which a component with no share would be free to set
                 square = shares @ (offsets.square() + widths.square()) * (2 * log_scale).exp()

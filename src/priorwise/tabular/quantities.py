@@ -38,10 +38,11 @@ class Quantities:
         self._centre, self._scale = centre_and_scale(rows.target)
         self.target = ((rows.target - self._centre) / self._scale).clip(-_WILDEST, _WILDEST)
         self._rows, self._given = rows, None if loss is None else _rescaled(loss, self._scale)
-        counts = np.unique(self.target, return_counts=True)[1]
+        values, counts = np.unique(self.target, return_counts=True)
         # On ratings, counts and runs of zeros, a flexible noise would fit the commonest value.
         self._lumpy = counts @ (counts - 1) > _TIED * len(rows) ** 2
         self._spiked = len(counts) > 1 and counts.max() > len(rows) / 2
+        self._step = float(np.median(np.diff(values))) if self._lumpy and len(values) > 1 else 0.0
 
     def objective(self, linear: bool) -> tuple[Loss, int]:
         if self._given is not None:
@@ -97,7 +98,7 @@ class Quantities:
         location, cues = shares @ stacked[..., 0], _cues(stacked, shares)
         usual = weight @ cues
         found = fit_noise(
-            target - location, cues - usual, weight, self._given is None, self._spiked
+            target - location, cues - usual, weight, self._given is None, self._spiked, self._step
         )
         # A single member made each held-out error. The more that members memorise their own rows,
         # the more of that error their average removes.

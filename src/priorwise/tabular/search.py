@@ -101,7 +101,7 @@ class Search:
         draws = _SCORED_DRAWS if any(q.family.marginal.has_scale for q in blocks) else 1
         turns = torch.arange(self._rows.folds).repeat(draws)
         drawn = draw_weights(blocks, turns, torch.Generator().manual_seed(0), antithetic=True)
-        outputs = torch.zeros(len(x), network.layers[-1].out_features, dtype=torch.float64)
+        outputs = torch.zeros(len(x), network.design.outputs, dtype=torch.float64)
         for draw, owner in enumerate(turns):
             weights = {name: each[draw] for name, each in drawn.items()}
             for rows in (owners == owner).nonzero()[:, 0].split(_SCORED_AT_ONCE):
