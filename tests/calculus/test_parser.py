@@ -56,6 +56,8 @@ def test_names_that_python_or_sympy_reserve_are_ordinary(name):
         ("mu[-1]", "-1]", "An index"),
         ("1 + np.abs(mu)", "np.abs(mu)", "no dot"),
         ("2*\u03bb", "\u03bb", "Write it as lambda"),
+        ("2*\\mu", "\\mu", "not LaTeX"),
+        ("2*sum(mu**2)", "sum(mu**2)", "one weight's term"),
         ("mu $ 2", "$ 2", "no meaning"),
     ],
 )

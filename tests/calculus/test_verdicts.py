@@ -346,6 +346,23 @@ def test_a_sympy_expression_may_use_its_own_symbols():
     assert analyse(0.5 * (mu**2 + sigma**2) - sympy.log(sigma)).log_prior == -(THETA**2) / 2
 
 
+@pytest.mark.parametrize(
+    ("penalty", "improper"),
+    [
+        ("log(1 + abs(mu))", True),  # 1/(1 + |theta|) has no integral, and its square has
+        ("2*log(1 + abs(mu))", False),
+        ("min(abs(mu), 1)", True),
+        ("lambda*abs(mu)", False),
+        ("abs(mu[0] - mu[1])", True),
+        ("norm(mu)", False),
+    ],
+)
+def test_the_account_says_when_a_repair_has_an_improper_prior(penalty, improper):
+    found = analyse(penalty, time_limit=60)
+    assert found.repair is not None
+    assert ("add tails" in str(found)) == improper
+
+
 def test_a_result_renders_as_text_latex_and_json():
     found = analyse("mu**2/2")
     assert "not-bayesian (depends-on-scale)" in str(found)
@@ -364,6 +381,7 @@ def test_a_result_renders_as_text_latex_and_json():
         (("mu/(sigma - 1)", "gaussian", 1), ObjectiveError, "no finite real value"),
         (("mu[0]**2 + sigma",), FormulaError, "needs an index"),
         (("Sigma[0, 0]", "laplace"), ObjectiveError, "Only the gaussian"),
+        (("ridge",), FormulaError, "nothing is known by name"),
         (("w**2/2",), FormulaError, "has no mu"),
         (("(mu**2 + exp(logvar) - logvar - 1)/2",), FormulaError, "has no sigma"),
         ((["mu"],), FormulaError, "not list"),

@@ -1,16 +1,26 @@
 """What the calculus has to say about a penalty."""
 
+import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import sympy
 
 from priorwise.calculus import report
+from priorwise.calculus.blocks import in_coordinates
+from priorwise.calculus.deadline import within
 from priorwise.calculus.divergence import Divergence
 from priorwise.calculus.families import Family
 from priorwise.calculus.finding import Reason
+from priorwise.calculus.normaliser import normalise_over
+from priorwise.calculus.signs import Undecided, assuming
+from priorwise.calculus.symbols import constants_of
 
 Verdict = Literal["bayesian", "improper", "tempered", "not-bayesian", "undecided"]
+
+_FOR_THE_REPAIR = 2.0  # seconds, to tell whether its prior is proper
+_NO_TAILS = "infinite; to train with it, add tails to its log prior, such as -theta**2/200"
 
 
 def on_prior(proper: bool | None, tempered: bool = False) -> dict[str, Any]:
@@ -59,6 +69,18 @@ class Analysis(report.Report):
         """The integral of exp(log_prior), where it is finite and known."""
         return None if self.log_normaliser is None else sympy.exp(self.log_normaliser)
 
+    @functools.cached_property
+    def _repair_is_improper(self) -> bool:
+        """Then `fit` refuses it. Only the account asks, so a verdict does not wait for this."""
+        if self.repair_log_prior is None:
+            return False
+        block, positive = list(self.block), self.family.multiplicative
+        log_prior = in_coordinates(self.repair_log_prior, block)
+        work = functools.partial(normalise_over, log_prior, block, positive, value=False)
+        with contextlib.suppress(Undecided), assuming(constants_of(log_prior)):
+            return not within(_FOR_THE_REPAIR, work).proper
+        return False
+
     def rows(self) -> list[report.Row]:
         scale = "" if self.sigma is None else f", sigma = {float(self.sigma):g}"
         size = f", {len(self.block)} weights" if self.block else ""
@@ -78,6 +100,7 @@ class Analysis(report.Report):
             ("constant K", self.constant),
             ("repair", self.repair and report.up_to_a_constant(self.repair)),
             ("its log prior", self.repair_log_prior),
+            ("its integral", _NO_TAILS if self._repair_is_improper else None),
             ("evidence", None if self.verdict == "undecided" else evidence),
         ]
         marks = {True: "holds", False: "fails", None: "open"}

@@ -226,6 +226,8 @@ class _Reader:
         if (function := FUNCTIONS.get(name) or SPELLINGS.get(name)) is None:
             if self.unknown_functions and name not in self.names and not _is_slip(name, ["log"]):
                 return sympy.Function(name, real=True)(*(self._scale(a, depth) for a in node.args))
+            if name in ("sum", "mean"):
+                self.source.fail(node, "Write one weight's term. It is summed over the weights.")
             self._unknown(node.func, "function", FUNCTIONS, _NO_FUNCTION)
         if not function.fewest <= len(node.args) <= function.most:
             count = " to ".join(map(str, sorted({function.fewest, function.most})))

@@ -109,6 +109,11 @@ def refuse_stand_ins(formula: sympy.Expr, variables: Iterable[sympy.Symbol]) -> 
     constants = symbols.constants_of(formula)
     if not constants or symbols.is_block(formula):
         return
+    if formula in constants:
+        raise FormulaError(
+            f"{formula} would be a mere constant: nothing is known by name. Write its formula, "
+            "such as mu**2/2 for a penalty, or -abs(theta) for a log-prior."
+        )
     for variable in (v for v in variables if not formula.has(v)):
         pattern, advice = _STAND_INS[variable]
         for name in (c for c in constants if re.fullmatch(pattern, c.name.lower())):

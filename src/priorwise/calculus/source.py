@@ -27,6 +27,7 @@ class Source:
         if stray := re.search(r"[^A-Za-z0-9_ .,:+\-*/^()\[\]<>=!&|]", self.text):
             letter = re.fullmatch(r"GREEK SMALL LETTER (\w+)", unicodedata.name(stray[0], ""))
             hint = f" Write it as {letter[1].lower().replace('lamda', 'lambda')}." if letter else ""
+            hint = " Write plain text, as in mu**2/2, not LaTeX." if stray[0] in "\\{" else hint
             problem = f"The character {stray[0]!r} has no meaning in a formula."
             self.fail(stray.start(), problem + hint)
         # `^` becomes two characters, so each column of the code remembers where it came from.
