@@ -3,6 +3,7 @@ import io
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from matplotlib.figure import Figure
@@ -104,6 +105,25 @@ def test_bands_follow_the_intervals_along_unsorted_inputs():
     assert edge == set(torch.cat(prediction.interval(0.8)).tolist())
     assert dots.get_offsets()[-1].tolist() == [9, 7] and len(dots.get_offsets()) == problem.rows + 1
     assert (np.diff(drawn(plot_bands(prediction))["mean"][1]) >= 0).all()
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_bands_follow_dates(zone):
+    problem, posterior = line()
+    days = pd.Series(pd.date_range("1970-01-03", periods=problem.rows, tz=zone))
+    figure = plot_bands(posterior.predict(problem.x), days, problem.y, points=(days[:1], [0.0]))
+    assert drawn(figure)["mean"][0].tolist() == list(range(2, problem.rows + 2))
+    assert "Feb" in [label.get_text() for label in figure.axes[0].get_xticklabels()]
+
+
+def test_a_plot_of_the_wrong_thing_says_what_it_takes():
+    problem, posterior = line()
+    for plot in (plot_bands, plot_reliability):
+        with pytest.raises(DataError, match=r"predict\(x\) first, not a Posterior"):
+            plot(posterior, problem.y)
+    for plot in (plot_history, plot_layers):
+        with pytest.raises(DataError, match="the posterior first, not a Linear"):
+            plot(posterior.mean_model())
 
 
 def test_predictions_that_cannot_be_drawn_are_refused():

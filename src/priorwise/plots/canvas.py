@@ -6,6 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from priorwise.errors import DataError
+
 BLUE, ORANGE, GREY = "#1f5fa8", "#d9701a", "#666666"
 PALETTE = (BLUE, ORANGE, "#2a8c55", "#b5323c", "#7b54a3", "#8a6a45", "#c455a0", "#1a9aa8")
 
@@ -16,6 +18,12 @@ def canvas(ax: Axes | None, size: tuple[float, float] = (5.6, 3.8)) -> tuple[Fig
         ax = Figure(figsize=size, layout="constrained").subplots()
     ax.spines[["top", "right"]].set_visible(False)
     return ax.figure.figure, ax
+
+
+def expect(given: Any, member: str, wanted: str) -> None:
+    """By a member rather than a class, since the estimators' predictions have their own."""
+    if not hasattr(given, member):
+        raise DataError(f"This plot takes {wanted} first, not a {type(given).__name__}.")
 
 
 def as_array(values: Any) -> np.ndarray:

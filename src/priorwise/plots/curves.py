@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from priorwise.errors import DataError
-from priorwise.plots.canvas import BLUE, GREY, ORANGE, PALETTE, as_array, canvas
+from priorwise.plots.canvas import BLUE, GREY, ORANGE, PALETTE, as_array, canvas, expect
 
 if TYPE_CHECKING:
     from priorwise.posterior import Posterior
@@ -21,6 +21,7 @@ _WIDEST_LINEAR_RATIO = 8.0
 
 def plot_history(posterior: "Posterior", *, ax: Axes | None = None) -> Figure:
     """The training loss and the validation score by epoch, with the returned epoch marked."""
+    expect(posterior, "history", "the posterior")
     if not posterior.history:
         raise DataError("This posterior has no history to plot. Fit it for at least one epoch.")
     figure, ax = canvas(ax)

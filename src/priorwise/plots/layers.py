@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from priorwise.objective.patterns import assign, select
-from priorwise.plots.canvas import BLUE, GREY, ORANGE, as_array, canvas
+from priorwise.plots.canvas import BLUE, GREY, ORANGE, as_array, canvas, expect
 
 if TYPE_CHECKING:
     from priorwise.objective.block import Site
@@ -33,6 +33,7 @@ def plot_layers(
     """
     from priorwise.network.replica import aliases
 
+    expect(posterior, "blocks", "the posterior")
     every = {n: own for n, own in aliases(posterior.contents.model).items() if n in posterior.mean}
     matched = select("names", names, every)
     wanted = [name for name in every if name in matched]

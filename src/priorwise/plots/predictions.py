@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
 
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.objective.checks import count
-from priorwise.plots.canvas import BLUE, GREY, ORANGE, as_array, canvas
+from priorwise.plots.canvas import BLUE, GREY, ORANGE, as_array, canvas, expect
 
 if TYPE_CHECKING:
     from priorwise.posterior.prediction import Prediction
 
 _LEVELS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _Z = 1.96
+_PREDICTION = "the result of posterior.predict(x)"
 
 
 def plot_reliability(
@@ -26,6 +28,7 @@ def plot_reliability(
     For labels, it is the accuracy in each of `bins` equal bins of confidence. For quantities, it
     is the coverage of the central intervals at each level. Bars are 95% Wilson intervals.
     """
+    expect(prediction, "scores", _PREDICTION)
     bins, scores = count("bins", bins), prediction.scores(y, _LEVELS[0])
     if "correct" in scores:
         confidence, correct = as_array(scores["confidence"]), as_array(scores["correct"])
@@ -69,12 +72,13 @@ def plot_bands(
     column: int = 0,
     ax: Axes | None = None,
 ) -> Figure:
-    """The predictive mean and intervals along `x`, which holds one number for each predicted row.
+    """The predictive mean and intervals along `x`, which holds a number or a date for each row.
 
     Without `x`, the rows are ranked by their mean. `y` adds those rows' targets, and `points`
     any other `(x, y)`, such as the training data. `column` picks one of several outputs. With
     `levels=()` it needs no likelihood, and shows only the model's own uncertainty.
     """
+    expect(prediction, "scores", _PREDICTION)
     column, rows = count("column", column, least=0), len(prediction.mean)
 
     def pick(values: Any) -> np.ndarray:
@@ -103,13 +107,21 @@ def plot_bands(
     if dots:
         across, up = np.concatenate(dots, axis=1)
         ax.scatter(across, up, s=9, color=ORANGE, linewidths=0, label="observed")
+    if _holds_dates(x):
+        ax.xaxis_date()
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
     ax.set(xlabel="rows, ranked by their mean" if x is None else "x", ylabel="y")
     ax.legend(frameon=False, fontsize="small")
     return figure
 
 
+def _holds_dates(x: Any) -> bool:
+    """NumPy's or pandas's, which as plain numbers would count nanoseconds."""
+    return getattr(getattr(x, "dtype", None), "kind", None) == "M"
+
+
 def _positions(x: Any, rows: int) -> np.ndarray:
-    array = as_array(x)
+    array = date2num(x) if _holds_dates(x) else as_array(x)
     if array.size != rows:
         raise DataError(
             f"Bands need one x and one y for each row, but there are {array.size} numbers for "
