@@ -117,7 +117,7 @@ class Recipe:
             if self.fine_tuning:  # an `lr` that suits the means would leave the scales unmoved
                 peak, for_scales = self.lr or _LEAST_PEAK, fine_tuning.log_sigma_step(self.steps)
             warm_up = 1.0 if self.constant else min(1.0, step / min(100, 1 + self.steps / 10))
-            ahead = _LOOK_AHEAD * (self.labels and not self.fine_tuning)
+            ahead = _LOOK_AHEAD * (self.labels and not (self.fine_tuning or self.lr))
             return Rates(*averaging, peak * cosine * warm_up, 0.0, 0.0, for_scales * cosine, ahead)
         log_sigma_step = 0.2 * 0.03**progress
         if self.lr:
