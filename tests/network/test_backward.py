@@ -162,6 +162,7 @@ NOT_CHAINS = {
     "a log": lambda s, x: s.seen.append(1) or s.c(s.a(x)),
     "the mode": lambda s, x: s.c(s.a(x).relu() if s.training else s.a(x)),
     "the batch's size": lambda s, x: s.c(s.a(x).relu() if x.size(0) > 8 else s.a(x)),
+    "a setting from it": lambda s, x: s.c(functional.leaky_relu(s.a(x), 1 / x.size(0))),
     "its length": lambda s, x: s.c(s.a(x).relu() if len(x) > 8 else s.a(x)),
     "its values": lambda s, x: s.c(s.a(x).relu() if x[0, 0] > 1 else s.a(x)),
     "chance": lambda s, x: s.c(s.a(x).relu() if random.random() < 0.5 else s.a(x)),
@@ -178,6 +179,31 @@ NOT_CHAINS = {
 @pytest.mark.parametrize("name", NOT_CHAINS)
 def test_anything_else_runs_its_own_code(name):
     assert not is_chain(written(NOT_CHAINS[name]), torch.randn(9, 6))
+
+
+def test_a_mode_may_change_a_setting():
+    class Slanted(Written):
+        def train(self, mode=True):
+            self.slope = 0.5 * mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return self.c(functional.leaky_relu(self.a(x), self.slope))
+
+    assert not is_chain(Slanted().train(), torch.randn(9, 6))
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_an_activation_does_not_take_a_stray_weight_for_its_own(rows):
+    model = written(CHAINS["functions"])
+    model.weight = nn.Parameter(torch.randn(5, 5))
+    compare(model, torch.randn(9, 6), torch.arange(9) % 3, losses.Categorical(), rows)
+
+
+def test_a_layers_weight_may_be_used_without_its_bias():
+    model = written(lambda s, x: s.c(functional.linear(s.a(x), s.linear.weight)))
+    model.linear, model.weight = nn.Linear(5, 5), None  # both names now look harmless
+    compare(model, torch.randn(9, 6), torch.arange(9) % 3, losses.Categorical(), 1)
 
 
 class Custom(nn.Module):
@@ -253,6 +279,18 @@ def test_a_loss_may_take_a_view_of_images():
     model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 2, 1))
     loss = as_loss(lambda output, y: (output.view(len(y), -1) - y).square().sum(1))
     compare(model, torch.randn(8, 3, 4, 4), torch.randn(8, 32), loss, 1)
+
+
+def test_a_loss_may_take_a_view_of_one_row():
+    def loss(output, y, _):
+        return (output.view(-1) - y.view(-1)).view(-1, 2).square().sum(1)
+
+    model, batch = mlp(3, 4, 2), Batch((torch.randn(8, 3),), {}, torch.randn(8, 2))
+    weights = {n: p.detach().expand(3, *p.shape).clone() for n, p in model.named_parameters()}
+    members = Members(model, weights, {n: torch.zeros_like(w) for n, w in weights.items()})
+    members.batch_if_faster(batch, RowLoss(loss, batch, summed=False))
+    last = batch.map(lambda tensor: tensor[:1])
+    assert_close(members.backward(last, loss), loss(model(*last.args), last.target, {}).expand(3))
 
 
 def test_a_weight_may_be_a_buffer():

@@ -57,7 +57,7 @@ class ByHand:
         return sums.detach(), slope, dict(zip(others, pulls, strict=True))
 
     def _finished(self, finish: Finish, output: Tensor, others: dict[str, Tensor]) -> Tensor:
-        output = self.chain.finished(output)
+        output = self.chain.finished(output).contiguous()  # a loss may take a view of it
         if isinstance(self.rows, int):
             return finish(output, others)
         if not others and isinstance(finish, RowLoss):

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from priorwise.network.dense import ACTIVATIONS, Fronted
 from priorwise.network.purity import is_as_built, is_pure
 
-_TRIAL_ROWS = 7
+_TRIAL_ROWS = (7, 11)  # two, to catch whatever depends on their number
 _RESHAPES = ("flatten", "view", "reshape", "squeeze", "contiguous")
 _ENDINGS = {"log_softmax": nn.LogSoftmax(-1), "softmax": nn.Softmax(-1)}
 # Each function takes the same settings as its layer.
@@ -43,6 +43,7 @@ def chain_of(
     suits = (
         len(inputs) == 1
         and inputs[0].ndim > 1
+        and inputs[0].layout == torch.strided
         and all(name in weights for name in names)
         and all(map(is_as_built, modules))
         and all(_owns_its_weights(layer) for layer in modules if type(layer) is nn.Linear)
@@ -52,8 +53,13 @@ def chain_of(
     known = (*ACTIVATIONS, *_OTHER_LAYERS)
     if not (suits and all(type(m) in known or is_pure(m, _FUNCTIONS) for m in modules)):
         return None
-    x = inputs[0].new_zeros(_TRIAL_ROWS, *inputs[0].shape[1:])
+    chain, again = (_watched(model, inputs[0], rows) for rows in _TRIAL_ROWS)
+    return chain if repr(chain) == repr(again) else None
+
+
+def _watched(model: nn.Module, like: Tensor, rows: int) -> Chain | None:
     try:
+        x = like.new_zeros(rows, *like.shape[1:])
         with torch.no_grad(), _Watcher(model, x) as watcher:
             output = model(x)
     except Exception:  # it may need its own number of rows
@@ -61,8 +67,8 @@ def chain_of(
     chain = watcher.chain
     dense = any(type(layer) is nn.Linear for _, layer in chain.layers)
     shape = output.shape if output is watcher.latest else ()
-    chain.squeezed = shape == (_TRIAL_ROWS,)
-    return chain if dense and shape[:1] == (_TRIAL_ROWS,) and len(shape) <= 2 else None
+    chain.squeezed = shape == (rows,)
+    return chain if dense and shape[:1] == (rows,) and len(shape) <= 2 else None
 
 
 def _owns_its_weights(layer: nn.Module) -> bool:
@@ -74,7 +80,8 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, x: Tensor) -> None:
         super().__init__()
-        self.chain, self.latest = Chain(), x
+        self.chain, self._rows = Chain(), len(x)
+        self.latest: Tensor | None = x
         self._owners = {
             id(layer.weight): (f"{name}." if name else "", layer)
             for name, layer in model.named_modules()
@@ -96,13 +103,15 @@ class _Watcher(TorchFunctionMode):
             return not any(isinstance(own, torch.dtype) for own in (*settings, *kwargs.values()))
         if name == "dropout":
             return bool(kwargs["p"] == 0)
-        by_row = x.ndim == 2 and len(x) == _TRIAL_ROWS
+        by_row = x.ndim == 2 and len(x) == self._rows
         if self.chain.ending is not None:
             return False
         if name in _LAYERS:
             self.chain.layers.append(("", _LAYERS[name](*settings, **kwargs)))
         elif name == "linear" and by_row:
-            self.chain.layers.append(self._owners[id(settings[0])])
+            prefix, layer = self._owners[id(settings[0])]
+            self.chain.layers.append((prefix, layer))
+            return (settings[1:] or [kwargs.get("bias")])[0] is layer.bias
         elif name in _ENDINGS and by_row and not kwargs.get("dtype") and len(settings) < 2:
             self.chain.ending = _ENDINGS[name]
             return (settings or [kwargs.get("dim")])[0] in (1, -1)

@@ -55,6 +55,8 @@ class DenseStack:
     ) -> None:
         self._layers: list[tuple[Any, ...]] = [
             (layer, *(own.get(prefix + name) for own in (weights, gradients) for name in _NAMES))
+            if type(layer) is nn.Linear
+            else (layer, None, None)
             for prefix, layer in layers
         ]
         self._first = min(i for i, (_, layer) in enumerate(layers) if type(layer) is nn.Linear)

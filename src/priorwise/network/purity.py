@@ -17,6 +17,7 @@ _NAMESPACES = (torch, nn, nn.functional)
 _HARMLESS = (len, range, enumerate, zip)
 _SIZES = frozenset({"size", "shape"})
 _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "IMPORT_")
+_MACHINERY = ("__call__", "__getattr__", "train", "eval")  # a mode may change its settings
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
@@ -29,7 +30,7 @@ def is_as_built(module: nn.Module) -> bool:
 def is_pure(module: nn.Module, functions: Collection[str]) -> bool:
     """Of its own `forward`, which may call torch's `functions`. Its layers are not looked into."""
     kind = type(module)
-    if kind.__call__ is not nn.Module.__call__ or kind.__getattr__ is not nn.Module.__getattr__:
+    if any(getattr(kind, name) is not getattr(nn.Module, name) for name in _MACHINERY):
         return False
     if kind in _CONTAINERS:
         return True

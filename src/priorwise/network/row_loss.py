@@ -30,7 +30,7 @@ class RowLoss:
 
     def of_all(self, outputs: Tensor) -> Tensor:
         """For stacked outputs at once, with the members posing as more rows."""
-        targets = self._batch.target.expand(len(outputs), *self._batch.target.shape)
+        targets = self._batch.target.expand(len(outputs), *self._batch.target.shape).contiguous()
         losses = self._loss(outputs.flatten(0, 1), targets.flatten(0, 1), {})
         return self._summed(losses.view(len(outputs), -1))
 
