@@ -137,6 +137,19 @@ def test_progress_shows_an_eta_on_standard_error(monkeypatch, capsys, terminal):
     assert not shown.out
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("members", [None, 3])
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sparse_inputs_need_a_loader_and_train_as_dense_ones(layout, members):
+    x, y = blobs()
+    sparse = x.to_sparse(layout=layout), y
+    loaders = (DataLoader([batch], batch_size=None) for batch in (sparse, (x, y)))
+    fits = (fit(mlp(4, 8, 3), own, epochs=2, factor=0.1, members=members) for own in loaders)
+    torch.testing.assert_close(*(flat(own.mean).float() for own in fits))
+    with pytest.raises(DataError, match="to_dense"):
+        fit(mlp(4, 8, 3), sparse)
+
+
 def test_training_needs_no_compiler():
     script = (
         "import torch, priorwise as pw; torch.manual_seed(0); x = torch.randn(50, 2);"

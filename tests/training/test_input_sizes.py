@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from problems import fit, mlp
+from problems import blobs, fit, flat, mlp
 from sklearn.datasets import load_breast_cancer, load_wine
 from torch import nn
+from torch.testing import assert_close
 
 from priorwise.network.input_sizes import watching_inputs
 
@@ -28,6 +29,21 @@ def test_a_layer_called_by_keyword_or_on_zeros_is_no_obstacle():
         assert not sizes
         layer(torch.zeros(2, 3))
     assert sizes["weight"].typical == 0
+
+
+def test_a_layer_may_take_a_single_number():
+    class Gain(nn.Linear):
+        def forward(self, x):
+            return self.weight * x
+
+    with watching_inputs(layer := Gain(1, 1)):
+        assert layer(torch.tensor(2.0)) == 2 * layer.weight
+
+
+def test_a_compiled_model_gets_the_same_steps():
+    data, model = (10 * blobs()[0], blobs()[1]), mlp(4, 8, 3)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_close(*(flat(fit(own, data, epochs=2).mean).float() for own in (compiled, model)))
 
 
 @pytest.mark.parametrize("load", [load_wine, load_breast_cancer])

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from priorwise.network.replica import uncompiled
+
 _MOST_ROWS = 256
 _POWER_ITERATIONS = 4
 _SHARED = 0.7  # of a hidden layer's input, per unit
@@ -26,8 +28,8 @@ class InputSize(NamedTuple):
 
 @contextlib.contextmanager
 def watching_inputs(model: nn.Module) -> Iterator[dict[str, InputSize]]:
-    """Fills in the sizes, by the name of each layer's weight, as the model runs."""
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    """Fills in the sizes, by the name of each trainable layer's weight, as the model runs."""
+    names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
     sizes: dict[str, InputSize] = {}
 
     def watch(layer: Any, args: tuple) -> None:
@@ -35,13 +37,14 @@ def watching_inputs(model: nn.Module) -> Iterator[dict[str, InputSize]]:
         x = args[0] if args else None
         # Under torch.func, or on a sparse input, there is nothing to read.
         with contextlib.suppress(RuntimeError):
-            if name and isinstance(x, Tensor) and x.numel():
+            if name and isinstance(x, Tensor) and x.ndim and x.numel():
                 sizes[name] = _size(x, layer)
 
     kinds = nn.Linear | nn.modules.conv._ConvNd
     hooks = [m.register_forward_pre_hook(watch) for m in model.modules() if isinstance(m, kinds)]
     try:
-        yield sizes
+        with uncompiled():
+            yield sizes
     finally:
         for hook in hooks:
             hook.remove()

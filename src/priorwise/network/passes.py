@@ -2,9 +2,8 @@
 
 import contextlib
 import random
-import threading
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 from priorwise.network.batches import Batch
 from priorwise.network.precision import Precision
 from priorwise.network.recorder import Recorder, memory_of
-from priorwise.network.replica import call, replicate
+from priorwise.network.replica import call, replicate, uncompiled
 from priorwise.network.row_loss import Finish
 from priorwise.network.tape import Tape, leaves
 
 # Each pair is for a CPU and for other devices.
 _MOST_VECTORISED_WORK = {True: 2**20, False: 2**40}  # one draw's weights times rows
 _MOST_VECTORISED_NUMBERS = {True: 2**19, False: 2**26}  # in one result, over the draws
-_STANCE = threading.RLock()  # the compiler has one for the whole process
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -95,19 +93,12 @@ class Drawn:
 
     def _call(self, batch: Batch, mode: TorchFunctionMode) -> Any:
         try:
-            with _uncompiled() if self._compiled else contextlib.nullcontext(), mode:
+            with uncompiled() if self._compiled else contextlib.nullcontext(), mode:
                 return call(self._replica, batch, self._precision)
         finally:  # what a layer keeps from one draw must not reach the next
             for attributes, state in self._states:
                 attributes.clear()
                 attributes.update(_copied(state))
-
-
-@contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Compiled code would hide its calls, and compile again for each mode."""
-    with _STANCE, torch.compiler.set_stance("force_eager"):
-        yield
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -94,12 +94,13 @@ def _leaves(outputs: list[Tensor]) -> set[int]:
 def _is_linear(replica: nn.Module, weights: dict[str, Tensor], batch: Batch) -> bool:
     """Whether two equal moves of the weights change the output equally, as a mixed model's."""
     costly = batch.rows * sum(map(Tensor.numel, weights.values())) > _MUCH_WORK
+    sliceable = all(tensor.layout == torch.strided for _, tensor in batch.named())
+    few = batch.map(lambda tensor: tensor[:_FEW_ROWS]) if costly and sliceable else batch
     moves = [torch.randn_like(weight).mul_(0.1) for weight in weights.values()]
     outputs = []
     for _ in range(3):
-        own = batch.map(lambda tensor: tensor[: _FEW_ROWS if costly else None].clone())
         try:
-            parts = _tensors_in(call(replica, own))
+            parts = _tensors_in(call(replica, few.map(Tensor.clone)))
         except DataError:  # it needs its own number of rows, as only a network would
             return False
         outputs.append(torch.cat([part.flatten() for part in parts]))

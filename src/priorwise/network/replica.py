@@ -1,8 +1,11 @@
 """A private copy of the user's module, so that the original is never changed."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Mapping
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from priorwise.network.precision import Precision, widened
 from priorwise.network.quick_layers import QuickForward
 
 _TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
+_STANCE = threading.RLock()  # the compiler has one for the whole process
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -109,6 +113,16 @@ def allow_backward(replica: nn.Module) -> nn.Module:
         if isinstance(layer, nn.RNNBase) and not layer.training:
             layer.training, layer.dropout = True, 0.0
     return replica
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """For a pass that is watched. The compiler would hide its calls, and compile the watcher."""
+    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes seconds
+        yield
+        return
+    with _STANCE, torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def unwrap(output: Any, batch: Batch) -> Any:

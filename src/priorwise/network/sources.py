@@ -92,6 +92,12 @@ def as_source(
     batch = as_batch(data, like.dtype, labelled=labelled)
     if weight is not None:
         batch = batch._replace(weight=_weights(weight, batch.rows, like.dtype))
+    for name, tensor in batch.named():
+        if tensor.layout != torch.strided:
+            raise DataError(
+                f"In {place}, {name} is not dense, so it cannot be cut into batches. "
+                "Call its to_dense(), or give a DataLoader that makes the batches."
+            )
     check_finite(batch, place)
     return _InMemory(batch, like)
 
