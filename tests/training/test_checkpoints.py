@@ -108,15 +108,15 @@ def test_resuming_changes_nothing(name, tmp_path):
         assert everything(run(name, **options)) == everything(unbroken)
 
 
-def test_resuming_needs_neither_the_seed_nor_the_starting_weights(tmp_path, monkeypatch):
+@pytest.mark.parametrize("scale", [1, 10])  # large inputs make the steps depend on those weights
+def test_resuming_needs_neither_the_seed_nor_the_starting_weights(scale, tmp_path, monkeypatch):
+    data = scale * blobs()[0], blobs()[1]
     options = {"checkpoint": tmp_path / "run", "checkpoint_every": 5, "resume": True, "epochs": 20}
-    unbroken = fit(mlp(4, 8, 3), blobs(), epochs=20, seed=5)
+    unbroken = fit(mlp(4, 8, 3), data, epochs=20, seed=5)
     with monkeypatch.context() as patch, pytest.raises(Crash):
         before_step(patch, 12, crash)
-        fit(mlp(4, 8, 3), blobs(), seed=5, **options)
-    assert everything(fit(mlp(4, 8, 3, seed=9), blobs(), seed=None, **options)) == everything(
-        unbroken
-    )
+        fit(mlp(4, 8, 3), data, seed=5, **options)
+    assert everything(fit(mlp(4, 8, 3, seed=9), data, seed=None, **options)) == everything(unbroken)
 
 
 def forked(function):

@@ -31,6 +31,7 @@ class FusedGroup(Group):
         assert part.forms is not None
         self.tensors = self._state(variants)
         self._saved = [name for name in self.tensors if not name.startswith(("weight", "gradient"))]
+        self._saved.append("unit")  # it follows the starting weights, which a resumed fit lacks
         self.tensors |= {name: rate.view(1, 1, 1) for name, rate in wiring.rates.items()}
         self.tensors["factor"] = wiring.factors.view(-1, 1, 1)
         constants = [*map(self._constants, variants)]
@@ -82,6 +83,8 @@ class FusedGroup(Group):
             name: pack([getattr(start, name) for start in variant.starts])
             for name in ("lowest", "highest", "unit")
         }
+        # One for each row even if all are alike, so that those of any checkpoint fit.
+        constants["unit"] = constants["unit"].expand(1, like.shape[-1] // WIDTH, 1).clone()
         for name in forms[0].values:
             values = [torch.as_tensor(f.values[name], dtype=like.dtype) for f in forms]
             constants[f"value {name}"] = pack([value.to(like.device) for value in values])
@@ -104,6 +107,7 @@ class FusedGroup(Group):
         return {name: self.tensors[name] for name in self._saved}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        state = {"unit": self.tensors["unit"], **state}  # version 1 has none
         for name in self._saved:
             self.tensors[name].copy_(state[name])
 
