@@ -6,6 +6,7 @@ from problems import LinearProblem, blobs, fit, mlp
 from torch.distributions import Normal
 from torch.utils.data import DataLoader, TensorDataset
 
+import priorwise as pw
 from priorwise.errors import DataError, ObjectiveError
 
 
@@ -61,6 +62,14 @@ def test_an_example_without_its_row_axis_is_refused(outputs):
     x, y = blobs()
     with pytest.raises(DataError, match=r"x\[None\]"):
         fit(mlp(4, outputs), (x, y), epochs=0).predict(x[0])
+
+
+def test_a_language_model_may_flatten_its_positions():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 9), torch.nn.Flatten(0, 1))
+    posterior = pw.Variational(model).posterior(pw.losses.Categorical())
+    tokens = torch.arange(8).view(2, 4)
+    probs = posterior.predict(tokens, mean_weights=True).probs
+    torch.testing.assert_close(probs, model(tokens).softmax(1))
 
 
 def test_a_seed_may_be_of_any_size(problem, posterior):

@@ -21,12 +21,14 @@ def outputs_of(
 ) -> Tiles:
     """Unless the result is `Held`, its first pass goes on with `draws`, and later ones `again`.
 
-    The outputs need one row for each input's if `by_row`, or if they come in pieces.
+    Outputs that come in pieces need one row for each input's. If `by_row`, others need as many
+    vectors for each, as a language model's flattened positions are.
     """
     made = _Remade(batches, draws.count, again, finish)
     tiles, held, size = made.tiles(draws), list[Tile](), 0
     for tile in tiles:
-        if by_row and not held and len(made.example) > 1:
+        vectors = made.example.shape[:-1].numel()
+        if by_row and not held and len(made.example) > 1 and vectors % tile.rows.stop:
             _check_shape(made.example, tile.rows, made.example)
         held.append(tile)
         size += tile.outputs.numel()
