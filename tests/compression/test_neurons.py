@@ -265,6 +265,21 @@ def test_a_forward_that_cannot_be_followed_needs_data_to_shrink(reach):
     torch.testing.assert_close(seen(x), blind(x))
 
 
+def test_a_width_is_seen_to_be_read_behind_a_layer_that_cannot_be_followed():
+    front = Net(lambda m, x: torch.tensor(x.tolist()))
+    scaled = dense(lambda m, x: m.out(m.a(x).relu()) / m.a.out_features)
+    posterior = fit(nn.Sequential(front, scaled), images(), factor=0.1, epochs=1)
+    assert posterior.prune(0.5, unit="neurons").model[1].a.out_features == 8
+
+
+@pytest.mark.parametrize("validation", [None, images()], ids=["blind", "with data"])
+def test_a_compiled_model_shrinks(validation):
+    model = dense(lambda m, x: m.out(m.a(x).relu()))
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    posterior = fit(compiled, images(), factor=0.1, epochs=0)
+    assert posterior.prune(0.5, unit="neurons", validation=validation).model.a.out_features == 4
+
+
 @pytest.mark.parametrize("name", ["dense", "convolutions", "residual"])
 def test_units_that_ignore_their_inputs_go_from_every_layer_at_no_cost(name):
     torch.manual_seed(0)

@@ -16,15 +16,17 @@ from torch import nn
 from priorwise.compression.structure import WIDTHS, Layer
 from priorwise.compression.tracing import every_way
 from priorwise.network.batches import Batch
-from priorwise.network.replica import call, replicate
+from priorwise.network.replica import call, replicate, uncompiled
 
 # What depends on the number of a module's outputs (axis 0), and of its inputs (axis 1).
 _SIZED = [
     {*widths, "forward", "weight", "bias", "running_mean", "running_var"} for widths in WIDTHS
 ]
+_CONTAINERS = ("torch.nn.", "torch._dynamo.")
 
 
 @torch.no_grad()
+@uncompiled()
 def confirmed(model: nn.Module, layers: list[Layer], batch: Batch | None) -> list[Layer]:
     """The layers, less the readers of each that may be in use elsewhere."""
     if not any(layer.readers for layer in layers):
@@ -38,9 +40,14 @@ def confirmed(model: nn.Module, layers: list[Layer], batch: Batch | None) -> lis
     every_way(copy.train())
     followed = every_way(copy.eval())[1] or batch is not None
 
+    # Torch's own containers only call a part, so there its own code is all that matters.
+    known = {own.part for own in layers if followed or _only_torch_above(model, own.part)}
+    for part in () if followed else known - {""}:
+        watch.trace(copy.get_submodule(part), part)
+
     def is_safe(layer: Layer) -> bool:
         used = any(watch.used[name] & _SIZED[axis] for name, axis in layer.resized(model))
-        return not used and (followed or _only_torch_above(model, layer.part))
+        return not used and layer.part in known
 
     return [layer if is_safe(layer) else replace(layer, readers=()) for layer in layers]
 
@@ -48,7 +55,7 @@ def confirmed(model: nn.Module, layers: list[Layer], batch: Batch | None) -> lis
 def _only_torch_above(model: nn.Module, part: str) -> bool:
     path = part.split(".") if part else []
     parents = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
-    return all(type(parent).__module__.startswith("torch.nn.") for parent in parents)
+    return all(type(parent).__module__.startswith(_CONTAINERS) for parent in parents)
 
 
 class _Watch:
@@ -63,6 +70,13 @@ class _Watch:
             self._count_calls(model.get_submodule(part), part)
         for name, part in parts.items():
             self._note_uses(model.get_submodule(name), self.used[name], part)
+
+    def trace(self, module: nn.Module, part: str) -> None:
+        """On its own, as if its parent had called it."""
+        self._running[part] += 1
+        every_way(module.train())
+        every_way(module.eval())
+        self._running[part] -= 1
 
     def _count_calls(self, module: nn.Module, part: str) -> None:
         module.register_forward_pre_hook(lambda *_: self._running.update([part]))
