@@ -98,3 +98,40 @@ def test_quadrature_gives_no_number_where_there_is_none(name):
     assert divergence(math.nan, 1.0).isnan()
     with pytest.raises(ObjectiveError, match="sigma above 0"):
         divergence(1.0, 0.0)
+
+
+def fit_by_keyword(**options):
+    model = pw.Model(lambda x, mean: mean, mean=0.0)
+    return fit(model, ({"x": Y}, Y), **{"loss": pw.losses.Gaussian(noise=1.0)} | options)
+
+
+def test_a_functions_option_is_not_given_sigma():
+    def decay(weight, strength=2.0):
+        return strength * weight.square().sum()
+
+    posterior = fit_by_keyword(penalty=decay, family="dirac", epochs=200)
+    assert float(posterior.mean["mean"]) == pytest.approx(float(Y.sum()) / (4 + 2 * 2), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [(lambda mu, logvar: mu, "scale itself"), (lambda sigma, mu: mu, "first argument")],
+    ids=["logvar", "swapped"],
+)
+def test_fit_and_explain_refuse_a_function_of_other_arguments(function, words):
+    for use in (pw.explain, lambda penalty: fit_by_keyword(penalty=penalty)):
+        with pytest.raises(ObjectiveError, match=words):
+            use(function)
+
+
+def test_near_misses_for_a_penalty_say_what_to_write():
+    class Unsummed(pw.Penalty):
+        def value(self, q):
+            return q.mu**2
+
+    with pytest.raises(ObjectiveError, match="Return its sum"):
+        fit(torch.nn.Linear(1, 1), (Y[:, None], Y), penalty=Unsummed())
+    with pytest.raises(ObjectiveError, match="its `repair`"):
+        fit_by_keyword(penalty=pw.explain("mu**2"))
+    with pytest.raises(ObjectiveError, match="as_prior"):
+        pw.KL(fit_by_keyword(epochs=0))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from priorwise.errors import DataError, ModelError
+from priorwise.errors import DataError, ModelError, PriorwiseError
 from priorwise.network.batches import Batch
 from priorwise.network.precision import Precision, widened
 from priorwise.network.quick_layers import QuickForward
@@ -150,8 +150,8 @@ def call(model: nn.Module, batch: Batch, precision: Precision | None = None) -> 
     """Calls the model on data that it has not seen before, explaining a mismatch."""
     try:
         return forward(model, batch, precision or Precision.of(model))
-    except (RuntimeError, TypeError, IndexError, AssertionError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        if isinstance(error, torch.OutOfMemoryError | PriorwiseError):
             raise
         inputs = batch._replace(target=None, weight=None).named()
         given = "; ".join(f"{name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in inputs)

@@ -44,8 +44,13 @@ class Model(nn.Module):
                     "array to start from, and a name that nn.Module does not use."
                 ) from None
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        output = self._function(*inputs, **dict(self.named_parameters(recurse=False)))
+    def forward(self, /, *inputs: Tensor, **named: Tensor) -> Tensor:
+        output = self._function(*inputs, **named, **dict(self.named_parameters(recurse=False)))
+        if isinstance(output, torch.distributions.Distribution):
+            raise ModelError(
+                "The function returns a distribution. Return its parameters as a tuple, and "
+                "build it from their columns in pw.losses.FromDistribution."
+            )
         parts = output if isinstance(output, tuple) else (output,)
         like = next(self.parameters())
         parts = torch.broadcast_tensors(
@@ -53,7 +58,9 @@ class Model(nn.Module):
         )
         output = torch.stack(parts, -1) if isinstance(output, tuple) else parts[0]
         # What does not depend on x is the same for every row.
-        return output if parts[0].ndim else output.expand(len(inputs[0]), *output.shape)
+        if parts[0].ndim:
+            return output
+        return output.expand(len([*inputs, *named.values()][0]), *output.shape)
 
 
 def positive_parameters(model: nn.Module) -> set[str]:

@@ -91,7 +91,11 @@ class Member:
 
         narrow = torch.maximum(log_sigma - _WAY_BACK, start["lowest"])
         self._stay_finite([location, narrow, *self._extras.values()])
-        if not (value := part.penalty.value(self.block())).isfinite():
+        if (value := part.penalty.value(self.block())).numel() > 1:
+            raise ObjectiveError(
+                f"The value of {part.penalty!r} has shape {tuple(value.shape)}. Return its sum."
+            )
+        if not value.isfinite():
             raise ObjectiveError(
                 f"{part.penalty!r} is {float(value)} at the starting weights of "
                 f"{part.sites[0].name!r}, with {part.family!r}. Choose a prior that covers the "

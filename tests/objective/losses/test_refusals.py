@@ -8,6 +8,7 @@ from torch import nn
 import priorwise as pw
 from priorwise import losses
 from priorwise.errors import DataError, ModelError, ObjectiveError
+from priorwise.objective.losses.choice import as_loss
 
 REAL = torch.linspace(-1, 1, 12)
 LABELS = torch.arange(12) % 2
@@ -116,3 +117,14 @@ def test_bad_outputs(loss, link, width, message):
 def test_logits_between_0_and_1_are_not_taken_for_probabilities():
     logits = 0.5 + torch.zeros(12, requires_grad=True)
     assert losses.Bernoulli().start(logits, LABELS) == {}
+
+
+def test_a_sum_does_not_hide_a_loss_that_broadcasts():
+    output, target = torch.arange(5.0)[:, None], torch.arange(5.0).flip(0)
+    with pytest.raises(DataError, match="every output with every target"):
+        as_loss(lambda o, y: (o - y).square().sum(-1)).start(output, target)
+    for sound in (
+        lambda o, y: (o[:, 0] - y).square(),
+        lambda o, y: (o.flatten().exp() * (y.flatten() >= y.view(-1, 1))).sum(1).log(),  # as Cox's
+    ):
+        assert as_loss(sound).start(output, target) == {}

@@ -1,9 +1,7 @@
 """A user's function as the penalty on one weight, whatever shapes and dtypes it works in."""
 
 import contextlib
-import inspect
 import itertools
-import re
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -16,15 +14,9 @@ from priorwise import calculus
 from priorwise.calculus.signs import Undecided
 from priorwise.errors import ObjectiveError
 from priorwise.explanation.black_box import points
+from priorwise.objective.penalties.arguments import of_mu_and_sigma
 
 SINGLE, DOUBLE = 2.0**-23, 2.0**-52
-_SCALE_NAMES = re.compile(r"sigma|std|stddev|sd|scale|s")
-_OTHER_PARAMETERS = {
-    r"log_?var\w*|lv|log_?sigma_?(2|sq\w*)": "2 * sigma.log()",
-    r"log_?(sigma|std|sd|scale)": "sigma.log()",
-    r"var|variance|sigma_?(2|sq\w*)": "sigma**2",
-    r"rho": "sigma.expm1().log()",
-}
 
 
 class Probe:
@@ -36,7 +28,7 @@ class Probe:
     def __init__(self, function: Callable[..., Any], family: calculus.Family) -> None:
         mu, sigma = points.ordinary(family, 48)
         self._positive = family.multiplicative
-        self.function = _of_both(function)
+        self.function = of_mu_and_sigma(function)
         self._dtype, self._batch = self._layout(mu[:6], sigma[:6])
         alone = self._one_by_one(mu, sigma)
         if not _agree(alone[:4], self._one_by_one(mu[:4], sigma[:4]), 0.0):
@@ -152,27 +144,3 @@ def _short(error: Exception) -> str:
 def _agree(a: Tensor, b: Tensor, tolerance: float = 1e-5) -> bool:
     size = float(b.abs().nanmedian().nan_to_num(0, 0))
     return torch.allclose(a, b, tolerance, tolerance * size, equal_nan=True)
-
-
-def _of_both(function: Callable[..., Any]) -> Callable[[Tensor, Tensor], Any]:
-    """A function of `mu` alone is given no `sigma`, even if it has room for an option."""
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters
-    except (TypeError, ValueError):  # torch's own, such as torch.abs
-        return lambda mu, sigma: function(mu)
-    second = next(iter([*parameters.values()][1:]), None)
-    if any(p.kind == p.VAR_POSITIONAL for p in [*parameters.values()][:2]):
-        return function
-    if second is None or second.kind == second.VAR_KEYWORD:
-        return lambda mu, sigma: function(mu)
-    for pattern, conversion in _OTHER_PARAMETERS.items():
-        if re.fullmatch(pattern, second.name.lower()):
-            raise ObjectiveError(
-                f"The function takes {second.name!r}, but a penalty's second argument is the "
-                f"scale itself. Wrap it: lambda mu, sigma: function(mu, {conversion})."
-            )
-    if second.default is not second.empty and not _SCALE_NAMES.fullmatch(second.name):
-        return lambda mu, sigma: function(mu)
-    if second.kind == second.KEYWORD_ONLY:
-        return lambda mu, sigma: function(mu, **{second.name: sigma})
-    return function

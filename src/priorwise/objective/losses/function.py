@@ -1,5 +1,6 @@
 """Any function of the output and the target as a loss."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -40,17 +41,32 @@ class Function(Loss):
         if shape[:1] != target.shape[:1]:
             raise ObjectiveError(
                 f"The loss must give one value per example, but for {len(target)} rows {self!r} "
-                f"gave shape {shape}. Do not average or sum over rows: use reduction='none'."
+                f"gave shape {shape}. Do not average or sum over rows: use reduction='none'. "
+                "To predict probabilities or intervals, use a likelihood instead, such as "
+                "pw.losses.Categorical() or pw.losses.Gaussian()."
             )
-        if len(shape) > 1 and isinstance(output, Tensor):
-            twice = self._trial(torch.cat([output, output]), torch.cat([target, target]))
-            if twice[1:] != shape[1:]:
-                raise DataError(
-                    f"{self!r} gave shape {shape}: it compares every output with every target, "
-                    f"since their shapes, {tuple(output.shape)} and {tuple(target.shape)}, "
-                    "broadcast. Give them one shape, for instance with output.squeeze(-1)."
-                )
+        if isinstance(output, Tensor) and self._broadcasts(output, target, shape):
+            raise DataError(
+                f"{self!r} gave shape {shape}: it compares every output with every target, "
+                f"since their shapes, {tuple(output.shape)} and {tuple(target.shape)}, "
+                "broadcast. Give them one shape, for instance with output.squeeze(-1)."
+            )
         return {}
+
+    def _broadcasts(self, output: Tensor, target: Tensor, shape: tuple[int, ...]) -> bool:
+        if len(shape) > 1:
+            twice = self._trial(torch.cat([output, output]), torch.cat([target, target]))
+            return twice[1:] != shape[1:]
+        # A sum may hide it. Then rows mix, and stop doing so once the shapes are the same.
+        if output.shape != target.shape and same_but_for_ones(output.shape, target.shape):
+            with contextlib.suppress(Exception):  # the user's code need not take other shapes
+                alike = target.reshape(output.shape)
+                return self._mixes_rows(output, target) and not self._mixes_rows(output, alike)
+        return False
+
+    def _mixes_rows(self, output: Tensor, target: Tensor) -> bool:
+        among, apart = self(output, target)[:2], self(output[:2], target[:2])
+        return not torch.allclose(among, apart, rtol=1e-3, equal_nan=True)
 
     def _trial(self, output: Any, target: Tensor) -> tuple[int, ...]:
         try:

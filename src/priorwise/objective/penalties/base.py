@@ -15,6 +15,7 @@ from priorwise.objective.block import Block, Site
 from priorwise.objective.checks import number
 from priorwise.objective.families import Family
 from priorwise.objective.families.choice import as_family
+from priorwise.objective.penalties.arguments import of_mu_and_sigma
 from priorwise.objective.penalties.form import Form
 
 
@@ -121,6 +122,8 @@ class Formula(Penalty):
     def __init__(
         self, formula: str | sympy.Expr, constants: Mapping[str, float] | None = None
     ) -> None:
+        if hasattr(formula, "verdict"):
+            raise ObjectiveError("This is the account of a penalty. Train with its `repair`.")
         if not isinstance(formula, str | sympy.Expr):
             raise ObjectiveError(
                 f"{formula!r} is not a penalty. Give a formula such as 'mu**2/2', a function of "
@@ -143,16 +146,16 @@ class Formula(Penalty):
 
 
 class Function(Penalty):
-    """A torch function of a block's `mu` and `sigma`. What it returns is summed."""
+    """A torch function of a block's `mu` and `sigma`, or `mu` alone. What it returns is summed."""
 
-    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function, self._call = function, of_mu_and_sigma(function)
 
     def value(self, q: Block) -> Tensor:
         return self.each(q.mu, q.sigma, q.family).sum()
 
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
-        value = self.function(mu, sigma)
+        value = self._call(mu, sigma)
         if not isinstance(value, Tensor):
             raise ObjectiveError(
                 f"{self!r} returns a {type(value).__name__}, which has no gradient. "

@@ -23,6 +23,8 @@ def as_prior(given: Any, constants: Mapping[str, float] | None = None) -> Prior:
         return JointNormal(given)
     if isinstance(given, Distribution):
         return DistributionPrior(given)
+    if hasattr(given, "as_prior"):
+        raise ObjectiveError("To use a posterior as a prior, write pw.KL(posterior.as_prior()).")
     raise ObjectiveError(
         f"{given!r} is not a prior. Give a log-density such as '-abs(theta)/0.1', "
         "a torch distribution, or pw.FanIn()."
