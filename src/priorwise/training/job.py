@@ -32,6 +32,7 @@ from priorwise.training.factor.reshaped import penalties_of, stretched
 from priorwise.training.parts import Part, split_into_parts, unpenalised
 from priorwise.training.pretrained import recognise
 from priorwise.training.processes.team import Team
+from priorwise.training.reach import refuse_unreachable
 from priorwise.training.scatter import scattered
 from priorwise.training.sites import sites_of
 from priorwise.training.snapshot import LEARNED, Snapshot
@@ -133,6 +134,9 @@ class Job:
         labels = likelihood is not None and likelihood.predicts_labels
         in_units = isinstance(likelihood, LocationScale) and likelihood.noise != "input"
         self._sites = sites_of(model, trial.used, targets if in_units else None, origin)
+        learns_noise = isinstance(likelihood, LocationScale) and likelihood.noise is None
+        if learns_noise and choices.penalty is None and choices.factor is None and trial.depth <= 1:
+            refuse_unreachable(model, self._sites, self.first, self.data.rows)
         self._aliases = aliases(model)
         self._random = random_parameters(model, choices.random, self.first)
         self.size = sum(site.size for site in self._sites if site.name in trial.used)

@@ -20,7 +20,7 @@ from priorwise.objective.patterns import assign
 from priorwise.objective.penalties import KL, Form, Penalty
 from priorwise.objective.penalties.base import Formula, as_penalty
 from priorwise.objective.penalties.by_name import ByName
-from priorwise.objective.penalties.optimum import preferred_sigma
+from priorwise.objective.penalties.optimum import check_function, preferred_sigma
 from priorwise.objective.priors import FanIn, Pretrained
 from priorwise.training.fine_tuning import POINTS_GAIN
 from priorwise.training.flow import flow_of
@@ -55,6 +55,9 @@ class Part:
     shared: bool = False  # whether all members hold the same values
 
     def starts(self, weights: Mapping[str, Tensor], recipe: Recipe) -> list[Start]:
+        if self.forms is None:
+            mu = torch.cat([weights[site.name].detach().flatten() for site in self.sites])
+            check_function(self.penalty, self.family, self.sites, mu)
         forms = self.forms or [None] * len(self.sites)
         preferences: dict[Any, float] = {}  # layers of one fan-in share an answer
         return [

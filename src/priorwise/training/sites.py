@@ -11,7 +11,7 @@ from priorwise.network.statistical import positive_parameters
 from priorwise.objective.block import Site
 from priorwise.training.pretrained import Origin
 
-_LARGEST_UNIT_SIZE = 5.0
+LARGEST_UNIT_SIZE = 5.0
 _SHORT_REACH = 2.0  # a fine-tuning's few steps cover less
 
 
@@ -27,14 +27,14 @@ def sites_of(
         Site(name, tuple(weight.shape), *priors[name], name in positive, 1.0, name in pretrained)
         for name, weight in trainable(model).items()
     ]
-    size = 0.0 if targets is None else _upper_quartile(targets.float().abs())
+    size = 0.0 if targets is None else upper_quartile(targets.float().abs())
     layers = [
         s.name for s in sites if s.name in used and len(s.shape) > 1 and s.name.endswith("weight")
     ]
-    reach = _SHORT_REACH if origin.fine_tuning else _LARGEST_UNIT_SIZE
+    reach = _SHORT_REACH if origin.fine_tuning else LARGEST_UNIT_SIZE
     if targets is None or size <= reach or not layers:
         return sites
-    spread = max(1.0, _upper_quartile((targets - targets.float().median(0).values).abs()))
+    spread = max(1.0, upper_quartile((targets - targets.float().median(0).values).abs()))
     gains = {layers[-1]: spread, layers[-1].removesuffix("weight") + "bias": size}
     return [
         dataclasses.replace(s, spread=s.spread * gains[s.name], gain=gains[s.name])
@@ -44,6 +44,6 @@ def sites_of(
     ]
 
 
-def _upper_quartile(values: Tensor) -> float:
+def upper_quartile(values: Tensor) -> float:
     """A size that outliers cannot set."""
     return float(values.flatten().kthvalue(1 + 3 * (values.numel() - 1) // 4).values)

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.errors import ObjectiveError, PriorwiseError
+from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Family
 from priorwise.objective.formulas import evaluate
+from priorwise.objective.penalties.base import Function, Penalty
 from priorwise.objective.penalties.form import Form
 
 _SCALES = 45
+_TO_ZERO, _TO_INFINITY = ("0", "min_sigma"), ("infinity", "max_sigma")
 
 
 def preferred_sigma(form: Form, family: Family, positive: bool, name: str) -> float:
@@ -31,10 +34,29 @@ def preferred_sigma(form: Form, family: Family, positive: bool, name: str) -> fl
     at_best = profile <= best + 1e-9 * best.abs().nan_to_num(posinf=0)
     low, high = family.sigma_bounds
     if family.marginal.has_scale and at_best[0] and not low:
-        raise ObjectiveError(_no_optimum(form, family, name, "0", "min_sigma"))
+        raise ObjectiveError(_no_optimum(_repair(form, family), family, name, *_TO_ZERO))
     if at_best[-1] and not at_best[0] and not high and form.sigma_limit.is_infinite:
-        raise ObjectiveError(_no_optimum(form, family, name, "infinity", "max_sigma"))
+        raise ObjectiveError(_no_optimum(_repair(form, family), family, name, *_TO_INFINITY))
     return float(sigma[at_best][-1])
+
+
+def check_function(penalty: Penalty, family: Family, sites: tuple[Site, ...], mu: Tensor) -> None:
+    """As `preferred_sigma`, for a penalty with a user's function in it, from its slopes at `mu`."""
+    low, high = family.sigma_bounds
+    if not family.marginal.has_scale or not any(isinstance(t, Function) for _, t in penalty.terms):
+        return
+    slopes, extras = [], family.start_extras(mu)
+    for power in range(-8, 7, 2):
+        sigma = torch.full_like(mu, 10.0**power, requires_grad=True)
+        with torch.enable_grad():
+            value = penalty.value(Block(family, sites, mu, sigma, extras))
+        found = torch.autograd.grad(value, sigma, allow_unused=True)[0] if value.grad_fn else None
+        slopes.append(torch.zeros_like(sigma) if found is None else found)
+    for bound, wrong, end in ((low, torch.ge, _TO_ZERO), (high, torch.lt, _TO_INFINITY)):
+        if not bound and wrong(torch.stack(slopes), 0).all():
+            raise ObjectiveError(
+                _no_optimum("pw.explain(function).repair", family, repr(penalty), *end)
+            )
 
 
 def _first(value: float | Tensor) -> float:
@@ -64,12 +86,16 @@ def _check_defined(cost: Tensor, mu: Tensor, sigma: Tensor, name: str) -> None:
         )
 
 
-def _no_optimum(form: Form, family: Family, name: str, end: str, bound: str) -> str:
+def _repair(form: Form, family: Family) -> str:
+    return f"pw.KL({_proper_repair(form, family)!r})"
+
+
+def _no_optimum(repair: str, family: Family, name: str, end: str, bound: str) -> str:
     kind = f"pw.families.{type(family).__name__}"
     return (
         f"The penalty {name} has no finite optimum for sigma: it lets the scale of a weight that "
         f"the data ignore go to {end}. Use a proper repair, "
-        f"pw.KL({_proper_repair(form, family)!r}), or fix or bound the scale: "
+        f"{repair}, or fix or bound the scale: "
         f"family={kind}(sigma=0.01) or {kind}({bound}=...)."
     )
 

@@ -24,6 +24,7 @@ _WANTED_ROWS, _LARGEST_SHARE, _FEWEST_ROWS = 1_000, 0.2, 20
 _ROWS_PER_LOOK, _OUTPUTS_PER_LOOK = 512, 2**21
 _PRIOR_NATS = 2.0  # added to both sides, so that a few rows cannot make the ratio wild
 _GAIN, _KICK = 0.35, 0.5  # of the log factor, per unit of error: what it keeps, and what it drops
+_HARDEST = 2.0  # nats of entropy for a label
 _ROWS_TO_FALL = 40  # for quantities, twice as many rows let the factor fall by half
 _BEST_EXCESS = 1.1  # for quantities, the NLL is least when slightly overconfident
 _LOWEST, _CAUTIOUS = 0.1, 4.0  # times the start; a few rows mostly miss the rare, costly mistakes
@@ -78,7 +79,8 @@ class Tuner:
         error = math.log(met / expected) - doubt * (self._level - math.log(_CAUTIOUS))
         error = max(-1.0, min(1.0, error))
         # A hard task's ratio barely answers to the factor, and its overfitting is not undone later.
-        haste = (1 + found.expected / found.targets) * math.sqrt(_MOST_LOOKS / len(self._looks))
+        hardness = min(_HARDEST, found.expected / found.targets)
+        haste = (1 + hardness) ** 2 * math.sqrt(_MOST_LOOKS / len(self._looks))
         rise = min(1.0, _GAIN * error * (haste if error > 0 else 1))
         self._level = self._bounded(self._level + rise)
         self._levels.append(self._bounded(self._level + _KICK * error))

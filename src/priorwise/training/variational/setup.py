@@ -33,7 +33,7 @@ def set_up(
 ) -> tuple[nn.Module, list[Group], float, str]:
     """The copy, its groups, the factor, and the penalty as a summary shows it."""
     weights = {name: widened(weight.detach()) for name, weight in trainable(original).items()}
-    _refuse_unreachable(original)
+    _refuse_unwrappable(original)
     origin, names = recognise(original, choices.pretrained), aliases(original)
     sites = sites_of(original, (), None, origin)
     random = random_parameters(original, choices.random)
@@ -81,7 +81,7 @@ def set_up(
     return model, groups, factor, describe_penalty(choices.penalty, parts)
 
 
-def _refuse_unreachable(model: nn.Module) -> None:
+def _refuse_unwrappable(model: nn.Module) -> None:
     if any(is_companion(name) for name, _ in model.named_parameters()):
         raise ModelError("The model is already variational. Wrap the plain model, once.")
     for module in model.modules():
