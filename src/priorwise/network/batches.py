@@ -81,6 +81,8 @@ def _split_target(item: Any) -> tuple[Any, Any]:
             if key in item:
                 return {name: value for name, value in item.items() if name != key}, item[key]
         raise DataError(f"A dict of data needs its target under one of the keys {TARGET_KEYS}.")
+    if isinstance(item, float):
+        raise DataError(f"The data are the number {item}. To hold rows out, split them yourself.")
     if not isinstance(item, tuple | list) or len(item) < 2 or item[-1] is None:
         raise DataError(
             "The data have no targets. Give (x, y), or a Dataset or DataLoader that yields (x, y)."

@@ -41,5 +41,5 @@ def refuse_unreachable(model: nn.Module, sites: Sequence[Site], batch: Batch, ro
         raise ObjectiveError(
             f"The targets reach {size:.3g}, but under the default priors the model's output only "
             f"reaches {reach:.3g}, so the fit would take them for noise. Standardise them, or give "
-            f"priors in their units: penalty={{{sites[0].name!r}: pw.KL(Normal(0, {size:.3g})), ...}}."
+            f"priors in their units, such as {{{sites[0].name!r}: pw.KL(Normal(0, {size:.3g}))}}."
         )
