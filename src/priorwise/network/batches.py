@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(next(self.named())[1])
+        return (self.args[0] if self.args else next(self.named())[1]).shape[0]
 
 
 def as_batch(item: Any, dtype: torch.dtype, *, labelled: bool) -> Batch:

@@ -44,13 +44,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    if is_wide(left, min(left.shape), len(left) * right.numel()):
+    if is_wide(left, min(left.shape), left.shape[0] * right.numel()):
         return _wide(left, right.T, None)
     return torch.mm(left, right)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if is_wide(left, min(left.shape), len(left) * right.numel()):
+    if is_wide(left, min(left.shape), left.shape[0] * right.numel()):
         total.add_(_wide(left, right.T, None))
     else:
         total.addmm_(left, right)

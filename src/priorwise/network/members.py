@@ -51,6 +51,10 @@ class Members:
     def batched(self) -> bool:
         return bool(self._chunks)
 
+    @property
+    def by_hand(self) -> bool:
+        return bool(self._stacks)
+
     def replica(self, row: int) -> nn.Module:
         return self._row(0 if self.batched else row)[0]
 

@@ -21,7 +21,7 @@ from priorwise.training.snapshot import LEARNED, Snapshot
 _BATCH_SIZE = 1024
 _PLAIN_WORK = 2**27  # multiplications spent on a plain model's expectation
 _MOST_DRAWS, _MOST_NETWORK_DRAWS = 2**14, 32
-_SHARE_OF_TRAINING = 0.05  # of the examples trained on, spent on a network's
+_SHARE_OF_TRAINING = 0.02  # of the examples trained on, spent on a network's
 _MOST_INTEGRATED_WEIGHTS = 2_000
 _CHUNK = 2**16
 

@@ -26,6 +26,7 @@ from priorwise.training.leap import leap
 from priorwise.training.progress import Report
 from priorwise.training.selection import Best
 from priorwise.training.snapshot import Snapshot, moved
+from priorwise.training.threads import fewest_threads
 from priorwise.training.trace import Trace
 from priorwise.training.validation import row_scores
 
@@ -89,7 +90,8 @@ class Loop:
         job, checkpoints = self._job, self._checkpoints
         stride = math.ceil(job.epochs / _MOST_SCORED_EPOCHS)
         try:
-            with checkpoints.deferring_signals() if checkpoints else contextlib.nullcontext():
+            signals = checkpoints.deferring_signals() if checkpoints else contextlib.nullcontext()
+            with signals, fewest_threads(job):
                 while self._epoch < job.epochs and any(not best.ending for best in self.best):
                     loss = self._train_epoch(report)
                     self._between_epochs()

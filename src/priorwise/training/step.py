@@ -192,7 +192,7 @@ class Step:
         """Adds the gradients of the batch's loss at the drawn weights, and returns that loss."""
         self._restore_padding()
         sums = self._sums(batch)
-        if len(sums) > 1:  # anchors' rows do not count
+        if sums.numel() > 1:  # anchors' rows do not count
             sums = sums.view(-1, self._rows)[:, : self._recipe.draws]
             sums = sums.sum(1) if self.setup.rivals else sums.sum()
         if self.setup.rivals:

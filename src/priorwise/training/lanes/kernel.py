@@ -40,14 +40,15 @@ class Kernel:
         for tensor in tensors.values():
             slots += [tensor.data_ptr(), *tensor.expand(members, rows, -1).stride()[:2]]
         self._frame = (ctypes.c_uint64 * len(slots))(*slots)
-        self._threads = min(torch.get_num_threads(), members * rows // ROWS_PER_THREAD)
+        self._most_threads = members * rows // ROWS_PER_THREAD
         patterns = tuple((name, _Pattern.of(tensor)) for name, tensor in tensors.items())
         self._code = _compiled(function, patterns)
 
     def __call__(self, key: int) -> None:
         """Runs once, with the random numbers that belong to `key`."""
         self._frame[_KEY] = key
-        self._code.run(ctypes.addressof(self._frame), self._threads)
+        threads = min(torch.get_num_threads(), self._most_threads)
+        self._code.run(ctypes.addressof(self._frame), threads)
 
 
 class _Pattern(NamedTuple):

@@ -128,7 +128,7 @@ class ShardedStep(TeamStep):
 class ShardedModel:
     """What `Members` is to one process: runs the model at each row of the local `weights`."""
 
-    batched = False
+    batched = by_hand = False
 
     def __init__(
         self,
