@@ -5,13 +5,12 @@
 
 A ratio is the fastest peer's time or memory over priorwise's, so above 1 is better. The scripts
 beside this one say how each row is measured, and have more options. DIR holds MNIST/ and uci/;
-without it, the rows that need real data are left out. It takes about a quarter of an hour.
+without it, the rows that need real data are left out. It takes about 25 minutes.
 """
 
 import argparse
 import dataclasses
 import multiprocessing
-import resource
 import statistics
 import sys
 import tempfile
@@ -119,9 +118,11 @@ def own_loop(options: argparse.Namespace) -> Iterator[Row]:
         bnn = pw.Variational(work.build())
         rounds = {"priorwise": with_adam(bnn, pw.Variational.penalty, work, x, y)}
         rounds |= {peer: PEERS[peer](work, x, y) for peer in ("torchbnn", "bayesian-torch", "IVON")}
-        yield Row(
-            f"`Variational` step, {name}", timed_rounds(rounds, work.steps, options), target=2
+        results = timed_rounds(
+            rounds | {ORDINARY: PEERS[ORDINARY](work, x, y)}, work.steps, options
         )
+        yield Row(f"`Variational` step, {name}", only(results, *rounds), target=2)
+        yield Row("The same", only(results, ORDINARY))
 
 
 def predictions(options: argparse.Namespace) -> Iterator[Row]:
@@ -205,13 +206,12 @@ def starts(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def growth(trainer: str) -> float:
-    """Of this process's peak, over ten steps on the wide network."""
+    """Of this process in MB, at its peak over ten steps on the wide network."""
     work = dataclasses.replace(WORKLOADS["wide"], batches=10)
     x, y = work.data("cpu")
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    (through_fit if trainer == "priorwise" else PEERS[trainer])(work, x, y)()
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / unit
+    with predict.peak_memory() as peak:
+        (through_fit if trainer == "priorwise" else PEERS[trainer])(work, x, y)()
+    return peak[0]
 
 
 def memory_and_files(options: argparse.Namespace) -> Iterator[Row]:
@@ -219,7 +219,7 @@ def memory_and_files(options: argparse.Namespace) -> Iterator[Row]:
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
         results = {name: pool.submit(growth, name).result() for name in ("priorwise", *BAYESIAN)}
-    yield Row("Peak memory of training, wide, with imports", results, "MiB")
+    yield Row("Peak memory of training, wide, with imports", results, "MB")
     model = WORKLOADS["wide"].build()
     posterior = predict.untrained(model, torch.randn(8, 784))
     with tempfile.TemporaryDirectory() as folder:

@@ -95,5 +95,5 @@ WORKLOADS = {
     "resnet": Workload(resnet, (3, 32, 32), 64, 40, 1),
     "encoder": Workload(encoder, (24, 16), 32, 150, 1),
     "lenet": Workload(lenet, (3, 32, 32), 128, 150, 1),
-    "vgg13": Workload(vgg13, (3, 32, 32), 128, 4, 1),
+    "vgg13": Workload(vgg13, (3, 32, 32), 128, 8, 1),
 }

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from scipy import optimize
 from torch import Tensor
+
+from priorwise.training.lbfgs import lbfgs
 
 
 def minimise(cost: Callable[[Tensor], Tensor], size: int) -> tuple[Tensor, float]:
@@ -16,12 +17,5 @@ def minimise(cost: Callable[[Tensor], Tensor], size: int) -> tuple[Tensor, float
         value = cost(point)
         return value.item(), torch.autograd.grad(value, point)[0].numpy()
 
-    found = optimize.minimize(
-        with_gradient,
-        np.zeros(size),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=[(-20, 20)] * size,  # they are logarithms
-        options={"maxiter": 60, "ftol": 1e-7},
-    )
+    found = lbfgs(with_gradient, size, limit=20, maxiter=60, ftol=1e-7)  # they are logarithms
     return torch.from_numpy(found.x), float(found.fun)

@@ -15,6 +15,7 @@ from torch import Tensor
 from priorwise.network.batches import Batch
 from priorwise.objective.block import Block
 from priorwise.training.job import Job
+from priorwise.training.lbfgs import lbfgs
 from priorwise.training.step import Step
 
 _BATCH_SIZE = 2**14
@@ -33,14 +34,11 @@ def leap(job: Job) -> None:
     passes = min(_MOST_PASSES, job.recipe.steps // (2 * len(batches)))
     if passes < _FEWEST_PASSES:
         return
-    from scipy.optimize import minimize
-
     objective = _Objective(job.step, batches, job.factor, job.data.rows / seen)
     here = np.zeros(sum(q.size for q in objective.blocks))
     before = objective(here)[0]
     # A valley's floor is so flat that only a failed line search shows its end.
-    options = {"maxfun": passes, "maxcor": 30, "ftol": 0.0, "gtol": 0.0}
-    found = minimize(objective, here, jac=True, method="L-BFGS-B", options=options)
+    found = lbfgs(objective, len(here), maxfun=passes, maxcor=30, ftol=0.0, gtol=0.0)
     better = objective(found.x)[0] < before
     locations = objective.locations(torch.from_numpy(found.x if better else here))
     job.step.restart(locations, arrived=better and found.status != _OUT_OF_PASSES)

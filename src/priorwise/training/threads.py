@@ -8,7 +8,7 @@ import torch
 
 from priorwise.training.job import Job
 
-_MOST_WORK = 2**18  # multiplications in a forward pass
+_MOST_WORK = 2**20  # multiplications in a forward pass
 
 
 @contextlib.contextmanager
