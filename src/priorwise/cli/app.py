@@ -52,6 +52,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # by default it sweeps again and again through what is being imported
     atexit.register(gc.freeze)  # or Python's exit sweeps through all of SymPy's and torch's objects
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
