@@ -31,7 +31,7 @@ from priorwise.training.slopes import FusedPass
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from mnist import TRAINING_ROWS, network, read_mnist
 
-NATURAL_RATE = 0.008  # the best of four, a factor of three apart
+NATURAL_RATE = 0.025  # the best of four, a factor of three apart
 Data = tuple[Tensor, Tensor]
 
 
