@@ -32,6 +32,7 @@ from peers import PEERS, with_adam
 from step import after_set_up, median_milliseconds, through_fit
 
 import priorwise as pw
+from priorwise.training.step import FEWEST_COMPILED_STEPS
 
 ORDINARY = "ordinary training"
 OWN_CLASS, MEMBERS = "as a class of one's own", "for each of 16 members"
@@ -80,7 +81,7 @@ def steps(options: argparse.Namespace) -> Iterator[Row]:
             rounds[OWN_CLASS] = through_fit(own_class, x, y)
             rounds[MEMBERS] = through_fit(work, x, y, members=16)
         if options.device != "cpu":
-            rounds[COMPILED] = after_set_up(work, x, y, steps=30_000)
+            rounds[COMPILED] = after_set_up(work, x, y, steps=FEWEST_COMPILED_STEPS)
         results = timed_rounds(rounds, work.steps, options)
         target = 1 if name == "tiny" else 2 if options.device == "cpu" else 2.5
         yield Row(f"`fit` step, {name}", only(results, *BAYESIAN), target=target)

@@ -9,10 +9,8 @@ import priorwise
 
 ROOT = Path(priorwise.__file__).parent
 # Each may import those before it.
-ORDER = (
-    "errors atomic calculus objective explanation network posterior training compression tabular"
-)
-PACKAGES = [*ORDER.split(), "plots", "cli", "__init__"]
+ORDER = "errors atomic garbage calculus objective explanation network posterior training"
+PACKAGES = [*ORDER.split(), "compression", "tabular", "plots", "cli", "__init__"]
 # For methods such as `plot` and `prune`, which load their package when they are called.
 ON_CALL = {"plots", "compression"}
 

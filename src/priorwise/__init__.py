@@ -1,8 +1,9 @@
 """Translate between penalties and priors, and train any PyTorch model with them."""
 
-import gc
 import importlib
 from typing import TYPE_CHECKING, Any
+
+from priorwise.garbage import collector_paused
 
 if TYPE_CHECKING:
     from priorwise import errors as errors
@@ -76,13 +77,8 @@ __all__ = [*_MODULES, *_HOMES]
 
 def _imported(module: str) -> Any:
     # Imports make no garbage, and looking for it among torch's objects takes a third of their time.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         return importlib.import_module(module)
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def __getattr__(name: str) -> Any:

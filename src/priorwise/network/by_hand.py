@@ -50,7 +50,8 @@ class ByHand:
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         leaves = [value.detach().requires_grad_() for value in (output, *self.others.values())]
         others = dict(zip(self.others, leaves[1:], strict=True))
-        losses = self._finished(loss, leaves[0].clone(), others)  # a loss may work in place
+        own = leaves[0].clone(memory_format=torch.contiguous_format)  # a loss may work in place
+        losses = self._finished(loss, own, others)
         sums = (losses if weight is None else losses * weight).sum(-1)
         total = sums.sum() if sums.ndim else sums
         slope, *pulls = torch.autograd.grad(total, leaves, materialize_grads=True)

@@ -40,12 +40,12 @@ def is_pure(module: nn.Module, functions: Collection[str]) -> bool:
     code = forward.__code__
     operations = [instruction.opname for instruction in dis.get_instructions(code)]
     defaults = [*(forward.__defaults__ or ()), *(forward.__kwdefaults__ or {}).values()]
+    offered = [getattr(space, name, None) for space in _NAMESPACES for name in functions]
 
     def is_harmless(value: Any) -> bool:
         if value is None or type(value) in (bool, int, float, str):
             return True
-        known = [getattr(space, name, None) for space in _NAMESPACES for name in functions]
-        return any(value is other for other in (*_NAMESPACES, *_HARMLESS, *known))
+        return any(value is other for other in (*_NAMESPACES, *_HARMLESS, *offered))
 
     def is_allowed(name: str) -> bool:
         # The name may be a global's or an attribute's, so each meaning that it has must do.

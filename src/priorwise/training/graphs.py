@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from priorwise.garbage import collector_paused
 from priorwise.network.batches import Batch
 
 _log = logging.getLogger(__name__)
@@ -157,11 +158,15 @@ class CudaRecorder:
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Records the step without running it. After a failure, earlier graphs must not be used."""
         generator = torch.cuda.default_generators[self._device.index]
-        before, collecting = generator.clone_state(), gc.isenabled()
-        gc.disable()  # to destroy an older graph now would spoil this one
+        before = generator.clone_state()
         try:
             # The outer stream context restores the caller's stream even if the capture fails.
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            # To destroy an older graph now would spoil this one.
+            with (
+                collector_paused(),
+                torch.cuda.device(self._device),
+                torch.cuda.stream(self._stream),
+            ):
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                     loss = step()
@@ -169,9 +174,6 @@ class CudaRecorder:
             # Some versions of torch leave the generator capturing, so that every draw would fail.
             generator.graphsafe_set_state(before)
             raise
-        finally:
-            if collecting:
-                gc.enable()
 
         def replay() -> Tensor:
             graph.replay()

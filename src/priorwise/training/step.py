@@ -31,7 +31,7 @@ from priorwise.training.recipe import Recipe
 from priorwise.training.rule import Rates
 from priorwise.training.snapshot import LEARNED, Snapshot
 
-_FEWEST_COMPILED_STEPS = 30_000  # compiling takes seconds, and saves under a millisecond a step
+FEWEST_COMPILED_STEPS = 30_000  # compiling takes seconds, and saves under a millisecond a step
 _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
 
 # Called as a loss is, and gives a flat tensor with the same number of values for each row.
@@ -312,5 +312,5 @@ def _with_learned(
 def _backend(like: Tensor, steps: int, size: int) -> str:
     if like.is_cpu:
         return "lanes"
-    long = steps >= _FEWEST_COMPILED_STEPS or steps * size >= _FEWEST_COMPILED_UPDATES
+    long = steps >= FEWEST_COMPILED_STEPS or steps * size >= _FEWEST_COMPILED_UPDATES
     return "compiled" if like.is_cuda and long else "tensors"
