@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import priorwise as pw
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parent / "0.2.0"
 EPOCHS = 400
 # Exact in binary, since a checkpoint holds a checksum of its data.
 X = (torch.arange(360).view(120, 3) ** 2 % 17 - 8) / 8
