@@ -32,7 +32,7 @@ from peers import PEERS, with_adam
 from step import after_set_up, median_milliseconds, through_fit
 
 import priorwise as pw
-from priorwise.training.step import FEWEST_COMPILED_STEPS
+from priorwise.engine.step import FEWEST_COMPILED_STEPS
 
 ORDINARY = "ordinary training"
 OWN_CLASS, MEMBERS = "as a class of one's own", "for each of 16 members"

@@ -21,12 +21,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 import priorwise as pw
-from priorwise.network.sources import as_source
-from priorwise.objective.formulas import TensorOperations
-from priorwise.training.choices import Choices
-from priorwise.training.job import Job
-from priorwise.training.rule import move_location, move_log_sigma
-from priorwise.training.slopes import FusedPass
+from priorwise.data.sources import as_source
+from priorwise.engine.job import Job
+from priorwise.engine.options import Options
+from priorwise.engine.update.rule import move_location, move_log_sigma
+from priorwise.engine.update.slopes import FusedPass
+from priorwise.formulas import TensorOperations
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from mnist import TRAINING_ROWS, network, read_mnist
@@ -48,8 +48,8 @@ def naturally(training: Data, epochs: int, seed: int) -> tuple[pw.Posterior, flo
         step = NATURAL_RATE * now["per_unit"] * sigma * sigma * new["momentum"] / now["factor"]
         return new | {"location": now["location"] - ops.maximum(ops.minimum(step, sigma), -sigma)}
 
-    uncached = mock.patch("priorwise.training.fused.fused_pass", FusedPass)
-    with uncached, mock.patch("priorwise.training.slopes.move_location", move):
+    uncached = mock.patch("priorwise.engine.update.fused.fused_pass", FusedPass)
+    with uncached, mock.patch("priorwise.engine.update.slopes.move_location", move):
         return through_fit(training, epochs, seed, draws=1)
 
 
@@ -67,7 +67,7 @@ def locally(training: Data, epochs: int, seed: int) -> tuple[pw.Posterior, float
     job = Job(
         model,
         as_source(training, model[0].weight, "MNIST"),
-        Choices(factor=0.03, epochs=epochs, seed=seed),
+        Options(factor=0.03, epochs=epochs, seed=seed),
     )
     group, seconds, count = job.step.groups[0], 0.0, 0
     state, ops = dict(group.tensors), TensorOperations(torch.float32, torch.device("cpu"))
@@ -76,14 +76,14 @@ def locally(training: Data, epochs: int, seed: int) -> tuple[pw.Posterior, float
             count += 1
             sigma = state["log_sigma"].exp()
             mus, sigmas = (
-                [view.requires_grad_() for view in group.wiring.layout.views(t.flatten()).values()]
+                [view.requires_grad_() for view in group.buffers.layout.views(t.flatten()).values()]
                 for t in (state["location"], sigma)
             )
             start = time.perf_counter()
             loss = cross_entropy(local_logits(batch.args[0], mus, sigmas), batch.target)
             slopes = torch.autograd.grad(loss * job.data.rows, mus + sigmas)
             seconds += time.perf_counter() - start
-            by_mu, by_sigma = map(group.wiring.layout.pack, (slopes[:6], slopes[6:]))
+            by_mu, by_sigma = map(group.buffers.layout.pack, (slopes[:6], slopes[6:]))
             now, precision = state | job.recipe.rates(count)._asdict(), state["value scale"] ** -2
             state |= move_location(ops, now, by_mu + job.factor * precision * now["location"], 0.0)
             by_log_sigma = by_sigma * sigma + job.factor * (precision * sigma**2 - 1)

@@ -27,8 +27,8 @@ from sklearn.model_selection import StratifiedKFold, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from priorwise.tables import Schema
 from priorwise.tabular import Classifier
-from priorwise.tabular.tables import Schema
 
 FILES = {
     "titanic": ("titanic.csv", ",", "survived"),

@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from priorwise.atomic import replacing, write_bytes
+from priorwise._util.atomic import replacing, write_bytes
 from priorwise.errors import FileError
 
 

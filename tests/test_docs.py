@@ -43,12 +43,12 @@ LIMITS = {
     "Members": "training.sweep:_MOST_MEMBERS",
     "Weights in": "posterior.covariance:_MOST_WEIGHTS",
     "Bits": "compression.quantization:_MOST_BITS",
-    "Classes": "tabular.tables.labelled:MOST_CLASSES",
-    "Levels": "tabular.tables.columns:MOST_LEVELS",
-    "Columns": "tabular.tables.files.table:MOST_COLUMNS",
-    "Cells": "tabular.tables.files.table:MOST_CELLS",
-    "A CSV line": "tabular.tables.files.delimited:_LONGEST_LINE",
-    "A workbook to write": "tabular.tables.files.writing:MOST_SHEET_ROWS",
+    "Classes": "tables.labelled:MOST_CLASSES",
+    "Levels": "tables.columns:MOST_LEVELS",
+    "Columns": "tables.files.table:MOST_COLUMNS",
+    "Cells": "tables.files.table:MOST_CELLS",
+    "A CSV line": "tables.files.delimited:_LONGEST_LINE",
+    "A workbook to write": "tables.files.writing:MOST_SHEET_ROWS",
     "Factors": "cli.tables.fitting:_MOST_FACTORS",
 }
 

@@ -1,6 +1,7 @@
-"""Imports point one way, as docs/design.md says."""
+"""Imports point one way, as docs/design.md says. Lazy and typing imports count."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -9,35 +10,48 @@ import priorwise
 
 ROOT = Path(priorwise.__file__).parent
 # Each may import those before it.
-ORDER = "errors atomic garbage calculus objective explanation network posterior training"
-PACKAGES = [*ORDER.split(), "compression", "tabular", "plots", "cli", "__init__"]
-# For methods such as `plot` and `prune`, which load their package when they are called.
-ON_CALL = {"plots", "compression"}
+PACKAGES = """
+    errors _util migrations calculus formulas quadrature kernels objective data models posterior
+    plots explanation engine compression results training tables tabular cli
+""".split()  # noqa: SIM905
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
 
 
-def imports():
-    for path in ROOT.rglob("*.py"):
-        tree = ast.parse(path.read_text(encoding="utf-8"))
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("priorwise"):
-                for alias in node.names:
-                    names = f"{node.module}.{alias.name}".split(".")[1:]
-                    yield path.relative_to(ROOT), names, node in tree.body
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
 
 
-def test_imports_point_one_way():
-    backwards = [
-        (str(path), names[0])
-        for path, names, at_top in imports()
-        if names[0] in PACKAGES
-        and PACKAGES.index(names[0]) > PACKAGES.index(path.parts[0].removesuffix(".py"))
-        and (at_top or names[0] not in ON_CALL)
-    ]
-    assert not backwards
+def imported_modules(path):
+    for name in imported_names(path):
+        if name.partition(".")[0] == "priorwise":
+            yield name if name in MODULES else name.rpartition(".")[0]
+
+
+GRAPH = {module: set(imported_modules(path)) for module, path in MODULES.items()}
+
+
+def test_no_file_is_in_an_import_circle():
+    assert len([*graphlib.TopologicalSorter(GRAPH).static_order()]) == len(MODULES)
+
+
+def test_packages_import_only_those_before_them():
+    def rank(module):
+        return PACKAGES.index(module.split(".")[1]) if "." in module else len(PACKAGES)
+
+    assert not [(a, b) for a, imports in GRAPH.items() for b in imports if rank(b) > rank(a)]
 
 
 def test_no_module_imports_anothers_private_name():
-    assert not [(str(path), names) for path, names, _ in imports() if names[-1].startswith("_")]
+    names = (name for path in MODULES.values() for name in imported_names(path))
+    assert not [n for n in names if n.startswith("priorwise.") and n.split(".")[-1][0] == "_"]
 
 
 def test_a_default_fit_loads_only_what_it_needs():

@@ -1,17 +1,20 @@
 """Translate between penalties and priors, and train any PyTorch model with them."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from priorwise.garbage import collector_paused
+from priorwise._util.runtime import collector_paused
 
 if TYPE_CHECKING:
     from priorwise import errors as errors
     from priorwise import plots as plots
+    from priorwise.engine import callbacks as callbacks
+    from priorwise.engine.factor.heuristic import Heuristic as Heuristic
     from priorwise.explanation import explain as explain
     from priorwise.explanation import solve as solve
-    from priorwise.network.statistical import Model as Model
-    from priorwise.network.statistical import Positive as Positive
+    from priorwise.models.statistical import Model as Model
+    from priorwise.models.statistical import Positive as Positive
     from priorwise.objective import families as families
     from priorwise.objective import losses as losses
     from priorwise.objective import priors as priors
@@ -29,17 +32,15 @@ if TYPE_CHECKING:
     from priorwise.objective.penalties import Penalty as Penalty
     from priorwise.objective.penalties.blocks import Grouped as Grouped
     from priorwise.objective.priors import FanIn as FanIn
-    from priorwise.posterior import Posterior as Posterior
-    from priorwise.posterior import load as load
-    from priorwise.training import callbacks as callbacks
-    from priorwise.training.factor.heuristic import Heuristic as Heuristic
+    from priorwise.results import Posterior as Posterior
+    from priorwise.results import load as load
     from priorwise.training.fit import fit as fit
     from priorwise.training.sweep import sweep as sweep
     from priorwise.training.variational import Variational as Variational
 
 # Names load on first use, so that the import is quick and the calculus runs without torch.
 _MODULES = {
-    "callbacks": "priorwise.training.callbacks",
+    "callbacks": "priorwise.engine.callbacks",
     "errors": "priorwise.errors",
     "families": "priorwise.objective.families",
     "losses": "priorwise.objective.losses",
@@ -58,17 +59,17 @@ _HOMES = {
     "Wasserstein": "priorwise.objective.divergences",
     "FanIn": "priorwise.objective.priors",
     "Grouped": "priorwise.objective.penalties.blocks",
-    "Heuristic": "priorwise.training.factor.heuristic",
+    "Heuristic": "priorwise.engine.factor.heuristic",
     "KL": "priorwise.objective.penalties",
-    "Model": "priorwise.network.statistical",
-    "Positive": "priorwise.network.statistical",
+    "Model": "priorwise.models.statistical",
+    "Positive": "priorwise.models.statistical",
     "Particles": "priorwise.objective.families",
     "Penalty": "priorwise.objective.penalties",
-    "Posterior": "priorwise.posterior",
+    "Posterior": "priorwise.results",
     "Variational": "priorwise.training.variational",
     "explain": "priorwise.explanation",
     "fit": "priorwise.training.fit",
-    "load": "priorwise.posterior",
+    "load": "priorwise.results",
     "solve": "priorwise.explanation",
     "sweep": "priorwise.training.sweep",
 }
@@ -96,3 +97,21 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+class _PickledModuleFinder:
+    """Lets `pickle` find the classes that an earlier release kept in modules that are now gone.
+
+    Python asks it last, so only about a module that does not exist.
+    """
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        if not name.startswith("priorwise."):
+            return None
+        from priorwise.migrations.old_modules import spec_for
+
+        return spec_for(name)
+
+
+sys.meta_path.append(_PickledModuleFinder)

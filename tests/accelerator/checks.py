@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
 from priorwise import losses, plots
-from priorwise.training import graphs
-from priorwise.training.step import Step
+from priorwise.engine import graphs
+from priorwise.engine.step import Step
 
 if torch.cuda.is_available():
     DEVICE = torch.device("cuda", 0)

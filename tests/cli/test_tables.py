@@ -13,8 +13,8 @@ from scipy import stats
 
 from priorwise import tabular
 from priorwise.cli import main
-from priorwise.tabular.tables.files import table as table_module
-from priorwise.tabular.tables.files import writing
+from priorwise.tables.files import table as table_module
+from priorwise.tables.files import writing
 
 LINEAR = ("--hidden", "none", "--members", "3")
 MARKUP = "<img src=x onerror=alert(1)>"

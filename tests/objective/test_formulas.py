@@ -9,8 +9,8 @@ from priorwise import calculus
 from priorwise.calculus import FUNCTIONS, MU
 from priorwise.calculus.numerics import precise
 from priorwise.errors import FormulaError
-from priorwise.objective.formulas import TensorOperations, evaluate, program, stabilise
-from priorwise.objective.formulas.expint import scaled_expint
+from priorwise.formulas import TensorOperations, evaluate, program, stabilise
+from priorwise.formulas.expint import scaled_expint
 
 CALLS = {
     "min": "min(mu, 1, mu**2)",

@@ -1,7 +1,7 @@
 import pytest
 
+from priorwise._util.patterns import assign
 from priorwise.errors import ObjectiveError
-from priorwise.objective.patterns import assign
 
 NAMES = {name: [name] for name in ("body.0.weight", "body.0.bias", "head.bias")}
 NAMES["table.weight"] = ["table.weight", "head.weight"]

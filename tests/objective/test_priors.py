@@ -9,7 +9,7 @@ from torch import distributions as td
 
 import priorwise as pw
 from priorwise.errors import ObjectiveError
-from priorwise.objective.formulas import evaluate
+from priorwise.formulas import evaluate
 from priorwise.objective.priors import LogDensity, as_prior
 
 

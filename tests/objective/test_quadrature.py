@@ -11,8 +11,8 @@ from scipy import integrate, special, stats
 
 from priorwise import calculus
 from priorwise.errors import ObjectiveError
-from priorwise.objective.quadrature import expectation, features
-from priorwise.objective.quadrature.chunks import CHUNK
+from priorwise.quadrature import expectation, features
+from priorwise.quadrature.chunks import CHUNK
 
 GAUSSIAN = calculus.get_family("gaussian")
 

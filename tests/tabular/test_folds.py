@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from priorwise.tables import Encoded
 from priorwise.tabular.rows import Rows
-from priorwise.tabular.tables import Encoded
 
 
 def dealt(table):

@@ -97,5 +97,5 @@ def test_other_files_are_refused(model, tmp_path):
 
 
 def test_reading_tables_does_not_import_torch():
-    program = "import sys, priorwise.tabular.tables; sys.exit('torch' in sys.modules)"
+    program = "import sys, priorwise.tables; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -6,11 +6,11 @@ import torch
 from torch.testing import assert_close
 
 from priorwise import losses
-from priorwise.network.dense import DenseStack, DenseStacks
+from priorwise.models.runners.dense import DenseStack, DenseStacks
+from priorwise.objective.losses.gradients import slopes_of
+from priorwise.tables import Encoded
 from priorwise.tabular.features import Features
 from priorwise.tabular.networks import Design, Network
-from priorwise.tabular.tables import Encoded
-from priorwise.training.loss_slopes import slopes_of
 
 DESIGNS = [
     Design("linear", (), 2, gated=False),

@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
-from priorwise.network.sources import as_source
-from priorwise.training.choices import Choices
-from priorwise.training.factor.calibration import surprise
-from priorwise.training.job import Job
+from priorwise.data.sources import as_source
+from priorwise.engine.factor.calibration import surprise
+from priorwise.engine.job import Job
+from priorwise.engine.options import Options
 
 
 def noisy_labels(rows, seed):
@@ -127,7 +127,7 @@ def test_surprise_agrees_with_torchs_distributions(loss, shape, targets):
     model = nn.Sequential(*mlp(4, 8, torch.Size(shape).numel()), nn.Unflatten(1, shape))
     x, y = torch.randn(50, 4), targets()
     source = as_source((x, y), model[0].weight, "the data")
-    job = Job(model, source, Choices(loss=loss, family="dirac", factor=1))
+    job = Job(model, source, Options(loss=loss, family="dirac", factor=1))
     found = surprise(job.step, list(source.batches(20)), model(x))
     law = loss.distribution(model(x), **job.posterior(job.step.snapshot()).learned)
     if loss.predicts_labels:

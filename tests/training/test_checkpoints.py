@@ -16,8 +16,8 @@ from torch.distributions import Normal
 from torch.utils.data import DataLoader, Dataset
 
 import priorwise as pw
+from priorwise.engine.step import Step
 from priorwise.errors import FileError, ObjectiveError
-from priorwise.training.step import Step
 
 
 class Crash(Exception):

@@ -15,16 +15,16 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 import priorwise as pw
+from priorwise.data.batches import Batch
+from priorwise.engine.groups import split_into_parts
+from priorwise.engine.update.fused import can_fuse
 from priorwise.errors import ObjectiveError
-from priorwise.network.batches import Batch
-from priorwise.network.replica import aliases, trainable
+from priorwise.models.inspection.pretrained import detect_pretrained
+from priorwise.models.inspection.sites import sites_of
+from priorwise.models.inspection.subset import random_parameters
+from priorwise.models.replica import aliases, trainable
 from priorwise.objective.block import Block
 from priorwise.objective.families import Gaussian
-from priorwise.training.fused import can_fuse
-from priorwise.training.parts import split_into_parts
-from priorwise.training.pretrained import recognise
-from priorwise.training.sites import sites_of
-from priorwise.training.subset import random_parameters
 
 
 def sentences(rows, seed):
@@ -270,7 +270,7 @@ def test_any_divergence_is_fused_and_copies_nothing(divergence):
 
 def test_each_parameter_gets_its_own_default():
     model = mlp(4, 8, 3)
-    sites = sites_of(model, (), None, recognise(model, "0"))
+    sites = sites_of(model, (), None, detect_pretrained(model, "0"))
     parts = split_into_parts(sites, aliases(model), None, None, trainable(model))
     assert {repr(part.penalty): [site.name for site in part.sites] for part in parts} == {
         "KL(Pretrained())": ["0.weight", "0.bias"],

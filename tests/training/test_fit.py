@@ -13,9 +13,9 @@ from torch.distributions import Normal
 from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
+from priorwise.engine import progress
+from priorwise.engine.step import Step
 from priorwise.errors import DataError, DivergenceError, FormulaError, ObjectiveError
-from priorwise.training import progress
-from priorwise.training.step import Step
 
 
 @pytest.mark.parametrize("family", ["gaussian", {"3": "full"}])
@@ -107,7 +107,7 @@ def test_ctrl_c_keeps_the_best_posterior_so_far(monkeypatch, validation):
 
 def poison_gradient(step, batch):
     group = step.groups[0]
-    group.wiring.layout.views(group.wiring.gradients)["2.bias"].fill_(torch.inf)
+    group.buffers.layout.views(group.wiring.gradients)["2.bias"].fill_(torch.inf)
     return batch
 
 

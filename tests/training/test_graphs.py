@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
-from priorwise.network.batches import Batch
-from priorwise.training.graphs import CudaRecorder, Replayed
+from priorwise.data.batches import Batch
+from priorwise.engine.graphs import CudaRecorder, Replayed
 
 STATE = SimpleNamespace(log=[], steps=0, count=torch.zeros(()), layer=torch.nn.BatchNorm1d(2))
 

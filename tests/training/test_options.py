@@ -37,7 +37,7 @@ def test_only_a_truth_value_stops_a_fit():
 def test_validation_scores_do_not_depend_on_the_order_of_rows(monkeypatch, bytes_held):
     options = {"epochs": 5, "factor": 1, "init_sigma": 0.3}
     ordered = fit(mlp(4, 8, 3), blobs(), validation=blobs(seed=1), **options).history
-    monkeypatch.setattr("priorwise.training.validation._BYTES_HELD", bytes_held)
+    monkeypatch.setattr("priorwise.engine.validation._BYTES_HELD", bytes_held)
     loader = DataLoader(
         TensorDataset(*blobs(seed=1)), 32, shuffle=True, generator=torch.Generator()
     )

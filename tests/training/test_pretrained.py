@@ -12,7 +12,7 @@ from problems import mlp
 from torch import nn
 
 from priorwise.errors import ObjectiveError
-from priorwise.training.pretrained import Origin, recognise
+from priorwise.models.inspection.pretrained import Origin, detect_pretrained
 
 
 def sinusoids(weight):
@@ -69,8 +69,8 @@ def test_no_initialisation_is_taken_for_training(scheme, widths):
     with torch.no_grad():
         for layer in model[::2]:
             SCHEMES[scheme](layer.weight)
-    assert recognise(model) == Origin()
-    assert recognise(model.bfloat16()) == Origin()
+    assert detect_pretrained(model) == Origin()
+    assert detect_pretrained(model.bfloat16()) == Origin()
 
 
 FRESH = {
@@ -93,7 +93,7 @@ FRESH = {
 @pytest.mark.parametrize("name", FRESH)
 def test_new_models_are_fresh(name):
     torch.manual_seed(0)
-    assert recognise(FRESH[name]()) == Origin()
+    assert detect_pretrained(FRESH[name]()) == Origin()
 
 
 def test_real_training_is_recognised_but_not_a_new_head():
@@ -104,7 +104,7 @@ def test_real_training_is_recognised_but_not_a_new_head():
         (body(x) - x.roll(1, 1)).square().mean().backward()
         optimiser.step()
     model = nn.Sequential(body, nn.LayerNorm(48), nn.Linear(48, 10))
-    assert recognise(model) == ({f"0.{name}" for name, _ in body.named_parameters()}, True)
+    assert detect_pretrained(model) == ({f"0.{name}" for name, _ in body.named_parameters()}, True)
 
 
 @pytest.mark.parametrize(
@@ -112,26 +112,26 @@ def test_real_training_is_recognised_but_not_a_new_head():
 )
 def test_a_new_head_with_one_output_is_fresh(head):
     model = nn.Sequential(trained(mlp(*[64] * 9)), head())
-    assert recognise(model) == ({f"0.{name}" for name in model[0].state_dict()}, True)
+    assert detect_pretrained(model) == ({f"0.{name}" for name in model[0].state_dict()}, True)
 
 
 def test_a_norm_is_pretrained_once_it_has_moved():
     model = nn.Sequential(trained(mlp(*[64] * 9)), trained(nn.LayerNorm(64)), nn.LayerNorm(64))
-    found = recognise(model).pretrained
+    found = detect_pretrained(model).pretrained
     assert {"1.weight", "1.bias"} <= found
     assert not {"2.weight", "2.bias"} & found
 
 
 def test_small_networks_are_simply_refitted():
-    assert recognise(trained(mlp(784, 200, 100, 10))) == Origin()
-    assert recognise(trained(mlp(784, 1200, 100, 10))).fine_tuning
+    assert detect_pretrained(trained(mlp(784, 200, 100, 10))) == Origin()
+    assert detect_pretrained(trained(mlp(784, 1200, 100, 10))).fine_tuning
 
 
 def test_word_vectors_alone_leave_the_network_to_be_learned():
     torch.manual_seed(0)
     model = nn.Sequential(trained(nn.Embedding(20_000, 50)), nn.Linear(50, 20), nn.Linear(20, 2))
     model[0].weight.data += torch.randn(20_000, 3) @ torch.randn(3, 50)
-    assert recognise(model) == ({"0.weight"}, False)
+    assert detect_pretrained(model) == ({"0.weight"}, False)
 
 
 def test_several_tables_leave_the_network_to_be_learned():
@@ -139,8 +139,8 @@ def test_several_tables_leave_the_network_to_be_learned():
     for table in tables:
         table.weight += torch.randn(5_000, 3) @ torch.randn(3, 100)
     model = nn.Sequential(tables, nn.LSTM(100, 32), nn.Linear(32, 2))
-    assert recognise(model) == ({"0.0.weight", "0.1.weight"}, False)
-    assert recognise(tables).fine_tuning
+    assert detect_pretrained(model) == ({"0.0.weight", "0.1.weight"}, False)
+    assert detect_pretrained(tables).fine_tuning
 
 
 def _fixed_matrices():
@@ -163,16 +163,16 @@ def _fixed_matrices():
 @pytest.mark.parametrize("name", _fixed_matrices())
 def test_fixed_matrices_do_not_make_a_model_pretrained(name):
     fixed = [nn.Parameter(_fixed_matrices()[name], requires_grad=False) for _ in range(2)]
-    assert recognise(nn.Sequential(nn.ParameterList(fixed), mlp(*[16] * 9))) == Origin()
+    assert detect_pretrained(nn.Sequential(nn.ParameterList(fixed), mlp(*[16] * 9))) == Origin()
 
 
 def test_the_user_has_the_last_word():
     model = mlp(8, 8, 8, 2)
     model[0].requires_grad_(False)
-    assert recognise(model, True) == (set(model.state_dict()), True)
-    assert recognise(model, ["0", "2.w*"]) == ({"0.weight", "0.bias", "2.weight"}, True)
-    assert recognise(model, "4") == ({"4.weight", "4.bias"}, False)
-    assert recognise(trained(mlp(*[64] * 9)), False) == Origin()
+    assert detect_pretrained(model, True) == (set(model.state_dict()), True)
+    assert detect_pretrained(model, ["0", "2.w*"]) == ({"0.weight", "0.bias", "2.weight"}, True)
+    assert detect_pretrained(model, "4") == ({"4.weight", "4.bias"}, False)
+    assert detect_pretrained(trained(mlp(*[64] * 9)), False) == Origin()
 
 
 @pytest.mark.parametrize(
@@ -180,4 +180,4 @@ def test_the_user_has_the_last_word():
 )
 def test_bad_overrides_are_refused(given, message):
     with pytest.raises(ObjectiveError, match=message):
-        recognise(mlp(2, 2), given)
+        detect_pretrained(mlp(2, 2), given)

@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributions import Laplace, LogNormal, Normal
 
 import priorwise as pw
-from priorwise.network.sources import as_source
+from priorwise.data.sources import as_source
+from priorwise.engine.job import Job, Options
+from priorwise.engine.update.fused import FusedState
+from priorwise.kernels.lanes import Kernel
 from priorwise.objective.families.choice import as_family
-from priorwise.training.fused import FusedGroup
-from priorwise.training.job import Choices, Job
-from priorwise.training.lanes import Kernel
 
 PRIOR = Normal(0.1, 0.7)
 PENALTIES = {
@@ -49,16 +49,16 @@ def job_for(model, dtype=torch.float64, **choices):
     torch.manual_seed(0)
     model = model.to(dtype)
     data = as_source(blobs(32), next(model.parameters()), "the data")
-    return Job(model, data, Choices(epochs=40, **choices))
+    return Job(model, data, Options(epochs=40, **choices))
 
 
 def give_same_noise(fused, reference):
     for source, target in zip(fused.groups, reference.groups, strict=True):
-        assert isinstance(source, FusedGroup)
-        draws = source.wiring.weights.shape[1]
+        assert isinstance(source, FusedState)
+        draws = source.buffers.weights.shape[1]
         zeros = torch.zeros_like(source.tensors["location"])
         noise = torch.stack([source.tensors.get(f"noise {k}", zeros) for k in range(draws)], 1)
-        noise = torch.cat(source.wiring.layout.pieces(noise.flatten(2)), dim=2)
+        noise = torch.cat(source.buffers.layout.pieces(noise.flatten(2)), dim=2)
         for member, own in zip(target.members, noise, strict=True):
             member.draw(own)
 
@@ -161,7 +161,7 @@ def test_a_function_that_lanes_lack_still_trains():
 
 
 def test_a_step_calls_the_model_once_and_compiles_nothing_new():
-    from priorwise.training.lanes.kernel import _compiled
+    from priorwise.kernels.lanes.kernel import _compiled
 
     calls = []
     model = mlp(4, 5, 3)

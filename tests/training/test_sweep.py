@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributions import Laplace, MultivariateNormal, Normal, StudentT
 
 import priorwise as pw
+from priorwise.engine.factor.reshaped import Stretched
+from priorwise.engine.step import Step
 from priorwise.errors import DataError, DivergenceError, ObjectiveError
 from priorwise.objective.block import Site
 from priorwise.objective.families import Gaussian
-from priorwise.training.factor.reshaped import Stretched
-from priorwise.training.step import Step
 
 
 def sweep(*arguments, **options):

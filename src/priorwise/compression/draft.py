@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.patterns import select
+from priorwise.data.sources import DataSource, as_source
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.network.replica import aliases, replicate
-from priorwise.network.sources import Source, as_source
+from priorwise.models.replica import aliases, replicate
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Dirac, Family, Gaussian, MeanField
-from priorwise.objective.patterns import select
-from priorwise.posterior import Posterior
+from priorwise.posterior import BasePosterior
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.export import plain_copy
 
@@ -75,7 +75,7 @@ class Weights:
 class Draft:
     """`skeleton` gives the architecture, buffers and frozen parameters; `weights` the rest."""
 
-    def __init__(self, posterior: Posterior) -> None:
+    def __init__(self, posterior: BasePosterior) -> None:
         try:
             self.skeleton = posterior.mean_model()
         except ObjectiveError:
@@ -111,26 +111,26 @@ class Draft:
     def like(self) -> Tensor:
         return next(iter(self.weights.values())).mean
 
-    def source(self, data: Any) -> Source:
+    def source(self, data: Any) -> DataSource:
         return as_source(data, self.like, "the data")
 
     def model(self) -> nn.Module:
         """At the present means. It shares their memory, and the frozen parameters'."""
         return replicate(self.skeleton, {name: w.mean for name, w in self.weights.items()})
 
-    def absorb(self, fitted: Posterior) -> None:
+    def absorb(self, fitted: BasePosterior) -> None:
         self.skeleton, self.learned = fitted.mean_model(), fitted.learned
         for q in fitted.blocks:
             for site, _, sigma in q.by_site():
                 own = self.weights[site.name]
                 own.mean, own.sigma = own.mean.where(own.held, fitted.mean[site.name]), sigma
 
-    def as_point(self) -> Posterior:
+    def as_point(self) -> BasePosterior:
         """The model alone as a posterior, which can score it."""
         means = [(w.site, w.mean.flatten()) for w in self.weights.values()]
         blocks = [Block(Dirac(), (site,), mean, torch.zeros_like(mean)) for site, mean in means]
         loss, record = self.posterior.loss, self.posterior.record
-        return Posterior(Contents(self.skeleton, blocks, loss, self.learned, record))
+        return type(self.posterior)(Contents(self.skeleton, blocks, loss, self.learned, record))
 
     def plain(self) -> nn.Module:
         """A model that owns all its tensors, and holds nothing of priorwise."""
@@ -150,7 +150,7 @@ def require_spread(chosen: Collection[Weights], remedy: str) -> None:
             )
 
 
-def _weights_of(q: Block, posterior: Posterior) -> list[Weights]:
+def _weights_of(q: Block, posterior: BasePosterior) -> list[Weights]:
     """Retraining is mean-field, so correlated weights and a plain model's particles go on as
     independent Gaussians with the same moments."""
     found = []

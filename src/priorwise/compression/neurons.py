@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.randomness import forked_rng
 from priorwise.compression.draft import Draft, Weights
 from priorwise.compression.norms import BATCH_NORMS
 from priorwise.compression.outside_use import confirmed
 from priorwise.compression.structure import WIDTHS, Layer, Reader, find_layers
 from priorwise.errors import ModelError
-from priorwise.network.randomness import own_randomness
 from priorwise.objective.block import Site
 
 _TRIAL_ROWS = 4
@@ -35,7 +35,7 @@ def hidden_layers(draft: Draft, names: str | Sequence[str] | None, data: Any) ->
             "output. If forward cannot be traced, list those layers in names=[...]; otherwise "
             "use unit='weights'."
         )
-    with own_randomness(0, draft.like.device):
+    with forked_rng(0, draft.like.device):
         batch = None if data is None else next(iter(draft.source(data).batches(_TRIAL_ROWS)))
         return confirmed(draft.skeleton, layers, batch)
 

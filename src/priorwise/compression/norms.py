@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from priorwise._util.randomness import forked_rng
 from priorwise.compression.draft import Draft
-from priorwise.network.randomness import own_randomness
-from priorwise.network.replica import call
-from priorwise.training.recipe import BATCH_SIZE
+from priorwise.engine.recipe import BATCH_SIZE
+from priorwise.models.replica import call
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _BATCHES = 50
@@ -34,7 +34,7 @@ def refresh_norms(draft: Draft, data: Any, seed: int) -> None:
         norm.train().momentum = None  # a plain average of the batches since the count was 0
     for seen in counts:
         seen.zero_()
-    with own_randomness(seed, draft.like.device):
+    with forked_rng(seed, draft.like.device):
         batches = draft.source(data).batches(BATCH_SIZE, shuffle=True)
         for batch in itertools.islice(batches, _BATCHES):
             if batch.rows > 1:

@@ -15,8 +15,8 @@ from torch import nn
 
 from priorwise.compression.structure import WIDTHS, Layer
 from priorwise.compression.tracing import every_way
-from priorwise.network.batches import Batch
-from priorwise.network.replica import call, replicate, uncompiled
+from priorwise.data.batches import Batch
+from priorwise.models.replica import call, replicate, uncompiled
 
 # What depends on the number of a module's outputs (axis 0), and of its inputs (axis 1).
 _SIZED = [

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from priorwise._util.checks import number
 from priorwise.compression.draft import Draft, Weights, require_spread
 from priorwise.compression.neurons import hidden_layers, incoming, remove_units, unit_scores
 from priorwise.compression.report import Compressed, Reporter
 from priorwise.compression.retraining import Retraining
 from priorwise.compression.structure import Layer
 from priorwise.errors import ObjectiveError
-from priorwise.objective.checks import number
-from priorwise.posterior import Posterior
+from priorwise.posterior import BasePosterior
 
 _STAGES = (1, 1, 1, 1, 1, 1, 4)  # their shares of the epochs
 _SCORES = {"snr": "signal-to-noise ratio", "magnitude": "magnitude"}
@@ -21,7 +21,7 @@ _SCORES = {"snr": "signal-to-noise ratio", "magnitude": "magnitude"}
 
 @torch.inference_mode(False)
 def prune(
-    posterior: Posterior,
+    posterior: BasePosterior,
     keep: float | None = None,
     data: Any = None,
     *,

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from priorwise._util.checks import count, number
+from priorwise._util.patterns import assign
 from priorwise.compression.draft import Draft, Weights, require_spread
 from priorwise.compression.pruning import prune_weights, share
 from priorwise.compression.report import Compressed, Reporter
 from priorwise.compression.retraining import Retraining
 from priorwise.errors import ObjectiveError
-from priorwise.network.replica import aliases
-from priorwise.objective.checks import count, number
-from priorwise.objective.patterns import assign
-from priorwise.posterior import Posterior
+from priorwise.models.replica import aliases
+from priorwise.posterior import BasePosterior
 
 _MOST_BITS = 16
 _STEPS_TRIED, _FINEST_SHARE = 48, 0.02  # of the step that would clip nothing
@@ -54,7 +54,7 @@ class _Grid:
 
 @torch.inference_mode(False)
 def quantize(
-    posterior: Posterior,
+    posterior: BasePosterior,
     bits: int | None = None,
     data: Any = None,
     *,

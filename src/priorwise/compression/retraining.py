@@ -8,19 +8,19 @@ from typing import Any
 
 from torch.distributions import LogNormal, Normal
 
+from priorwise._util.checks import count, number
+from priorwise._util.patterns import assign
 from priorwise.compression.draft import Draft, Weights
 from priorwise.compression.norms import keep_frozen_norms, refresh_norms
 from priorwise.compression.pull import Pull, slack
+from priorwise.engine.recipe import BATCH_SIZE
 from priorwise.errors import ObjectiveError
-from priorwise.network.replica import aliases
-from priorwise.objective.checks import count, number
-from priorwise.objective.patterns import assign
+from priorwise.models.inspection.pretrained import detect_pretrained
+from priorwise.models.replica import aliases
 from priorwise.objective.penalties import KL, Penalty
 from priorwise.objective.penalties.base import as_penalty
 from priorwise.objective.priors import FanIn, Pretrained
 from priorwise.training.fit import fit
-from priorwise.training.pretrained import recognise
-from priorwise.training.recipe import BATCH_SIZE
 
 _FEWEST_EPOCHS, _FEWEST_STEPS = 10, 500
 _PASSED_ON = ("sample_weight", "batch_size", "lr", "draws", "pretrained", "autocast", "progress")
@@ -131,7 +131,7 @@ def _usual_penalties(draft: Draft, given: bool, stay_near: bool) -> dict[str, Pe
 
 def _pretrained(draft: Draft) -> list[str] | bool:
     """As in the first fit. Left to look, `fit` would now find every parameter trained."""
-    frozen = recognise(draft.skeleton).pretrained - set(draft.weights)
+    frozen = detect_pretrained(draft.skeleton).pretrained - set(draft.weights)
     names = [name for name, own in draft.weights.items() if own.site.pretrained]
     return [glob.escape(name) for name in (*names, *sorted(frozen))] or False
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from priorwise.compression.norms import BATCH_NORMS
 from priorwise.compression.tracing import is_hooked, leaks, traced_parts
-from priorwise.network.replica import aliases, replicate
+from priorwise.models.replica import aliases, replicate
 
 # The attributes that count a module's outputs (axis 0), and its inputs (axis 1).
 WIDTHS = (

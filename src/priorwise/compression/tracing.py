@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
-from priorwise.network.tape import leaves
+from priorwise._util.trees import tree_leaves
 
 _MOST_WAYS = 64
 
@@ -39,7 +39,7 @@ def traced_parts(module: nn.Module, name: str = "") -> Iterator[Part]:
 def leaks(module: nn.Module) -> bool:
     """Whether a hook, or an attribute that a trace has set, could hand its inner values out."""
     hooked = any(is_hooked(inner) for inner in module.modules() if inner is not module)
-    kept = leaves([vars(inner) for inner in module.modules()])
+    kept = tree_leaves([vars(inner) for inner in module.modules()])
     return hooked or any(isinstance(value, fx.Proxy) for value in kept)
 
 

@@ -10,7 +10,7 @@ from torch.distributions import Distribution, MultivariateNormal, constraints
 
 from priorwise.calculus import THETA, blocks, symbols
 from priorwise.explanation.recognise import recognise
-from priorwise.objective.formulas import evaluate
+from priorwise.formulas import evaluate
 from priorwise.objective.priors import LogDensity
 
 

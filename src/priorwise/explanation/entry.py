@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal
 
 from priorwise import calculus
+from priorwise._util.checks import number
 from priorwise.calculus.explain import checked_time_limit
 from priorwise.errors import ObjectiveError
 from priorwise.explanation import results
@@ -20,7 +21,6 @@ from priorwise.explanation.results import Explanation
 from priorwise.explanation.setting import read_setting, trainable
 from priorwise.explanation.symbolic import analyse_penalty
 from priorwise.objective.block import Block, Site
-from priorwise.objective.checks import number
 from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Penalty

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from priorwise import calculus
+from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
-from priorwise.objective.checks import number
 from priorwise.objective.families import Family, MeanField
 from priorwise.objective.families.choice import as_family
 

@@ -13,13 +13,13 @@ from priorwise.errors import DataError
 from priorwise.plots.canvas import BLUE, GREY, ORANGE, PALETTE, as_array, canvas, expect
 
 if TYPE_CHECKING:
-    from priorwise.posterior import Posterior
+    from priorwise.posterior import BasePosterior
 
 _MOST_MARKERS = 30
 _WIDEST_LINEAR_RATIO = 8.0
 
 
-def plot_history(posterior: "Posterior", *, ax: Axes | None = None) -> Figure:
+def plot_history(posterior: "BasePosterior", *, ax: Axes | None = None) -> Figure:
     """The training loss and the validation score by epoch, with the returned epoch marked."""
     expect(posterior, "history", "the posterior")
     if not posterior.history:

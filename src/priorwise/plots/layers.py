@@ -8,13 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from priorwise.objective.patterns import assign, select
+from priorwise._util.patterns import assign, select
 from priorwise.plots.canvas import BLUE, GREY, ORANGE, as_array, canvas, expect
 
 if TYPE_CHECKING:
     from priorwise.objective.block import Site
     from priorwise.objective.priors import Prior
-    from priorwise.posterior import Posterior
+    from priorwise.posterior import BasePosterior
 
 _MOST_PANELS, _COLUMNS = 24, 4
 _VALUES_PER_PANEL, _MOST_DRAWN = 20_000, 2**24
@@ -23,7 +23,7 @@ _PRIORS_AVERAGED = 256
 
 
 def plot_layers(
-    posterior: "Posterior", prior: Any = None, *, names: str | Sequence[str] = "*"
+    posterior: "BasePosterior", prior: Any = None, *, names: str | Sequence[str] = "*"
 ) -> Figure:
     """For each parameter, its weights' draws and means against the prior's density.
 
@@ -31,7 +31,7 @@ def plot_layers(
     its penalty only as text, so any prior but the default must be given again to be drawn.
     `names` picks parameters by pattern. Of more than 24, an even selection is drawn.
     """
-    from priorwise.network.replica import aliases
+    from priorwise.models.replica import aliases
 
     expect(posterior, "blocks", "the posterior")
     every = {n: own for n, own in aliases(posterior.contents.model).items() if n in posterior.mean}
@@ -61,7 +61,7 @@ def plot_layers(
 
 
 def _priors(
-    posterior: "Posterior", given: Any, every: Mapping[str, Any], sites: Mapping[str, "Site"]
+    posterior: "BasePosterior", given: Any, every: Mapping[str, Any], sites: Mapping[str, "Site"]
 ) -> dict[str, "Prior"]:
     from torch.distributions import LogNormal
 
@@ -116,7 +116,7 @@ def _prior_density(prior: "Prior", site: "Site", theta: np.ndarray, height: floa
     """The mean of the weights' densities. An improper one is scaled to `height`."""
     import torch
 
-    from priorwise.objective.formulas import evaluate
+    from priorwise.formulas import evaluate
 
     density = prior.for_positive_weights(site) if site.positive else prior.at(site)
     some = np.linspace(0, site.size - 1, min(site.size, _PRIORS_AVERAGED), dtype=int)

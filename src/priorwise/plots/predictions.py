@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
 
+from priorwise._util.checks import count
 from priorwise.errors import DataError, ObjectiveError
-from priorwise.objective.checks import count
 from priorwise.plots.canvas import BLUE, GREY, ORANGE, as_array, canvas, expect
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from priorwise.network.batches import Batch
-from priorwise.network.passes import Drawn, Passes
-from priorwise.network.precision import own_precision
-from priorwise.network.replica import call, replicate
-from priorwise.network.row_loss import Finish
+from priorwise.data.batches import Batch
+from priorwise.models.precision import no_autocast
+from priorwise.models.replica import call, replicate
+from priorwise.models.runners.passes import Drawn, Passes
+from priorwise.models.runners.row_loss import OutputFn
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import FullCovariance, Gaussian, LowRank
 from priorwise.objective.families.mean_field import MeanField
@@ -55,11 +55,11 @@ class Draws:
         self._ready &= self._seed == seed % 2**64
         self._seed = seed % 2**64
 
-    def __call__(self, batch: Batch, finish: Finish) -> Tensor:
+    def __call__(self, batch: Batch, finish: OutputFn) -> Tensor:
         """`finish` of the output at each draw, stacked."""
         return torch.cat(list(self.stacks(batch, finish)))
 
-    def stacks(self, batch: Batch, finish: Finish) -> Iterator[Tensor]:
+    def stacks(self, batch: Batch, finish: OutputFn) -> Iterator[Tensor]:
         """The same, a bounded number of draws at a time."""
         if not self._blocks:
             with self._plainly():
@@ -86,7 +86,7 @@ class Draws:
 
     @contextlib.contextmanager
     def _plainly(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.no_grad(), own_precision(self._generator.device):
+        with torch.inference_mode(False), torch.no_grad(), no_autocast(self._generator.device):
             yield
 
     @functools.cached_property

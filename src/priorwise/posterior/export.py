@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from priorwise.network.replica import logits_of, replicate
+from priorwise.models.replica import logits_of, replicate
 
 
 def plain_copy(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:

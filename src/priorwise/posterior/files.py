@@ -12,15 +12,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from priorwise._util import archive
 from priorwise.errors import FileError, PriorwiseError
-from priorwise.network.precision import widened
-from priorwise.network.replica import replicate
+from priorwise.models.precision import at_least_float32
+from priorwise.models.replica import replicate
 from priorwise.objective import families, losses
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.losses.choice import as_loss
 from priorwise.objective.settings import Unavailable, describe, rebuild
-from priorwise.posterior import archive
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.identity import difference, identity, saved_buffers
 from priorwise.posterior.record import Epoch, Record
@@ -123,7 +123,7 @@ def _assemble(
         raise FileError(
             f"{path} is for another model: {problem}. Build the model as it was for the fit."
         )
-    like = widened(model.get_parameter(trained[0]).new_empty(0))
+    like = at_least_float32(model.get_parameter(trained[0]).new_empty(0))
 
     def under(prefix: str, copy: bool = True) -> dict[str, Tensor]:
         """The tensors map the file, which may change, so all must be copied in the end."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
+from priorwise.data.batches import Batch
 from priorwise.errors import DataError
-from priorwise.network.batches import Batch
-from priorwise.network.row_loss import Finish
+from priorwise.models.runners.row_loss import OutputFn
 from priorwise.posterior.draws import Draws
 from priorwise.posterior.prediction.tiles import Held, Tile, Tiles
 
@@ -17,7 +17,11 @@ _SUMMARIES = 3  # each as large as one draw's outputs
 
 
 def outputs_of(
-    batches: Iterable[Batch], draws: Draws, again: Callable[[], Draws], finish: Finish, by_row: bool
+    batches: Iterable[Batch],
+    draws: Draws,
+    again: Callable[[], Draws],
+    finish: OutputFn,
+    by_row: bool,
 ) -> Tiles:
     """Unless the result is `Held`, its first pass goes on with `draws`, and later ones `again`.
 
@@ -53,7 +57,7 @@ class _Remade(Tiles):
         batches: Iterable[Batch],
         draws: int,
         again: Callable[[], Draws],
-        finish: Finish,
+        finish: OutputFn,
     ) -> None:
         self._batches, self._again, self._finish = batches, again, finish
         self.draws, self.rows = draws, 0

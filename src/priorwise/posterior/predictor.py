@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from priorwise.network.batches import Batch
-from priorwise.objective.checks import count
+from priorwise._util.checks import count
+from priorwise.data.batches import Batch
 from priorwise.objective.losses.base import single_tensor
 from priorwise.posterior import mixture
 from priorwise.posterior.contents import Contents

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from priorwise.data.batches import Batch
+from priorwise.data.sources import DataSource
 from priorwise.errors import DataError
-from priorwise.network.batches import Batch
-from priorwise.network.sources import Source
 
 MOST_KEPT_INPUTS = 2**24
 
@@ -15,7 +15,7 @@ MOST_KEPT_INPUTS = 2**24
 class Reread(Iterable[Batch]):
     """Keeps a small source's batches. A large one is read again, and refused if it has changed."""
 
-    def __init__(self, source: Source, batch_size: int) -> None:
+    def __init__(self, source: DataSource, batch_size: int) -> None:
         self._source, self._batch_size = source, batch_size
         self._kept: list[Batch] = []
         self._marks: list[int] = []

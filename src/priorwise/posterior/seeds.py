@@ -2,7 +2,7 @@
 
 import torch
 
-from priorwise.objective.checks import count
+from priorwise._util.checks import count
 
 
 def as_seed(seed: int) -> int:

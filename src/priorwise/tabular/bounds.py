@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from priorwise.network.batches import as_tensor
+from priorwise.data.batches import as_tensor
 from priorwise.posterior.prediction.quantities import Quantities
 
 _FEWEST_ROWS = 30  # a new row like them is beyond them all once in 31 times at most

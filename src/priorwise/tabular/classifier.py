@@ -8,10 +8,10 @@ from sklearn.base import ClassifierMixin
 
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.objective.losses import Bernoulli, Loss
+from priorwise.tables.labels import MOST_CLASSES
 from priorwise.tabular.estimator import Estimator, joined
 from priorwise.tabular.labels import Labels
 from priorwise.tabular.rows import Rows
-from priorwise.tabular.tables.labels import MOST_CLASSES
 from priorwise.tabular.task import Task
 
 

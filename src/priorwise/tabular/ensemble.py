@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from priorwise.network.replica import replicate
-from priorwise.posterior import Posterior
+from priorwise.models.replica import replicate
+from priorwise.results import Posterior
 from priorwise.tabular.features import Features
 from priorwise.tabular.networks import Design
 

@@ -13,19 +13,19 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from priorwise._util.checks import count
 from priorwise.errors import DataError, ObjectiveError
-from priorwise.objective.checks import count
 from priorwise.objective.families import Dirac, Particles
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.losses import Loss
 from priorwise.objective.losses.choice import as_loss
-from priorwise.posterior import Posterior
 from priorwise.posterior.prediction import Prediction
+from priorwise.results import Posterior
+from priorwise.tables import Encoded, Schema
 from priorwise.tabular.features import Features
 from priorwise.tabular.quantities import side_by_side
 from priorwise.tabular.rows import Rows, take
 from priorwise.tabular.search import Search, Settings
-from priorwise.tabular.tables import Encoded, Schema
 from priorwise.tabular.task import Task
 
 _CHUNK_ROWS = 8_192

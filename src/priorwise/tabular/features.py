@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from priorwise.tabular.tables import Encoded
+from priorwise.tables import Encoded
 
 _TRIMMED = 0.01  # of each tail, in measuring a column's scale
 _FARTHEST = 1e6  # standard deviations; it keeps every product finite

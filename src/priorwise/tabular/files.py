@@ -14,13 +14,14 @@ import safetensors
 import safetensors.numpy
 import torch
 
-from priorwise.atomic import write_bytes
+from priorwise._util.archive import explaining, read_header
+from priorwise._util.atomic import write_bytes
 from priorwise.errors import FileError
 from priorwise.objective import families, losses
 from priorwise.objective.settings import describe, rebuild
-from priorwise.posterior import Posterior
-from priorwise.posterior.archive import explaining, read_header
 from priorwise.posterior.files import decode, encode
+from priorwise.results import Posterior
+from priorwise.tables import Schema
 from priorwise.tabular.classifier import Classifier
 from priorwise.tabular.ensemble import Ensemble
 from priorwise.tabular.estimator import Estimator
@@ -30,7 +31,6 @@ from priorwise.tabular.networks import Design, Network
 from priorwise.tabular.own_likelihood import AsFitted
 from priorwise.tabular.quantities import Spread
 from priorwise.tabular.regressor import Regressor
-from priorwise.tabular.tables import Schema
 
 FORMAT_VERSION = 2
 _HEADER = "priorwise-table"

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from priorwise.objective.losses import Categorical, Loss
-from priorwise.posterior import Posterior
 from priorwise.posterior.prediction import Prediction, prediction
+from priorwise.results import Posterior
 from priorwise.tabular.linear import logistic
 from priorwise.tabular.minimise import minimise
 from priorwise.tabular.rows import Rows

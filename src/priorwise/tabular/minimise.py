@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from priorwise.training.lbfgs import lbfgs
+from priorwise.engine.lbfgs import lbfgs
 
 
 def minimise(cost: Callable[[Tensor], Tensor], size: int) -> tuple[Tensor, float]:

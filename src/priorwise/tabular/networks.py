@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from priorwise.network.dense import DenseStack, Fronted
+from priorwise.models.runners.dense import DenseStack, Fronted
 from priorwise.tabular.features import Features
 
 GATE_UNIT = 5.0  # gates are stored in this unit, so that they move faster than the weights

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from priorwise.objective.losses import Loss
-from priorwise.posterior import Posterior
 from priorwise.posterior.prediction import Prediction, prediction
+from priorwise.results import Posterior
 from priorwise.tabular.quantities import best_alone
 from priorwise.tabular.rows import Rows
 

@@ -13,8 +13,8 @@ from torch.nn import functional
 from priorwise.objective.losses import Gaussian, Loss, StudentT
 from priorwise.objective.losses.location_scale import LocationScale
 from priorwise.objective.losses.robust import Robust
-from priorwise.posterior import Posterior
 from priorwise.posterior.prediction import Prediction
+from priorwise.results import Posterior
 from priorwise.tabular.bounds import Bounded, plain_bounds, row_bounds
 from priorwise.tabular.features import centre_and_scale
 from priorwise.tabular.linear import ridge

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from priorwise.errors import DataError
-from priorwise.tabular.tables import Encoded
+from priorwise.tables import Encoded
 
 _MANY_COPIES = 5
 _COMMON_SHARE = 0.02  # of all the rows

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Normal
 
-from priorwise.network.dense import DenseStack
-from priorwise.network.replica import aliases
+from priorwise._util.patterns import assign
+from priorwise.models.replica import aliases
+from priorwise.models.runners.dense import DenseStack
 from priorwise.objective.families import Particles
-from priorwise.objective.patterns import assign
 from priorwise.objective.penalties import KL
-from priorwise.posterior import Posterior
 from priorwise.posterior.mixture import draw_weights
+from priorwise.results import Posterior
 from priorwise.tabular.ensemble import Ensemble
 from priorwise.tabular.features import Features
 from priorwise.tabular.networks import GATE_UNIT, Design, Network

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from priorwise.objective.losses import Loss
-from priorwise.posterior import Posterior
 from priorwise.posterior.prediction import Prediction
+from priorwise.results import Posterior
 from priorwise.tabular.rows import Rows
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from priorwise.posterior import Posterior
-from priorwise.training.loop import Loop
-from priorwise.training.progress import progress_report
-from priorwise.training.run import Run
+from priorwise.engine.loop import Loop
+from priorwise.engine.progress import progress_report
+from priorwise.engine.run import Run
+from priorwise.results import Posterior
 
 
 def fit(

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from priorwise._util.checks import number
+from priorwise.engine.checkpoints import Checkpoints
+from priorwise.engine.factor.heuristic import Heuristic
+from priorwise.engine.job import Job, Rival
+from priorwise.engine.loop import Loop
+from priorwise.engine.progress import Report, progress_report
+from priorwise.engine.run import Run
+from priorwise.engine.selection import Best
 from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError
-from priorwise.objective.checks import number
-from priorwise.posterior import Posterior
-from priorwise.training.checkpoints import Checkpoints
-from priorwise.training.factor.heuristic import Heuristic
+from priorwise.results import Posterior
 from priorwise.training.fit import fit
-from priorwise.training.job import Job, Rival
-from priorwise.training.loop import Loop
-from priorwise.training.progress import Report, progress_report
-from priorwise.training.run import Run
-from priorwise.training.selection import Best
 from priorwise.training.swept import Sweep
 
 _MOST_MEMBERS = 4_096

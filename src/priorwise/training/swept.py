@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from priorwise.data.sources import as_source
+from priorwise.engine.job import Rival
 from priorwise.errors import DivergenceError
-from priorwise.network.sources import as_source
-from priorwise.posterior import Posterior
-from priorwise.training.job import Rival
+from priorwise.results import Posterior
 
 if TYPE_CHECKING:
     import pandas

@@ -58,7 +58,7 @@ class Destinations:
 def _is_model_of(path: Path, target: str) -> bool:
     import safetensors
 
-    from priorwise.tabular.tables.names import name_key
+    from priorwise.tables.names import name_key
 
     try:
         with safetensors.safe_open(path, framework="np") as file:
@@ -74,7 +74,7 @@ def _is_page(path: Path) -> bool:
 
 
 def _has_predictions(path: Path) -> bool:
-    from priorwise.tabular.tables.files import Table
+    from priorwise.tables.files import Table
 
     try:
         names = [name.split("new_")[-1] for name in Table(path, [PREDICTION]).names]

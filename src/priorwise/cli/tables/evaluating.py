@@ -7,7 +7,7 @@ from priorwise.cli.tables.findings import Findings
 from priorwise.cli.tables.options import Reading, Showing
 from priorwise.cli.tables.scores import Scored
 from priorwise.errors import DataError
-from priorwise.tabular.tables.labelled import for_scoring
+from priorwise.tables.labelled import for_scoring
 
 
 def run(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from priorwise.tabular.tables.labelled import Labelled
+from priorwise.tables.labelled import Labelled
 
 if TYPE_CHECKING:
     from priorwise.cli.tables.scores import Scored

@@ -11,9 +11,9 @@ from priorwise import tabular
 from priorwise.cli.tables.findings import Findings
 from priorwise.cli.tables.options import Learning, Showing
 from priorwise.errors import DataError, DivergenceError, ObjectiveError
-from priorwise.tabular.tables import Schema
-from priorwise.tabular.tables.files import Table
-from priorwise.tabular.tables.labelled import for_fitting
+from priorwise.tables import Schema
+from priorwise.tables.files import Table
+from priorwise.tables.labelled import for_fitting
 
 if TYPE_CHECKING:
     from priorwise.cli.tables.scores import Scored

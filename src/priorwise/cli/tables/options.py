@@ -15,7 +15,7 @@ from typer import Option
 from priorwise.errors import ObjectiveError
 
 if TYPE_CHECKING:
-    from priorwise.tabular.tables.files import Table
+    from priorwise.tables.files import Table
 
 TaskName = StrEnum("TaskName", ["regression", "classification"])
 DateOrder = StrEnum("DateOrder", ["dmy", "mdy"])
@@ -40,7 +40,7 @@ class Reading:
     encoding: Annotated[str, Option(help="The text's encoding, such as cp1252.")] = "utf-8"
 
     def open(self, path: Path, wanted: list[str]) -> "Table":
-        from priorwise.tabular.tables.files import ReadOptions, Table
+        from priorwise.tables.files import ReadOptions, Table
 
         separator = self.separator and _SEPARATOR_NAMES.get(self.separator, self.separator)
         if separator is not None and (len(separator) != 1 or separator in '"\r\n'):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from priorwise.atomic import write_bytes
+from priorwise._util.atomic import write_bytes
 from priorwise.cli.tables.destinations import PAGE_MARK
 from priorwise.cli.tables.findings import Findings, Section
 from priorwise.plots import plot_bands, plot_reliability, plot_sweep

@@ -15,16 +15,16 @@ from priorwise import tabular
 from priorwise.cli.tables.destinations import PREDICTION
 from priorwise.cli.tables.options import Reading, Showing
 from priorwise.errors import FileError
-from priorwise.tabular.tables.cells import Cells, has_digits
-from priorwise.tabular.tables.files import Table, writing
-from priorwise.tabular.tables.files.table import select
-from priorwise.tabular.tables.labelled import (
+from priorwise.tables.cells import Cells, has_digits
+from priorwise.tables.files import Table, writing
+from priorwise.tables.files.table import select
+from priorwise.tables.labelled import (
     count_novelties,
     input_places,
     novelty_notes,
     stray_notes,
 )
-from priorwise.tabular.tables.names import locate
+from priorwise.tables.names import locate
 
 _SECONDS_BETWEEN_LINES = 5
 

@@ -22,7 +22,7 @@ from priorwise.explanation.black_box.probe import DOUBLE, Probe
 from priorwise.explanation.black_box.tracing import trace
 from priorwise.explanation.results import Explanation
 from priorwise.objective.penalties import KL
-from priorwise.objective.quadrature.integrand import value_at
+from priorwise.quadrature.integrand import value_at
 
 T = TypeVar("T")
 _AVERAGED = Check(

@@ -16,8 +16,8 @@ from priorwise import calculus
 from priorwise.calculus.signs import Undecided
 from priorwise.explanation.black_box import points
 from priorwise.explanation.black_box.probe import DOUBLE, Probe
-from priorwise.objective.formulas import evaluate
-from priorwise.objective.quadrature import expectation
+from priorwise.formulas import evaluate
+from priorwise.quadrature import expectation
 
 _QUADRATURE_ERROR = 1e-8  # of the variation
 _SURELY = 30  # times the error bound

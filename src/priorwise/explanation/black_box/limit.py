@@ -13,7 +13,7 @@ from priorwise.explanation.black_box import points
 from priorwise.explanation.black_box.commutation import entropy_of
 from priorwise.explanation.black_box.probe import Probe
 from priorwise.explanation.black_box.shape import is_integrable
-from priorwise.objective.quadrature import expectation, features
+from priorwise.quadrature import expectation, features
 
 _ANY_WEIGHT = 0.3719
 

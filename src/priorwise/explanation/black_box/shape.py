@@ -12,8 +12,8 @@ from priorwise import calculus
 from priorwise.calculus import THETA, Z
 from priorwise.calculus.rationals import rational
 from priorwise.errors import PriorwiseError
-from priorwise.objective.formulas import evaluate
-from priorwise.objective.quadrature import features
+from priorwise.formulas import evaluate
+from priorwise.quadrature import features
 
 Curve = Callable[[Tensor], Tensor]
 _HIGHEST_DEGREE = 6

@@ -22,7 +22,7 @@ from priorwise.errors import PriorwiseError
 from priorwise.explanation.black_box import points
 from priorwise.explanation.black_box.probe import Probe
 from priorwise.explanation.symbolic import as_typed
-from priorwise.objective.formulas import evaluate
+from priorwise.formulas import evaluate
 
 _MOST_STEPS = 300
 

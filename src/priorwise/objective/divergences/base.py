@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from priorwise.errors import ObjectiveError
+from priorwise.formulas import evaluate
+from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.block import Block, Site, per_weight
 from priorwise.objective.divergences.law import Law
 from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Correlated, Family
-from priorwise.objective.formulas import evaluate
-from priorwise.objective.formulas.tensors import widest_dtype
 from priorwise.objective.penalties import Form, Penalty
 from priorwise.objective.penalties.form import check_shapes
 from priorwise.objective.priors import Density, as_prior
 from priorwise.objective.priors.base import density_under
-from priorwise.objective.quadrature.chunks import in_chunks
+from priorwise.quadrature.chunks import in_chunks
 
 _TRIAL_SCALES = (0.01, 0.3, 1.0, 4.0)  # of the prior's own
 _MOST_QUICKLY_INTEGRATED = 2_000  # weights

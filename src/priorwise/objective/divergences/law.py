@@ -11,9 +11,9 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus.quadrature import landmarks
+from priorwise.formulas import evaluate
 from priorwise.objective.divergences.rule import FAR, Rule, resolve
-from priorwise.objective.formulas import evaluate
-from priorwise.objective.quadrature.noise import is_gamma, require_density
+from priorwise.quadrature.noise import is_gamma, require_density
 
 _TINY = 1e-300
 

@@ -9,16 +9,16 @@ import sympy
 import torch
 from torch import Tensor
 
+from priorwise._util.checks import number
 from priorwise.calculus import MU, SIGMA
 from priorwise.objective.block import Site
-from priorwise.objective.checks import number
 from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.divergences.law import Law, member
 from priorwise.objective.divergences.target import Target, Value
 from priorwise.objective.families import Dirac, Family
 from priorwise.objective.penalties import Form
 from priorwise.objective.priors.base import LOC, SCALE
-from priorwise.objective.quadrature.chunks import in_chunks
+from priorwise.quadrature.chunks import in_chunks
 
 _WIDTH = sympy.Symbol("bandwidth", positive=True)
 _REACH = (-8.0, -3.0, 3.0, 8.0)  # in widths: the panels that resolve a Gaussian bump

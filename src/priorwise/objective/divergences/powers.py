@@ -8,10 +8,10 @@ import sympy
 import torch
 from torch import Tensor
 
+from priorwise._util.checks import number
 from priorwise.calculus.rationals import rational
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block
-from priorwise.objective.checks import number
 from priorwise.objective.divergences import overlaps
 from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.divergences.gap import centres

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from priorwise.objective.quadrature.rule import ORDER, TOLERANCE, lobatto, unresolved_mass
+from priorwise.quadrature.rule import ORDER, TOLERANCE, lobatto, unresolved_mass
 
 FAR = 1e200  # stands for an infinite end, whose gradient would be NaN
 _LADDER = (1.7, 2.9, 4.5, 9.0, 18.0, 45.0, 120.0)  # in asinh of standard units

@@ -7,7 +7,7 @@ import torch
 from numpy.polynomial import legendre
 from torch import Tensor
 
-from priorwise.objective.quadrature.rule import ORDER, lobatto
+from priorwise.quadrature.rule import ORDER, lobatto
 
 
 @functools.cache

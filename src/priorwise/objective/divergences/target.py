@@ -10,14 +10,14 @@ from torch import Tensor
 
 from priorwise.calculus import THETA
 from priorwise.errors import ObjectiveError
+from priorwise.formulas import evaluate, stabilise
 from priorwise.objective.divergences.law import Law
 from priorwise.objective.divergences.rule import FAR
 from priorwise.objective.divergences.scores import quantiles
-from priorwise.objective.formulas import evaluate, stabilise
 from priorwise.objective.priors.base import LINE, LOC, NORMAL, POSITIVES, SCALE, Density
-from priorwise.objective.quadrature.chunks import CHUNK
-from priorwise.objective.quadrature.integrand import Integrand, rows_of, value_at
-from priorwise.objective.quadrature.sharpness import sharp_places
+from priorwise.quadrature.chunks import CHUNK
+from priorwise.quadrature.integrand import Integrand, rows_of, value_at
+from priorwise.quadrature.sharpness import sharp_places
 
 Value = float | Tensor  # one number for all weights, or a tensor in the prior's own shape
 _LANDMARKS = (0.0, -1.0, 1.0, -3.0, 3.0, -6.5, 6.5)  # normal scores

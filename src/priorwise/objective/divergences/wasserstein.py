@@ -9,6 +9,7 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, U, Z
+from priorwise.formulas import evaluate
 from priorwise.objective.block import Block
 from priorwise.objective.covariance import Cholesky, Covariance
 from priorwise.objective.divergences.base import Divergence
@@ -18,10 +19,9 @@ from priorwise.objective.divergences.rule import FAR
 from priorwise.objective.divergences.scores import normal_scores
 from priorwise.objective.divergences.target import Target, is_finite
 from priorwise.objective.families import Family
-from priorwise.objective.formulas import evaluate
 from priorwise.objective.penalties import Form
 from priorwise.objective.priors.base import LOC, SCALE
-from priorwise.objective.quadrature.noise import is_gamma
+from priorwise.quadrature.noise import is_gamma
 
 _EDGE = 1e-15  # of a level that float64 can tell from 1
 _LOG_STEP = 0.5  # the trapezoid rule's error is about exp(-pi**2 / step)

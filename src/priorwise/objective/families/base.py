@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
-from priorwise.objective.checks import number
 from priorwise.objective.covariance import Covariance, DiagonalPlusLowRank
 from priorwise.objective.settings import short_repr
 

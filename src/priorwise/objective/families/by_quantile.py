@@ -12,7 +12,7 @@ from priorwise.objective.block import Block
 from priorwise.objective.covariance import Covariance, DiagonalPlusLowRank
 from priorwise.objective.families.base import Family, paired
 from priorwise.objective.families.mean_field import EDGE
-from priorwise.objective.quadrature.table import noise_table
+from priorwise.quadrature.table import noise_table
 
 _NUDGE = 1e-5
 _SMALLEST_DRAW = 1e-30

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise._util.checks import count
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
-from priorwise.objective.checks import count
 from priorwise.objective.covariance import Cholesky, Covariance, DiagonalPlusLowRank
 from priorwise.objective.families.base import Family, paired
 from priorwise.objective.families.mean_field import Gaussian

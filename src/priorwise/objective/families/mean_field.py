@@ -8,9 +8,9 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus import U
+from priorwise.formulas import Operations, TensorOperations, program
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families.base import Family, paired
-from priorwise.objective.formulas import Operations, TensorOperations, program
 
 V = sympy.Symbol("v", positive=True)  # like U, uniform on (0, 1), and independent of it
 EDGE = 2.0**-24  # in float32, 1 - U would round to 1 below this

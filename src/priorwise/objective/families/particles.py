@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from priorwise.objective import checks
+from priorwise._util import checks
 from priorwise.objective.families.mean_field import Dirac
 
 

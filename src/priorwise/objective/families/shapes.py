@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import sympy
 
 from priorwise import calculus
+from priorwise._util.checks import number
 from priorwise.calculus import U
-from priorwise.objective.checks import number
 from priorwise.objective.families.mean_field import MeanField, V
 
 _student_t = functools.lru_cache(maxsize=32)(calculus.student_t)

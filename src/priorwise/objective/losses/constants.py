@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
-from priorwise.objective.checks import number
 
 Numbers = float | tuple[float, ...]
 

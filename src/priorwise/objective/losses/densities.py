@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import constraints
 
-from priorwise.objective.formulas.tensors import widest_dtype
+from priorwise.formulas.tensors import widest_dtype
 
 
 class LogRatePoisson(distributions.Poisson):

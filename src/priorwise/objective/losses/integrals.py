@@ -10,7 +10,7 @@ from torch import Tensor
 from torch import distributions as d
 from torch.nn import functional
 
-from priorwise.objective.formulas.tensors import widest_dtype
+from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.losses.constants import constant
 from priorwise.objective.losses.densities import (
     LogRatePoisson,

@@ -10,8 +10,8 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 from torch.nn import functional
 
+from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.objective.checks import number
 from priorwise.objective.losses.base import Likelihood, in_shape, single_tensor
 from priorwise.objective.losses.constants import check_length, constant, positive_numbers
 from priorwise.objective.losses.densities import SharedStudentT

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
-from priorwise.objective.checks import number
 from priorwise.objective.losses.base import Likelihood, Loss, per_row
 
 _LARGEST_EXPONENT = 20.0  # beyond it, Adam's squared gradients could overflow float32

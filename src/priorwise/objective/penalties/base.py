@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise._util.checks import number
 from priorwise.calculus.question import read
 from priorwise.calculus.symbols import is_block
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
-from priorwise.objective.checks import number
 from priorwise.objective.families import Family
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.penalties.arguments import of_mu_and_sigma

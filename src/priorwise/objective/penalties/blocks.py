@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise._util.checks import count, refuse_unknown
 from priorwise.calculus import MU, SIGMA, THETA, blocks, symbols
 from priorwise.calculus.block_expectation import block_entropy
 from priorwise.calculus.convergence import radial_section
 from priorwise.calculus.divergence import require_expectation
 from priorwise.calculus.rationals import rational
 from priorwise.errors import ObjectiveError
+from priorwise.formulas import evaluate
 from priorwise.objective.block import Block, Site
-from priorwise.objective.checks import count, refuse_unknown
 from priorwise.objective.families import Family
-from priorwise.objective.formulas import evaluate
 from priorwise.objective.penalties.base import Formula, Penalty, as_penalty
 from priorwise.objective.penalties.form import Form, require_scale
 from priorwise.objective.penalties.kl import KL
 from priorwise.objective.priors.formula import FormulaPrior
-from priorwise.objective.quadrature.groups import group_expectation, named_entries
+from priorwise.quadrature.groups import group_expectation, named_entries
 
 
 class Grouped(Penalty):

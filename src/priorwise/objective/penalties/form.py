@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import sympy
 from torch import Tensor
 
+from priorwise._util.checks import refuse_unknown
 from priorwise.calculus.symbols import VARIABLES
 from priorwise.errors import ObjectiveError
+from priorwise.formulas import evaluate
 from priorwise.objective.block import Site
-from priorwise.objective.checks import refuse_unknown
 from priorwise.objective.families import Family
-from priorwise.objective.formulas import evaluate
-from priorwise.objective.quadrature import expectation
+from priorwise.quadrature import expectation
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.errors import ObjectiveError
+from priorwise.formulas import evaluate
+from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.block import Block, Site, per_weight
 from priorwise.objective.families import Family
-from priorwise.objective.formulas import evaluate
-from priorwise.objective.formulas.tensors import widest_dtype
 from priorwise.objective.penalties.base import Penalty
 from priorwise.objective.penalties.form import Form, check_shapes
 from priorwise.objective.priors import Density, as_prior
@@ -26,7 +26,7 @@ from priorwise.objective.priors.base import (
     density_under,
     normal,
 )
-from priorwise.objective.quadrature import expectation
+from priorwise.quadrature import expectation
 
 
 class KL(Penalty):

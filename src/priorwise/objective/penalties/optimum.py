@@ -8,9 +8,9 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.errors import ObjectiveError, PriorwiseError
+from priorwise.formulas import evaluate
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Family
-from priorwise.objective.formulas import evaluate
 from priorwise.objective.penalties.base import Function, Penalty
 from priorwise.objective.penalties.form import Form
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.checks import number
 from priorwise.objective.priors.base import Density, Prior, normal
 from priorwise.objective.settings import short_repr
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import sympy
 
 from priorwise import calculus
+from priorwise._util.checks import refuse_unknown
 from priorwise.calculus import THETA
 from priorwise.calculus.deadline import within
 from priorwise.calculus.integrability import intervals
@@ -14,7 +15,6 @@ from priorwise.calculus.signs import Undecided
 from priorwise.calculus.symbols import constants_of, is_block
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.checks import refuse_unknown
 from priorwise.objective.priors.base import LINE, Density, Prior
 
 _SECONDS = 5.0

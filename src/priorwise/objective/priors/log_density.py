@@ -14,9 +14,9 @@ from priorwise import calculus
 from priorwise.errors import ObjectiveError
 from priorwise.objective.priors.base import LINE, OPAQUE, POSITIVES, Density
 from priorwise.objective.priors.formula import FormulaPrior
-from priorwise.objective.quadrature import features
-from priorwise.objective.quadrature.integrand import value_at
-from priorwise.objective.quadrature.table import Table
+from priorwise.quadrature import features
+from priorwise.quadrature.integrand import value_at
+from priorwise.quadrature.table import Table
 
 _BATCH = 2**14
 

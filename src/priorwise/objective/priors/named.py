@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import sympy
 
+from priorwise._util.checks import number
 from priorwise.calculus import THETA
 from priorwise.calculus.rationals import rational
 from priorwise.errors import ObjectiveError
-from priorwise.objective.checks import number
 from priorwise.objective.priors.base import Density
 from priorwise.objective.priors.log_density import LogDensity
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.checks import number
 from priorwise.objective.priors.base import Density, Prior, normal
 
 # Of a weight's size. Image filters have to move about ten times as far as the rest.

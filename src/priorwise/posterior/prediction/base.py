@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from priorwise._util.checks import number
+from priorwise.data.batches import as_tensor
 from priorwise.errors import DataError, ObjectiveError
-from priorwise.network.batches import as_tensor
-from priorwise.objective.checks import number
 from priorwise.objective.losses import Loss
 from priorwise.posterior.metrics import summarise
 from priorwise.posterior.prediction.averages import Mean, Spread, Summary

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from priorwise.network.randomness import own_randomness
-from priorwise.objective.checks import count
+from priorwise._util.checks import count
+from priorwise._util.randomness import forked_rng
 from priorwise.objective.losses import Likelihood
 from priorwise.objective.losses.base import per_row
 from priorwise.posterior.prediction.averages import LogMean
@@ -84,7 +84,7 @@ class Mixture(Prediction):
 
     def sample(self, samples: int = 1, *, seed: int | None = None) -> Tensor:
         samples, seed = count("samples", samples), seed_or_any(seed)
-        with own_randomness(seed, self._tiles.example.device):  # distributions take no generator
+        with forked_rng(seed, self._tiles.example.device):  # distributions take no generator
             return self._sample_at(torch.randint(self._tiles.draws, (samples,)))
 
     def _sample_at(self, draws: Tensor) -> Tensor:

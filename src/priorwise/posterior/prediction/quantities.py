@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from priorwise.objective.checks import number
+from priorwise._util.checks import number
+from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.distributions import support_of
-from priorwise.objective.formulas.tensors import widest_dtype
 from priorwise.posterior.prediction.averages import Mean
 from priorwise.posterior.prediction.base import Undefined, Wanted
 from priorwise.posterior.prediction.inversion import by_bisection, by_secants

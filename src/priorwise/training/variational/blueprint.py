@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from priorwise.errors import ModelError
-from priorwise.network.probe import refuse_borrowed
-from priorwise.network.replica import replicate, trainable
+from priorwise.models.inspection.probe import refuse_borrowed
+from priorwise.models.replica import replicate, trainable
 from priorwise.training.variational import shards
 from priorwise.training.variational.graph import nodes_between, results
 from priorwise.training.variational.slots import is_companion

@@ -10,14 +10,14 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor, nn
 
+from priorwise.engine.groups import ParameterGroup
+from priorwise.engine.update.rule import within_bounds
 from priorwise.errors import ObjectiveError
-from priorwise.network.precision import own_precision, widened
+from priorwise.formulas import TensorOperations
+from priorwise.formulas.tensors import widest_dtype
+from priorwise.models.precision import at_least_float32, no_autocast
 from priorwise.objective.block import Block, map_positive
-from priorwise.objective.formulas import TensorOperations
-from priorwise.objective.formulas.tensors import widest_dtype
 from priorwise.objective.penalties import Penalty
-from priorwise.training.parts import Part
-from priorwise.training.rule import within_bounds
 from priorwise.training.variational import shards
 from priorwise.training.variational.passes import log_sigma
 from priorwise.training.variational.slots import Slot
@@ -43,7 +43,9 @@ class Group(nn.Module, ABC):
 
     table: Tensor
 
-    def __init__(self, part: Part, settings: Sequence[Settings], slots: Sequence[Slot]) -> None:
+    def __init__(
+        self, part: ParameterGroup, settings: Sequence[Settings], slots: Sequence[Slot]
+    ) -> None:
         super().__init__()
         self.family, self.sites, self.columns = part.family, part.sites, tuple(settings[0])
         self.penalty: Penalty | None = part.penalty
@@ -97,7 +99,7 @@ class Group(nn.Module, ABC):
 
     def now(self, slot: Slot, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """These tensors of a slot, in 32 bits or more, with its other settings."""
-        wide = {name: widened(tensor) for name, tensor in tensors.items()}
+        wide = {name: at_least_float32(tensor) for name, tensor in tensors.items()}
         row = self.table[slot.row].to(wide["location"], copy=True)
         return dict(zip(self.columns, row, strict=True)) | wide
 
@@ -127,7 +129,7 @@ class Group(nn.Module, ABC):
     def value(self) -> Tensor:
         """The penalty, by plain autograd."""
         assert self.penalty is not None
-        with own_precision(self.table.device):
+        with no_autocast(self.table.device):
             q = self.block()
             if q.mu.requires_grad:  # norm(mu) has the slope 0/0 at 0, where biases often start
                 zero = q.mu == 0

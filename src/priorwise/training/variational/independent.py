@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from priorwise.calculus import MU, SIGMA
+from priorwise.engine.groups import ParameterGroup
+from priorwise.engine.update.remainder import feature_places
+from priorwise.engine.update.slopes import values_in
+from priorwise.formulas import Program, evaluate
+from priorwise.kernels.lanes import LaneOperations
 from priorwise.objective.block import Site
-from priorwise.objective.formulas import Program, evaluate
 from priorwise.objective.penalties import Form
-from priorwise.training.lanes import LaneOperations
-from priorwise.training.parts import Part
-from priorwise.training.remainder import feature_places
-from priorwise.training.slopes import values_in
 from priorwise.training.variational import shards
 from priorwise.training.variational.bundle import Bundle, bundles
 from priorwise.training.variational.group import Group, Settings
@@ -40,7 +40,9 @@ def _closed_part(forms: Sequence[Form], sites: Sequence[Site]) -> sympy.Expr:
 
 
 class Independent(Group):
-    def __init__(self, part: Part, settings: Sequence[Settings], slots: Sequence[Slot]) -> None:
+    def __init__(
+        self, part: ParameterGroup, settings: Sequence[Settings], slots: Sequence[Slot]
+    ) -> None:
         forms = part.forms or [Form(sympy.S.Zero)] * len(part.sites)
         places = feature_places(forms)
         settings = [

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from priorwise.network.precision import own_precision, widened
+from priorwise.models.precision import at_least_float32, no_autocast
 from priorwise.objective.block import Block
 from priorwise.training.variational import shards
 from priorwise.training.variational.graph import Draw
@@ -31,8 +31,8 @@ class Joint(Group):
 
     def _block(self, tensors: Sequence[Mapping[str, Tensor]], moves: Mapping[str, Any]) -> Block:
         q = self._marginals(self.slots, tensors)
-        starts = {name: widened(start) for name, start in self.starts.named_buffers()}
-        moves = {name: widened(shards.whole(move)) for name, move in moves.items()}
+        starts = {name: at_least_float32(start) for name, start in self.starts.named_buffers()}
+        moves = {name: at_least_float32(shards.whole(move)) for name, move in moves.items()}
         q = dataclasses.replace(q, extras=starts)
         return self.family.moved(q, torch.zeros_like(q.sigma), moves)
 
@@ -64,7 +64,7 @@ class Joint(Group):
     def _weights(
         self, tensors: Sequence[Mapping[str, Tensor]], moves: Mapping[str, Tensor], key: int
     ) -> list[Tensor]:
-        with own_precision(self.table.device):
+        with no_autocast(self.table.device):
             q = self._block(tensors, moves)
             generator = generator_for(key, self.slots[0].stream, q.mu.device)
             drawn = q.split(self.family.draw(q, self.family.noise(q, 1, generator, False))[0])

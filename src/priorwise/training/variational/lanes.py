@@ -10,12 +10,12 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from priorwise.training.lanes import WIDTH, LaneOperations
-from priorwise.training.lanes.functions import INT32
-from priorwise.training.lanes.kernel import ROWS_PER_THREAD, entry_points, loop
-from priorwise.training.lanes.machine import MachineCode
-from priorwise.training.lanes.noise import INT64, Uniforms
-from priorwise.training.lanes.values import Lanes, vector
+from priorwise.kernels.lanes import WIDTH, LaneOperations
+from priorwise.kernels.lanes.functions import INT32
+from priorwise.kernels.lanes.kernel import ROWS_PER_THREAD, entry_points, loop
+from priorwise.kernels.lanes.machine import MachineCode
+from priorwise.kernels.lanes.noise import INT64, Uniforms
+from priorwise.kernels.lanes.values import Lanes, vector
 from priorwise.training.variational.passes import Task
 
 _DOUBLE, _BYTE = ir.DoubleType(), ir.IntType(8)

@@ -7,20 +7,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.checks import count, number
+from priorwise.engine.fine_tuning import log_sigma_step
+from priorwise.engine.options import Options
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.network.padding import Padding
-from priorwise.network.replica import replicate, trainable
-from priorwise.objective.checks import count, number
+from priorwise.models.inspection.padding import Padding
+from priorwise.models.replica import replicate, trainable
 from priorwise.objective.losses.choice import as_loss
-from priorwise.posterior import Posterior
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.record import Record
-from priorwise.training.choices import Choices
-from priorwise.training.fine_tuning import log_sigma_step
+from priorwise.results import Posterior
 from priorwise.training.variational.blueprint import Blueprint, stop_sharing
 from priorwise.training.variational.draws import Draws
 from priorwise.training.variational.independent import fresh_key
-from priorwise.training.variational.setup import set_up
+from priorwise.training.variational.plan import plan
+from priorwise.training.variational.setup import refuse_unwrappable, set_up
 from priorwise.training.variational.stage import Scene
 from priorwise.training.variational.usage import Usage, learned_values
 
@@ -57,7 +58,7 @@ class Variational(nn.Module):
         init_sigma: float | Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        choices = Choices(
+        choices = Options(
             penalty=penalty,
             family=family,
             factor=None if factor is None else _checked(factor),
@@ -66,13 +67,13 @@ class Variational(nn.Module):
             init_sigma=init_sigma,
         )
         self.rows = None if rows is None else count("rows", rows)
-        matrices = [weight for weight in trainable(model).values() if weight.ndim > 1]
-        classes = bool(matrices) and len(matrices[-1]) > 1
+        trainable(model)
+        refuse_unwrappable(model)
         with torch.inference_mode(False):
-            self.model, groups, self.factor, self._description = set_up(
-                model, choices, self.rows, classes
-            )
-        self.groups, self.usage = nn.ModuleList(groups), Usage(classes)
+            planned = plan(model, choices, self.rows)
+            self.model, groups = set_up(model, planned)
+        self.factor, self._description = planned.factor, planned.description
+        self.groups, self.usage = nn.ModuleList(groups), Usage(planned.classifies)
         self._groups = tuple(groups)
         self._blueprint = Blueprint(model, self.model)
         self._draws = Draws(groups, self.model)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import sympy
 
 from priorwise.calculus import SIGMA, U, Z
+from priorwise.engine.update.rule import within_bounds
+from priorwise.engine.update.slopes import FusedPass, sample, values_in
+from priorwise.formulas import Operations, Program, stabilise
+from priorwise.kernels.lanes import LaneOperations
 from priorwise.objective.families import Gaussian, MeanField
 from priorwise.objective.families.mean_field import V
-from priorwise.objective.formulas import Operations, Program, stabilise
-from priorwise.training.lanes import LaneOperations
-from priorwise.training.rule import within_bounds
-from priorwise.training.slopes import FusedPass, sample, values_in
 
 _LOG_SIGMA = sympy.Symbol("log sigma", real=True)
 _OTHER_UNIFORMS = {own: sympy.Symbol(f"other {own}", **own.assumptions0) for own in (U, V)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from priorwise.network.padding import Padding
+from priorwise.models.inspection.padding import Padding
 from priorwise.objective.block import Site
 
 _MARK = ":"  # in the names of the tensors that are added beside a parameter

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from priorwise.network.precision import widened
+from priorwise.formulas import TensorOperations
+from priorwise.models.precision import at_least_float32
 from priorwise.objective.block import Block
-from priorwise.objective.formulas import TensorOperations
 from priorwise.training.variational.passes import Task
 
 _LARGEST_JOINED = 2**18  # weights; below it, launching a kernel costs more than copying a slot
@@ -21,7 +21,7 @@ def run_on_tensors(
     task: Task, inputs: list[Tensor], places: list[int], table: Tensor, key: int, factor: Any
 ) -> list[Tensor]:
     """As `run_on_lanes`, with other noise."""
-    like, count = widened(inputs[0].new_empty(0)), len(places) // 2
+    like, count = at_least_float32(inputs[0].new_empty(0)), len(places) // 2
     ops, table = TensorOperations(like.dtype, like.device), table.to(like)
     sizes = [location.numel() for location in inputs[:count]]
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from priorwise.data.batches import as_tensor
 from priorwise.errors import ObjectiveError
-from priorwise.network.batches import as_tensor
-from priorwise.network.replica import logits_of
+from priorwise.models.replica import logits_of
 from priorwise.objective.losses import Categorical, Loss, Unstated
 
 _ROUNDING = 0.02  # allows for bfloat16

@@ -1,0 +1,1 @@
+"""Batches from arrays, Datasets and DataLoaders."""

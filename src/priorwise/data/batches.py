@@ -1,0 +1,140 @@
+"""One batch of a user's data, in the form that the model and the loss take."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from priorwise.errors import DataError
+
+TARGET_KEYS = ("labels", "label", "target", "y")
+
+
+class Batch(NamedTuple):
+    """The model is called with `*args, **kwargs`. `weight` multiplies each example's loss."""
+
+    args: tuple[Tensor, ...]
+    kwargs: dict[str, Tensor]
+    target: Any = None  # a tensor, in labelled data
+    weight: Tensor | None = None
+
+    def named(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor, with what a message calls it."""
+        for index, tensor in enumerate(self.args):
+            yield "x" if len(self.args) == 1 else f"input {index}", tensor
+        for key, tensor in self.kwargs.items():
+            yield f"input {key!r}", tensor
+        for name, last in (("y", self.target), ("sample_weight", self.weight)):
+            if last is not None:
+                yield name, last
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(
+            tuple([function(tensor) for tensor in self.args]),
+            {key: function(tensor) for key, tensor in self.kwargs.items()},
+            None if self.target is None else function(self.target),
+            None if self.weight is None else function(self.weight),
+        )
+
+    @property
+    def rows(self) -> int:
+        return (self.args[0] if self.args else next(self.named())[1]).shape[0]
+
+
+def as_batch(item: Any, dtype: torch.dtype, *, labelled: bool) -> Batch:
+    """Reads `(x, y)`, `(x1, x2, y)`, `({...}, y)` or a dict with a "labels" entry.
+
+    Without `labelled`, all of `item` is input. Floats take the model's `dtype`.
+    """
+    inputs, target = _split_target(item) if labelled else (item, None)
+    if inputs is None:
+        raise DataError("x is None. For a model with no inputs, pass the row numbers as x.")
+    args, kwargs = (), {}
+    if isinstance(inputs, Mapping):
+        kwargs = {key: value for key, value in inputs.items() if value is not None}
+    else:
+        args = tuple(inputs) if _is_group(inputs) else (inputs,)
+    batch = Batch(args, kwargs, target).map(lambda values: as_tensor(values, dtype))
+    lengths = {name: len(tensor) if tensor.ndim else None for name, tensor in batch.named()}
+    if not lengths or None in lengths.values():
+        raise DataError("The data have no rows axis. Give arrays with one row per example.")
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise DataError(f"The numbers of rows differ: {found}. Give one row per example in each.")
+    if batch.rows == 0:
+        raise DataError("The data have no rows. Give at least one example.")
+    return batch
+
+
+def _is_group(inputs: Any) -> bool:
+    """Whether it is several inputs, rather than one array written as nested lists."""
+    if isinstance(inputs, list):
+        return bool(inputs) and all(isinstance(part, Tensor) and part.ndim for part in inputs)
+    return isinstance(inputs, tuple)
+
+
+def _split_target(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        for key in TARGET_KEYS:
+            if key in item:
+                return {name: value for name, value in item.items() if name != key}, item[key]
+        raise DataError(f"A dict of data needs its target under one of the keys {TARGET_KEYS}.")
+    if isinstance(item, float):
+        raise DataError(f"The data are the number {item}. To hold rows out, split them yourself.")
+    if not isinstance(item, tuple | list) or len(item) < 2 or item[-1] is None:
+        raise DataError(
+            "The data have no targets. Give (x, y), or a Dataset or DataLoader that yields (x, y)."
+        )
+    return (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
+
+
+def as_tensor(values: Any, dtype: torch.dtype) -> Tensor:
+    """Numbers as a tensor, sharing their memory where it can. Floats take `dtype`."""
+    if not isinstance(values, Tensor):
+        try:
+            array = np.asarray(values)
+            array = array.astype(float) if array.dtype == object else array
+            values = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"The data must be rectangular arrays of numbers ({error}). "
+                "Encode text and categories as numbers first."
+            ) from None
+    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch can hardly use them
+        return values.long()
+    return values.detach().to(dtype) if values.is_floating_point() else values
+
+
+def check_finite(batch: Batch, place: str, first_row: int = 0) -> None:
+    for name, tensor in batch.named():
+        # A finite sum clears the whole tensor without a second copy of it.
+        if not tensor.is_floating_point() or tensor.sum().isfinite():
+            continue
+        bad = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten()
+        if len(bad):
+            kind = "NaN" if tensor[bad[0]].isnan().any() else f"infinite (in {tensor.dtype})"
+            raise DataError(
+                f"In {place}, {name} is {kind} in row {first_row + int(bad[0])}"
+                f"{f', and not finite in {len(bad) - 1} more' if len(bad) > 1 else ''}. "
+                "Drop those rows or fill them in."
+            )
+
+
+# A data frame's column names, since a model sees only their order.
+
+
+def column_names(data: Any) -> tuple[str, ...]:
+    """Of `data` or its first part, if that is a data frame."""
+    first = data[0] if isinstance(data, tuple | list) and data else data
+    return tuple(map(str, getattr(first, "columns", ())))
+
+
+def check_columns(data: Any, fitted: Sequence[str]) -> None:
+    given = column_names(data)
+    if given and fitted and given != tuple(fitted):
+        raise DataError(
+            f"The fit had the columns {list(fitted)}, and these are {list(given)}. "
+            "Select the same ones in the same order."
+        )

@@ -1,0 +1,243 @@
+"""Arrays, Datasets and DataLoaders as one kind of thing: a source of batches."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from priorwise.data.batches import TARGET_KEYS, Batch, as_batch, as_tensor, check_finite
+from priorwise.data.holding_out import rows_to_hold
+from priorwise.errors import DataError
+
+_LARGEST_MOVED_BYTES = 2**30  # larger arrays reach the device one batch at a time
+_COUNTING_BATCH = 128
+
+
+class DataSource(ABC):
+    """Data that can be read again and again."""
+
+    like: Tensor  # has the model's dtype and device
+    in_memory: Batch | None = None  # all the rows, if they are arrays
+    streams = False  # whether it is an iterable data set
+    sampler: Any = None  # a DataLoader's
+    generators: Sequence[torch.Generator] = ()  # likewise
+
+    @property
+    @abstractmethod
+    def rows(self) -> int:
+        """The size of the data set, which the objective sums over."""
+
+    @abstractmethod
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        """One pass over the data, on the model's device."""
+
+    @abstractmethod
+    def epoch(self, size: int) -> tuple[int, int]:
+        """How many batches, and how many rows in all, one pass yields."""
+
+    @abstractmethod
+    def check_targets(self, check: Callable[[Tensor], None]) -> None:
+        """Has `check` see every target before the model does."""
+
+    def first(self, size: int) -> Batch:
+        """A batch to try the model on."""
+        return next(self.batches(size, shuffle=True))
+
+    def set_epoch(self, epoch: int) -> None:
+        """A DistributedSampler would otherwise repeat its order."""
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def rows_of_all_processes(self, batch: Batch) -> int:
+        """For the batch that was last yielded."""
+        return batch.rows
+
+    def sample(self, rows: int, size: int) -> list[Batch]:
+        """Batches of about so many rows in all, chosen at random where the source allows it."""
+        chosen = []
+        for batch in self.batches(min(rows, size), shuffle=True):
+            chosen.append(batch)
+            if (rows := rows - self.rows_of_all_processes(batch)) < batch.rows / 2:
+                break
+        return chosen
+
+    def holding_out(self, rows: int) -> tuple["DataSource", "DataSource", Callable[[], Any]]:
+        """For data in memory: all of it with up to so many random rows at no weight, those rows,
+        and a function that gives them their weight back."""
+        raise NotImplementedError
+
+
+def as_source(
+    data: Any, like: Tensor, place: str, *, inputs: int | None = None, weight: Any = None
+) -> DataSource:
+    """The user's data, for a model whose weights are `like`. Messages call it `place`.
+
+    The data have targets, unless `inputs` says how many positional inputs to read from them.
+    """
+    labelled = inputs is None
+    tensors = _tensors_of(data)
+    if tensors is not None:
+        data = _wanted(tensors, inputs)
+    elif isinstance(data, Dataset | DataLoader):
+        if weight is not None:
+            raise DataError("sample_weight needs the data as arrays or tensors, to match its rows.")
+        return _Loaded(data, like, place, inputs)
+    elif isinstance(data, Iterator):
+        raise DataError(f"{place.capitalize()} can be read only once. Wrap it in a DataLoader.")
+    batch = as_batch(data, like.dtype, labelled=labelled)
+    if weight is not None:
+        batch = batch._replace(weight=_weights(weight, batch.rows, like.dtype))
+    for name, tensor in batch.named():
+        if tensor.layout != torch.strided:
+            raise DataError(
+                f"In {place}, {name} is not dense, so it cannot be cut into batches. "
+                "Call its to_dense(), or give a DataLoader that makes the batches."
+            )
+    check_finite(batch, place)
+    return _InMemory(batch, like)
+
+
+def _weights(given: Any, rows: int, dtype: torch.dtype) -> Tensor:
+    weight = as_tensor(given, dtype).to(dtype)
+    shaped = weight.ndim in (1, 2) and weight.shape[-1] == rows and weight.numel()
+    if not shaped or (weight < 0).any() or not weight.any(-1).all():
+        raise DataError(
+            f"sample_weight must hold one number for each of the {rows} rows, "
+            "none negative and not all 0."
+        )
+    return weight if weight.ndim == 1 else weight.T.contiguous()
+
+
+def _tensors_of(data: Any) -> tuple[Tensor, ...] | None:
+    """The tensors behind a data set that only indexes them, which are faster to slice."""
+    if type(data) is TensorDataset:
+        return data.tensors
+    if type(data) is Subset and (tensors := _tensors_of(data.dataset)) is not None:
+        return tuple(tensor[torch.as_tensor(data.indices, dtype=torch.long)] for tensor in tensors)
+    return None
+
+
+def _wanted(item: Any, inputs: int | None) -> Any:
+    """A data set's item, or its `inputs` alone: it may or may not end with a target."""
+    if inputs is None:
+        return item
+    if isinstance(item, tuple | list) and len(item) == inputs > 1 and isinstance(item[0], Tensor):
+        return tuple(item)
+    if isinstance(item, tuple | list):
+        return item[0] if len(item) <= 2 else tuple(item[:-1])
+    if isinstance(item, Mapping):
+        return {key: value for key, value in item.items() if key not in TARGET_KEYS}
+    return item
+
+
+def _tells_its_size(loader: DataLoader) -> bool:
+    return loader.batch_size is not None and isinstance(loader.sampler, Sized)
+
+
+class _InMemory(DataSource):
+    def __init__(self, batch: Batch, like: Tensor) -> None:
+        self.like, device = like.new_empty(0), like.device
+        small = sum(tensor.nbytes for _, tensor in batch.named()) <= _LARGEST_MOVED_BYTES
+        self._device = device
+        self._home = device if small else next(batch.named())[1].device
+        self._all = batch.map(lambda tensor: tensor.to(self._home))
+        self.in_memory = self._all
+
+    @property
+    def rows(self) -> int:
+        return self._all.rows
+
+    def epoch(self, size: int) -> tuple[int, int]:
+        return math.ceil(self.rows / size), self.rows
+
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        # Batches differ by one row at most, so none is left with a single, noisy example.
+        # They are copies, so a model that works in place cannot change the user's arrays.
+        order = torch.randperm if shuffle else torch.arange
+        for rows in order(self.rows, device=self._home).tensor_split(self.epoch(size)[0]):
+            yield self._select(rows)
+
+    def holding_out(self, rows: int) -> tuple[DataSource, DataSource, Callable[[], Any]]:
+        whole = self._all.weight
+        if whole is None:
+            whole = torch.ones(self.rows, dtype=self.like.dtype, device=self._home)
+        held = rows_to_hold(self._all, rows).to(self._home)
+        weight = whole.index_fill(0, held, 0.0)
+        rest = _InMemory(self._all._replace(weight=weight), self.like)
+        return rest, _InMemory(self._select(held), self.like), lambda: weight.copy_(whole)
+
+    def _select(self, rows: Tensor) -> Batch:
+        return self._all.map(lambda tensor: tensor.index_select(0, rows).to(self._device))
+
+    def check_targets(self, check: Callable[[Tensor], None]) -> None:
+        if self._all.target is not None:
+            check(self._all.target)
+
+
+class _Loaded(DataSource):
+    """A Dataset, or a DataLoader whose own batches and order are kept."""
+
+    def __init__(self, data: Dataset | DataLoader, like: Tensor, place: str, inputs: int | None):
+        self._data, self.like, self._place, self._inputs = data, like, place, inputs
+        self._check: Callable[[Tensor], None] = lambda target: None
+        self._checked = False
+        self.streams = isinstance(
+            data.dataset if isinstance(data, DataLoader) else data, IterableDataset
+        )
+        if isinstance(data, DataLoader):
+            self.sampler = getattr(data.batch_sampler, "sampler", data.sampler)
+            own = data.generator, getattr(self.sampler, "generator", None)
+            self.generators = [g for g in dict.fromkeys(own) if isinstance(g, torch.Generator)]
+
+    def _loader(self, size: int, shuffle: bool) -> DataLoader:
+        if isinstance(self._data, DataLoader):
+            return self._data
+        shuffle = shuffle and not isinstance(self._data, IterableDataset)
+        return DataLoader(self._data, batch_size=size, shuffle=shuffle)
+
+    @functools.cached_property
+    def rows(self) -> int:
+        loader = self._loader(_COUNTING_BATCH, shuffle=False)
+        if _tells_its_size(loader):
+            return len(loader.sampler)  # type: ignore[arg-type]
+        return self.epoch(_COUNTING_BATCH)[1]
+
+    def epoch(self, size: int) -> tuple[int, int]:
+        loader = self._loader(size, shuffle=False)
+        if _tells_its_size(loader):
+            return len(loader), min(self.rows, len(loader) * (loader.batch_size or 1))
+        if loader is not self._data and size != _COUNTING_BATCH:
+            return math.ceil(self.rows / size), self.rows
+        return self._counted
+
+    @functools.cached_property
+    def _counted(self) -> tuple[int, int]:
+        sizes = [batch.rows for batch in self.batches(_COUNTING_BATCH)]
+        return len(sizes), sum(sizes)
+
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        seen = 0
+        for item in self._loader(size, shuffle):
+            wanted = _wanted(item, self._inputs)
+            batch = as_batch(wanted, self.like.dtype, labelled=self._inputs is None)
+            if not self._checked:
+                check_finite(batch, f"{self._place} (in the order that it was read)", seen)
+                if batch.target is not None:
+                    self._check(batch.target)
+            seen += batch.rows
+            # A copy to the host must block, or it would be read before it had arrived.
+            yield batch.map(lambda t: t.to(self.like.device, non_blocking=t.is_cpu))
+        if not seen:
+            raise DataError(
+                f"{self._place.capitalize()} yielded no batch. Check that it is not empty, can "
+                "be read more than once, and does not drop its only batch (drop_last)."
+            )
+        self._checked = True
+
+    def check_targets(self, check: Callable[[Tensor], None]) -> None:
+        self._check, self._checked = check, False

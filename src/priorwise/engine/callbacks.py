@@ -1,0 +1,104 @@
+"""Watching a fit, and stopping it."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from priorwise._util.checks import count
+from priorwise.errors import ObjectiveError
+
+if TYPE_CHECKING:
+    from priorwise.results import Posterior
+
+
+@dataclass(frozen=True)
+class State:
+    """What a callback is given after a scored epoch. `rank` is 0 in a single process."""
+
+    epoch: int
+    epochs: int
+    step: int
+    loss: float
+    validation: float | None
+    best_epoch: int
+    scores_since_best: int
+    factor: float
+    rank: int
+    _posterior: Callable[[], "Posterior"] = field(repr=False)
+
+    @functools.cached_property
+    def posterior(self) -> "Posterior":
+        """The posterior as it was after this epoch."""
+        return self._posterior()
+
+
+Callback = Callable[[State], Any]
+
+
+def as_callbacks(given: Any) -> list[Callback]:
+    listed = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+    if not all(map(callable, listed)):
+        raise ObjectiveError(f"callbacks must be functions of a fit's state, not {given!r}.")
+    return listed
+
+
+def asks_to_stop(answer: Any) -> bool:
+    """Only a truth value does, so that `lambda state: file.write(...)` does not."""
+    return answer is True or ("bool" in str(getattr(answer, "dtype", "")) and bool(answer))
+
+
+class EarlyStopping:
+    """Stops once the validation score has not improved in `patience` scored epochs."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience = count("patience", patience)
+
+    def __call__(self, state: State) -> bool:
+        if state.validation is None:
+            raise ObjectiveError("EarlyStopping needs a score. Pass validation=(x, y) to fit.")
+        return state.scores_since_best >= self._patience
+
+
+class TensorBoard:
+    """Writes event files into `folder`, from the first process only.
+
+    They hold the loss, the validation score, the factor and each parameter's median scale.
+    """
+
+    def __init__(self, folder: str | os.PathLike) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise ImportError(
+                "Logging needs priorwise's `tensorboard` extra. Install it."
+            ) from None
+        self._open = functools.partial(SummaryWriter, os.path.expanduser(folder))
+        self._writer: Any = None
+
+    def _write(self, step: int, scalars: dict[str, float | None]) -> None:
+        # Purging hides what a killed run logged after its last checkpoint.
+        self._writer = self._writer or self._open(purge_step=step)
+        for name, value in scalars.items():
+            if value is not None:
+                self._writer.add_scalar(name, value, step)
+
+    def after_steps(self, step: int, loss: float) -> None:
+        self._write(step, {"loss/batch": loss})
+
+    def __call__(self, state: State) -> None:
+        if state.rank == 0:
+            scalars = {"loss/epoch": state.loss, "loss/validation": state.validation}
+            scalars |= {"factor": state.factor, "epoch": state.epoch}
+            scales = {f"sd/{n}": float(sd.median()) for n, sd in state.posterior.std.items()}
+            self._write(state.step, scalars | scales)
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+
+__all__ = ["EarlyStopping", "State", "TensorBoard"]

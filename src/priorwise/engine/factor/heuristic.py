@@ -1,0 +1,222 @@
+"""The heuristic of Wolinski et al., Section 6.2, for any penalty.
+
+A penalty implies a prior. Multiplying its logarithm narrows it, and the multiple to use is the one
+that makes it as wide as a good initialisation: gain**2 / fan-in in variance.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, nn
+
+from priorwise._util.checks import number
+from priorwise.data.batches import Batch
+from priorwise.engine.factor.reshaped import is_normal, penalties_of
+from priorwise.engine.groups import ParameterGroup
+from priorwise.errors import ObjectiveError
+from priorwise.models.inspection.gains import activation_gain
+from priorwise.objective.block import Site
+from priorwise.objective.families import Family
+from priorwise.objective.penalties import KL, Penalty
+from priorwise.objective.priors.base import LOC, SCALE, Density, Prior, normal
+from priorwise.objective.priors.formula import FormulaPrior
+from priorwise.quadrature import features
+from priorwise.quadrature.integrand import value_at
+from priorwise.quadrature.table import Table
+
+_NORMAL_QUARTILES = 1.3489795003921634  # their distance apart, in sds
+_FARTHEST_LOG_POWER = 24
+_POWER, _LOG_MASS = sympy.Symbol("power", positive=True), sympy.Symbol("log mass", real=True)
+
+
+class Match(NamedTuple):
+    """`factor` times the penalty implies the `power` of `density`, whose integral is given."""
+
+    factor: float
+    density: Density
+    power: float
+    log_mass: float
+
+
+@dataclass(frozen=True)
+class Heuristic:
+    """The factor that makes the penalty's prior as wide as a good initialisation.
+
+    For the default prior it is 1 / gain**2. Without a `gain`, it is that of the model's
+    activation. Eq. 15 has two readings, which differ in the entropy term: the penalty is
+    multiplied by the factor, or with `rescale` it becomes a KL to the matched prior, at factor 1.
+    """
+
+    gain: float | None = None
+    rescale: bool = False
+
+    def __post_init__(self) -> None:
+        if self.gain is not None:
+            object.__setattr__(self, "gain", number("gain", self.gain, above=0))
+
+    def factor(self, model: nn.Module, batch: Batch, parts: Sequence[ParameterGroup]) -> float:
+        return _overall(self._matches(model, batch, parts))
+
+    def objective(
+        self, model: nn.Module, batch: Batch, parts: Sequence[ParameterGroup]
+    ) -> tuple[float, dict[str, Penalty]]:
+        """The factor, and the penalties by name. Layers that need other factors have weights."""
+        matches, given = self._matches(model, batch, parts), penalties_of(parts)
+        if self.rescale:
+            matched = KL(_Matched({site.name: match for site, match in matches.items()}))
+            return 1.0, {s.name: matched if s in matches else own for s, own in given.items()}
+        factor = _overall(matches)
+        weighted = functools.cache(lambda weight, own: own if weight == 1 else weight * own)
+        return factor, {
+            site.name: weighted(
+                _rounded(matches[site].factor / factor if site in matches else 1), own
+            )
+            for site, own in given.items()
+        }
+
+    def _matches(
+        self, model: nn.Module, batch: Batch, parts: Sequence[ParameterGroup]
+    ) -> dict[Site, Match]:
+        gain = self.gain or activation_gain(model, batch)
+        families = {site: part.family.at(site) for part in parts for site in part.sites}
+        found: dict[Any, Match] = {}
+        matches = {}
+        for site, penalty in penalties_of(parts).items():
+            if not site.positive:  # no initialisation says how wide those should be
+                temperature, density = _implied(penalty, families[site], site)
+                width = gain * site.spread
+                _require_one_width(density, penalty)
+                key = (density.integrand, temperature, width, *map(_first, density.values.values()))
+                if key not in found:
+                    found[key] = _match(density, temperature, width, penalty)
+                matches[site] = found[key]._replace(density=density)
+        if not matches:
+            raise ObjectiveError("The heuristic has no rule for positive weights. Give a factor.")
+        return matches
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _overall(matches: dict[Site, Match]) -> float:
+    """The geometric mean over the weights."""
+    logs = sum(site.size * math.log(match.factor) for site, match in matches.items())
+    return _rounded(math.exp(logs / sum(site.size for site in matches)))
+
+
+def _implied(penalty: Penalty, family: Family, site: Site) -> tuple[float, Density]:
+    """T and the prior, where the penalty is T times a KL, or else is repaired to one."""
+    (weight, term), *others = penalty.terms
+    if isinstance(term, KL) and not others and not term.prior.is_coupled(site):
+        return weight, term.prior.at(site)
+    fan_in = any(type(getattr(t, "prior", None)).__name__ == "FanIn" for _, t in penalty.terms)
+    return _explained(penalty, family, site.spread**-2 if fan_in else None)
+
+
+@functools.lru_cache(maxsize=64)
+def _explained(penalty: Penalty, family: Family, fan_in: float | None) -> tuple[float, Density]:
+    from priorwise.explanation import explain  # most fits never need it
+
+    found = explain(penalty, family, constants={"fan_in": fan_in} if fan_in else None)
+    if found.log_prior is not None and found.log_prior.free_symbols <= {
+        sympy.Symbol("theta", real=True)
+    }:
+        return float(found.temperature or 1), FormulaPrior(found.log_prior, None).at(None)
+    if isinstance(found.repair, KL):
+        return 1.0, found.repair.prior.at(None)
+    raise ObjectiveError(
+        f"The heuristic matches a penalty's prior to the initialisation, and {penalty!r} implies "
+        f"none for a single weight (it is {found.verdict}). Give a factor, or use factor='auto'."
+    )
+
+
+def _first(value: float | Tensor) -> float:
+    return float(value.flatten()[0]) if isinstance(value, Tensor) else value
+
+
+def _require_one_width(density: Density, penalty: Penalty) -> None:
+    for name, value in density.values.items():
+        if name != LOC.name and isinstance(value, Tensor) and (value != _first(value)).any():
+            raise ObjectiveError(
+                f"The width of {penalty!r} differs from weight to weight, so no one factor matches "
+                "it to the initialisation. Give a factor, or use factor='auto'."
+            )
+
+
+def _match(density: Density, temperature: float, width: float, penalty: Penalty) -> Match:
+    """Matches the sd to `width`, or the quartiles to a Gaussian's where there is no sd."""
+    values = {name: _first(value) for name, value in density.values.items()}
+    if is_normal(density):
+        power = (values[SCALE.name] / width) ** 2
+        return Match(power / temperature, density, power, 0.0)
+    marks = features(density.integrand, values)
+    tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+
+    def table(power: float) -> Table:
+        return Table(lambda t: power * value_at(density.integrand, tensors, t), marks, -math.inf)
+
+    by_quartiles = density.proper and not math.isfinite(_sd(table(1.0)))
+
+    def excess(log_power: float) -> float:
+        own = table(math.exp(log_power))
+        quartiles = own.icdf(torch.tensor([0.25, 0.75], dtype=torch.float64))
+        spread = float(quartiles.diff()) / _NORMAL_QUARTILES if by_quartiles else _sd(own)
+        return math.log(min(max(spread / width, 1e-9), 1e9))
+
+    log_power = _root(excess)
+    if log_power is None:
+        raise ObjectiveError(
+            f"No multiple of {penalty!r} implies a prior of width {width:.3g}, as the heuristic "
+            "needs: it is improper, or has several modes. Give a factor, or use factor='auto'."
+        )
+    power = math.exp(log_power)
+    return Match(power / temperature, density, power, table(power).log_normaliser)
+
+
+def _sd(table: Table) -> float:
+    mean = table.moment(1)
+    return math.sqrt(table.moment(2, mean)) if math.isfinite(mean) else math.inf
+
+
+def _root(excess: Callable[[float], float]) -> float | None:
+    """Of a falling function, if it passes through 0 rather than jumps over it."""
+    from scipy.optimize import brentq
+
+    excess = functools.cache(excess)
+    side = math.copysign(2.0, excess(0.0))
+    for far in (side * step for step in range(1, _FARTHEST_LOG_POWER // 2 + 1)):
+        if excess(far) * side <= 0:
+            root = brentq(excess, far - side, far, xtol=1e-7)
+            return root if abs(excess(root)) < 1e-3 else None
+    return None
+
+
+class _Matched(Prior):
+    """Each parameter's implied prior, raised to its power and normalised."""
+
+    def __init__(self, matches: dict[str, Match]) -> None:
+        self._matches = matches
+
+    def at(self, site: Site | None) -> Density:
+        if site is None:
+            raise ObjectiveError("The heuristic's prior differs by layer, so it needs a model.")
+        _, own, power, log_mass = self._matches[site.name]
+        if is_normal(own):
+            return normal(own.values[LOC.name], own.values[SCALE.name] / math.sqrt(power))
+        if function := own.function:
+            return Density(
+                own.log_density,
+                own.values,
+                function=lambda theta, **values: power * function(theta, **values) - log_mass,
+            )
+        values = {**own.values, _POWER.name: power, _LOG_MASS.name: log_mass}
+        return Density(_POWER * own.log_density - _LOG_MASS, values)
+
+    def __repr__(self) -> str:
+        return "the prior matched to the initialisation"

@@ -1,0 +1,3 @@
+"""Earlier releases' losses, penalties, priors and families."""
+
+PICKLED_CLASSES: dict[str, str | None] = {}

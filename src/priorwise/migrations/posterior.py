@@ -1,0 +1,3 @@
+"""Earlier releases' posteriors."""
+
+PICKLED_CLASSES: dict[str, str | None] = {}

@@ -1,0 +1,3 @@
+"""Earlier releases' table models and estimators."""
+
+PICKLED_CLASSES: dict[str, str | None] = {}

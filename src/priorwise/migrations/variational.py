@@ -1,0 +1,3 @@
+"""Earlier releases' `Variational` modules."""
+
+PICKLED_CLASSES: dict[str, str | None] = {}

@@ -1,0 +1,57 @@
+"""The number formats that a model runs in. Data, posteriors and losses are never in 16 bits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def no_autocast(device: torch.device) -> torch.autocast:
+    """Keeps a caller's autocast away from weights that change in place.
+
+    Autocast would go on using its cast of the first draw. A model may still use it inside.
+    """
+    return torch.autocast(device.type, enabled=False, cache_enabled=False)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """As float32 if it is in 16 bits, and otherwise itself."""
+    return tensor.float() if tensor.dtype in _HALVES else tensor
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`inputs` is the 16-bit format that a model needs its real inputs in, if any."""
+
+    device: str = "cpu"
+    inputs: torch.dtype | None = None
+    autocast: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, model: nn.Module, autocast: torch.dtype | None = None) -> "Precision":
+        """A model that mixes bfloat16 with float32 runs under autocast, asked for or not."""
+        parameters = [p for p in model.parameters() if p.is_floating_point()]
+        dtypes = {p.dtype for p in parameters}
+        if dtypes == {torch.bfloat16, torch.float32}:
+            autocast = autocast or torch.bfloat16
+        inputs = parameters[0].dtype if parameters[0].dtype in _HALVES else None
+        return cls(parameters[0].device.type, inputs, autocast)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.inputs is None and self.autocast is None
+
+    def call(self, function: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:
+        if self.inputs:
+            args = tuple(map(self._narrowed, args))
+            kwargs = {key: self._narrowed(value) for key, value in kwargs.items()}
+        if self.autocast is None:
+            return function(*args, **kwargs)
+        with torch.autocast(self.device, self.autocast, cache_enabled=False):
+            return function(*args, **kwargs)
+
+    def _narrowed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.inputs) if tensor.is_floating_point() else tensor

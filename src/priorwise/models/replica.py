@@ -1,0 +1,163 @@
+"""A private copy of the user's module, so that the original is never changed."""
+
+import contextlib
+import copy
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from priorwise.data.batches import Batch
+from priorwise.errors import DataError, ModelError, PriorwiseError
+from priorwise.models.precision import Precision, at_least_float32
+from priorwise.models.runners.quick_layers import QuickForward
+
+_TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
+_STANCE = threading.RLock()  # the compiler has one for the whole process
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that get a posterior. A tied one appears once, under its first name."""
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    found = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if any(nn.parameter.is_lazy(p) for p in found.values()):
+        raise ModelError("The model has lazy layers. Call it once on a batch to give them shapes.")
+    found = {name: p for name, p in found.items() if p.numel()}
+    if not found:
+        raise ModelError("The model has no trainable parameter. Set requires_grad on at least one.")
+    kinds = {(p.dtype, p.device) for p in found.values()}
+    dtypes, devices = map(set, zip(*kinds, strict=True))
+    if len(devices) > 1 or not any(dtypes <= allowed for allowed in _TRAINABLE_TOGETHER):
+        listed = ", ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+        raise ModelError(
+            f"The trainable parameters are {listed}. They must be float32 or bfloat16, or all "
+            "float64, on one device: call model.to(device, torch.float32)."
+        )
+    return found
+
+
+def aliases(model: nn.Module) -> dict[str, list[str]]:
+    """Every name of each trainable parameter."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return {name: names[id(parameter)] for name, parameter in trainable(model).items()}
+
+
+def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+    """A copy whose named parameters and buffers share memory with `weights`.
+
+    Ties survive, other buffers are its own, and the other parameters are shared with `model`.
+    A bfloat16 parameter stays so: a wider weight is rounded into a copy.
+    """
+    weights = dict(weights)
+    for name, parameter in model.named_parameters():
+        if name in weights and parameter.dtype == torch.bfloat16:
+            weights[name] = weights[name].to(parameter.dtype)
+    stand_ins: dict[int, Any] = {}
+    rewritten = {id(p) for m in model.modules() if _rewrites(m) for p in m.parameters(False)}
+    for name, parameter in model.named_parameters():
+        source = weights.get(name, parameter)
+        source = source.clone() if id(source) in rewritten else source
+        stand_ins[id(parameter)] = nn.Parameter(source.detach(), requires_grad=name in weights)
+    stand_ins |= {id(b): weights[name] for name, b in model.named_buffers() if name in weights}
+    for module in model.modules():
+        # Results that a module keeps from its last pass cannot be copied with their graph.
+        for value in itertools.chain(vars(module).values(), module.buffers(recurse=False)):
+            if isinstance(value, Tensor) and not value.is_leaf:
+                stand_ins[id(value)] = value.detach().clone()
+    try:
+        with torch.no_grad():  # or TorchScript's copies would lead back to the originals
+            replica = copy.deepcopy(model, stand_ins)
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be copied ({error}), and priorwise trains a copy. Remove the "
+            "attribute that copy.deepcopy fails on, such as an open file or a lock."
+        ) from error
+    for name, parameter in replica.named_parameters():
+        # TorchScript modules copy themselves without consulting the stand-ins.
+        parameter.requires_grad_(name in weights)
+        if name in weights and parameter.data_ptr() != weights[name].data_ptr():
+            parameter.data = weights[name].detach()
+    for module in replica.modules():
+        if isinstance(vars(module).get("forward"), QuickForward):
+            del module.forward
+        if isinstance(module, nn.RNNBase):  # it would move the weights out of our memory
+            module.flatten_parameters = _stay  # type: ignore[method-assign]
+    return replica
+
+
+def _rewrites(layer: nn.Module) -> bool:
+    """Whether it may change even its frozen weights: an embedding with a max_norm does, and so
+    does an adapter that merges itself into them for eval mode."""
+    return bool(getattr(layer, "max_norm", None)) or type(layer).train is not nn.Module.train
+
+
+def _stay() -> None:
+    pass
+
+
+def reset_to_eval(replica: nn.Module) -> nn.Module:
+    """By way of training mode, where layers drop what they cached from other weights."""
+    return replica.train().eval()
+
+
+def allow_backward(replica: nn.Module) -> nn.Module:
+    """cuDNN has no backward pass for a recurrent layer in eval mode, but this is the same layer."""
+    for layer in replica.modules():
+        if isinstance(layer, nn.RNNBase) and not layer.training:
+            layer.training, layer.dropout = True, 0.0
+    return replica
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """For a pass that is watched. The compiler would hide its calls, and compile the watcher."""
+    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes seconds
+        yield
+        return
+    with _STANCE, torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def unwrap(output: Any, batch: Batch) -> Any:
+    """The logits of a Hugging Face output, and the row axis that a squeeze() took from one row."""
+    if isinstance(output, Tensor):
+        return at_least_float32(
+            output[None] if output.shape[:1] != (1,) and batch.rows == 1 else output
+        )
+    output = logits_of(output)
+    return at_least_float32(output) if isinstance(output, Tensor) else output
+
+
+def logits_of(output: Any) -> Any:
+    if isinstance(output, tuple) and len(output) == 1:
+        return output[0]
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
+def forward(model: Callable[..., Any], batch: Batch, precision: Precision) -> Any:
+    """What a loss is given of the model's output."""
+    return unwrap(precision.call(model, batch.args, batch.kwargs), batch)
+
+
+def call(model: nn.Module, batch: Batch, precision: Precision | None = None) -> Any:
+    """Calls the model on data that it has not seen before, explaining a mismatch."""
+    try:
+        return forward(model, batch, precision or Precision.of(model))
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        if isinstance(error, torch.OutOfMemoryError | PriorwiseError):
+            raise
+        inputs = batch._replace(target=None, weight=None).named()
+        given = "; ".join(f"{name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in inputs)
+        raise DataError(
+            f"The model fails on a batch with {given or 'no input'}: {error}. "
+            "Check the data's shape against the model's, and cast integer features to float."
+        ) from error

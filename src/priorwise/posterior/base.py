@@ -1,0 +1,249 @@
+"""The result of a fit."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from priorwise._util.checks import count, number
+from priorwise.data.batches import Batch, check_columns
+from priorwise.data.sources import DataSource, as_source
+from priorwise.errors import ObjectiveError
+from priorwise.models.replica import replicate, reset_to_eval
+from priorwise.objective.block import Block
+from priorwise.objective.priors import Prior
+from priorwise.objective.priors.fitted import FittedPrior
+from priorwise.posterior import files, mixture
+from priorwise.posterior.contents import Contents
+from priorwise.posterior.covariance import joint_covariance
+from priorwise.posterior.diagnostics import Diagnostics
+from priorwise.posterior.export import Ensemble, plain_copy
+from priorwise.posterior.metrics import summarise, validation_scores
+from priorwise.posterior.prediction import Prediction
+from priorwise.posterior.predictor import Predictor
+from priorwise.posterior.record import Epoch
+from priorwise.posterior.rereading import Reread
+from priorwise.posterior.seeds import as_seed, seed_or_any
+from priorwise.posterior.summary import summary
+
+_BATCH_SIZE = 1024
+
+
+class BasePosterior:
+    """A distribution over a model's weights. `fit` and `load` make one."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.blocks, self.loss, self.record = contents.blocks, contents.loss, contents.record
+        self.learned = contents.learned  # the loss's own parameters, such as `log_noise`
+        self._names = [name for name, _ in contents.model.named_parameters()]
+        model = reset_to_eval(replicate(contents.model, self._by_name(mixture.mean)))
+        self.contents = dataclasses.replace(contents, model=model)
+        self._predictor = Predictor(self.contents)
+
+    def _by_name(self, flat: Callable[[Block], Tensor]) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for q in self.blocks:
+            found |= q.split(flat(q))
+        return {name: found[name] for name in self._names if name in found}
+
+    @functools.cached_property
+    def mean(self) -> dict[str, Tensor]:
+        """A copy of each trained parameter's mean, by the model's own names."""
+        return self._by_name(lambda q: mixture.mean(q).clone())
+
+    @functools.cached_property
+    def std(self) -> dict[str, Tensor]:
+        """Each trained parameter's standard deviation, by the model's own names."""
+        return self._by_name(mixture.std)
+
+    @property
+    def members(self) -> int | None:
+        """How many particles or members it mixes, if it is an ensemble."""
+        return self.contents.members
+
+    def member(self, index: int) -> Self:
+        """One member of an ensemble, with its own buffers, as a posterior of its own."""
+        if not self.members:
+            raise ObjectiveError("This posterior is no ensemble. Fit with `members` or Particles.")
+        if count("index", index, least=0) >= self.members:
+            raise ObjectiveError(f"The members are numbered 0 to {self.members - 1}, not {index}.")
+        buffers = {name: each[index].clone() for name, each in self.contents.member_buffers.items()}
+        model = replicate(self.contents.model, buffers)
+        # Copies, so that keeping one member does not keep the memory of them all.
+        blocks = [mixture.own_copy(q.member(index)) for q in self.blocks]
+        record = dataclasses.replace(self.record, elbo=None)
+        return type(self)(Contents(model, blocks, self.loss, self.learned, record))
+
+    @property
+    def particles(self) -> dict[str, Tensor]:
+        """Each parameter's values, one row per particle."""
+        if not self.members or self.contents.has_spread:
+            raise ObjectiveError("This posterior has no particles. For draws, use `sample`.")
+        return self._by_name(lambda q: q.mu.clone())
+
+    @property
+    def diagnostics(self) -> Diagnostics | None:
+        """Whether Langevin particles have mixed. None for other posteriors, and very short runs."""
+        return Diagnostics.of(self.contents.trace) if self.contents.trace else None
+
+    def to_arviz(self, samples: int = 1000) -> Any:
+        """As `arviz.InferenceData`: each Langevin particle's path is a chain.
+
+        Any other posterior gives one chain, of its particles or of `samples` draws.
+        """
+        try:
+            import arviz
+        except ImportError:
+            raise ImportError("Export needs ArviZ. Install priorwise's `arviz` extra.") from None
+        chains = self.contents.trace
+        if not chains:
+            draws = self.sample(self._predictor.count(samples), seed=0)
+            chains = {name: each[None] for name, each in draws.items()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "More chains")
+            return arviz.from_dict(posterior={name: c.cpu().numpy() for name, c in chains.items()})
+
+    @property
+    def factor(self) -> float:
+        """What the penalty was multiplied by."""
+        return self.record.factor
+
+    @property
+    def history(self) -> tuple[Epoch, ...]:
+        """Each epoch's training loss and validation score."""
+        return self.record.history
+
+    @property
+    def elbo(self) -> float | None:
+        """A Monte Carlo estimate of the lower bound on the log evidence, in nats.
+
+        It is None unless the loss was a log-likelihood, every weight is random, and every
+        penalty was a KL to a proper prior: only then is there such a bound.
+        """
+        return self.record.elbo
+
+    def as_prior(self) -> Prior:
+        """This posterior as a prior for more data: `penalty=pw.KL(posterior.as_prior())`."""
+        if self.members:
+            raise ObjectiveError(
+                "An ensemble cannot be a prior. Fit one Gaussian posterior for that."
+            )
+        return FittedPrior(self.blocks)
+
+    def covariance(self, *names: str) -> Tensor:
+        """The covariance matrix of these parameters, by default all, flattened in that order.
+
+        A log-normal parameter takes part through its logarithm.
+        """
+        return joint_covariance(self.blocks, names or tuple(self.mean))
+
+    def sample(self, samples: int = 1, *, seed: int | None = None) -> dict[str, Tensor]:
+        """Draws of each parameter, along a new first axis."""
+        generator = torch.Generator(self.blocks[0].mu.device).manual_seed(seed_or_any(seed))
+        members, samples = self.members or 1, count("samples", samples)
+        # As evenly as the number allows, so that asking for all particles gives each once.
+        turns = torch.randperm(max(samples, members), generator=generator, device=generator.device)
+        return mixture.draw_weights(self.blocks, turns[:samples] % members, generator)
+
+    def mean_model(self) -> nn.Module:
+        """A plain copy of the model at the mean weights, in eval mode."""
+        means = self._by_name(mixture.mean)
+        if self.members and sum(mean.ndim > 1 for mean in means.values()) > 1:
+            raise ObjectiveError(
+                "The mean of an ensemble's weights is not a working network. Use "
+                "predict(mean_weights=True), which runs each member at its own."
+            )
+        return plain_copy(self.contents.model, means)
+
+    def sample_models(self, samples: int | None = None, *, seed: int = 0) -> list[nn.Module]:
+        """Plain copies of the model, in eval mode, at the draws that `predict` would use."""
+        draws = self._predictor.draws(samples, as_seed(seed))
+        means = self._by_name(mixture.mean)  # points are not drawn
+        return [plain_copy(self.contents.model, means | own) for own in draws.weights()]
+
+    def ensemble_model(self, samples: int | None = None, *, seed: int = 0) -> nn.Module:
+        """One module that runs all of `sample_models`, and stacks their outputs by draw."""
+        return Ensemble(self.sample_models(samples, seed=seed)).eval()
+
+    def predict(
+        self,
+        x: Any,
+        samples: int | None = None,
+        *,
+        mean_weights: bool = False,
+        batch_size: int = _BATCH_SIZE,
+        seed: int = 0,
+    ) -> Prediction:
+        """Predicts from `samples` draws of the weights (32, or all particles), or from their means.
+
+        `x` is an array, a tuple or dict of arrays, a Dataset or a DataLoader. The same `seed`
+        gives the same draws, whichever rows are predicted together. A large prediction keeps only
+        its summaries, and reads `x` again for anything else.
+        """
+        batches = Reread(self._inputs(x), count("batch_size", batch_size))
+        with self._predictor.predicting(samples, mean_weights, seed) as predict:
+            return predict(batches).summarised()
+
+    def predict_batches(
+        self,
+        x: Any,
+        samples: int | None = None,
+        *,
+        mean_weights: bool = False,
+        batch_size: int = _BATCH_SIZE,
+        seed: int = 0,
+    ) -> Iterator[Prediction]:
+        """As `predict`, for one batch at a time. All of them meet the same draws."""
+        batches = self._inputs(x).batches(count("batch_size", batch_size))
+        with self._predictor.predicting(samples, mean_weights, seed) as predict:
+            for batch in batches:
+                yield predict([batch]).summarised()
+
+    def _inputs(self, x: Any) -> DataSource:
+        check_columns(x, self.record.columns)
+        return as_source(x, self.blocks[0].mu, "the inputs", inputs=self.record.inputs)
+
+    def evaluate(
+        self,
+        data: Any,
+        samples: int | None = None,
+        *,
+        level: float = 0.9,
+        mean_weights: bool = False,
+        batch_size: int = _BATCH_SIZE,
+        seed: int = 0,
+    ) -> dict[str, float]:
+        """`Prediction.metrics` on labelled data, which are read one batch at a time."""
+        check_columns(data, self.record.columns)
+        source = as_source(data, self.blocks[0].mu, "the data")
+        level = number("level", level, above=0, below=1)
+        with self._predictor.predicting(samples, mean_weights, seed) as predict:
+            return summarise(
+                predict([batch]).scores(batch.target, level)
+                for batch in source.batches(count("batch_size", batch_size))
+            )
+
+    def row_scores(self, source: DataSource, samples: int) -> Tensor:
+        """What validation minimises: each row's predictive NLL, or else its expected loss."""
+        draws = self._predictor.draws(samples, seed=0)
+
+        def scores(batch: Batch) -> Tensor:
+            losses = draws(batch, lambda output, _: self.loss(output, batch.target, **self.learned))
+            return validation_scores(losses, self.loss)
+
+        return torch.cat([*map(scores, source.batches(_BATCH_SIZE))])
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes one safetensors file. An earlier file stays whole until the new one is."""
+        files.write(path, self.contents)
+
+    def summary(self) -> str:
+        """The objective and a table of the parameters, as `print` shows them."""
+        return summary(self.contents, self.mean, self.std, self.diagnostics)
+
+    __repr__ = summary
