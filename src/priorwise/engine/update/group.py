@@ -41,6 +41,7 @@ class GroupState(ABC):
 
     def __init__(self, variants: Sequence[Variant], buffers: GroupBuffers, backend: str) -> None:
         self.part, self.buffers = variants[0].part, buffers
+        self.group = self.part
 
     @abstractmethod
     def advance(self, key: int) -> None:
