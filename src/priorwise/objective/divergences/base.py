@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -36,6 +37,8 @@ class Plan(NamedTuple):
 class Divergence(Penalty, ABC):
     """A divergence from the posterior to `prior`, which is anything that `KL` takes."""
 
+    particle_role: str | None = None  # particles have no density to compare with the prior's
+    is_costly = True  # a value may take quadrature, so an audit asks for few
     compares_densities = True  # so that a point mass is infinitely far from any prior
     needs_proper_prior = True
     remedy = ""  # for a prior and a family that make it infinite
@@ -74,6 +77,14 @@ class Divergence(Penalty, ABC):
     @property
     def has_barrier(self) -> bool:
         return self.compares_densities
+
+    @property
+    def sharp_limit(self) -> tuple[sympy.Rational, sympy.Rational] | None:
+        """(power, order) if, as sigma tends to 0, the part that depends on mu is a log-density.
+
+        That part is -(power * log prior(mu) + log Jacobian) / order, so the KL would give (1, 1).
+        """
+        return None
 
     def _of_marginals(self, q: Block) -> Tensor:
         pools = q.pooled(lambda site: id(self._plan(q.family.at(site), site)), q.sites)

@@ -122,6 +122,10 @@ class Renyi(_Powers):
     ) -> None:
         super().__init__(prior, alpha, constants)
 
+    @property
+    def sharp_limit(self) -> tuple[sympy.Rational, sympy.Rational]:
+        return _1, rational(self.order)
+
 
 class Alpha(_Powers):
     """(J(alpha, 1 - alpha) - 1) / (alpha (alpha - 1)), summed over single weights.
@@ -160,3 +164,7 @@ class Gamma(_Powers):
         self, prior: Any, gamma: float, constants: Mapping[str, float] | None = None
     ) -> None:
         super().__init__(prior, gamma, constants)
+
+    @property
+    def sharp_limit(self) -> tuple[sympy.Rational, sympy.Rational]:
+        return rational(self.order), rational(self.order)
