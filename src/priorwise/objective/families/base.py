@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,16 @@ class Family(ABC):
     max_sigma: float | None = None
     # Where its formulas are accurate. The default's squares and their inverses fit float32.
     sigma_range: ClassVar[tuple[float, float]] = (1e-12, 1e10)
+    # Whether the weights are independent, and a formula gives each one's draw.
+    is_mean_field: ClassVar[bool] = False
+    # Whether all the parameters that share the family form one correlated block.
+    is_joint: ClassVar[bool] = False
+    # Whether draws are exactly normal, so that a sampler may bypass `draw`. Never inherited.
+    is_gaussian: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.is_gaussian = vars(cls).get("is_gaussian", False)
 
     def __post_init__(self) -> None:
         for name in ("sigma", "min_sigma", "max_sigma"):
@@ -40,6 +50,16 @@ class Family(ABC):
             raise ObjectiveError("min_sigma is above max_sigma. Swap them.")
         if any(self.sigma_bounds) and not self.marginal.has_scale:
             raise ObjectiveError(f"{type(self).__name__} has no sigma to set. Use Gaussian.")
+
+    @property
+    def is_point(self) -> bool:
+        """Whether each weight is a single value, as under `Dirac` and in each particle."""
+        return self.marginal.is_point
+
+    @property
+    def particles(self) -> int | None:
+        """The number of particles, or None if the family is not made of them."""
+        return None
 
     @property
     def sigma_bounds(self) -> tuple[float | None, float | None]:

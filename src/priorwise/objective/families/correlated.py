@@ -27,6 +27,8 @@ class Correlated(Family):
     parameter takes part through its logarithm.
     """
 
+    is_joint = True
+
     @property
     def marginal(self) -> calculus.Family:
         return calculus.get_family("gaussian")
@@ -76,6 +78,7 @@ class FullCovariance(Correlated):
     cube, so `max_weights` limits it."""
 
     max_weights: int = 4_096
+    is_gaussian = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -126,6 +129,7 @@ class LowRank(Correlated):
     """A diagonal covariance plus `rank` directions that the weights move along together."""
 
     rank: int = 4
+    is_gaussian = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

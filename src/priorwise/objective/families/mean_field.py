@@ -22,6 +22,8 @@ class MeanField(Family):
     Because all of it is formulas, these families train on the fused path.
     """
 
+    is_mean_field = True
+
     @property
     def noise_formulas(self) -> tuple[sympy.Expr, sympy.Expr]:
         """The standard noise and its mirror image, in terms of `U` and `V`."""
@@ -82,6 +84,8 @@ class _NormalNoise(MeanField):
 @dataclass(frozen=True, repr=False)
 class Gaussian(_NormalNoise):
     """theta = mu + sigma * z, with z standard normal. On a positive parameter it is LogNormal."""
+
+    is_gaussian = True
 
     @property
     def marginal(self) -> calculus.Family:

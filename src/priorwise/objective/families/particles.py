@@ -20,5 +20,9 @@ class Particles(Dirac):
         super().__post_init__()
         object.__setattr__(self, "count", checks.count("The number of particles", self.count))
 
+    @property
+    def particles(self) -> int:
+        return self.count
+
     def __repr__(self) -> str:
         return f"Particles({self.count})"

@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -11,6 +12,10 @@ from priorwise.errors import DataError, ModelError
 from priorwise.objective.losses import cdfs, integrals
 from priorwise.objective.settings import short_repr
 
+# Each member's summed loss, its gradient in the output, and those in the loss's parameters.
+LossAndGrads = tuple[Tensor, Tensor, dict[str, Tensor]]
+ValueAndGrad = Callable[[Tensor, Tensor, Mapping[str, Tensor], Tensor | None], LossAndGrads]
+
 
 class Loss(ABC):
     """The cost of each example. A fit minimises the sum of their expectations.
@@ -19,6 +24,11 @@ class Loss(ABC):
     """
 
     likelihood: "Likelihood | None" = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "value_and_grad" not in vars(cls):  # its parent's is the gradient of another value
+            cls.value_and_grad = vars(Loss)["value_and_grad"]  # type: ignore[method-assign]
 
     @abstractmethod
     def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
@@ -40,6 +50,59 @@ class Loss(ABC):
         """Whether the value is exactly the negative log-likelihood."""
         return False
 
+    @property
+    def value_and_grad(self) -> ValueAndGrad | None:
+        """An optional fast path that needs no autograd. A subclass never inherits it.
+
+        It maps (output, target, loss_params, row weights or None) to `LossAndGrads`. `output` has
+        the shape (rows, columns), after an axis for the members if there are several.
+        """
+        return None
+
+    @property
+    def predicts_labels(self) -> bool:
+        """Whether predictions are class probabilities."""
+        return self.likelihood is not None and self.likelihood.predicts_labels
+
+    @property
+    def has_binary_labels(self) -> bool:
+        """Whether each output is the logit of one yes-or-no label."""
+        return self.likelihood is not None and self.likelihood.has_binary_labels
+
+    @property
+    def class_axes(self) -> int:
+        """How many of the output's axes run over classes, and so are not in the target."""
+        return 0 if self.likelihood is None else self.likelihood.class_axes
+
+    @property
+    def is_location_scale(self) -> bool:
+        """Whether the target is modelled as a predicted location plus noise."""
+        return self.likelihood is not None and self.likelihood.is_location_scale
+
+    @property
+    def output_in_target_units(self) -> bool:
+        """Whether the whole output is that location, with no scales beside it."""
+        return self.likelihood is not None and self.likelihood.output_in_target_units
+
+    @property
+    def learns_noise(self) -> bool:
+        """Whether the scale of the noise is one of the loss's parameters."""
+        return self.likelihood is not None and self.likelihood.learns_noise
+
+    @property
+    def fixed_noise(self) -> float | tuple[float, ...] | None:
+        """The scale of the noise, if the user fixed it."""
+        return None if self.likelihood is None else self.likelihood.fixed_noise
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        """Whether the right factor would calibrate predictions. Fixed noise prevents that."""
+        return False
+
+    def rescaled(self, scale: float) -> "Loss":
+        """The same loss for targets that have been divided by `scale`."""
+        return self
+
     def __repr__(self) -> str:
         return short_repr(self) if dataclasses.is_dataclass(self) else f"{type(self).__name__}()"
 
@@ -50,7 +113,14 @@ class Likelihood(Loss):
     A subclass needs only `distribution`.
     """
 
+    # The answers that a loss takes from its likelihood.
     predicts_labels: ClassVar[bool] = False
+    has_binary_labels: ClassVar[bool] = False
+    class_axes: ClassVar[int] = 0
+    is_location_scale: ClassVar[bool] = False
+    output_in_target_units: ClassVar[bool] = False
+    learns_noise: ClassVar[bool] = False
+    fixed_noise: ClassVar[float | tuple[float, ...] | None] = None
 
     @abstractmethod
     def distribution(self, output: Any, /, **learned: Tensor) -> Distribution:
@@ -67,6 +137,14 @@ class Likelihood(Loss):
     def log_power_integral(self, distribution: Distribution, c: float) -> Tensor:
         """The log of the integral of p**(1 + c), in the batch shape. Robust losses need it."""
         return integrals.log_power_integral(distribution, c)
+
+    def class_probs(self, distribution: Any) -> Tensor:
+        """Each class's probability, with the classes last. Only if it `predicts_labels`."""
+        return distribution.probs
+
+    def class_count(self, output: Tensor) -> int:
+        """The number of classes that an output stands for. Only if it `predicts_labels`."""
+        return output.shape[-1]
 
     def counted(self, observed: Tensor) -> Tensor | None:
         """Which targets were really observed, if some are only padding."""
@@ -143,3 +221,6 @@ def single_tensor(output: Any, loss: Loss | str) -> Tensor:
             "Have forward return that tensor alone."
         )
     return output
+
+
+slopes_of = lambda loss: loss.value_and_grad  # noqa  # TEMPORARY-SHIM

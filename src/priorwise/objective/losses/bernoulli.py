@@ -1,12 +1,21 @@
 """Yes-or-no labels: one per row, or several."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, distributions
+from torch.nn import functional
 
 from priorwise.errors import DataError, ModelError
-from priorwise.objective.losses.base import Likelihood, in_shape, single_tensor
+from priorwise.objective.losses.base import (
+    Likelihood,
+    LossAndGrads,
+    ValueAndGrad,
+    in_shape,
+    single_tensor,
+)
 from priorwise.objective.losses.constants import check_length, constant, positive_numbers
 from priorwise.objective.losses.links import ends_with
 
@@ -21,6 +30,7 @@ class Bernoulli(Likelihood):
 
     pos_weight: Any = None
     predicts_labels = True
+    has_binary_labels = True
 
     def __post_init__(self) -> None:
         if self.pos_weight is not None:
@@ -39,6 +49,20 @@ class Bernoulli(Likelihood):
 
     def class_weights(self, observed: Tensor, like: Tensor) -> Tensor:
         return constant(self.pos_weight, like) * observed + (1 - observed)
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return self.is_log_loss
+
+    @property
+    def value_and_grad(self) -> ValueAndGrad | None:
+        return None if self.weighted else _bernoulli
+
+    def class_probs(self, distribution: Any) -> Tensor:
+        return torch.stack([1 - distribution.probs, distribution.probs], -1)
+
+    def class_count(self, output: Tensor) -> int:
+        return 2
 
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         output = single_tensor(output, self)
@@ -59,3 +83,15 @@ class Bernoulli(Likelihood):
                 "Recode the labels. For more classes use Categorical(), and for soft labels "
                 "torch.nn.BCEWithLogitsLoss(reduction='none')."
             )
+
+
+def _bernoulli(
+    output: Tensor, target: Tensor, others: Mapping[str, Tensor], weight: Tensor | None
+) -> LossAndGrads:
+    signs = 1 - 2 * target.reshape(output.shape[-2:]).to(output.dtype)
+    against = output * signs
+    costs, slope = functional.softplus(against), against.sigmoid_().mul_(signs)
+    if weight is not None:
+        costs.mul_(weight.unsqueeze(-1))
+        slope.mul_(weight.unsqueeze(-1))
+    return costs.sum((-2, -1)), slope, {}

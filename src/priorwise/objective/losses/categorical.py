@@ -1,6 +1,7 @@
 """One label among several classes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,13 @@ from torch import Tensor, distributions
 from torch.nn import functional
 
 from priorwise.errors import DataError, ModelError, ObjectiveError
-from priorwise.objective.losses.base import Likelihood, in_shape, single_tensor
+from priorwise.objective.losses.base import (
+    Likelihood,
+    LossAndGrads,
+    ValueAndGrad,
+    in_shape,
+    single_tensor,
+)
 from priorwise.objective.losses.constants import check_length, constant, positive_numbers
 
 _TORCH_IGNORES = -100  # as a label it is refused, unless the user names it
@@ -27,6 +34,7 @@ class Categorical(Likelihood):
     class_weight: Any = None
     ignore_index: int | None = None
     predicts_labels = True
+    class_axes = 1
 
     def __post_init__(self) -> None:
         if type(self.dim) is not int or self.dim == 0:
@@ -65,6 +73,17 @@ class Categorical(Likelihood):
         padding = _TORCH_IGNORES if self.ignore_index is None else self.ignore_index
         costs = functional.cross_entropy(logits, labels, ignore_index=padding, reduction="none")
         return costs if self.class_weight is None else costs * self.class_weights(labels, costs)
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return self.is_log_loss
+
+    @property
+    def value_and_grad(self) -> ValueAndGrad | None:
+        return None if self.weighted or self.ignore_index is not None else _categorical
+
+    def class_count(self, output: Tensor) -> int:
+        return output.shape[self.dim]
 
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         output = single_tensor(output, self)
@@ -108,3 +127,17 @@ def _labels(target: Tensor, shape: tuple[int, ...]) -> Tensor:
         "last axis, name theirs: Categorical(dim=1)."
     )
     return in_shape(target, shape, hint).long()
+
+
+def _categorical(
+    output: Tensor, target: Tensor, others: Mapping[str, Tensor], weight: Tensor | None
+) -> LossAndGrads:
+    # With the rows last, torch's softmax works on several of them at once.
+    logs = output.mT.log_softmax(-2)
+    labels = target.long().view(1, -1).expand(*logs.shape[:-2], 1, -1)
+    chosen = logs.gather(-2, labels)
+    slope = logs.exp_().scatter_(-2, labels, chosen.expm1())
+    if weight is not None:
+        chosen.mul_(weight.unsqueeze(-2))
+        slope.mul_(weight.unsqueeze(-2))
+    return chosen.sum((-2, -1)).neg_(), slope.mT, {}

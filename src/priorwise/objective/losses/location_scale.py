@@ -1,10 +1,14 @@
 """Real targets: the model's output plus noise."""
 
+import dataclasses
+import functools
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
@@ -12,13 +16,20 @@ from torch.nn import functional
 
 from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.objective.losses.base import Likelihood, in_shape, single_tensor
+from priorwise.objective.losses.base import (
+    Likelihood,
+    LossAndGrads,
+    ValueAndGrad,
+    in_shape,
+    single_tensor,
+)
 from priorwise.objective.losses.constants import check_length, constant, positive_numbers
 from priorwise.objective.losses.densities import SharedStudentT
 
 _FROM_INPUT = "input"
 LEAST_PREDICTED_NOISE = 1e-6  # softplus alone underflows to 0
 _STARTING_DF = 4.0
+_HALF_LOG_TAU = math.log(math.tau) / 2
 
 
 class LocationScale(Likelihood):
@@ -30,6 +41,7 @@ class LocationScale(Likelihood):
     """
 
     noise: Any
+    is_location_scale = True
 
     @abstractmethod
     def _at(self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]) -> Distribution: ...
@@ -47,6 +59,27 @@ class LocationScale(Likelihood):
                 )
         elif self.noise is not None:
             object.__setattr__(self, "noise", positive_numbers("noise", self.noise))
+
+    @property
+    def output_in_target_units(self) -> bool:  # type: ignore[override]
+        return self.noise != _FROM_INPUT
+
+    @property
+    def learns_noise(self) -> bool:  # type: ignore[override]
+        return self.noise is None
+
+    @property
+    def fixed_noise(self) -> float | tuple[float, ...] | None:  # type: ignore[override]
+        return None if self.noise == _FROM_INPUT else self.noise
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return self.is_log_loss and self.fixed_noise is None
+
+    def rescaled(self, scale: float) -> "LocationScale":
+        if self.fixed_noise is None:
+            return self
+        return dataclasses.replace(self, noise=np.divide(self.noise, scale))  # type: ignore[type-var]
 
     def distribution(self, output: Tensor, /, **learned: Tensor) -> Distribution:
         if self.noise == _FROM_INPUT:
@@ -92,6 +125,10 @@ class Gaussian(LocationScale):
     def _best_scale(self, residuals: Tensor) -> Tensor:
         return residuals.square().mean(0).sqrt()
 
+    @property
+    def value_and_grad(self) -> ValueAndGrad | None:
+        return None if self.noise == _FROM_INPUT else functools.partial(_gaussian, self.noise)
+
 
 @dataclass(frozen=True, repr=False)
 class Laplace(LocationScale):
@@ -130,3 +167,48 @@ class StudentT(LocationScale):
         if self.df is None:
             learned["log_df"] = output.new_full((), math.log(_STARTING_DF))
         return learned
+
+    @property
+    def value_and_grad(self) -> ValueAndGrad | None:
+        if self.noise == _FROM_INPUT and self.df is not None:
+            return functools.partial(_student_t, self.df)
+        return None
+
+
+def _gaussian(
+    noise: float | tuple[float, ...] | None,
+    output: Tensor,
+    target: Tensor,
+    others: Mapping[str, Tensor],
+    weight: Tensor | None,
+) -> LossAndGrads:
+    learned = [value.view(*output.shape[:-2], 1, -1) for value in others.values()]
+    log_noise = learned[0] if noise is None else constant(noise, output).log()
+    inverse = log_noise.neg().exp_()
+    gaps = (output - target.reshape(output.shape[-2:])).mul_(inverse)
+    squares, slope = gaps.square(), gaps.mul_(inverse)
+    costs = log_noise.add(squares, alpha=0.5).add_(_HALF_LOG_TAU)
+    along_noise = squares.neg_().add_(1)
+    if weight is not None:
+        for each in (costs, slope, along_noise):
+            each.mul_(weight.unsqueeze(-1))
+    return costs.sum((-2, -1)), slope, {name: along_noise.sum(-2) for name in others}
+
+
+def _student_t(
+    df: float, output: Tensor, target: Tensor, others: Mapping[str, Tensor], weight: Tensor | None
+) -> LossAndGrads:
+    """With a predicted scale, as the estimators for tables train."""
+    log_area = math.log(math.pi * df) / 2 + math.lgamma(df / 2) - math.lgamma((df + 1) / 2)
+    location, raw = output.mT.chunk(2, -2)  # with the rows last, as a stack holds them
+    scale = functional.softplus(raw).add_(LEAST_PREDICTED_NOISE)
+    gaps = (location - target.reshape(len(target), -1).T).div_(scale)
+    excess = gaps.square().div_(df)
+    costs = scale.log().add_(excess.log1p(), alpha=(df + 1) / 2).add_(log_area)
+    along_gaps = gaps.div(excess.add_(1)).mul_((df + 1) / df)
+    along_raw = raw.sigmoid().mul_(1 - along_gaps * gaps)
+    slope = torch.cat([along_gaps.div_(scale), along_raw.div_(scale)], -2)
+    if weight is not None:
+        costs.mul_(weight.unsqueeze(-2))
+        slope.mul_(weight.unsqueeze(-2))
+    return costs.sum((-2, -1)), slope.mT, {}

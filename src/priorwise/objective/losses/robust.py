@@ -5,6 +5,7 @@ p**(1 + c), both are functions of p**c and I. Each is shifted by a constant, so 
 to -log p as c tends to 0. See Knoblauch, Jewson and Damoulas (2022).
 """
 
+import dataclasses
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -66,6 +67,9 @@ class Robust(Loss):
         if likelihood.weighted:  # `start` has made sure of one target per row
             return costs * per_row(likelihood.class_weights(observed, costs))
         return costs
+
+    def rescaled(self, scale: float) -> "Robust":
+        return dataclasses.replace(self, likelihood=self.likelihood.rescaled(scale))  # type: ignore[type-var]
 
     def check_targets(self, output: Any, target: Tensor) -> None:
         self.likelihood.check_targets(output, target)

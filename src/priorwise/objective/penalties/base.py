@@ -1,7 +1,9 @@
 """The contract of a penalty, and the penalties that users write down or combine."""
 
+import copy
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import sympy
 import torch
@@ -17,6 +19,19 @@ from priorwise.objective.families import Family
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.penalties.arguments import of_mu_and_sigma
 from priorwise.objective.penalties.form import Form
+from priorwise.objective.priors import Prior
+
+
+class LangevinTerms(NamedTuple):
+    """What a penalty means for particles (Wild et al., 2023).
+
+    A KL is a potential, -log prior, and a temperature. An MMD is a repulsion between particles,
+    listed with its weight. A formula in `mu` is a potential alone.
+    """
+
+    potential: "Penalty"
+    temperature: float
+    repulsions: tuple[tuple[float, Any], ...]
 
 
 class Penalty:
@@ -28,6 +43,9 @@ class Penalty:
     >>> Penalty("mu**2 + sigma")(torch.tensor(3.0), torch.tensor(0.5))
     tensor(9.5000)
     """
+
+    # How particles follow this term. None if they cannot.
+    particle_role: ClassVar[Literal["potential", "repulsion"] | None] = "potential"
 
     def __new__(cls, *arguments: Any, **options: Any) -> "Penalty":
         if cls is Penalty:
@@ -91,6 +109,51 @@ class Penalty:
         """Whether it is exactly the KL to a normalised prior, as an evidence bound needs."""
         return False
 
+    @property
+    def named_prior(self) -> Prior | None:
+        """The prior that a KL or another divergence is measured to. None for anything else."""
+        prior = getattr(self, "prior", None)
+        return prior if isinstance(prior, Prior) else None
+
+    @property
+    def kl_prior(self) -> Prior | None:
+        """The prior, if this is a single KL."""
+        return None
+
+    @property
+    def is_divergence(self) -> bool:
+        """Whether it is one of the divergences other than the KL."""
+        return self.particle_role != "potential"
+
+    @property
+    def given_formula(self) -> sympy.Expr | None:
+        """The formula, if it was made by `Penalty(formula)`."""
+        return None
+
+    @property
+    def given_function(self) -> Callable[..., Tensor] | None:
+        """The function, if it was made by `Penalty(function)`."""
+        return None
+
+    @property
+    def grouping(self) -> "tuple[Penalty, Any] | None":
+        """The penalty on one group and what the groups are, if it was made by `Grouped`."""
+        return None
+
+    def with_prior(self, prior: Prior) -> Self:
+        """A copy that has another `named_prior`."""
+        changed = copy.copy(self)
+        changed.prior = prior  # type: ignore[attr-defined]
+        return changed
+
+    def at_site(self, site: Site) -> "Penalty":
+        """The part that applies to one parameter."""
+        return self
+
+    def langevin_terms(self) -> LangevinTerms:
+        """Splits it into what particles follow. Refuses a term that they cannot."""
+        return _langevin_terms(self)
+
     def __add__(self, other: Any) -> "Penalty":
         if isinstance(other, int) and other == 0:  # lets sum() start
             return self
@@ -141,6 +204,10 @@ class Formula(Penalty):
             )
         return Form(self.expression)
 
+    @property
+    def given_formula(self) -> sympy.Expr:
+        return self.expression
+
     def __repr__(self) -> str:
         return f"Penalty({calculus.to_text(self.expression)!r})"
 
@@ -166,6 +233,10 @@ class Function(Penalty):
     @property
     def sees_dependence(self) -> bool:
         return False
+
+    @property
+    def given_function(self) -> Callable[..., Tensor]:
+        return self.function
 
     def __repr__(self) -> str:
         return f"Penalty({getattr(self.function, '__name__', 'function')})"
@@ -221,6 +292,23 @@ class Sum(Penalty):
 
 def as_penalty(given: Any) -> Penalty:
     return given if isinstance(given, Penalty) else Penalty(given)
+
+
+@functools.lru_cache(maxsize=64)  # so that a penalty's sites share one potential
+def _langevin_terms(penalty: Penalty) -> LangevinTerms:
+    potentials, repulsions = [], []
+    for weight, term in penalty.terms:
+        if term.particle_role == "potential":
+            potentials.append((weight, term))
+        elif term.particle_role == "repulsion":
+            repulsions.append((weight, term))
+        else:
+            raise ObjectiveError(
+                f"{term!r} has no gradient flow that particles can follow without a density for "
+                "themselves. Use pw.KL, pw.MMD or their sum, or else family='gaussian'."
+            )
+    potential = Sum(*potentials) if potentials else Formula("0")
+    return LangevinTerms(potential, potential.entropy_weight, tuple(repulsions))
 
 
 def _is_function(given: Any) -> bool:

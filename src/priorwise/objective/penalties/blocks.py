@@ -112,6 +112,10 @@ class Grouped(Penalty):
     def sees_dependence(self) -> bool:
         return False
 
+    @property
+    def grouping(self) -> tuple[Penalty, Any]:
+        return self.penalty, self.groups
+
     def _check(self, family: Family) -> None:
         if symbols.indices(self._formula, "sigma") or self._formula.has(symbols.norm(SIGMA)):
             require_scale(family)

@@ -45,6 +45,9 @@ class ByName(Penalty):
     def sees_dependence(self) -> bool:
         return self._entropy_weight > 0
 
+    def at_site(self, site: Site) -> Penalty:
+        return self.penalties[site.name]
+
     def is_proper_kl(self, site: Site) -> bool:
         return self.penalties[site.name].is_proper_kl(site)
 

@@ -16,7 +16,7 @@ from priorwise.objective.block import Block, Site, per_weight
 from priorwise.objective.families import Family
 from priorwise.objective.penalties.base import Penalty
 from priorwise.objective.penalties.form import Form, check_shapes
-from priorwise.objective.priors import Density, as_prior
+from priorwise.objective.priors import Density, Prior, as_prior
 from priorwise.objective.priors.base import (
     LINE,
     LOC,
@@ -92,6 +92,10 @@ class KL(Penalty):
     @property
     def entropy_weight(self) -> float:
         return 1.0
+
+    @property
+    def kl_prior(self) -> Prior:
+        return self.prior
 
     def is_proper_kl(self, site: Site) -> bool:
         prior = self.prior

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import sympy
 from torch import Tensor
+from torch.distributions import Distribution
 
 from priorwise.calculus import THETA, Family
 from priorwise.objective.block import Block, Site
@@ -63,6 +64,30 @@ class Prior(ABC):
     def coupling(self, q: Block, sites: Sequence[Site]) -> Tensor | float:
         """E_q[log of the marginals - log of the whole prior], which is on these sites of `q`."""
         return 0.0
+
+    @property
+    def depends_on_fan_in(self) -> bool:
+        """Whether a weight's density depends on how many inputs its unit has."""
+        return False
+
+    def for_fan_in(self, inputs: float) -> "Prior":
+        """The prior of a weight whose unit has this many inputs, for use outside a model."""
+        return self
+
+    @property
+    def given_distribution(self) -> Distribution | None:
+        """The torch distribution that it was made from, if any."""
+        return None
+
+    @property
+    def given_formula(self) -> sympy.Expr | None:
+        """The log-density as the user wrote it, before normalising, if it is a formula."""
+        return None
+
+    @property
+    def joint_size(self) -> int | None:
+        """The dimension of `given_distribution`, if that is a multivariate normal."""
+        return None
 
 
 def density_under(prior: Prior, family: Family, site: Site | None) -> Density:

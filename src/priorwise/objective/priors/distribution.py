@@ -46,6 +46,10 @@ class DistributionPrior(Prior):
     def at(self, site: Site | None) -> Density:
         return self._density
 
+    @property
+    def given_distribution(self) -> Distribution:
+        return self.distribution
+
     def __repr__(self) -> str:
         return describe(self.distribution)
 

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
+from torch.distributions import Normal
+
 from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
 from priorwise.objective.priors.base import Density, Prior, normal
+from priorwise.objective.priors.distribution import DistributionPrior
 from priorwise.objective.settings import short_repr
 
 
@@ -29,6 +33,14 @@ class FanIn(Prior):
                 "model. For a layer with p inputs, use torch.distributions.Normal(0, p**-0.5)."
             )
         return normal(site.centre, self.gain * site.spread)
+
+    @property
+    def depends_on_fan_in(self) -> bool:
+        return True
+
+    def for_fan_in(self, inputs: float) -> Prior:
+        scale = torch.tensor(self.gain / inputs**0.5, dtype=torch.float64)
+        return DistributionPrior(Normal(0 * scale, scale))
 
     def __repr__(self) -> str:
         return short_repr(self)

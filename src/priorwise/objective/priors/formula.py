@@ -58,6 +58,10 @@ class FormulaPrior(Prior):
         whole = self.at(site)
         return whole if whole.proper else _normalised(self.log_density, True)
 
+    @property
+    def given_formula(self) -> sympy.Expr:
+        return self.log_density
+
     def __repr__(self) -> str:
         return self._name or repr(calculus.to_text(self.log_density))
 

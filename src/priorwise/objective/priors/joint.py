@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import LowRankMultivariateNormal, MultivariateNormal
+from torch.distributions import Distribution, LowRankMultivariateNormal, MultivariateNormal
 
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
@@ -67,6 +67,14 @@ class JointNormal(Prior):
         orders = q.places(sites).split(self.size)
         marginals = self._marginals(whole)
         return sum(normal_coupling(q, o, self._loc, self._covariance, marginals) for o in orders)
+
+    @property
+    def given_distribution(self) -> Distribution:
+        return self.distribution
+
+    @property
+    def joint_size(self) -> int:
+        return self.size
 
     def _mismatch(self, found: str) -> ObjectiveError:
         return ObjectiveError(
