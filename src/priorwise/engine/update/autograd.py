@@ -3,14 +3,15 @@
 This serves any family and any penalty, and is the reference that the fused pass must match.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from priorwise._util.trees import to_device
-from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.update.group import GroupBuffers, GroupState, Variant
 from priorwise.engine.update.rule import (
     PARTICLE_STATE,
@@ -22,6 +23,9 @@ from priorwise.engine.update.rule import (
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import TensorOperations
 from priorwise.objective.block import Block, map_positive, per_weight
+
+if TYPE_CHECKING:
+    from priorwise.engine.groups import ParameterGroup
 
 _CHANGING = ("state", "_extras", "_extra_averages", "_noise")  # of a member
 _MOST_HALVINGS = 30

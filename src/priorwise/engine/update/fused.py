@@ -1,11 +1,13 @@
 """A part whose whole update is one elementwise pass over flat buffers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.update.group import GroupBuffers, GroupState, Variant
 from priorwise.engine.update.remainder import feature_places
 from priorwise.engine.update.rule import PARTICLE_STATE
@@ -14,6 +16,9 @@ from priorwise.kernels.lanes import WIDTH, Kernel, LaneOperations
 from priorwise.kernels.tensor_kernel import TensorKernel
 from priorwise.objective.block import Block, map_positive
 from priorwise.objective.families import MeanField
+
+if TYPE_CHECKING:
+    from priorwise.engine.groups import ParameterGroup
 
 _MOST_UNROLLED_DRAWS = 32
 

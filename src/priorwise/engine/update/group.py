@@ -1,15 +1,19 @@
 """What the step asks of the state of one part."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from priorwise.engine.groups import ParameterGroup, Start
 from priorwise.kernels.layout import Layout
 from priorwise.objective.block import Block
+
+if TYPE_CHECKING:
+    from priorwise.engine.groups import ParameterGroup, Start
 
 
 @dataclass(frozen=True)
