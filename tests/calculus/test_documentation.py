@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 from priorwise import calculus
-from priorwise.calculus.functions import SPELLINGS
+from priorwise.calculus.formula.grammar import SPELLINGS
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -23,7 +23,7 @@ def test_every_function_is_in_the_manual():
 
 
 def test_examples_in_docstrings_hold():
-    names = (module.name for module in pkgutil.iter_modules(calculus.__path__))
-    results = [doctest.testmod(importlib.import_module(f"priorwise.calculus.{n}")) for n in names]
+    modules = pkgutil.walk_packages(calculus.__path__, "priorwise.calculus.")
+    results = [doctest.testmod(importlib.import_module(module.name)) for module in modules]
     assert sum(result.attempted for result in results) > 5
     assert sum(result.failed for result in results) == 0

@@ -1,4 +1,4 @@
-"""Variational families: a weight as a formula of `mu`, `sigma` and a standard noise."""
+"""From a prior to its penalty."""
 
 import difflib
 import functools
@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 import sympy
 from sympy import EulerGamma, exp, log, oo, pi
 
-from priorwise.calculus import moments
-from priorwise.calculus.functions import loggamma, polygamma
-from priorwise.calculus.rationals import rational
-from priorwise.calculus.symbols import MU, SIGMA, S, U, Z
+from priorwise.calculus.formula.algebra import rational
+from priorwise.calculus.formula.grammar import loggamma, polygamma
+from priorwise.calculus.formula.symbols import MU, SIGMA, S, U, Z
 from priorwise.errors import ObjectiveError
 
 _0, _1 = sympy.S.Zero, sympy.S.One
@@ -60,13 +59,55 @@ class Family:
         return self.name
 
 
+def gaussian_moment(k: int) -> sympy.Expr:
+    return sympy.Integer(0 if k % 2 else math.prod(range(1, k, 2)))
+
+
+def laplace_moment(k: int) -> sympy.Expr:
+    return sympy.Integer(0 if k % 2 else math.factorial(k))
+
+
+def uniform_moment(k: int) -> sympy.Expr:
+    return sympy.Rational(1 - k % 2, k + 1)
+
+
+def logistic_moment(k: int) -> sympy.Expr:
+    return sympy.S.Zero if k % 2 else sympy.pi**k * abs((2**k - 2) * sympy.bernoulli(k))
+
+
+@functools.cache
+def gumbel_moment(k: int) -> sympy.Expr:
+    """From the cumulants, (j - 1)! zeta(j) for j > 1."""
+    if k == 0:
+        return sympy.S.One
+    terms = (
+        math.perm(k - 1, j - 1) * sympy.zeta(j) * gumbel_moment(k - j) for j in range(2, k + 1)
+    )
+    return sympy.expand(sympy.Add(*terms))
+
+
+def student_t_moment(df: sympy.Rational, k: int) -> sympy.Expr:
+    if k >= df:
+        return sympy.oo
+    return gaussian_moment(k) * sympy.Mul(*(df / (df - 2 * j) for j in range(1, k // 2 + 1)))
+
+
+def student_t_characteristic(df: sympy.Rational, t: sympy.Expr) -> sympy.Expr:
+    """At a positive frequency t / sqrt(df). The Bessel function is elementary for odd df."""
+    if not df.is_odd:
+        return 2 * (t / 2) ** (df / 2) * sympy.besselk(df / 2, t) / sympy.gamma(df / 2)
+    n = int(df) // 2
+    weights = (sympy.Rational(math.comb(n, j), math.perm(2 * n, j)) for j in range(n + 1))
+    return sympy.exp(-t) * sympy.Add(*(w * (2 * t) ** j for j, w in enumerate(weights)))
+
+
 GAUSSIAN = Family(
     "gaussian",
     log_density=-(Z**2) / 2 - log(2 * pi) / 2,
     entropy=log(SIGMA) + (1 + log(2 * pi)) / 2,
     variance=_1,
     mgf=exp(SIGMA**2 * S**2 / 2),
-    moment=moments.gaussian,
+    moment=gaussian_moment,
     analytic_width=oo,
 )
 DIRAC = Family(
@@ -87,7 +128,7 @@ LAPLACE = Family(
     entropy=log(SIGMA) + 1 + log(2),
     variance=2 * _1,
     mgf=1 / (1 - SIGMA**2 * S**2),
-    moment=moments.laplace,
+    moment=laplace_moment,
     quantile=sympy.sign(1 - 2 * U) * log(2 * sympy.Min(U, 1 - U, evaluate=False)),
     smooth=False,
     caveat="its density has a kink",
@@ -98,7 +139,7 @@ LOGISTIC = Family(
     entropy=log(SIGMA) + 2,
     variance=pi**2 / 3,
     mgf=pi * SIGMA * S / sympy.sin(pi * SIGMA * S),
-    moment=moments.logistic,
+    moment=logistic_moment,
     quantile=log(U) - log(1 - U),
     analytic_width=pi,
 )
@@ -108,7 +149,7 @@ UNIFORM = Family(
     entropy=log(SIGMA) + log(2),
     variance=_1 / 3,
     mgf=sympy.sinh(SIGMA * S) / (SIGMA * S),
-    moment=moments.uniform,
+    moment=uniform_moment,
     support=(-_1, _1),
     quantile=2 * U - 1,
     smooth=False,
@@ -121,7 +162,7 @@ GUMBEL = Family(
     entropy=log(SIGMA) + 1 + EulerGamma,
     variance=pi**2 / 6,
     mgf=sympy.gamma(1 - SIGMA * S) * exp(-EulerGamma * SIGMA * S),
-    moment=moments.gumbel,
+    moment=gumbel_moment,
     quantile=-log(-log(U)) - EulerGamma,
     analytic_width=pi / 2,
 )
@@ -131,7 +172,7 @@ LOGNORMAL = Family(
     entropy=GAUSSIAN.entropy + log(MU),
     variance=_1,
     mgf=GAUSSIAN.mgf,
-    moment=moments.gaussian,
+    moment=gaussian_moment,
     weight=MU * exp(SIGMA * Z),
     multiplicative=True,
     analytic_width=oo,
@@ -140,7 +181,7 @@ LOGNORMAL = Family(
 
 def student_t(df: float) -> Family:
     """theta = mu + sigma * z, with z Student-t. Only powers below `df` have an expectation."""
-    nu = _positive("df", df)
+    nu = _checked_parameter("df", df)
     half, t = (nu + 1) / 2, -sympy.I * sympy.sqrt(nu) * SIGMA * S
     log_beta = loggamma(nu / 2) - loggamma(half) + log(pi) / 2
     digammas = polygamma(0, half) - polygamma(0, nu / 2)
@@ -149,8 +190,8 @@ def student_t(df: float) -> Family:
         log_density=-half * log(1 + Z**2 / nu) - log(nu) / 2 - log_beta,
         entropy=log(SIGMA) + half * digammas + log(nu) / 2 + log_beta,
         variance=nu / (nu - 2) if nu > 2 else oo,
-        mgf=moments.student_t_characteristic(nu, t) if nu <= 30 else None,
-        moment=functools.partial(moments.student_t, nu),
+        mgf=student_t_characteristic(nu, t) if nu <= 30 else None,
+        moment=functools.partial(student_t_moment, nu),
         analytic_width=sympy.sqrt(nu),
         caveat="its tails decay only as a power",
     )
@@ -161,7 +202,7 @@ def gamma(shape: float | None = None) -> Family:
 
     Without a `shape`, sigma is z's standard deviation, so the shape is 1/sigma**2.
     """
-    k = 1 / SIGMA**2 if shape is None else _positive("shape", shape)
+    k = 1 / SIGMA**2 if shape is None else _checked_parameter("shape", shape)
     return Family(
         "gamma" if shape is None else f"gamma({float(k):g})",
         log_density=k * log(k) - loggamma(k) + (k - 1) * log(Z) - k * Z,
@@ -174,7 +215,7 @@ def gamma(shape: float | None = None) -> Family:
     )
 
 
-def _positive(name: str, value: float) -> sympy.Rational:
+def _checked_parameter(name: str, value: float) -> sympy.Rational:
     if not (isinstance(value, int | float) and math.isfinite(value) and 0 < value <= 1000):
         raise ObjectiveError(f"{name} must be a number above 0 and up to 1000, not {value!r}.")
     return rational(value)
@@ -204,3 +245,23 @@ def get_family(family: str | Family) -> Family:
     raise ObjectiveError(
         f"Unknown family {family!r}.{hint} The families are {', '.join(FAMILY_NAMES)}."
     )
+
+
+def checked_scale(sigma: float) -> sympy.Rational:
+    try:
+        usable = not isinstance(sigma, str | bytes) and 0 < float(sigma) < math.inf
+    except (TypeError, ValueError):
+        usable = False
+    if not usable:
+        raise ObjectiveError(
+            f"A fixed sigma must be a positive number, not {sigma!r}. "
+            "For no spread at all, use the dirac family."
+        )
+    return rational(sigma)
+
+
+def require_gaussian(family: Family) -> None:
+    if family != GAUSSIAN:
+        raise ObjectiveError(
+            f"Only the gaussian family has a covariance Sigma, and this is {family}."
+        )

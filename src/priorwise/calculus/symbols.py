@@ -1,86 +1,24 @@
-"""The variables of the calculus, for one weight and for a block of weights."""
-
-import re
-from collections.abc import Iterable
-
-import sympy
-
-MU = sympy.Symbol("mu", real=True)
-SIGMA = sympy.Symbol("sigma", positive=True)
-THETA = sympy.Symbol("theta", real=True)
-Z = sympy.Symbol("z", real=True)  # a family's standard noise
-U = sympy.Symbol("u", positive=True)  # uniform on (0, 1)
-S = sympy.Symbol("s_")  # the complex argument of a moment generating function
-COVARIANCE = sympy.Symbol("Sigma", positive=True)
-DETERMINANT = sympy.Symbol("det(Sigma)", positive=True)
-TRACE = sympy.Symbol("trace(Sigma)", positive=True)
-
-VARIABLES = {symbol.name: symbol for symbol in (MU, SIGMA, THETA, Z)}
-
-_INDEXED = re.compile(r"(mu|sigma|theta|Sigma)\[(\d+)(?:, (\d+))?\]")
-
-
-def indexed(variable: sympy.Symbol, index: int) -> sympy.Symbol:
-    """`mu[index]`, `sigma[index]` or `theta[index]`."""
-    return sympy.Symbol(f"{variable.name}[{index}]", **variable.assumptions0)
-
-
-def covariance(row: int, column: int) -> sympy.Symbol:
-    """`Sigma[row, column]`, which is the same symbol as `Sigma[column, row]`."""
-    name = f"Sigma[{min(row, column)}, {max(row, column)}]"
-    return sympy.Symbol(name, positive=True) if row == column else sympy.Symbol(name, real=True)
-
-
-def norm(variable: sympy.Symbol) -> sympy.Symbol:
-    """The Euclidean norm of a whole block, whatever its size."""
-    return sympy.Symbol(f"norm({variable.name})", nonnegative=True)
-
-
-NORMS = {norm(variable): variable for variable in (MU, SIGMA, THETA)}
-_WHOLE_BLOCK = {*NORMS, COVARIANCE, DETERMINANT, TRACE}
-
-
-def indices(expression: sympy.Basic, stem: str | None = None) -> list[int]:
-    """The coordinates that an expression mentions, through any variable or through `stem`."""
-    matches = (_INDEXED.fullmatch(symbol.name) for symbol in expression.free_symbols)
-    found = (m.groups()[1:] for m in matches if m and stem in (None, m[1]))
-    return sorted({int(index) for pair in found for index in pair if index})
-
-
-def is_block(expression: sympy.Basic) -> bool:
-    """Whether the expression is about several weights at once."""
-    return bool(indices(expression) or expression.free_symbols & _WHOLE_BLOCK)
-
-
-def constants_of(expression: sympy.Basic) -> list[sympy.Symbol]:
-    """The symbols that are not variables, by name."""
-    others = expression.free_symbols - {MU, SIGMA, THETA} - _WHOLE_BLOCK
-    return sorted((s for s in others if not _INDEXED.fullmatch(s.name)), key=str)
-
-
-def variables_of(expression: sympy.Basic) -> list[sympy.Symbol]:
-    """The symbols that are not constants, by name."""
-    return sorted(expression.free_symbols - set(constants_of(expression)), key=str)
-
-
-def has_scale(expression: sympy.Expr) -> bool:
-    return any("sigma" in variable.name.lower() for variable in variables_of(expression))
-
-
-def without_constant(expression: sympy.Expr) -> sympy.Expr:
-    """Without the terms that hold no variable."""
-    return sympy.Add(*filter(variables_of, sympy.Add.make_args(expression)))
-
-
-def at_coordinate(expression: sympy.Expr, index: int) -> sympy.Expr:
-    """A formula for one weight, applied to the weight `index` of a block."""
-    return expression.xreplace({v: indexed(v, index) for v in (MU, SIGMA, THETA)})
-
-
-def as_scalar(expression: sympy.Expr, index: int) -> sympy.Expr:
-    """The inverse of `at_coordinate`."""
-    return expression.xreplace({indexed(v, index): v for v in (MU, SIGMA, THETA)})
-
-
-def euclidean(entries: Iterable[sympy.Expr]) -> sympy.Expr:
-    return sympy.sqrt(sympy.Add(*(entry**2 for entry in entries)))
+# TEMPORARY-SHIM
+from priorwise.calculus.formula.symbols import MU as MU  # noqa
+from priorwise.calculus.formula.symbols import SIGMA as SIGMA  # noqa
+from priorwise.calculus.formula.symbols import THETA as THETA  # noqa
+from priorwise.calculus.formula.symbols import Z as Z  # noqa
+from priorwise.calculus.formula.symbols import U as U  # noqa
+from priorwise.calculus.formula.symbols import S as S  # noqa
+from priorwise.calculus.formula.symbols import COVARIANCE as COVARIANCE  # noqa
+from priorwise.calculus.formula.symbols import DETERMINANT as DETERMINANT  # noqa
+from priorwise.calculus.formula.symbols import TRACE as TRACE  # noqa
+from priorwise.calculus.formula.symbols import VARIABLES as VARIABLES  # noqa
+from priorwise.calculus.formula.symbols import indexed as indexed  # noqa
+from priorwise.calculus.formula.symbols import covariance as covariance  # noqa
+from priorwise.calculus.formula.symbols import norm as norm  # noqa
+from priorwise.calculus.formula.symbols import NORMS as NORMS  # noqa
+from priorwise.calculus.formula.symbols import indices as indices  # noqa
+from priorwise.calculus.formula.symbols import is_block as is_block  # noqa
+from priorwise.calculus.formula.symbols import constants_of as constants_of  # noqa
+from priorwise.calculus.formula.symbols import variables_of as variables_of  # noqa
+from priorwise.calculus.formula.symbols import has_scale as has_scale  # noqa
+from priorwise.calculus.formula.symbols import without_constant as without_constant  # noqa
+from priorwise.calculus.formula.symbols import at_coordinate as at_coordinate  # noqa
+from priorwise.calculus.formula.symbols import as_scalar as as_scalar  # noqa
+from priorwise.calculus.formula.symbols import euclidean as euclidean  # noqa

@@ -1,0 +1,306 @@
+"""Whether E_q[f(theta)] is finite at every mean, and at one scale or at all of them."""
+
+import itertools
+from collections.abc import Callable
+
+import sympy
+
+from priorwise.calculus.analysis.asymptotics import Asymptotics, X
+from priorwise.calculus.analysis.integrability import converges, intervals, paths_to_ends
+from priorwise.calculus.analysis.piecewise import has_kinks, pieces
+from priorwise.calculus.analysis.signs import sign
+from priorwise.calculus.analysis.smoothing import STEP, Y, as_exp_polynomial, centre, smooth
+from priorwise.calculus.families import Family
+from priorwise.calculus.formula import blocks
+from priorwise.calculus.formula.algebra import terms
+from priorwise.calculus.formula.deadline import Undecided
+from priorwise.calculus.formula.grammar import is_writable
+from priorwise.calculus.formula.symbols import (
+    DETERMINANT,
+    MU,
+    SIGMA,
+    THETA,
+    Z,
+    at_coordinate,
+    covariance,
+    indexed,
+    indices,
+)
+
+LOG_WEIGHT = sympy.Dummy("w", real=True)
+_MOST_AXES = 4
+
+
+def to_additive(expression: sympy.Expr, x: sympy.Symbol, family: Family) -> sympy.Expr:
+    """The expression in the variable to which the noise is added, which is again called x."""
+    if not family.multiplicative:
+        return expression
+    return sympy.expand_log(expression.xreplace({x: sympy.exp(x)}))
+
+
+def from_additive(expression: sympy.Expr, x: sympy.Symbol, family: Family) -> sympy.Expr:
+    """The inverse of `to_additive`."""
+    if not family.multiplicative:
+        return expression
+
+    def split(argument: sympy.Expr) -> sympy.Expr:
+        argument = sympy.expand_mul(argument)
+        power = argument.coeff(LOG_WEIGHT)
+        if power.has(LOG_WEIGHT):
+            return sympy.exp(argument)
+        return x**power * sympy.exp(sympy.expand_mul(argument - power * LOG_WEIGHT))
+
+    in_logs = expression.xreplace({x: LOG_WEIGHT}).replace(sympy.exp, split)
+    return in_logs.xreplace({LOG_WEIGHT: sympy.log(x)})
+
+
+def expectation(
+    function: sympy.Expr, family: Family, sigma: sympy.Expr, stable: bool = True
+) -> tuple[sympy.Expr, sympy.Expr]:
+    """(closed, rest) with E[function] = closed + E[rest]. The expectation must be finite.
+
+    With `stable`, closed forms that overflow in floating point are left in `rest`.
+    """
+    if family.is_point:
+        return function.xreplace({THETA: MU}), sympy.S.Zero
+    closed, rest = [], []
+    for coefficient, term in terms(function, THETA):
+        try:
+            value = _term_expectation(to_additive(term, THETA, family), family, sigma, stable)
+            closed.append(coefficient * from_additive(value, MU, family))
+        except Undecided:
+            rest.append(coefficient * term)
+    return sympy.Add(*closed), sympy.Add(*rest)
+
+
+def _term_expectation(
+    term: sympy.Expr, family: Family, sigma: sympy.Expr, stable: bool
+) -> sympy.Expr:
+    """A function with kinks is the mean of its outer pieces plus a signed half-jump at each."""
+    if not term.has(THETA):
+        return term
+    if not has_kinks(term, THETA):
+        parts = [(term, centre(term, THETA), sympy.S.One)]
+    else:
+        cut = pieces(term, THETA)
+        parts = [((cut[0].formula + cut[-1].formula) / 2, centre(term, THETA), sympy.S.One)]
+        parts += [((b.formula - a.formula) / 2, b.low, STEP) for a, b in itertools.pairwise(cut)]
+    total = []
+    for formula, origin, edge in parts:
+        for monomial, size in as_exp_polynomial(formula.xreplace({THETA: Y + origin})).items():
+            if edge != 1 and (monomial.edge != 1 or (stable and monomial.rate != 0)):
+                raise Undecided("no stable closed form")
+            value = smooth(monomial._replace(edge=monomial.edge * edge), family, sigma)
+            total.append(size * value.xreplace({Y: MU - origin}))
+    result = sympy.Add(*total)
+    overflows = any(
+        call.has(sympy.loggamma) and call.has(SIGMA) for call in result.atoms(sympy.exp)
+    )
+    if not is_writable(result) or (stable and overflows):
+        raise Undecided("no real closed form")
+    return without_overflow(result) if stable else result
+
+
+def without_overflow(expression: sympy.Expr) -> sympy.Expr:
+    """Division by sinh, as in the logistic family, in terms that decay instead of overflowing."""
+    for power in expression.atoms(sympy.Pow):
+        if power.base.func is sympy.sinh and power.exp.is_negative:
+            x = power.base.args[0]
+            if x.is_positive:
+                sinh = sympy.exp(x) / (1 + 1 / sympy.tanh(x))
+                swap = {sympy.sinh(x): sinh, sympy.cosh(x): sinh / sympy.tanh(x)}
+                expression = expression.xreplace(swap)
+    return expression
+
+
+def block_entropy(family: Family, block: list[int], full: bool) -> sympy.Expr:
+    if full:
+        return sympy.log(DETERMINANT) / 2 + len(block) * family.entropy.xreplace({SIGMA: 1})
+    return sympy.Add(*(at_coordinate(family.entropy, index) for index in block))
+
+
+def block_expectation(
+    function: sympy.Expr, family: Family, full: bool, stable: bool = True
+) -> tuple[sympy.Expr, sympy.Expr]:
+    """(closed, rest) with E[function] = closed + E[rest], in `mu[i]`, `sigma[i]` and `Sigma`."""
+    closed, rest = [], []
+    for block, group in blocks.by_indices(function).items():
+        weights = [indexed(THETA, index) for index in block]
+        for size, term in terms(group, *weights) if block else [(group, sympy.S.One)]:
+            try:
+                closed.append(size * _block_term_expectation(term, block, family, full, stable))
+            except Undecided:
+                rest.append(size * term)
+    return sympy.Add(*closed), sympy.Add(*rest)
+
+
+def _block_term_expectation(
+    term: sympy.Expr, block: tuple[int, ...], family: Family, full: bool, stable: bool
+) -> sympy.Expr:
+    def smooth(function: sympy.Expr, sigma: sympy.Expr) -> sympy.Expr:
+        if not has_expectation(function, family, SIGMA):
+            raise Undecided("the expectation diverges")
+        closed, rest = expectation(function, family, sigma, stable)
+        if rest != 0:
+            raise Undecided("no closed form")
+        return closed
+
+    if len(block) > 1 and family.is_gaussian and not family.multiplicative:
+        for line in term.atoms(sympy.Add):  # one linear form of Gaussians is one Gaussian
+            ridge = term.xreplace({line: THETA})
+            if indices(ridge) or indices(line.diff(indexed(THETA, block[0]))):
+                continue
+            slopes = {i: line.diff(indexed(THETA, i)) for i in block}
+            if not indices(sympy.Tuple(*slopes.values())):
+                pairs = itertools.product(block, block) if full else zip(block, block, strict=True)
+                variance = sum(
+                    slopes[i] * slopes[j] * blocks.covariance_entry(i, j) for i, j in pairs
+                )
+                mean = line.xreplace({indexed(THETA, i): indexed(MU, i) for i in block})
+                return smooth(ridge, SIGMA).xreplace({MU: mean, SIGMA: sympy.sqrt(variance)})
+    if full:
+        term = correlated(term, THETA, 1)
+    return coordinatewise(term, THETA, MU, lambda f, i: smooth(f, indexed(SIGMA, i)))
+
+
+def coordinatewise(
+    function: sympy.Expr,
+    source: sympy.Symbol,
+    target: sympy.Symbol,
+    step: Callable[[sympy.Expr, int], sympy.Expr],
+) -> sympy.Expr:
+    """Applies to each coordinate in turn a map from formulas in `source` to ones in `target`."""
+    for index in indices(function, source.name):
+        function = step(function.xreplace({indexed(source, index): source}), index)
+        function = function.xreplace({target: indexed(target, index)})
+    return function
+
+
+def correlated(function: sympy.Expr, variable: sympy.Symbol, direction: int) -> sympy.Expr:
+    """exp(direction * the sum over i < j of Sigma[i, j] d_i d_j): what correlations add."""
+    block = indices(function, variable.name)
+    if len(block) > 1 and not function.is_polynomial(*(indexed(variable, i) for i in block)):
+        raise Undecided("correlations have a closed form only for polynomials")
+    for i, j in itertools.combinations(block, 2):
+        term, order = function, 0
+        while (term := term.diff(indexed(variable, i), indexed(variable, j))) != 0:
+            order += 1
+            term *= direction * covariance(i, j) / order
+            function += term
+    return function
+
+
+def is_real_everywhere(function: sympy.Expr, family: Family) -> bool:
+    """Whether the function of theta has a value wherever the family can put mass."""
+    function = to_additive(function, THETA, family)
+    if function.has(sympy.tan, sympy.gamma):  # real wherever they are finite
+        parts = terms(function, THETA)
+        function = sympy.Add(
+            *(c * term for c, term in parts if not _has_infinitely_many_poles(term))
+        )
+    return all(real for _, _, real in intervals(function, THETA))
+
+
+def has_expectation(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
+    """Raises Undecided if it cannot tell. A `sigma` that is SIGMA stands for every scale."""
+    if family.is_point:
+        return True
+    function = to_additive(function, THETA, family)
+    if function.is_polynomial(THETA) and family.moment:
+        return not family.moment(int(max(0, sympy.degree(function, THETA)))).is_infinite
+    try:
+        return _is_finite(function, family, sigma)
+    except Undecided:  # a bound on every term will do, even where their leading parts cancel
+        parts = [term for _, term in terms(sympy.expand_mul(function), THETA)]
+        poles = [term for term in parts if term.has(sympy.tan, sympy.gamma)]
+        if len(poles) == 1 and _has_infinitely_many_poles(poles[0]):
+            return False
+        if len(parts) > 1 and all(_is_finite(term, family, sigma) for term in parts):
+            return True
+        raise
+
+
+def _has_infinitely_many_poles(term: sympy.Expr) -> bool:
+    return term.func in (sympy.tan, sympy.gamma) and bool(term.args[0].diff(THETA).is_number)
+
+
+def sections(
+    function: sympy.Expr, block: tuple[int, ...], family: Family, sigma: sympy.Expr
+) -> set[sympy.Expr]:
+    """Formulas in theta whose expectations are finite if that of a function of the block is.
+
+    They are the function along lines in general position, by Fubini's theorem. Only a Gaussian's
+    tails are alike in all directions, so the other families get lines along the axes.
+    """
+    weights = [indexed(THETA, index) for index in block]
+    if len(block) == 1:
+        return {function.xreplace({weights[0]: THETA})}
+    if function.is_polynomial(*weights) and family.is_gaussian:
+        return set()
+    radius = sympy.Dummy(positive=True)
+    if (
+        not family.multiplicative
+        and (radial := blocks.as_radial(function, weights, radius)) is not None
+    ):
+        return {radial_section(radial, radius, len(block))}
+    held = {weight: sympy.Rational(3 + 2 * k, 7 + 4 * k) for k, weight in enumerate(weights)}
+    lines = [held | {weight: THETA} for weight in weights[:_MOST_AXES]]
+    if family.is_gaussian and not family.multiplicative and sigma == SIGMA:
+        for side in (1, -1):
+            slopes = [side**k * sympy.Rational(5 + k, 5) for k in range(len(weights))]
+            lines.append({w: held[w] + s * THETA for w, s in zip(weights, slopes, strict=True)})
+    return {function.xreplace(line) for line in lines}
+
+
+def radial_section(function: sympy.Expr, norm: sympy.Symbol, size: int) -> sympy.Expr:
+    """For a function of the norm of `size` weights, whose pole at 0 a shell's area weakens."""
+    if function.xreplace({norm: sympy.S.Zero}).has(sympy.zoo):
+        function *= sympy.Min(norm, 1) ** (size - 1)
+    return function.xreplace({norm: abs(THETA)})
+
+
+def _is_finite(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
+    if not all(_tail_is_finite(function, family, sigma, side) for side in (1, -1)):
+        return False
+    for low, high, real in intervals(function, THETA):
+        for path, log_jacobian in paths_to_ends(low, high):
+            if real and log_jacobian != 0:
+                rate, power = _rate_and_power(function.xreplace({THETA: path}))
+                if not converges(rate + power * sympy.log(X) + log_jacobian):
+                    return False
+    return True
+
+
+def _rate_and_power(expression: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    asymptotics = Asymptotics()
+    lead = asymptotics.leading(asymptotics.beyond_kinks(expression))
+    return (lead.rate, lead.powers[0]) if lead.size != 0 else (-X, sympy.S.Zero)
+
+
+def _tail_is_finite(function: sympy.Expr, family: Family, sigma: sympy.Expr, side: int) -> bool:
+    if not family.multiplicative and family.support[side > 0].is_finite:
+        return True
+    rate, power = _rate_and_power(function.xreplace({THETA: side * X}))
+    if rate != 0 and sign(Asymptotics().leading(rate).size, prefer=-1) < 0:
+        return True
+    if family.log_density is None:
+        order = 0 if power <= 0 else int(power) + 1
+        if rate == 0 and family.moment and not family.moment(order).is_infinite:
+            return True
+        raise Undecided("the family's tails are unknown")
+    if family.multiplicative and not family.is_gaussian:  # Gamma, whose noise is log(Z)
+        if sigma == SIGMA:  # large scales make both of its tails as heavy as one likes
+            return rate == 0 or (side > 0 and _slower_than_exponential(rate))
+        noise = (family.log_density + sympy.log(Z)).xreplace({SIGMA: sigma})
+        if side > 0 and not _slower_than_exponential(rate):
+            return False  # at some mean
+        return converges(rate + sympy.expand_log(noise.xreplace({Z: sympy.exp(side * X)})))
+    # Every scale is covered by one that grows without bound, but more slowly than any power.
+    stretch = sympy.log(X) if sigma == SIGMA else sigma
+    log_size = rate.xreplace({X: stretch * X}) + power * sympy.log(X)
+    return converges(log_size + family.log_density.xreplace({Z: side * X}))
+
+
+def _slower_than_exponential(rate: sympy.Expr) -> bool:
+    asymptotics = Asymptotics()
+    return rate == 0 or asymptotics.compare(asymptotics.leading(rate * sympy.exp(-X))) < 0

@@ -1,0 +1,200 @@
+"""A prior's penalty together with its normaliser, as a result to show."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import sympy
+
+from priorwise.calculus.analysis.asymptotics import Asymptotics, X
+from priorwise.calculus.analysis.expectation import (
+    block_entropy,
+    block_expectation,
+    expectation,
+    has_expectation,
+    is_real_everywhere,
+    sections,
+)
+from priorwise.calculus.analysis.normaliser import normalise_over
+from priorwise.calculus.analysis.signs import assuming
+from priorwise.calculus.families import Family, checked_scale, get_family, require_gaussian
+from priorwise.calculus.formula import blocks
+from priorwise.calculus.formula.algebra import without_floats
+from priorwise.calculus.formula.deadline import TIME_LIMIT, Undecided, within
+from priorwise.calculus.formula.parser import parse, read
+from priorwise.calculus.formula.printer import to_text
+from priorwise.calculus.formula.symbols import SIGMA, THETA, constants_of, indexed, is_block
+from priorwise.calculus.theorems.question import pose, refuse_stand_ins
+from priorwise.calculus.theorems.results import Displayable, Divergence, Row, up_to_a_constant
+from priorwise.errors import ObjectiveError
+
+_SECONDS = 5.0
+
+
+def kl(
+    log_prior: str | sympy.Expr,
+    family: str | Family = "gaussian",
+    *,
+    sigma: float | None = None,
+    dimension: int | None = None,
+    full_covariance: bool = False,
+) -> Divergence:
+    """KL(q, exp(log_prior)) for q in the family, in closed form as far as there is one.
+
+    The prior is taken as given, not normalised. A `sigma` fixes the scale.
+
+    >>> kl("-theta**4", "uniform").closed
+    mu**4 + 2*mu**2*sigma**2 + sigma**4/5 - log(sigma) - log(2)
+    """
+    family = get_family(family)
+    text = isinstance(log_prior, str)
+    prior = parse(log_prior, ("theta",)) if text else without_floats(sympy.S.One * log_prior)
+    scale = SIGMA if sigma is None else checked_scale(sigma)
+    if full_covariance:
+        require_gaussian(family)
+    if is_block(prior):
+        return block_kl(prior, family, blocks.coordinates(prior, dimension), full_covariance, scale)
+    require_expectation(prior, family, scale, prior)
+    try:
+        closed, rest = within(_SECONDS, lambda: _closed_and_remainder(-prior, family, scale))
+    except Undecided:
+        closed, rest = sympy.S.Zero, -prior
+    return Divergence(closed - family.entropy.xreplace({SIGMA: scale}), rest, prior, family)
+
+
+def block_kl(
+    log_prior: sympy.Expr, family: Family, block: list[int], full: bool, sigma: sympy.Expr = SIGMA
+) -> Divergence:
+    """`kl` over the weights in `block`, with a `full` covariance or independent."""
+    function = -blocks.in_coordinates(log_prior, block)
+    _require_block_expectation(-function, family, sigma)
+    try:
+        closed, rest = within(_SECONDS, lambda: block_expectation(function, family, full))
+    except Undecided:
+        closed, rest = sympy.S.Zero, function
+    closed -= block_entropy(family, block, full)
+    if sigma != SIGMA:
+        closed = blocks.diagonal(closed, block).xreplace({indexed(SIGMA, i): sigma for i in block})
+    closed = blocks.with_variances(closed, block) if full else closed
+    return Divergence(closed, rest, log_prior, family)
+
+
+def _require_block_expectation(log_prior: sympy.Expr, family: Family, sigma: sympy.Expr) -> None:
+    """Refuses a log-prior in `theta[i]` whose KL is seen to diverge."""
+
+    def check() -> None:
+        lines = {
+            line: part
+            for own, part in blocks.by_indices(log_prior).items()
+            for line in (sections(part, own, family, sigma) if own else ())
+        }
+        for line, part in lines.items():
+            require_expectation(line, family, sigma, part)
+
+    with contextlib.suppress(Undecided):
+        within(_SECONDS, check)
+
+
+def require_expectation(
+    line: sympy.Expr, family: Family, sigma: sympy.Expr, log_prior: sympy.Expr
+) -> None:
+    """`line` is the log-prior, or a section of it."""
+
+    def check() -> None:
+        if not family.is_point and not is_real_everywhere(line, family):
+            raise ObjectiveError(
+                f"The log-density {to_text(log_prior)} has no value at some weights, where the "
+                f"{family} family puts mass, so the KL diverges. For a prior on positive "
+                "weights, use the lognormal or gamma family."
+            )
+        if not has_expectation(line, family, sigma):
+            raise ObjectiveError(
+                f"The expectation of {to_text(log_prior)} diverges in the {family} family"
+                f"{' at some scales' if sigma == SIGMA else ''}. Use a log-density that grows "
+                "more slowly, or a family with lighter tails."
+            )
+
+    with contextlib.suppress(Undecided):
+        within(_SECONDS, check)
+
+
+def _closed_and_remainder(
+    function: sympy.Expr, family: Family, sigma: sympy.Expr
+) -> tuple[sympy.Expr, ...]:
+    """Terms that cancel far out, as the horseshoe's do, stay together for quadrature."""
+    closed, rest = expectation(function, family, sigma)
+    if rest != 0 and closed.free_symbols and _cancels(function, rest):
+        return sympy.S.Zero, function
+    return closed, rest
+
+
+def _cancels(total: sympy.Expr, part: sympy.Expr) -> bool:
+    far = Asymptotics()
+    try:
+        leads = [
+            far.leading(far.beyond_kinks(f.xreplace({THETA: X}))) for f in (part, total - part)
+        ]
+        return far.compare(*leads) == 0 and sympy.expand(leads[0].size + leads[1].size) == 0
+    except Undecided:
+        return False
+
+
+@dataclass(frozen=True, repr=False)
+class Derivation(Displayable):
+    """KL(q, prior) = penalty + log_normaliser, for the prior proportional to exp(log_prior)."""
+
+    log_prior: sympy.Expr
+    family: Family
+    penalty: Divergence
+    proper: bool | None
+    log_normaliser: sympy.Expr | None
+    conditions: tuple[sympy.Basic, ...]
+
+    def rows(self) -> list[Row]:
+        shown = up_to_a_constant(self.penalty)
+        constant = None
+        if self.log_normaliser is not None and self.family.entropy_is_known:
+            constant = sympy.expand(self.penalty.closed - shown.closed + self.log_normaliser)
+        note = "E[...] is an expectation under the posterior, computed by quadrature in training"
+        return [
+            ("log prior", self.log_prior),
+            ("family", self.family.name),
+            ("penalty", shown),
+            (
+                "constant K",
+                constant.evalf() if constant and constant.has(sympy.Float) else constant,
+            ),
+            ("proper", {True: "yes", False: "no", None: "unknown"}[self.proper]),
+            ("provided", self.conditions or None),
+            ("note", note if self.penalty.remainder != 0 else None),
+        ]
+
+
+def derive(
+    log_prior: str | sympy.Expr,
+    family: str | Family = "gaussian",
+    sigma: float | None = None,
+    constants: Mapping[str, float] | None = None,
+    *,
+    dimension: int | None = None,
+    full_covariance: bool = False,
+) -> Derivation:
+    """`kl` and `log_normaliser` at once, with any name that has no value kept symbolic."""
+    family, given = get_family(family), read(log_prior, ("theta",), constants)
+    refuse_stand_ins(given, [THETA])
+    question = pose(sympy.S.Zero, given, family, sigma, dimension)
+    prior, proper, log_normaliser = question.working(given), None, None
+    with assuming(constants_of(prior)) as assumptions:
+        found = kl(prior, family, sigma=sigma, dimension=dimension, full_covariance=full_covariance)
+        with contextlib.suppress(Undecided):
+            proper, log_normaliser, _ = within(
+                TIME_LIMIT, lambda: normalise_over(prior, question.block, family.multiplicative)
+            )
+    return Derivation(
+        given,
+        family,
+        Divergence(question.shown(found.closed), question.shown(found.remainder), given, family),
+        proper,
+        None if log_normaliser is None else question.shown(log_normaliser),
+        question.conditions(assumptions),
+    )

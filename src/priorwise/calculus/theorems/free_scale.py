@@ -1,0 +1,240 @@
+"""Corollary 1 with the scale free: name the only candidate, push it forward and compare."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+
+import sympy
+
+from priorwise.calculus.analysis.expectation import (
+    expectation,
+    has_expectation,
+    is_real_everywhere,
+    to_additive,
+)
+from priorwise.calculus.analysis.identity import ConstantValue, branch_probes, constant_value
+from priorwise.calculus.analysis.piecewise import has_kinks, switches
+from priorwise.calculus.analysis.quadrature import integrate, landmarks
+from priorwise.calculus.analysis.signs import sign, witness
+from priorwise.calculus.analysis.small_scale import small_scale_limit
+from priorwise.calculus.analysis.smoothing import Y, as_exp_polynomial
+from priorwise.calculus.families import Family
+from priorwise.calculus.formula.algebra import terms
+from priorwise.calculus.formula.deadline import Undecided
+from priorwise.calculus.formula.evaluation import FAILURES, real_function
+from priorwise.calculus.formula.grammar import is_complex
+from priorwise.calculus.formula.printer import to_text
+from priorwise.calculus.formula.symbols import MU, SIGMA, THETA, Z, without_constant
+from priorwise.calculus.theorems.findings import (
+    DIVERGES,
+    NO_ENTROPY,
+    NO_REAL_VALUE,
+    Finding,
+    FoundPrior,
+    Refusal,
+)
+from priorwise.calculus.theorems.fixed_scale import invert_exactly, obstacle_to_inversion
+from priorwise.calculus.theorems.smoothness import isolated_jump, roughness
+
+_PROBED_SCALES = [sympy.Rational(*ratio) for ratio in ((1, 1), (1, 11), (11, 1), (1009, 1))]
+_LONGEST_QUOTE = 120
+
+
+def at_free_scale(penalty: sympy.Expr, family: Family) -> Finding:
+    shape = None
+    try:
+        shape, temperature = small_scale_limit(penalty, family.multiplicative)
+        finding = NO_ENTROPY if shape is None else _by_limit(penalty, shape, temperature, family)
+    except Undecided:
+        refusal = by_heat_equation(penalty, family) if family.is_gaussian else None
+        if not (refusal := rough_at_some_scale(penalty, family) or refusal):
+            raise
+        return refusal
+    if isinstance(finding, Refusal) and finding.reason != "depends-on-scale":
+        return finding
+    if refusal := isolated_jump(to_additive(penalty, MU, family)):
+        return refusal
+    if isinstance(finding, FoundPrior):
+        return finding
+    if shape is not None and _is_smoothing_of(shape, penalty, family):
+        return finding
+    return rough_at_some_scale(penalty, family) or finding
+
+
+def _is_smoothing_of(shape: sympy.Expr, penalty: sympy.Expr, family: Family) -> bool:
+    """Whether only its terms in sigma alone are amiss, so that it is rough at no scale."""
+    try:
+        closed, rest = expectation(shape.xreplace({MU: THETA}), family, SIGMA, stable=False)
+        gap = sympy.expand_mul(penalty - closed).as_independent(MU, as_Add=True)[1]
+        change = gap - gap.xreplace({MU: sympy.Rational(5, 13)})
+        return rest == 0 and constant_value(change, family.multiplicative) is not None
+    except Undecided:
+        return False
+
+
+def candidate_log_prior(shape: sympy.Expr, temperature: sympy.Expr, family: Family) -> sympy.Expr:
+    """The log-prior whose KL, times the temperature, tends to `shape` as sigma tends to 0."""
+    jacobian = sympy.log(THETA) if family.multiplicative else 0
+    return (
+        sympy.Add(*(-c / temperature * f for c, f in terms(shape.xreplace({MU: THETA}), THETA)))
+        - jacobian
+    )
+
+
+def _by_limit(
+    penalty: sympy.Expr, shape: sympy.Expr, temperature: sympy.Expr | None, family: Family
+) -> Finding:
+    usable = temperature is not None and sign(temperature) > 0
+    log_prior = candidate_log_prior(shape, temperature if usable else sympy.S.One, family)
+    try:
+        if family.support[0].is_infinite and not is_real_everywhere(log_prior, family):
+            return NO_REAL_VALUE
+        if not has_expectation(log_prior, family, SIGMA):
+            return DIVERGES
+        doubt = None
+    except Undecided as error:
+        doubt = error
+    if not usable:
+        return NO_ENTROPY
+    finding = compare_with_kl(penalty, log_prior, temperature, family, SIGMA)
+    if doubt and isinstance(finding, FoundPrior) and finding.residual is None:
+        raise doubt
+    return finding
+
+
+def compare_with_kl(
+    penalty: sympy.Expr,
+    log_prior: sympy.Expr,
+    temperature: sympy.Expr,
+    family: Family,
+    sigma: sympy.Expr,
+) -> Finding:
+    """Compares the penalty with temperature * KL(q, exp(log_prior))."""
+    closed, rest = expectation(-log_prior, family, sigma, stable=False)
+    gap = penalty - temperature * (closed - family.entropy.xreplace({SIGMA: sigma}))
+    evidence = None
+    if rest == 0:
+        offset = constant_value(gap, family.multiplicative, beside=penalty)
+    elif sigma == SIGMA and _cannot_match(gap, rest, family):
+        offset = None
+    else:
+        offset, evidence = _by_quadrature(gap, temperature * rest, family, sigma)
+    if offset is not None:
+        return FoundPrior(log_prior - offset.value / temperature, temperature, offset.residual)
+    if rest == 0:
+        return mismatch(log_prior, gap)
+    detail = f"only small scales agree with the log-prior {_quoted(log_prior)}"
+    return Refusal("depends-on-scale", detail, evidence, faulty_part=rest.xreplace({THETA: MU}))
+
+
+def mismatch(log_prior: sympy.Expr, gap: sympy.Expr) -> Refusal:
+    detail = (
+        f"small scales call for the log-prior {_quoted(log_prior)}, but the penalty exceeds its "
+        f"KL by {_quoted(gap)}"
+    )
+    return Refusal("depends-on-scale", detail, faulty_part=gap)
+
+
+def _quoted(expression: sympy.Expr) -> str:
+    text = to_text(without_constant(sympy.expand_mul(expression)))
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def _cannot_match(gap: sympy.Expr, rest: sympy.Expr, family: Family) -> bool:
+    """Exact reasons why `gap` is not a multiple of E[rest] plus a constant."""
+    if family.is_gaussian and by_heat_equation(gap - sympy.log(SIGMA), family):
+        return True
+    if sympy.expand_mul(gap).has(SIGMA):
+        return False
+    line = to_additive(rest, THETA, family).xreplace({THETA: MU})
+    return constant_value(line.xreplace({MU: MU + sympy.Rational(5, 7)}) - line) is None
+
+
+def by_heat_equation(penalty: sympy.Expr, family: Family) -> Refusal | None:
+    """A local test for Gaussian noise: sigma*(sigma*r'' - dr/dsigma) is the temperature."""
+    line = to_additive(penalty, MU, family)
+    if has_kinks(line, MU) or has_kinks(line, SIGMA):
+        return None
+    temperature = SIGMA * (SIGMA * line.diff(MU, 2) - line.diff(SIGMA))
+    found = constant_value(temperature, beside=temperature)
+    if found is None:
+        return Refusal(
+            "depends-on-scale",
+            "it fails the heat equation, which every Gaussian KL solves",
+            faulty_part=temperature,
+        )
+    return None if sign(found.value) > 0 else NO_ENTROPY
+
+
+def _by_quadrature(
+    gap: sympy.Expr, rest: sympy.Expr, family: Family, sigma: sympy.Expr
+) -> tuple[ConstantValue | None, float]:
+    """Whether gap - E[rest] is constant over a grid, and its relative variation there."""
+    if family.log_density is None or (gap + rest).free_symbols - {MU, SIGMA, THETA}:
+        raise Undecided("the candidate's KL has no closed form")
+    marks = landmarks(rest, THETA)
+    means = [0.37, -1.3, 3.1, *(mark + 0.11 for mark in marks[:4])]
+    scales = (0.6, 0.13, 2.3) if sigma == SIGMA else (float(sigma),)
+    closed, values, errors, size = real_function(gap, MU, SIGMA), [], [], 0.0
+    for mean, scale in itertools.product(means, scales):
+        mean = abs(mean) if family.multiplicative else mean
+        value, error = expected_value(rest, family, mean, scale)
+        values.append(closed(mean, scale) - value)
+        errors.append(error + 1e-14 * abs(values[-1]))
+        size = max(size, abs(value))
+    spread = max(values) - min(values)
+    if all(map(math.isfinite, values)) and size:
+        if spread > 1e-7 * size + 1e3 * max(errors):
+            return None, spread / size
+        if spread + max(errors) < 1e-9 * size:
+            return ConstantValue(sympy.Float(values[0]), max(spread / size, 1e-16)), spread / size
+    raise Undecided("quadrature cannot tell the penalty from the candidate's KL")
+
+
+def expected_value(
+    function: sympy.Expr, family: Family, mu: float, sigma: float
+) -> tuple[float, float]:
+    """E_q[function(theta)] by quadrature, and an estimate of its error."""
+    value, weight = real_function(function, THETA), real_function(family.weight, MU, SIGMA, Z)
+    log_density = real_function(family.log_density, SIGMA, Z)
+
+    def integrand(z: float) -> float:
+        log_mass = log_density(sigma, z)
+        return math.exp(log_mass) * value(weight(mu, sigma, z)) if log_mass > -600 else 0.0
+
+    marks = [0.0, *landmarks(function, THETA)]
+    if not family.multiplicative:
+        anchors = [(mark - mu) / sigma for mark in marks]
+    elif family.is_gaussian:
+        anchors = [math.log(mark / mu) / sigma for mark in marks if mark > 0]
+    else:
+        anchors = [1.0, *(mark / mu for mark in marks)]
+    return integrate(
+        integrand, anchors + landmarks(family.log_density, Z), *map(float, family.support)
+    )
+
+
+def rough_at_some_scale(penalty: sympy.Expr, family: Family) -> Refusal | None:
+    """Condition (ii) must hold at every scale, and comes before Condition (iii)."""
+    line = to_additive(penalty, MU, family).as_independent(MU, as_Add=True)[1]
+    with contextlib.suppress(Undecided):
+        monomials = as_exp_polynomial(line.xreplace({MU: Y}))
+        if all(monomial.edge == 1 and not monomial.rate.diff(Y).has(Y) for monomial in monomials):
+            return None
+    moving = any(switch.has(SIGMA) for switch in switches(line))
+    special = (
+        [point[SIGMA] for point in branch_probes(line.xreplace(witness()), False)] if moving else []
+    )
+    for sigma in itertools.chain(_PROBED_SCALES, (s for s in special if 1e-6 < s < 1e6)):
+        with contextlib.suppress(Undecided, NotImplementedError, *FAILURES):
+            if is_complex(penalty.xreplace({SIGMA: sigma})):  # beyond the scales that it allows
+                continue
+            rest = invert_exactly(line.xreplace({SIGMA: sigma}), family, sigma)[1]
+            refusal = obstacle_to_inversion(rest, family, sigma)
+            if refusal == DIVERGES:  # it may be through a pole, which the candidate lacks
+                refusal = roughness(rest, family, sigma)
+            if refusal:
+                where = f"at sigma = {float(sigma):.3g}, " if line.has(SIGMA) or sigma != 1 else ""
+                return dataclasses.replace(refusal, detail=where + refusal.detail, residual=None)
+    return None

@@ -1,0 +1,259 @@
+"""A result as text, as LaTeX and as plain data."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import textwrap
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import sympy
+
+from priorwise.calculus.analysis.normaliser import normalise_over
+from priorwise.calculus.analysis.signs import assuming
+from priorwise.calculus.families import Family
+from priorwise.calculus.formula import blocks
+from priorwise.calculus.formula.deadline import Undecided, within
+from priorwise.calculus.formula.printer import to_latex, to_text
+from priorwise.calculus.formula.symbols import constants_of, without_constant
+from priorwise.calculus.theorems.findings import Reason, Refusal
+from priorwise.calculus.theorems.question import Question
+
+Verdict = Literal["bayesian", "improper", "tempered", "not-bayesian", "undecided"]
+_FOR_THE_REPAIR = 2.0  # seconds, to tell whether its prior is proper
+_NO_TAILS = "infinite; to train with it, add tails to its log prior, such as -theta**2/200"
+_CONDITIONS = {
+    "grows-too-fast": "(i) growth",
+    "too-rough": "(ii) smoothness",
+    "depends-on-scale": "(iii) one prior",
+}
+_INTEGRAL = {
+    True: "the prior has a finite integral",
+    False: "the prior's integral is infinite",
+    None: "whether the prior has a finite integral is unknown",
+}
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The penalty closed + E_q[remainder(theta)]. From `kl`, it is KL(q, exp(log_prior))."""
+
+    closed: sympy.Expr
+    remainder: sympy.Expr = sympy.S.Zero
+    log_prior: sympy.Expr | None = None
+    family: Family | None = None
+
+    def __str__(self) -> str:
+        return to_text(self.closed) + (f" + E[{to_text(self.remainder)}]" if self.remainder else "")
+
+
+# A label and what stands beside it. A row whose value is None is left out.
+Row = tuple[str, str | sympy.Basic | Divergence | tuple[sympy.Basic, ...] | None]
+
+
+class Displayable(abc.ABC):
+    """A result that is shown as labelled rows."""
+
+    @abc.abstractmethod
+    def rows(self) -> list[Row]: ...
+
+    def to_text(self) -> str:
+        """The account that `print` gives."""
+        rows = [(label, value) for label, value in self.rows() if value is not None]
+        margin = max(len(label) for label, _ in rows) + 2
+        lines = []
+        for label, value in rows:
+            # Only prose is wrapped, so that a formula can be copied whole.
+            wrapped = textwrap.wrap(value, _WIDTH - margin) if isinstance(value, str) else None
+            lines.append(label.ljust(margin) + f"\n{' ' * margin}".join(wrapped or [_text(value)]))
+        return "\n".join(lines)
+
+    def to_latex(self) -> str:
+        """The same account, for a paper or a notebook."""
+        rows = [f"{_words(name)} & {_latex(v)}" for name, v in self.rows() if v is not None]
+        return "\\begin{array}{ll}\n" + " \\\\\n".join(rows) + "\n\\end{array}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, fit for JSON. Formulas are text that `parse` reads."""
+        return as_plain_data(vars(self))
+
+    def _repr_latex_(self) -> str:
+        return f"$${self.to_latex()}$$"
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+
+class Check(NamedTuple):
+    """One condition of the theorem. `holds` is None where it was not settled."""
+
+    name: str
+    holds: bool | None
+    detail: str
+
+
+def verdict_fields(proper: bool | None, tempered: bool = False) -> dict[str, Any]:
+    """The `verdict` and `reason` for a penalty that is a KL to some prior."""
+    by_integral = {True: "bayesian", False: "improper", None: "undecided"}
+    return {
+        "verdict": "tempered" if tempered else by_integral[proper],
+        "reason": "not-integrable" if proper is False else None,
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class Analysis(Displayable):
+    """penalty + E_q[remainder] + constant = temperature * KL(q, exp(log_prior) / normaliser)."""
+
+    penalty: sympy.Expr
+    family: Family
+    sigma: sympy.Expr | None  # None when the scale is free, or the family has none
+    verdict: Verdict
+    reason: Reason | None = None
+    log_prior: sympy.Expr | None = None  # in theta, without its additive constant
+    temperature: sympy.Expr | None = None
+    repair_log_prior: sympy.Expr | None = None
+    repair: Divergence | None = None
+    exact: bool = True  # whether the verdict is proved
+    unique: bool | None = None
+    residual: float | None = None  # relative; what numerical evidence measured
+    conditions: tuple[sympy.Basic, ...] = ()  # on symbolic constants, for the verdict to hold
+    proper: bool | None = None
+    log_normaliser: sympy.Expr | None = None
+    constant: sympy.Expr | None = None  # the K of Corollary 1
+    checks: tuple[Check, ...] = ()
+    remainder: sympy.Expr = sympy.S.Zero
+    block: tuple[int, ...] = ()  # the indices of the weights; empty for a single weight
+
+    @property
+    def normaliser(self) -> sympy.Expr | None:
+        """The integral of exp(log_prior), where it is finite and known."""
+        return None if self.log_normaliser is None else sympy.exp(self.log_normaliser)
+
+    @functools.cached_property
+    def _repair_is_improper(self) -> bool:
+        """Then `fit` refuses it. Only the account asks, so a verdict does not wait for this."""
+        if self.repair_log_prior is None:
+            return False
+        block, positive = list(self.block), self.family.multiplicative
+        log_prior = blocks.in_coordinates(self.repair_log_prior, block)
+        work = functools.partial(normalise_over, log_prior, block, positive, value=False)
+        with contextlib.suppress(Undecided), assuming(constants_of(log_prior)):
+            return not within(_FOR_THE_REPAIR, work).proper
+        return False
+
+    def rows(self) -> list[Row]:
+        scale = "" if self.sigma is None else f", sigma = {float(self.sigma):g}"
+        size = f", {len(self.block)} weights" if self.block else ""
+        evidence = "proved" if self.exact else "numerical"
+        if self.residual is not None:
+            evidence += f", relative residual {self.residual:.1e}"
+        unique = {True: None, False: "no", None: "unknown"}[self.unique]
+        rows: list[Row] = [
+            ("penalty", Divergence(self.penalty, self.remainder)),
+            ("family", f"{self.family}{scale}{size}"),
+            ("verdict", self.verdict + (f" ({self.reason})" if self.reason else "")),
+            ("provided", self.conditions or None),
+            ("temperature", self.temperature if self.verdict == "tempered" else None),
+            ("log prior", self.log_prior),
+            ("unique", None if self.log_prior is None else unique),
+            ("normaliser", self.normaliser),
+            ("constant K", self.constant),
+            ("repair", self.repair and up_to_a_constant(self.repair)),
+            ("its log prior", self.repair_log_prior),
+            ("its integral", _NO_TAILS if self._repair_is_improper else None),
+            ("evidence", None if self.verdict == "undecided" else evidence),
+        ]
+        marks = {True: "holds", False: "fails", None: "open"}
+        return rows + [(c.name, f"{marks[c.holds]}: {c.detail}") for c in self.checks]
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict() | {"normaliser": as_plain_data(self.normaliser)}
+        for name in ("sigma", "temperature"):
+            if (value := getattr(self, name)) is not None and value.is_number:
+                fields[name] = float(value)
+        return fields | {"checks": [check._asdict() for check in self.checks]}
+
+
+def check_assumption(family: Family) -> Check:
+    name = "assumption 1"
+    if family.caveat:
+        return Check(name, False, f"{family.caveat}; candidates are checked directly instead")
+    if family.invertible is None:
+        return Check(name, None, "whether the characteristic function has zeros is unknown")
+    transform = "Mellin" if family.multiplicative else "Fourier"
+    return Check(
+        name, True, f"a smooth, light-tailed density whose {transform} transform is never 0"
+    )
+
+
+def checks_of_prior(question: Question, proved: bool, proper: bool | None) -> tuple[Check, ...]:
+    growth, smoothness, scale = _CONDITIONS.values()
+    how = "exactly" if proved else "to within the residual"
+    free = question.sigma is None
+    return (
+        check_assumption(question.family),
+        Check(growth, True, "the log-prior has an expectation"),
+        Check(smoothness, True, f"the prior's KL gives the penalty back {how}"),
+        Check(scale, True, "the same prior serves every sigma" if free else "there is one scale"),
+        Check("(iv) integral", proper, _INTEGRAL[proper]),
+    )
+
+
+def checks_of_refusal(question: Question, refusal: Refusal) -> tuple[Check, ...]:
+    checks = [check_assumption(question.family)]
+    for reason, name in _CONDITIONS.items():
+        if reason == refusal.reason:
+            return (*checks, Check(name, False, refusal.detail))
+        checks.append(Check(name, True, "no obstacle was found"))
+    return tuple(checks)
+
+
+def checks_of_doubt(question: Question, doubt: str) -> tuple[Check, ...]:
+    if constants_of(question.penalty):
+        doubt += "; values for the constants may settle it"
+    return check_assumption(question.family), Check("(i) to (iii)", None, doubt)
+
+
+def up_to_a_constant(divergence: Divergence) -> Divergence:
+    return dataclasses.replace(divergence, closed=without_constant(divergence.closed))
+
+
+def as_plain_data(value: Any) -> Any:
+    """Strings, numbers, lists and dicts."""
+    if isinstance(value, sympy.Basic):
+        return to_text(value)
+    if isinstance(value, Divergence):
+        return {"closed": to_text(value.closed), "remainder": to_text(value.remainder)}
+    if isinstance(value, Family):
+        return value.name
+    if isinstance(value, dict):
+        return {name: as_plain_data(entry) for name, entry in value.items()}
+    return [as_plain_data(entry) for entry in value] if isinstance(value, tuple) else value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(to_text, value))
+    return to_text(_rounded(value)) if isinstance(value, sympy.Basic) else str(value)
+
+
+def _rounded(expression: sympy.Basic) -> sympy.Basic:
+    """Floats come from quadrature, so their last digits mean nothing."""
+    floats = expression.atoms(sympy.Float)
+    return expression.xreplace({f: sympy.Float(f"{f:.8g}", 20) for f in floats})
+
+
+def _latex(value: Any) -> str:
+    if isinstance(value, tuple):
+        return r",\; ".join(map(to_latex, value))
+    if isinstance(value, Divergence):
+        rest = rf" + \mathbb{{E}}_q\left[{to_latex(value.remainder)}\right]"
+        return to_latex(value.closed) + (rest if value.remainder != 0 else "")
+    return _words(value) if isinstance(value, str) else to_latex(_rounded(value))
+
+
+def _words(text: str) -> str:
+    return r"\text{" + text.replace("_", r"}\_\text{") + "}"
