@@ -15,15 +15,15 @@ from torch.utils.checkpoint import checkpoint
 
 from priorwise import losses
 from priorwise.data.batches import Batch
-from priorwise.models.runners import kernels
-from priorwise.models.runners.chain import chain_of
-from priorwise.models.runners.members import Members, RowLoss
+from priorwise.models import fast_cpu
+from priorwise.models.runners import RowLoss, choose_runner, purity
+from priorwise.models.runners.mlp import as_mlp
 from priorwise.objective.losses.choice import as_loss
 from priorwise.objective.losses.gradients import slopes_of
 
 
 def compare(model, x, y, loss, rows, weight=None):
-    """Returns the members, after checking their sums, gradients and forward pass."""
+    """Returns the runner, after checking its sums, gradients and forward pass."""
     output = model(x.clone())
     starts = dict(model.named_parameters()) | loss.start(output, y)
     weights = {n: p.detach() + 0.05 * torch.randn(rows, *p.shape) for n, p in starts.items()}
@@ -33,20 +33,20 @@ def compare(model, x, y, loss, rows, weight=None):
     def row_losses(output, target, others):
         return loss(output, target, **others)
 
-    members = Members(model, weights, gradients)
-    members.batch_if_faster(batch, RowLoss(row_losses, batch, summed=False))
+    output_fn = RowLoss(row_losses, batch, summed=False)
+    runner = choose_runner(model, weights, gradients, batch, output_fn)
     for gradient in gradients.values():
         gradient.fill_(1)  # they are added to
-    sums = members.backward(batch, row_losses, slopes_of(loss))
+    sums = runner.backward(batch, row_losses, slopes_of(loss))
     with torch.no_grad():
-        by_row = members.stack(batch, RowLoss(row_losses, batch, summed=False))
+        by_row = runner.outputs(batch, output_fn)
     assert torch.equal(x, given)
     for row in range(rows):
         twin = copy.deepcopy(model)
-        own = {name: each[row].clone().requires_grad_() for name, each in weights.items()}
+        leaves = {name: each[row].clone().requires_grad_() for name, each in weights.items()}
         for name, parameter in twin.named_parameters():
-            parameter.data, own[name] = own[name].data, parameter
-        learned = {name: own[name] for name in own.keys() - dict(twin.named_parameters())}
+            parameter.data, leaves[name] = leaves[name].data, parameter
+        learned = {name: leaves[name] for name in leaves.keys() - dict(twin.named_parameters())}
         expected = loss(twin(x.clone()), y, **learned)
         assert_close(by_row[row], expected, rtol=1e-4, atol=1e-4)
         if weight is not None:
@@ -55,9 +55,9 @@ def compare(model, x, y, loss, rows, weight=None):
         expected.sum().backward()
         assert_close(sums[row], expected.sum(), rtol=1e-4, atol=1e-4)
         for name, gradient in gradients.items():
-            slope = 0 * own[name] if own[name].grad is None else own[name].grad
-            assert_close(gradient[row] - 1, slope, rtol=1e-3, atol=1e-3)
-    return members
+            grad = 0 * leaves[name] if leaves[name].grad is None else leaves[name].grad
+            assert_close(gradient[row] - 1, grad, rtol=1e-3, atol=1e-3)
+    return runner
 
 
 ACTIVATIONS = [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.SiLU(inplace=True), nn.GELU("tanh")]
@@ -66,15 +66,15 @@ ACTIVATIONS += [nn.ELU(0.5, inplace=True), nn.LeakyReLU(0.3), nn.Softplus(2, 1)]
 
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda layer: type(layer).__name__)
-def test_dense_stacks_by_hand(activation, rows, monkeypatch):
+def test_an_mlp_needs_no_autograd(activation, rows, monkeypatch):
     inner = nn.Sequential(nn.Linear(6, 5, bias=False), activation, nn.Identity())
     model = nn.Sequential(nn.Flatten(), nn.Tanh(), inner, nn.Linear(5, 4), nn.Tanh(), nn.ReLU())
     model.append(nn.Linear(4, 3))
     x, y, loss = torch.randn(9, 2, 3), torch.arange(9) % 3, losses.Categorical()
-    members = compare(model, x, y, loss, rows)
+    runner = compare(model, x, y, loss, rows)
     monkeypatch.delattr(torch.autograd, "backward")
     monkeypatch.delattr(torch.autograd, "grad")
-    assert members.backward(Batch((x,), {}, y), None, slopes_of(loss)).shape == (rows,)
+    assert runner.backward(Batch((x,), {}, y), None, slopes_of(loss)).shape == (rows,)
 
 
 LOSSES = {
@@ -120,7 +120,7 @@ def looped(self, x):
     return self.c(x)
 
 
-CHAINS = {
+MLPS = {
     "functions": lambda s, x: s.c(torch.tanh(s.b(functional.relu(s.a(x.view(x.size(0), -1)))))),
     "methods": lambda s, x: s.c(s.off(s.a(x.reshape(-1, s.width)).sigmoid())),
     "a layer twice": lambda s, x: s.c(s.b(s.act(s.b(s.a(x.view(x.shape[0], -1)))))),
@@ -129,15 +129,15 @@ CHAINS = {
 }
 
 
-def is_chain(model, x):
-    return chain_of(model, dict(model.named_parameters()), (x,)) is not None
+def is_mlp(model, x):
+    return as_mlp(model, dict(model.named_parameters()), (x,)) is not None
 
 
 @pytest.mark.parametrize("rows", [1, 4])
-@pytest.mark.parametrize("name", CHAINS)
-def test_a_class_of_ones_own_runs_by_hand(name, rows):
-    model, x = written(CHAINS[name]), torch.randn(9, 2, 3)
-    assert is_chain(model, x)
+@pytest.mark.parametrize("name", MLPS)
+def test_a_custom_class_takes_the_fast_path(name, rows):
+    model, x = written(MLPS[name]), torch.randn(9, 2, 3)
+    assert is_mlp(model, x)
     compare(model, x, torch.arange(9) % 3, losses.Categorical(), rows)
     compare(model, x, torch.randn(9, 3), losses.Gaussian(), rows)
 
@@ -148,7 +148,7 @@ def test_a_class_of_ones_own_runs_by_hand(name, rows):
 )
 def test_a_squeezed_output(loss, rows):
     model, x = written(lambda s, x: s.c(s.a(x).relu()).squeeze(), 1), torch.randn(9, 6)
-    assert is_chain(model, x)
+    assert is_mlp(model, x)
     compare(model, x, torch.randn(9), loss, rows, torch.rand(9))
 
 
@@ -157,7 +157,7 @@ def counting(self, x):
     return self.c(self.a(x))
 
 
-NOT_CHAINS = {
+NOT_MLPS = {
     "a counter": counting,
     "a log": lambda s, x: s.seen.append(1) or s.c(s.a(x)),
     "the mode": lambda s, x: s.c(s.a(x).relu() if s.training else s.a(x)),
@@ -176,9 +176,21 @@ NOT_CHAINS = {
 }
 
 
-@pytest.mark.parametrize("name", NOT_CHAINS)
-def test_anything_else_runs_its_own_code(name):
-    assert not is_chain(written(NOT_CHAINS[name]), torch.randn(9, 6))
+@pytest.mark.parametrize("name", NOT_MLPS)
+def test_anything_else_runs_its_forward(name):
+    assert not is_mlp(written(NOT_MLPS[name]), torch.randn(9, 6))
+
+
+def test_an_unknown_opcode_falls_back_to_autograd(monkeypatch):
+    model, x, y = written(MLPS["functions"]), torch.randn(9, 6), torch.arange(9) % 3
+    assert not compare(model, x, y, losses.Categorical(), 1).runs_user_code
+    known = purity.dis.get_instructions
+
+    def with_a_new_one(code):
+        return [*known(code), SimpleNamespace(opname="OF_A_LATER_PYTHON")]
+
+    monkeypatch.setattr(purity, "dis", SimpleNamespace(get_instructions=with_a_new_one))
+    assert compare(model, x, y, losses.Categorical(), 1).runs_user_code
 
 
 def test_a_mode_may_change_a_setting():
@@ -190,12 +202,12 @@ def test_a_mode_may_change_a_setting():
         def forward(self, x):
             return self.c(functional.leaky_relu(self.a(x), self.slope))
 
-    assert not is_chain(Slanted().train(), torch.randn(9, 6))
+    assert not is_mlp(Slanted().train(), torch.randn(9, 6))
 
 
 @pytest.mark.parametrize("rows", [1, 4])
 def test_an_activation_does_not_take_a_stray_weight_for_its_own(rows):
-    model = written(CHAINS["functions"])
+    model = written(MLPS["functions"])
     model.weight = nn.Parameter(torch.randn(5, 5))
     compare(model, torch.randn(9, 6), torch.arange(9) % 3, losses.Categorical(), rows)
 
@@ -215,7 +227,7 @@ class Custom(nn.Module):
         return self.run(self.body, x)
 
 
-def own_gradient(body, x):
+def input_gradient(body, x):
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         return torch.autograd.grad(body(x).square().sum(), x, create_graph=True)[0][:, :3]
@@ -226,7 +238,7 @@ WIDE = {
     "sequences": lambda: Custom(lambda body, x: body(x.view(64, 2, 128).repeat(2, 1, 1)).sum(1)),
     "in place": lambda: Custom(lambda body, x: body[2:](body[0](x[:, None]).relu_())[:, 0]),
     "checkpointed": lambda: Custom(functools.partial(checkpoint, use_reentrant=False)),
-    "own gradient": lambda: Custom(own_gradient),
+    "input gradient": lambda: Custom(input_gradient),
     "vmap inside": lambda: Custom(lambda body, x: torch.vmap(body)(x[None])[0]),
 }
 
@@ -271,8 +283,18 @@ class Images(nn.Module):
 )
 def test_channels_go_last_only_where_the_model_does_not_mind(flatten, as_given):
     x, y = torch.randn(8, 2, 6, 6), torch.arange(8) % 3
-    members = compare(Images(flatten), x, y, losses.Categorical(), 1)
-    assert members.replica(0).layouts[-1] == as_given
+    runner = compare(Images(flatten), x, y, losses.Categorical(), 1)
+    assert runner.replica(0).layouts[-1] == as_given
+
+
+def test_one_switch_turns_off_the_fast_cpu_code(monkeypatch):
+    monkeypatch.setattr(fast_cpu, "ENABLED", False)
+    for name in ("_onednn_linear", "_Linear", "_MaxPool2x2"):
+        monkeypatch.delattr(fast_cpu, name)
+    x, y, loss = torch.randn(128, 2, 6, 6), torch.arange(128) % 3, losses.Categorical()
+    assert compare(Images(nn.Flatten()), x, y, loss, 1).replica(0).layouts[-1]
+    for name in ("stack", "sequences"):
+        compare(WIDE[name](), torch.randn(128, 128), y, loss, 2)
 
 
 def test_a_loss_may_take_a_view_of_images():
@@ -287,10 +309,10 @@ def test_a_loss_may_take_a_view_of_one_row():
 
     model, batch = mlp(3, 4, 2), Batch((torch.randn(8, 3),), {}, torch.randn(8, 2))
     weights = {n: p.detach().expand(3, *p.shape).clone() for n, p in model.named_parameters()}
-    members = Members(model, weights, {n: torch.zeros_like(w) for n, w in weights.items()})
-    members.batch_if_faster(batch, RowLoss(loss, batch, summed=False))
+    gradients = {name: torch.zeros_like(each) for name, each in weights.items()}
+    runner = choose_runner(model, weights, gradients, batch, RowLoss(loss, batch, summed=False))
     last = batch.map(lambda tensor: tensor[:1])
-    assert_close(members.backward(last, loss), loss(model(*last.args), last.target, {}).expand(3))
+    assert_close(runner.backward(last, loss), loss(model(*last.args), last.target, {}).expand(3))
 
 
 def test_a_weight_may_be_a_buffer():
@@ -306,11 +328,11 @@ def test_a_loss_that_compares_rows_keeps_members_apart():
 
     model, batch = mlp(3, 4, 1), Batch((torch.randn(8, 3),), {}, torch.randn(8))
     weights = {n: p.detach().expand(3, *p.shape).clone() for n, p in model.named_parameters()}
-    members = Members(model, weights, {n: torch.zeros_like(w) for n, w in weights.items()})
-    members.batch_if_faster(batch, RowLoss(centred, batch, summed=False))
+    gradients = {name: torch.zeros_like(each) for name, each in weights.items()}
+    runner = choose_runner(model, weights, gradients, batch, RowLoss(centred, batch, summed=False))
     weights["2.bias"][1] += 5
     expected = centred(model(*batch.args), batch.target, {}).sum()
-    assert_close(members.backward(batch, centred), expected.expand(3))
+    assert_close(runner.backward(batch, centred), expected.expand(3))
 
 
 @pytest.mark.parametrize(
@@ -320,4 +342,4 @@ def test_a_loss_that_compares_rows_keeps_members_apart():
 )
 def test_torchs_private_product_is_used_only_as_it_is_known(operators, monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", operators)
-    assert not kernels._has_wide_products()
+    assert not fast_cpu._has_onednn_linear()

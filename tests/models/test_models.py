@@ -14,7 +14,7 @@ import priorwise as pw
 from priorwise.data.batches import Batch
 from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.models.inspection.fan_in import fan_in_priors
-from priorwise.models.runners.members import Members
+from priorwise.models.runners import LoopRunner, choose_runner
 
 
 class Wrapped(nn.Module):
@@ -209,14 +209,14 @@ def hooked():
         hooked,
     ],
 )
-def test_batched_members_give_each_ones_own_output(build):
+def test_batched_samples_give_the_loops_outputs(build):
     model, x = build(), torch.randn(6, 4)
     weights = {name: torch.randn(5, *p.shape) for name, p in model.named_parameters()}
-    batch, members = Batch((x,), {}), Members(model, weights)
-    looped = members.stack(batch, lambda output, _: output)
-    members.batch_if_faster(batch, lambda output, _: output)
-    assert members.batched
-    torch.testing.assert_close(members.stack(batch, lambda output, _: output), looped)
+    batch, output_fn = Batch((x,), {}), lambda output, _: output
+    looped = LoopRunner(model, weights).outputs(batch, output_fn)
+    runner = choose_runner(model, weights, None, batch, output_fn)
+    assert len(runner.replicas()) == 1
+    torch.testing.assert_close(runner.outputs(batch, output_fn), looped)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The networks' gradients by hand, against autograd."""
+"""The networks' manual gradients, against autograd."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from priorwise import losses
-from priorwise.models.runners.dense import DenseStack, DenseStacks
+from priorwise.models.runners.dense import BatchedDenseStack, DenseStack
 from priorwise.objective.losses.gradients import slopes_of
 from priorwise.tables import Encoded
 from priorwise.tabular.features import Features
@@ -22,7 +22,7 @@ DESIGNS = [
 
 @pytest.mark.parametrize("together", [False, True], ids=["one member", "all members"])
 @pytest.mark.parametrize("design", DESIGNS, ids=repr)
-def test_a_step_by_hand_has_autograds_gradients(design, together):
+def test_the_manual_backward_pass_has_autograds_gradients(design, together):
     generator = np.random.default_rng(0)
     inputs = Encoded(generator.normal(size=(20, 2)), generator.integers(3, size=(20, 1)))
     features = Features.learn(inputs, generator)
@@ -35,12 +35,12 @@ def test_a_step_by_hand_has_autograds_gradients(design, together):
     weights = {name: normal(3, *p.shape) / 3 for name, p in network.named_parameters()}
     gradients = {name: torch.ones_like(each) for name, each in weights.items()}  # they are added to
     rows = slice(None) if together else 1
-    own = ({name: each[rows] for name, each in some.items()} for some in (weights, gradients))
-    stack = network.stack(DenseStacks if together else DenseStack, *own)
+    chosen = ({name: each[rows] for name, each in some.items()} for some in (weights, gradients))
+    stack = network.stack(BatchedDenseStack if together else DenseStack, *chosen)
     for _ in range(2):
-        output, values = stack.forward(x)
-        sums, slope, _ = slopes_of(loss)(output, y, {}, row_weights[rows])
-        stack.backward(slope, values)
+        output, activations = stack.forward(x)
+        sums, grad, _ = slopes_of(loss)(output, y, {}, row_weights[rows])
+        stack.backward(grad, activations)
 
     leaves = {name: each[1].clone().requires_grad_() for name, each in weights.items()}
     expected = loss(torch.func.functional_call(network, leaves, x), y) @ row_weights[1]

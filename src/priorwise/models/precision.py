@@ -42,6 +42,7 @@ class Precision:
 
     @property
     def is_plain(self) -> bool:
+        """Whether the model runs wholly in float32 or float64."""
         return self.inputs is None and self.autocast is None
 
     def call(self, function: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:

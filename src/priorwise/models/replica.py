@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from priorwise.data.batches import Batch
 from priorwise.errors import DataError, ModelError, PriorwiseError
+from priorwise.models.fast_cpu import remove_fast_layers
 from priorwise.models.precision import Precision, at_least_float32
-from priorwise.models.runners.quick_layers import QuickForward
 
 _TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
 _STANCE = threading.RLock()  # the compiler has one for the whole process
@@ -84,9 +84,8 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
         parameter.requires_grad_(name in weights)
         if name in weights and parameter.data_ptr() != weights[name].data_ptr():
             parameter.data = weights[name].detach()
+    remove_fast_layers(replica)
     for module in replica.modules():
-        if isinstance(vars(module).get("forward"), QuickForward):
-            del module.forward
         if isinstance(module, nn.RNNBase):  # it would move the weights out of our memory
             module.flatten_parameters = _stay  # type: ignore[method-assign]
     return replica

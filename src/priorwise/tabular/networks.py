@@ -1,8 +1,7 @@
-"""The three kinds of model that an estimator tries."""
+"""The three kinds of model that an estimator tries: linear, smooth and detailed."""
 
 import itertools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from priorwise.models.runners.dense import DenseStack, Fronted
+from priorwise.models.runners.base import Weights
+from priorwise.models.runners.dense import MLP, DenseStack, Layers, Stack
 from priorwise.tabular.features import Features
 
 GATE_UNIT = 5.0  # gates are stored in this unit, so that they move faster than the weights
@@ -22,9 +22,10 @@ _RELU, _SILU = nn.ReLU(), nn.SiLU()
 
 @dataclass(frozen=True)
 class Design:
-    """A "linear" model has no hidden layer, and a "smooth" one has SiLU units. A "detailed" one
-    has ReLU units, and also sees each number as ramps between its quantiles, to follow steps.
+    """The architecture of a `Network`.
 
+    A "linear" model has no hidden layer, and a "smooth" one has SiLU units. A "detailed" one has
+    ReLU units, and also sees each number as ramps between its quantiles, to follow steps.
     If `gated`, each input has a learned multiplier. Under a prior, those of no use go to 0.
     """
 
@@ -38,7 +39,12 @@ class Design:
 
 
 class Expansion(nn.Module):
-    """Widens one batch at a time, since one-hot codes and ramps would not fit in memory for all."""
+    """The layer that turns a table's columns into a network's inputs, all centred.
+
+    The `plain` first columns pass through. Ramp i rises from 0 to 1 in column `places[i]`, from
+    `starts[i]` at rate `slopes[i]`. Indicator j is 1 where column `code_places[j]` is `codes[j]`.
+    It works one batch at a time, since the inputs of all the rows might not fit in memory.
+    """
 
     places: Tensor
     starts: Tensor
@@ -51,26 +57,24 @@ class Expansion(nn.Module):
     def __init__(self, features: Features, kind: str) -> None:
         super().__init__()
         self.softens = kind != "linear"
-        self.plain = len(features.numbers) + features.flags or int(not features.categories)
-        ramps = [
-            (place, low, 1 / max(high - low, _NARROWEST_RAMP), 1 - (i + 0.5) / (len(n.knots) - 1))
-            for place, n in enumerate(features.numbers)
-            for i, (low, high) in enumerate(itertools.pairwise(n.knots))
-            if kind == "detailed" and len(n.knots) > 2
-        ]
+        self.plain = len(features.numbers) + features.flags
+        if not self.plain and not features.categories:
+            self.plain = 1  # a table with no usable column has a constant one
+        ramps = _ramps(features) if kind == "detailed" else []
         levels = [
             (place, code, share)
             for place, category in enumerate(features.categories, self.plain)
             for code, share in zip(category.codes, category.shares, strict=True)
         ]
-        self._keep(ramps, "places", "starts", "slopes", "means")
-        self._keep(levels, "code_places", "codes", "shares")
+        self._register(ramps, "places", "starts", "slopes", "means")
+        self._register(levels, "code_places", "codes", "shares")
         self.width = self.plain + len(ramps) + len(levels)
         # A category sets one input, however many it adds to the fan-in.
         active = self.width - len(levels) + len(features.categories)
         self.gain = math.sqrt(self.width / active)
 
-    def _keep(self, records: list, *names: str) -> None:
+    def _register(self, records: list, *names: str) -> None:
+        """Makes a buffer of each field of the records. The first is a column's index."""
         for index, name in enumerate(names):
             values = [record[index] for record in records]
             dtype = torch.float32 if index else torch.long
@@ -87,7 +91,22 @@ class Expansion(nn.Module):
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
-class Network(Fronted):
+def _ramps(features: Features) -> list[tuple[int, float, float, float]]:
+    """The column, start, slope and mean of a ramp between each two neighbouring knots."""
+    ramps = []
+    for place, number in enumerate(features.numbers):
+        intervals = len(number.knots) - 1
+        if intervals < 2:
+            continue
+        for index, (low, high) in enumerate(itertools.pairwise(number.knots)):
+            slope = 1 / max(high - low, _NARROWEST_RAMP)
+            ramps.append((place, low, slope, 1 - (index + 0.5) / intervals))
+    return ramps
+
+
+class Network(nn.Module, MLP):
+    """An MLP on the expanded features, whose first layer's weights the gates multiply."""
+
     def __init__(self, features: Features, design: Design) -> None:
         super().__init__()
         self.expansion = Expansion(features, design.kind)
@@ -102,7 +121,7 @@ class Network(Fronted):
 
     @property
     def activation(self) -> nn.Module:
-        """Not a submodule, since a saved posterior lists those."""
+        """The activation, which is no submodule since a saved posterior lists those."""
         return _RELU if self.design.kind == "detailed" else _SILU
 
     def forward(self, x: Tensor) -> Tensor:
@@ -117,34 +136,23 @@ class Network(Fronted):
         """What multiplies the first layer's weights."""
         return self.gain if gates is None else gates.unsqueeze(-2) * (self.gain * GATE_UNIT)
 
-    def dense_layers(self) -> list[tuple[str, nn.Module]]:
-        pairs = [
-            ((f"layers.{i}.", own), ("", self.activation)) for i, own in enumerate(self.layers)
-        ]
-        return [*itertools.chain(*pairs)][:-1]
-
-    def stack(
-        self, kind: type[DenseStack], weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
-    ) -> "_ByHand":
-        return _ByHand(self, kind, weights, gradients)
+    def stack(self, kind: type[DenseStack], weights: Weights, gradients: Weights) -> Stack:
+        return _GatedStack(self, kind, weights, gradients)
 
 
-class _ByHand:
-    """A network without autograd: a plain stack, whose first weights are the gated ones."""
+class _GatedStack:
+    """A `Network` without autograd: a dense stack whose first weights are the gated ones."""
 
     def __init__(
-        self,
-        network: Network,
-        kind: type[DenseStack],
-        weights: Mapping[str, Tensor],
-        gradients: Mapping[str, Tensor],
+        self, network: Network, kind: type[DenseStack], weights: Weights, gradients: Weights
     ) -> None:
         self._network, self._weights, self._gradients = network, weights, gradients
-        self._gated, self._pull = weights[_FIRST].new_zeros(2, *weights[_FIRST].shape)
+        self._gated, self._gated_grad = weights[_FIRST].new_zeros(2, *weights[_FIRST].shape)
+        layers: Layers = []
+        for index, layer in enumerate(network.layers):
+            layers += [(f"layers.{index}.", layer), ("", network.activation)]
         self._stack = kind(
-            network.dense_layers(),
-            {**weights, _FIRST: self._gated},
-            {**gradients, _FIRST: self._pull},
+            layers[:-1], {**weights, _FIRST: self._gated}, {**gradients, _FIRST: self._gated_grad}
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -152,10 +160,10 @@ class _ByHand:
         torch.mul(self._weights[_FIRST], self._scale, out=self._gated)
         return self._stack.forward(self._network.expansion.forward(x))
 
-    def backward(self, slope: Tensor, values: list[Tensor]) -> None:
-        self._pull.zero_()
-        self._stack.backward(slope, values)
+    def backward(self, grad: Tensor, activations: list[Tensor]) -> None:
+        self._gated_grad.zero_()
+        self._stack.backward(grad, activations)
         if "gates" in self._weights:
-            along_scale = torch.linalg.vecdot(self._pull, self._weights[_FIRST], dim=-2)
-            self._gradients["gates"].add_(along_scale, alpha=self._network.gain * GATE_UNIT)
-        self._gradients[_FIRST].add_(self._pull.mul_(self._scale))
+            scale_grad = torch.linalg.vecdot(self._gated_grad, self._weights[_FIRST], dim=-2)
+            self._gradients["gates"].add_(scale_grad, alpha=self._network.gain * GATE_UNIT)
+        self._gradients[_FIRST].add_(self._gated_grad.mul_(self._scale))

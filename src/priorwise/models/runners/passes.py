@@ -15,8 +15,8 @@ from priorwise._util.trees import tree_leaves
 from priorwise.data.batches import Batch
 from priorwise.models.precision import Precision
 from priorwise.models.replica import call, replicate, uncompiled
+from priorwise.models.runners.base import OutputFn
 from priorwise.models.runners.recorder import Recorder, memory_of
-from priorwise.models.runners.row_loss import OutputFn
 from priorwise.models.runners.tape import Tape
 
 # Each pair is for a CPU and for other devices.

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from priorwise._util.trees import tree_leaves, tree_map
-from priorwise.models.runners.kernels import QUICKER
+from priorwise.models.fast_cpu import REPLACEMENTS
 from priorwise.models.runners.tape import Call, Slot, Tape
 
 # A replay checks every shape, so these answers hold for it too.
@@ -132,7 +132,7 @@ class Recorder(TorchFunctionMode):
             self._note(tensors + tree_leaves(result))
 
         quick = recorded and not torch.is_autocast_enabled(self._device)
-        return QUICKER.get(function, function) if quick else function, account
+        return REPLACEMENTS.get(function, function) if quick else function, account
 
     def _is_models(self, memory: Any) -> bool:
         return memory in self._fixed or memory in self._drawn or memory is _SPARSE

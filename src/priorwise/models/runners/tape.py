@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from priorwise._util.trees import tree_leaves, tree_map
-from priorwise.models.runners.kernels import QUICKER
+from priorwise.models.fast_cpu import REPLACEMENTS
 
 _AFFINE = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 _RISING = (torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, torch.relu, functional.relu)
@@ -88,9 +88,11 @@ class Tape:
             elif draw is None:
                 result = call.function(*args, **kwargs)
             elif place in self._mirrors:
-                result = self._mirrors[place](draw, QUICKER.get(call.function, call.function), args)
+                result = self._mirrors[place](
+                    draw, REPLACEMENTS.get(call.function, call.function), args
+                )
             else:
-                result = QUICKER.get(call.function, call.function)(*args, **kwargs)
+                result = REPLACEMENTS.get(call.function, call.function)(*args, **kwargs)
             for found, expected in zip(tree_leaves(result), tree_leaves(call.result), strict=True):
                 if type(expected) is Slot and found.shape == expected.shape:
                     values[expected.index] = found
