@@ -74,11 +74,11 @@ def fitted(name, **options):
 def test_it_is_pruned_and_quantised_and_nothing_else_changes(name):
     model, posterior = fitted(name)
     originals = model, posterior.contents.model
-    before = copy.deepcopy([own.state_dict() for own in originals])
+    before = copy.deepcopy([each.state_dict() for each in originals])
     options = {"epochs": 30, "batch_size": 32, "progress": False}
     small, report = posterior.quantize(3, sequences(), keep=0.4, **options)
     assert report.after["accuracy"] > 0.8 and report.kept < 0.41
-    assert all(len(small.get_parameter(own).unique()) <= 8 for own in report.entries)
+    assert all(len(small.get_parameter(key).unique()) <= 8 for key in report.entries)
     assert type(small) is type(model) and not small.training
     assert [(n, p.requires_grad, p.dtype) for n, p in small.named_parameters()] == [
         (n, p.requires_grad, p.dtype) for n, p in model.named_parameters()
@@ -87,8 +87,8 @@ def test_it_is_pruned_and_quantised_and_nothing_else_changes(name):
         assert torch.equal(flat(small[0].state_dict()), flat(originals[1][0].state_dict()))
     for tensor in small.state_dict().values():
         tensor.zero_()
-    for own, saved in zip(originals, before, strict=True):
-        assert torch.equal(flat(own.state_dict()), flat(saved))
+    for each, saved in zip(originals, before, strict=True):
+        assert torch.equal(flat(each.state_dict()), flat(saved))
     if name != "weight norm":  # torch itself refuses to save those
         torch.save(small, file := io.BytesIO())
         assert b"priorwise" not in file.getvalue()
@@ -111,15 +111,15 @@ def test_a_normalised_row_never_becomes_all_zero():
         {"pretrained": True},
         {"penalty": pw.KL("-abs(theta)")},
     ],
-    ids=["unpenalised", "fixed scale", "student", "low rank", "last", "pretrained", "own prior"],
+    ids=["unpenalised", "fixed scale", "student", "low rank", "last", "pretrained", "custom prior"],
 )
 def test_a_loaded_posterior_retrains_as_the_fitted_one_does(options, tmp_path):
     model, posterior = fitted("batch norm", epochs=2, **options)
     posterior.save(tmp_path / "posterior")
     loader = DataLoader(TensorDataset(*sequences()), batch_size=48)
     results = [
-        own.quantize(4, loader, epochs=2, progress=False).model.state_dict()
-        for own in (posterior, pw.load(tmp_path / "posterior", model))
+        each.quantize(4, loader, epochs=2, progress=False).model.state_dict()
+        for each in (posterior, pw.load(tmp_path / "posterior", model))
     ]
     assert torch.equal(*map(flat, results))
     assert not torch.equal(results[0]["4.bias"], posterior.mean["4.bias"])

@@ -105,7 +105,7 @@ def branching_in_training(m, x):
     return m.out(hidden) + m.other(hidden) if m.training and x.sum() < 1e9 else m.out(hidden)
 
 
-REACHES = {
+OUTSIDE_USES = {
     "calls a layer": lambda m, x: m.b(x) + m.b[0](x).sum(1, keepdim=True),
     "calls a forward": lambda m, x: m.b(x) + m.b[2].forward(x[:, :6]),
     "feeds a reader": lambda m, x: m.b(x) + m.b[2](x[:, :6]),
@@ -187,7 +187,10 @@ MODELS = {
         lambda: dense(lambda m, x: m.out(m.b(m.a(x))) if x.sum() < 1e9 else 0, b=mlp(8, 6, 8)),
         {"b.0": 3},
     ),
-    **{name: (lambda r=run: branching(r), {"b.0": 6, "c.0": 2}) for name, run in REACHES.items()},
+    **{
+        name: (lambda r=run: branching(r), {"b.0": 6, "c.0": 2})
+        for name, run in OUTSIDE_USES.items()
+    },
     "reads a kept value": (
         lambda: branching(
             lambda m, x: m.b(x) + m.b.hidden.sum(1, keepdim=True),
@@ -237,31 +240,31 @@ def silence(layer, units, norm):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_smaller_model_is_the_dense_one_with_its_weakest_units_silenced(name):
     posterior, widths, x = fitted(name), MODELS[name][1], images()[0]
-    for own in widths:
+    for hidden in widths:
         reference = posterior.mean_model()
-        ratios = (posterior.mean[f"{own}.weight"] / posterior.std[f"{own}.weight"]).flatten(1)
-        layer, modules = reference.get_submodule(own), [*reference.modules(), None]
+        ratios = (posterior.mean[f"{hidden}.weight"] / posterior.std[f"{hidden}.weight"]).flatten(1)
+        layer, modules = reference.get_submodule(hidden), [*reference.modules(), None]
         weakest = ratios.norm(dim=1).argsort()[: len(ratios) // 2]
         silence(layer, weakest, modules[modules.index(layer) + 1])
-        small, _ = posterior.prune(0.5, unit="neurons", names=own)
+        small, _ = posterior.prune(0.5, unit="neurons", names=hidden)
         torch.testing.assert_close(small(x), reference(x), atol=1e-4, rtol=1e-4)
     small, report = posterior.prune(0.5, unit="neurons")
-    assert {own: len(small.get_submodule(own).weight) for own in widths} == widths
+    assert {hidden: len(small.get_submodule(hidden).weight) for hidden in widths} == widths
     assert report.parameters_after == sum(p.numel() for p in small.parameters())
     assert small.train()(x).shape == (64, 3)
 
 
-@pytest.mark.parametrize("reach", ["calls a layer", "loops over layers", "reads a width"])
-def test_a_forward_that_cannot_be_followed_needs_data_to_shrink(reach):
+@pytest.mark.parametrize("use", ["calls a layer", "loops over layers", "reads a width"])
+def test_a_forward_that_cannot_be_followed_needs_data_to_shrink(use):
     def run(m, x):
         if not isinstance(x, torch.Tensor):
             raise TypeError("Give a tensor.")
-        return REACHES[reach](m, x)
+        return OUTSIDE_USES[use](m, x)
 
     posterior, x = fit(branching(run), images(), factor=0.1, epochs=1), images()[0]
     blind, _ = posterior.prune(0.5, unit="neurons")
     seen, _ = posterior.prune(0.5, unit="neurons", validation=images())
-    assert [len(own[0].weight) for own in (blind.b, blind.c, seen.b, seen.c)] == [6, 4, 6, 2]
+    assert [len(block[0].weight) for block in (blind.b, blind.c, seen.b, seen.c)] == [6, 4, 6, 2]
     torch.testing.assert_close(seen(x), blind(x))
 
 
@@ -284,8 +287,8 @@ def test_a_compiled_model_shrinks(validation):
 def test_units_that_ignore_their_inputs_go_from_every_layer_at_no_cost(name):
     torch.manual_seed(0)
     model, x = MODELS[name][0]().eval(), images()[0]
-    for own in MODELS[name][1]:
-        model.get_submodule(own).weight.data[::2] = 0
+    for hidden in MODELS[name][1]:
+        model.get_submodule(hidden).weight.data[::2] = 0
     small, _ = fit(model, images(), factor=1, epochs=0).prune(0.5, unit="neurons")
     torch.testing.assert_close(small(x), model(x))
 

@@ -12,8 +12,8 @@ from torch.distributions import Normal
 from torch.nn import functional
 
 import priorwise as pw
-from priorwise.compression.draft import Draft
-from priorwise.compression.pull import Pull
+from priorwise.compression.retraining import CompressionPenalty
+from priorwise.compression.working_copy import WorkingCopy
 from priorwise.errors import DataError, ModelError, ObjectiveError
 
 MATRICES = ("0.weight", "2.weight", "4.weight")
@@ -137,10 +137,14 @@ def test_a_penalty_that_is_not_given_again_is_not_forgotten():
 @pytest.mark.parametrize("family", ["gaussian", "laplace"])
 def test_the_pull_turns_a_gaussian_prior_into_the_periodic_one(family):
     posterior = fit(mlp(4, 3), blobs(), family=family, init_sigma=0.03, epochs=0)
-    own, (q,) = Draft(posterior).weights["0.weight"], posterior.blocks
-    pull = Pull({"0.weight": own}, 1.0, {"0.weight": 0.2}, 3.0).form(q.family, own.site)
-    tilted = pull(own.mean, own.sigma, q.family) + pw.KL(Normal(0, 1))(own.mean, own.sigma, family)
-    gap = tilted - pw.KL(pw.priors.Periodic(0.2, 3.0))(own.mean, own.sigma, family)
+    state, (q,) = WorkingCopy(posterior).states["0.weight"], posterior.blocks
+    cosine = CompressionPenalty({"0.weight": state}, 1.0, {"0.weight": 0.2}, 3.0).form(
+        q.family, state.site
+    )
+    tilted = cosine(state.mean, state.sigma, q.family) + pw.KL(Normal(0, 1))(
+        state.mean, state.sigma, family
+    )
+    gap = tilted - pw.KL(pw.priors.Periodic(0.2, 3.0))(state.mean, state.sigma, family)
     assert gap.std() < 1e-4 < tilted.std()
 
 

@@ -1,7 +1,8 @@
-"""Keeps a layer from shrinking if code that its graph does not show relies on its size.
+"""A guard against shrinking a layer whose size matters to code that its graph does not show.
 
-A parent that cannot be traced may call a child's layers one by one or read their weights, and
-any forward may read a width. So a copy of the model runs with those layers watched.
+A parent that cannot be traced may call a child's layers one by one or read their weights, and any
+forward may read a width. So a copy of the model runs with those layers watched. Watching swaps a
+module's class and inspects the caller's frame, which is why it never touches the user's model.
 """
 
 import contextlib
@@ -13,89 +14,103 @@ from typing import Any
 import torch
 from torch import nn
 
-from priorwise.compression.structure import WIDTHS, Layer
-from priorwise.compression.tracing import every_way
+from priorwise.compression.graphs import trace_branches
+from priorwise.compression.structure import WIDTH_ATTRIBUTES, HiddenLayer
 from priorwise.data.batches import Batch
 from priorwise.models.replica import call, replicate, uncompiled
 
-# What depends on the number of a module's outputs (axis 0), and of its inputs (axis 1).
-_SIZED = [
-    {*widths, "forward", "weight", "bias", "running_mean", "running_var"} for widths in WIDTHS
-]
-_CONTAINERS = ("torch.nn.", "torch._dynamo.")
+# The attributes that change with the number of a module's outputs, and of its inputs.
+_SIZE_DEPENDENT = {
+    axis: {*widths, "forward", "weight", "bias", "running_mean", "running_var"}
+    for axis, widths in WIDTH_ATTRIBUTES.items()
+}
+_CONTAINER_PACKAGES = ("torch.nn.", "torch._dynamo.")
 
 
 @torch.no_grad()
 @uncompiled()
-def confirmed(model: nn.Module, layers: list[Layer], batch: Batch | None) -> list[Layer]:
-    """The layers, less the readers of each that may be in use elsewhere."""
-    if not any(layer.readers for layer in layers):
+def without_unsafe_shrinking(
+    model: nn.Module, layers: list[HiddenLayer], batch: Batch | None
+) -> list[HiddenLayer]:
+    """The same layers, but any whose size may matter elsewhere loses its consumers.
+
+    Such a layer is then pruned by zeroing rows, and keeps its shape.
+    """
+    if not any(layer.consumers for layer in layers):
         return layers
     copy = replicate(model, {})
-    watch = _Watch(copy, layers)
+    watcher = _AttributeWatcher(copy, layers)
     if batch is not None:
         call(copy.eval(), batch.map(torch.clone))
         with contextlib.suppress(Exception):  # batch norm cannot train on one row
             call(copy.train(), batch.map(torch.clone))
-    every_way(copy.train())
-    followed = every_way(copy.eval())[1] or batch is not None
+    trace_branches(copy.train())
+    _, traced_fully = trace_branches(copy.eval())
 
-    # Torch's own containers only call a part, so there its own code is all that matters.
-    known = {own.part for own in layers if followed or _only_torch_above(model, own.part)}
-    for part in () if followed else known - {""}:
-        watch.trace(copy.get_submodule(part), part)
+    observed = {layer.scope for layer in layers}
+    if batch is None and not traced_fully:
+        # Torch's containers only call their children, so below them a scope can be traced alone.
+        observed = {scope for scope in observed if _has_only_torch_parents(model, scope)}
+        for scope in observed - {""}:
+            watcher.trace(copy.get_submodule(scope), scope)
 
-    def is_safe(layer: Layer) -> bool:
-        used = any(watch.used[name] & _SIZED[axis] for name, axis in layer.resized(model))
-        return not used and layer.part in known
+    def is_safe(layer: HiddenLayer) -> bool:
+        resized = layer.resized(model)
+        is_used = any(watcher.used[name] & _SIZE_DEPENDENT[axis] for name, axis in resized)
+        return layer.scope in observed and not is_used
 
-    return [layer if is_safe(layer) else replace(layer, readers=()) for layer in layers]
+    return [layer if is_safe(layer) else replace(layer, consumers=()) for layer in layers]
 
 
-def _only_torch_above(model: nn.Module, part: str) -> bool:
-    path = part.split(".") if part else []
+def _has_only_torch_parents(model: nn.Module, scope: str) -> bool:
+    path = scope.split(".") if scope else []
     parents = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
-    return all(type(parent).__module__.startswith(_CONTAINERS) for parent in parents)
+    return all(type(parent).__module__.startswith(_CONTAINER_PACKAGES) for parent in parents)
 
 
-class _Watch:
-    """`used` has, by module, the attributes that the user's own code has read. A call from
-    outside the module's part counts as reading its `forward`."""
+class _AttributeWatcher:
+    """A record of the attributes that the user's code reads from the modules that would shrink.
 
-    def __init__(self, model: nn.Module, layers: list[Layer]) -> None:
-        parts = {name: layer.part for layer in layers for name, _ in layer.resized(model)}
-        self.used: dict[str, set[str]] = {name: set() for name in parts}
-        self._running = Counter({"": 1})
-        for part in set(parts.values()) - {""}:
-            self._count_calls(model.get_submodule(part), part)
-        for name, part in parts.items():
-            self._note_uses(model.get_submodule(name), self.used[name], part)
+    `used` has them by module. A call from outside a module's scope counts as reading `forward`.
+    """
 
-    def trace(self, module: nn.Module, part: str) -> None:
-        """On its own, as if its parent had called it."""
-        self._running[part] += 1
-        every_way(module.train())
-        every_way(module.eval())
-        self._running[part] -= 1
+    def __init__(self, model: nn.Module, layers: list[HiddenLayer]) -> None:
+        scopes = {name: layer.scope for layer in layers for name, _ in layer.resized(model)}
+        self.used: dict[str, set[str]] = {name: set() for name in scopes}
+        self._depth = Counter({"": 1})  # the calls of each scope that are under way
+        for scope in set(scopes.values()) - {""}:
+            self._count_calls(model.get_submodule(scope), scope)
+        for name, scope in scopes.items():
+            self._watch(model.get_submodule(name), self.used[name], scope)
 
-    def _count_calls(self, module: nn.Module, part: str) -> None:
-        module.register_forward_pre_hook(lambda *_: self._running.update([part]))
-        module.register_forward_hook(lambda *_: self._running.subtract([part]), always_call=True)
+    def trace(self, module: nn.Module, scope: str) -> None:
+        """Traces one scope's module alone, as if its parent had called it."""
+        self._depth[scope] += 1
+        trace_branches(module.train())
+        trace_branches(module.eval())
+        self._depth[scope] -= 1
 
-    def _note_uses(self, module: nn.Module, used: set[str], part: str) -> None:
-        running = self._running
-        kind: Any = type(module)
+    def _count_calls(self, module: nn.Module, scope: str) -> None:
+        module.register_forward_pre_hook(lambda *_: self._depth.update([scope]))
+        module.register_forward_hook(lambda *_: self._depth.subtract([scope]), always_call=True)
 
-        class Watched(kind):
-            __module__ = kind.__module__  # by which torch.fx knows the layers to leave whole
+    def _watch(self, module: nn.Module, used: set[str], scope: str) -> None:
+        depth = self._depth
+        base: Any = type(module)
+
+        class Watched(base):
+            """The module's class, with a note of each use from outside torch."""
+
+            __module__ = base.__module__  # by which torch.fx knows the layers to leave whole
 
             def __call__(self, *args: Any, **kwargs: Any) -> Any:
-                if running[part] < 1:
+                if depth[scope] < 1:
                     used.add("forward")
                 return super().__call__(*args, **kwargs)
 
             def __getattribute__(self, name: str) -> Any:
-                if not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
+                caller = sys._getframe(1).f_globals.get("__name__", "")
+                if not caller.startswith("torch."):
                     used.add(name)
                 return super().__getattribute__(name)
 

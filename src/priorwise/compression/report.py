@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from priorwise.compression.draft import Draft
+from priorwise.compression.working_copy import WorkingCopy
 from priorwise.posterior.summary import aligned
 
-_STEP_BYTES = 4
+_STEP_BYTES = 4  # a grid's step, in float32
 
 
 class Entry(NamedTuple):
@@ -25,10 +25,11 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`before` and `after` are the metrics of the mean network and of the compressed one.
+    """What a compression saved in size and cost in quality. `print` gives it as tables.
 
+    `before` and `after` are the metrics of the mean network and of the compressed one.
     `bytes_after` is what all the parameters would take once packed; the model's tensors are
-    ordinary dense ones. `learned` holds the loss's own parameters, such as `log_noise`.
+    ordinary dense ones. `learned` holds the loss's parameters, such as `log_noise`.
     """
 
     method: str
@@ -54,11 +55,9 @@ class Report:
             [f"on the {self.scored_on} data" if self.scored_on else "", "before", "after"],
             ["parameters", f"{self.parameters_before:,}", f"{self.parameters_after:,}"],
             ["bytes, packed", f"{self.bytes_before:,}", f"{self.bytes_after:,}"],
-            *(
-                [key, f"{value:.4f}", f"{self.after[key]:.4f}"]
-                for key, value in self.before.items()
-            ),
         ]
+        for metric, value in self.before.items():
+            totals.append([metric, f"{value:.4f}", f"{self.after[metric]:.4f}"])
         rows = [["parameter", "shape", "not 0", "bits", "step"]]
         for name, entry in self.entries.items():
             shapes = dict.fromkeys("x".join(map(str, s)) for s in (entry.shape_before, entry.shape))
@@ -71,55 +70,61 @@ class Report:
 
 
 class Compressed(NamedTuple):
-    """`model` is a plain module of the user's own class, in eval mode."""
+    """A compressed model and its report. The model is of the user's class, and in eval mode."""
 
     model: nn.Module
     report: Report
 
 
 class Reporter:
-    """Measures a draft as it starts, so that data which cannot be scored are refused at once."""
+    """Measures a working copy before compression and again after it, to make the report.
 
-    def __init__(self, draft: Draft, data: Any, validation: Any) -> None:
-        self._draft, self._data = draft, data if validation is None else validation
+    It is made at the start, so that data which cannot be scored are refused at once.
+    """
+
+    def __init__(self, work: WorkingCopy, data: Any, validation: Any) -> None:
+        self._work = work
+        self._data = data if validation is None else validation
         self._scored_on = "training" if validation is None else "validation"
-        self._shapes = {name: own.site.shape for name, own in draft.weights.items()}
-        self._parameters = sum(p.numel() for p in draft.skeleton.parameters())
-        self._bytes = sum(p.nbytes for p in draft.skeleton.parameters())
+        self._shapes = {name: state.site.shape for name, state in work.states.items()}
+        self._parameters = sum(p.numel() for p in work.template.parameters())
+        self._bytes = sum(p.nbytes for p in work.template.parameters())
         self._before = self._metrics()
 
     def _metrics(self) -> dict[str, float]:
-        return {} if self._data is None else self._draft.as_point().evaluate(self._data)
+        return {} if self._data is None else self._work.evaluate(self._data)
 
     def result(self, method: str, compressed: Collection[str], epochs: int) -> Compressed:
-        draft, model = self._draft, self._draft.plain()
-        parameters = dict(model.named_parameters())
-        shrunk = [
-            n for n, was in self._shapes.items() if len(was) > 1 and parameters[n].shape != was
-        ]
-        entries = {
-            name: _entry(self._shapes[name], parameter.detach(), draft.steps.get(name))
-            for name, parameter in parameters.items()
-            if name in compressed or name in shrunk
-        }
-        sizes = (_packed(entries[n]) if n in entries else p.nbytes for n, p in parameters.items())
+        """The final model, with an entry for each matrix that was `compressed` or has shrunk."""
+        model = self._work.export()
+        entries, bytes_after = {}, 0
+        for name, parameter in model.named_parameters():
+            shape_before = self._shapes.get(name, ())
+            has_shrunk = len(shape_before) > 1 and parameter.shape != shape_before
+            if name in compressed or has_shrunk:
+                step = self._work.grid_steps.get(name)
+                entries[name] = _entry(shape_before, parameter.detach(), step)
+                bytes_after += _packed_bytes(entries[name])
+            else:
+                bytes_after += parameter.nbytes
         report = Report(
-            method,
-            epochs,
-            entries,
-            self._parameters,
-            sum(parameter.numel() for parameter in parameters.values()),
-            self._bytes,
-            sum(sizes),
-            None if self._data is None else self._scored_on,
-            self._before,
-            self._metrics(),
-            {name: value.clone() for name, value in draft.learned.items()},
+            method=method,
+            epochs=epochs,
+            entries=entries,
+            parameters_before=self._parameters,
+            parameters_after=sum(p.numel() for p in model.parameters()),
+            bytes_before=self._bytes,
+            bytes_after=bytes_after,
+            scored_on=None if self._data is None else self._scored_on,
+            before=self._before,
+            after=self._metrics(),
+            learned={name: value.clone() for name, value in self._work.loss_params.items()},
         )
         return Compressed(model, report)
 
 
 def _entry(shape_before: tuple[int, ...], values: Tensor, step: float | None) -> Entry:
+    """A parameter's entry. On a grid, it counts only the bits that its integers need."""
     bits = 8 * values.element_size()
     if step:
         low, high = (round(float(end) / step) for end in values.aminmax())
@@ -127,9 +132,10 @@ def _entry(shape_before: tuple[int, ...], values: Tensor, step: float | None) ->
     return Entry(shape_before, tuple(values.shape), int(values.count_nonzero()), bits, step)
 
 
-def _packed(entry: Entry) -> int:
-    """The least of three layouts: dense, a bitmap with the values, or indices with the values."""
+def _packed_bytes(entry: Entry) -> int:
+    """The size of the smallest of three layouts: dense, bitmap and values, indices and values."""
     size = math.prod(entry.shape)
-    places = min(size, entry.nonzero * (size - 1).bit_length())
-    bits = min(size * entry.bits, places + entry.nonzero * entry.bits)
-    return math.ceil(bits / 8) + _STEP_BYTES * bool(entry.step)
+    values = entry.nonzero * entry.bits
+    indices = entry.nonzero * (size - 1).bit_length()
+    bits = min(size * entry.bits, size + values, indices + values)
+    return math.ceil(bits / 8) + (_STEP_BYTES if entry.step else 0)
