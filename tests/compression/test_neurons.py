@@ -238,7 +238,7 @@ def silence(layer, units, norm):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_smaller_model_is_the_dense_one_with_its_weakest_units_silenced(name):
+def test_the_smaller_model_is_the_dense_one_with_its_weakest_neurons_zeroed(name):
     posterior, widths, x = fitted(name), MODELS[name][1], images()[0]
     for hidden in widths:
         reference = posterior.mean_model()
@@ -284,7 +284,7 @@ def test_a_compiled_model_shrinks(validation):
 
 
 @pytest.mark.parametrize("name", ["dense", "convolutions", "residual"])
-def test_units_that_ignore_their_inputs_go_from_every_layer_at_no_cost(name):
+def test_neurons_that_ignore_their_inputs_go_from_every_layer_at_no_cost(name):
     torch.manual_seed(0)
     model, x = MODELS[name][0]().eval(), images()[0]
     for hidden in MODELS[name][1]:

@@ -135,7 +135,7 @@ def test_a_penalty_that_is_not_given_again_is_not_forgotten():
 
 
 @pytest.mark.parametrize("family", ["gaussian", "laplace"])
-def test_the_pull_turns_a_gaussian_prior_into_the_periodic_one(family):
+def test_the_cosine_penalty_turns_a_gaussian_prior_into_the_periodic_one(family):
     posterior = fit(mlp(4, 3), blobs(), family=family, init_sigma=0.03, epochs=0)
     state, (q,) = WorkingCopy(posterior).states["0.weight"], posterior.blocks
     cosine = CompressionPenalty({"0.weight": state}, 1.0, {"0.weight": 0.2}, 3.0).form(

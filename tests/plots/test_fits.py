@@ -68,7 +68,7 @@ def test_a_malformed_sweep_is_refused(curves):
         plot_sweep(curves)
 
 
-def test_reliability_of_classes_is_the_accuracy_in_each_bin():
+def test_reliability_in_classification_is_the_accuracy_in_each_bin():
     x, y = blobs(400, seed=2)
     prediction = classifier().predict(x)
     confidence, labels = prediction.probs.max(1)
@@ -82,7 +82,7 @@ def test_reliability_of_classes_is_the_accuracy_in_each_bin():
     assert plot_reliability(prediction, y).axes[0].get_title().endswith(f"{error:.3f}")
 
 
-def test_reliability_of_quantities_is_each_intervals_coverage():
+def test_reliability_in_regression_is_each_intervals_coverage():
     problem, posterior = line()
     prediction = posterior.predict(problem.x)
     figure = plot_reliability(prediction, problem.y)
@@ -175,7 +175,7 @@ def test_a_deep_model_of_points_shows_a_selection():
     assert len(figure.axes) == 24 and figure.get_suptitle().startswith("24 of 26")
 
 
-def test_a_positive_parameter_has_its_own_default_prior():
+def test_a_positive_parameter_has_a_lognormal_default_prior():
     problem, _ = line()
     model = pw.Model(lambda x, gain, shift: gain * x + shift, gain=pw.Positive(1.0), shift=0.0)
     figure = fit(model, (problem.x, problem.y), epochs=0).plot(names="gain")

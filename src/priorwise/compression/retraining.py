@@ -17,7 +17,7 @@ from priorwise._util.checks import count, number
 from priorwise._util.patterns import assign
 from priorwise._util.randomness import forked_rng
 from priorwise.calculus import MU, SIGMA, THETA
-from priorwise.calculus.expectation import expectation
+from priorwise.calculus.analysis.expectation import expectation
 from priorwise.compression.structure import BATCH_NORMS
 from priorwise.compression.working_copy import ParameterState, WorkingCopy
 from priorwise.engine.recipe import BATCH_SIZE

@@ -20,9 +20,12 @@ def canvas(ax: Axes | None, size: tuple[float, float] = (5.6, 3.8)) -> tuple[Fig
     return ax.figure.figure, ax
 
 
-def expect(given: Any, member: str, wanted: str) -> None:
-    """By a member rather than a class, since the estimators' predictions have their own."""
-    if not hasattr(given, member):
+def expect(given: Any, attribute: str, wanted: str) -> None:
+    """Refuses a first argument of the wrong kind.
+
+    It tests for an attribute, since the estimators' predictions are of another class.
+    """
+    if not hasattr(given, attribute):
         raise DataError(f"This plot takes {wanted} first, not a {type(given).__name__}.")
 
 

@@ -1,4 +1,4 @@
-"""What a prediction says, and whether it can be believed."""
+"""Figures of a prediction: its intervals, and how well it is calibrated."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,32 +16,36 @@ if TYPE_CHECKING:
     from priorwise.posterior.prediction import Prediction
 
 _LEVELS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
-_Z = 1.96
+_Z = 1.96  # the normal quantile of a 95% interval
 _PREDICTION = "the result of posterior.predict(x)"
 
 
 def plot_reliability(
     prediction: "Prediction", y: Any, *, bins: int = 15, ax: Axes | None = None
 ) -> Figure:
-    """What was promised against what happened. A calibrated prediction lies on the diagonal.
+    """Draws predicted probability against observed frequency. Calibration is the diagonal.
 
-    For labels, it is the accuracy in each of `bins` equal bins of confidence. For quantities, it
-    is the coverage of the central intervals at each level. Bars are 95% Wilson intervals.
+    In classification, it is the accuracy in each of `bins` equal bins of confidence. In regression,
+    it is the coverage of the central intervals at each level. Bars are 95% Wilson intervals.
     """
     expect(prediction, "scores", _PREDICTION)
-    bins, scores = count("bins", bins), prediction.scores(y, _LEVELS[0])
+    bins = count("bins", bins)
+    scores = prediction.scores(y, _LEVELS[0])
     if "correct" in scores:
         confidence, correct = as_array(scores["confidence"]), as_array(scores["correct"])
-        places = np.clip(np.ceil(confidence * bins) - 1, 0, None)
-        _, places, counts = np.unique(places, return_inverse=True, return_counts=True)
-        promised, kept = (np.bincount(places, each) / counts for each in (confidence, correct))
-        gap = np.average(abs(promised - kept), weights=counts)
-        words = {"xlabel": "confidence", "ylabel": "accuracy"}
-        words["title"] = f"calibration error {gap:.3f}"
+        bin_of = np.clip(np.ceil(confidence * bins) - 1, 0, None)
+        _, bin_of, counts = np.unique(bin_of, return_inverse=True, return_counts=True)
+        predicted = np.bincount(bin_of, confidence) / counts
+        observed = np.bincount(bin_of, correct) / counts
+        error = np.average(abs(predicted - observed), weights=counts)
+        labels = {"xlabel": "confidence", "ylabel": "accuracy"}
+        labels["title"] = f"calibration error {error:.3f}"
     elif "covered" in scores:
-        promised, counts = np.array(_LEVELS), np.full(len(_LEVELS), len(scores["covered"]))
-        kept = np.array([as_array(prediction.scores(y, at)["covered"]).mean() for at in _LEVELS])
-        words = {"xlabel": "level of the interval", "ylabel": "coverage"}
+        predicted = np.array(_LEVELS)
+        covered = [as_array(prediction.scores(y, level)["covered"]) for level in _LEVELS]
+        observed = np.array([each.mean() for each in covered])
+        counts = np.full(len(_LEVELS), len(scores["covered"]))
+        labels = {"xlabel": "level of the interval", "ylabel": "coverage"}
     else:
         raise ObjectiveError(
             "This prediction has neither class probabilities nor intervals, so it makes no "
@@ -49,17 +53,19 @@ def plot_reliability(
         )
     figure, ax = canvas(ax, (4.4, 4.2))
     ax.plot([0, 1], [0, 1], color=GREY, linestyle=":", label="calibrated")
-    ax.vlines(promised, *_wilson(kept, counts), color=BLUE, alpha=0.35)
-    ax.plot(promised, kept, marker="o", markersize=4, color=BLUE, label="observed")
-    ax.set(xlim=(0, 1.02), ylim=(-0.02, 1.02), **words)
+    ax.vlines(predicted, *_wilson_interval(observed, counts), color=BLUE, alpha=0.35)
+    ax.plot(predicted, observed, marker="o", markersize=4, color=BLUE, label="observed")
+    ax.set(xlim=(0, 1.02), ylim=(-0.02, 1.02), **labels)
     ax.legend(frameon=False, loc="upper left")
     return figure
 
 
-def _wilson(share: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    pull = _Z**2 / counts
-    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return (share + pull / 2 - half) / (1 + pull), (share + pull / 2 + half) / (1 + pull)
+def _wilson_interval(share: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The 95% confidence interval of a proportion that was observed in `counts` trials."""
+    shrinkage = _Z**2 / counts
+    centre = share + shrinkage / 2
+    half_width = np.sqrt(shrinkage * share * (1 - share) + shrinkage**2 / 4)
+    return (centre - half_width) / (1 + shrinkage), (centre + half_width) / (1 + shrinkage)
 
 
 def plot_bands(
@@ -72,11 +78,11 @@ def plot_bands(
     column: int = 0,
     ax: Axes | None = None,
 ) -> Figure:
-    """The predictive mean and intervals along `x`, which holds a number or a date for each row.
+    """Draws the predictive mean and intervals along `x`, which has a number or date for each row.
 
     Without `x`, the rows are ranked by their mean. `y` adds those rows' targets, and `points`
     any other `(x, y)`, such as the training data. `column` picks one of several outputs. With
-    `levels=()` it needs no likelihood, and shows only the model's own uncertainty.
+    `levels=()` it needs no likelihood, and shows only the model's uncertainty.
     """
     expect(prediction, "scores", _PREDICTION)
     column, rows = count("column", column, least=0), len(prediction.mean)
@@ -88,11 +94,14 @@ def plot_bands(
             raise DataError(f"There is no column {column}. Give one below {array.shape[1]}.")
         return array[:, column]
 
-    mean, doubt = pick(prediction.mean), 2 * pick(prediction.model_std)
+    mean, two_sds = pick(prediction.mean), 2 * pick(prediction.model_std)
     bands = {level: [*map(pick, prediction.interval(level))] for level in levels}
     along = mean.argsort().argsort() if x is None else _positions(x, rows)
-    dots = [] if y is None else [(_positions(along, len(y)), pick(y))]
-    dots += [] if points is None else [(_positions(points[0], len(points[1])), pick(points[1]))]
+    dots = []
+    if y is not None:
+        dots.append((_positions(along, len(y)), pick(y)))
+    if points is not None:
+        dots.append((_positions(points[0], len(points[1])), pick(points[1])))
     order = along.argsort()
     at = along[order]
 
@@ -103,10 +112,10 @@ def plot_bands(
         ax.fill_between(at, low[order], high[order], label=f"{100 * level:g}% interval", **style)
     ax.plot(at, mean[order], color=BLUE, label="mean")
     for sign, label in ((1, "mean ± 2 model sd"), (-1, "_below")):
-        ax.plot(at, (mean + sign * doubt)[order], "--", color=BLUE, linewidth=0.8, label=label)
+        ax.plot(at, (mean + sign * two_sds)[order], "--", color=BLUE, linewidth=0.8, label=label)
     if dots:
-        across, up = np.concatenate(dots, axis=1)
-        ax.scatter(across, up, s=9, color=ORANGE, linewidths=0, label="observed")
+        dots_x, dots_y = np.concatenate(dots, axis=1)
+        ax.scatter(dots_x, dots_y, s=9, color=ORANGE, linewidths=0, label="observed")
     if _holds_dates(x):
         ax.xaxis_date()
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
@@ -116,11 +125,12 @@ def plot_bands(
 
 
 def _holds_dates(x: Any) -> bool:
-    """NumPy's or pandas's, which as plain numbers would count nanoseconds."""
+    """Whether it has NumPy's or pandas's dates, which as floats would count nanoseconds."""
     return getattr(getattr(x, "dtype", None), "kind", None) == "M"
 
 
 def _positions(x: Any, rows: int) -> np.ndarray:
+    """The places on the x axis, one for each row."""
     array = date2num(x) if _holds_dates(x) else as_array(x)
     if array.size != rows:
         raise DataError(
