@@ -324,6 +324,26 @@ def variational_answers(bnn):
     return answers
 
 
+# Penalties that hold classes which no module above does.
+
+
+def low_rank_prior():
+    return distributions.LowRankMultivariateNormal(torch.zeros(3), torch.ones(3, 1), torch.ones(3))
+
+
+PENALTIES = {
+    "low-rank-prior": lambda: pw.KL(low_rank_prior()),
+    "audited-proper": lambda: pw.explain(torch.special.i0, time_limit=60).repair,
+    "audited-improper": lambda: pw.explain(torch.special.i0e, time_limit=60).repair,
+}
+
+
+def penalty_answers(penalty):
+    model, family = exact(nn.Linear(3, 1, bias=False)), FAMILIES.Gaussian(sigma=0.25)
+    with torch.no_grad():
+        return {"value": pw.Variational(model, penalty=penalty, family=family).penalty()}
+
+
 # Table models: the estimator, its target, and whether it reads the raw table or only numbers.
 
 

@@ -59,6 +59,11 @@ def test_pickled_penalties_priors_and_families_mean_the_same(path):
         assert_answers(jobs.variational_answers(bnn), path, name, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("path", written("penalties", ".pickle", jobs.PENALTIES), ids=label)
+def test_a_pickled_penalty_keeps_its_value(path):
+    assert_answers(jobs.penalty_answers(pickled_again(unpickle(path))), path, tolerance=1e-4)
+
+
 @files(".untrained.pt", jobs.SAVED_WHOLE)
 def test_an_untrained_module_trains(path):
     bnn = torch.load(path, weights_only=False)

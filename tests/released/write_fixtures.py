@@ -103,7 +103,14 @@ def variationals(folder):
     write_pickle(folder / "before-backward.pickle", bnn)
 
 
-KINDS = {kind.__name__: kind for kind in (posteriors, checkpoints, tables, variationals)}
+def penalties(folder):
+    for name, make in jobs.PENALTIES.items():
+        penalty = make()
+        write_pickle(folder / f"{name}.pickle", penalty)
+        yield name, jobs.penalty_answers(penalty)
+
+
+KINDS = {kind.__name__: kind for kind in (posteriors, checkpoints, tables, variationals, penalties)}
 
 
 def main(release, *kinds):
