@@ -8,7 +8,7 @@ from scipy import stats
 import priorwise as pw
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
-from priorwise.objective.priors.fitted import FittedPrior
+from priorwise.objective.priors.per_parameter import FittedPrior
 
 F = pw.families
 MU, SIGMA = 1.5, 0.4

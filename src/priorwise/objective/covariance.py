@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Covariance(ABC):
-    """diag(diagonal) + factor @ factor.T"""
+    """The matrix diag(diagonal) + factor @ factor.T, with what a Gaussian's KL needs of it."""
 
     diagonal: Tensor
     factor: Tensor
@@ -21,7 +21,8 @@ class Covariance(ABC):
         return self.diagonal + self.factor.square().sum(1)
 
     @abstractmethod
-    def log_det(self) -> Tensor: ...
+    def log_det(self) -> Tensor:
+        """The logarithm of the determinant."""
 
     @abstractmethod
     def mahalanobis(self, columns: Tensor) -> Tensor:
@@ -33,7 +34,7 @@ class Covariance(ABC):
 
 
 class Cholesky(Covariance):
-    """`factor` is lower triangular, and `diagonal` is 0."""
+    """A full covariance, whose `factor` is lower triangular and whose `diagonal` is 0."""
 
     @classmethod
     def of(cls, lower: Tensor) -> "Cholesky":
@@ -53,7 +54,10 @@ class Cholesky(Covariance):
 
 
 class DiagonalPlusLowRank(Covariance):
-    """`factor` has few columns, or none. By Woodbury's identity, the cost is linear in its rows."""
+    """A covariance whose `factor` has few columns, or none.
+
+    By Woodbury's identity, each operation costs time linear in the number of weights.
+    """
 
     def _capacitance(self) -> Tensor:
         inner = self.factor.T @ (self.factor / self.diagonal[:, None])
@@ -68,8 +72,8 @@ class DiagonalPlusLowRank(Covariance):
         return self.diagonal.log().sum() + 2 * self._capacitance().diagonal().log().sum()
 
     def mahalanobis(self, columns: Tensor) -> Tensor:
-        plain = (columns.square() / self.diagonal[:, None]).sum()
-        return plain - (self._correction() @ columns).square().sum()
+        diagonal_part = (columns.square() / self.diagonal[:, None]).sum()
+        return diagonal_part - (self._correction() @ columns).square().sum()
 
     def precisions(self) -> Tensor:
         return 1 / self.diagonal - self._correction().square().sum(0)

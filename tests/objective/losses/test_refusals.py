@@ -8,7 +8,7 @@ from torch import nn
 import priorwise as pw
 from priorwise import losses
 from priorwise.errors import DataError, ModelError, ObjectiveError
-from priorwise.objective.losses.choice import as_loss
+from priorwise.objective.losses import as_loss
 
 REAL = torch.linspace(-1, 1, 12)
 LABELS = torch.arange(12) % 2

@@ -98,11 +98,11 @@ def test_a_function_fits_a_quantile_and_invents_no_likelihood():
 
 def test_a_torch_loss_module_trains_like_its_likelihood():
     x, y, _ = simulated(BUILT_IN["categorical"], 50)
-    own, torchs = (
+    ours, torchs = (
         fit(line(1, 4), (x, y), loss, epochs=20, factor=1)
         for loss in (losses.Categorical(), nn.CrossEntropyLoss(reduction="none"))
     )
-    assert_close(own.mean, torchs.mean)
+    assert_close(ours.mean, torchs.mean)
 
 
 def test_a_sample_weight_counts_a_row_that_many_times():
@@ -115,17 +115,17 @@ def test_a_sample_weight_counts_a_row_that_many_times():
 
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: losses.BetaRobust(x, 1.3)])
 @pytest.mark.parametrize(
-    ("plain", "weighted", "width"),
+    ("unweighted", "weighted", "width"),
     [
         (losses.Categorical(), losses.Categorical(class_weight=[1, 3]), 2),
         (losses.Bernoulli(), losses.Bernoulli(pos_weight=3), 1),
     ],
 )
-def test_class_weights_equal_the_matching_sample_weights(form, plain, weighted, width):
+def test_class_weights_equal_the_matching_sample_weights(form, unweighted, weighted, width):
     x, y = inputs(40), torch.arange(40) % 2
     options = {"family": "gaussian", "epochs": 20}
     by_class = fit(line(1, width), (x, y), form(weighted), **options)
-    by_row = fit(line(1, width), (x, y), form(plain), sample_weight=1 + 2 * y, **options)
+    by_row = fit(line(1, width), (x, y), form(unweighted), sample_weight=1 + 2 * y, **options)
     assert_close((by_class.mean, by_class.std), (by_row.mean, by_row.std))
     assert by_class.evaluate((x, y)) == pytest.approx(by_row.evaluate((x, y)))
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from priorwise import losses
-from priorwise.objective.losses.choice import as_loss
+from priorwise.objective.losses import as_loss
 
 ROBUST = pytest.mark.parametrize("robust", [losses.BetaRobust, losses.GammaRobust])
 FORMS = pytest.mark.parametrize(
@@ -85,8 +85,8 @@ def test_robust_losses_tend_to_the_log_loss_in_float32(case, robust):
     )
     assert near.dtype == torch.float32
     assert_close(near, limit, rtol=1e-4, atol=1e-4)
-    slopes = [torch.autograd.grad(costs.sum(), output) for costs in (near, limit)]
-    assert_close(*slopes, rtol=1e-4, atol=1e-4)
+    grads = [torch.autograd.grad(costs.sum(), output) for costs in (near, limit)]
+    assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
 VECTORISED = BUILT_IN | {
@@ -104,7 +104,7 @@ def test_losses_run_under_vmap_without_a_fallback(case, form):
     learned = {name: torch.stack([x, x + 0.1, x - 0.1]) for name, x in case.learned().items()}
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        found = torch.vmap(lambda o, own: loss(o, target, **own))(outputs, learned)
+        found = torch.vmap(lambda o, params: loss(o, target, **params))(outputs, learned)
     for i, output in enumerate(outputs):
         assert_close(found[i], loss(output, target, **{k: v[i] for k, v in learned.items()}))
 
@@ -142,12 +142,12 @@ def test_many_outputs_stay_finite(robust, noise):
     output = torch.zeros(4, 5_000, requires_grad=True)
     target = noise * torch.randn(4, 5_000, generator=torch.Generator().manual_seed(0))
     costs = robust(losses.Gaussian(noise), 1.5)(output, target)
-    (slope,) = torch.autograd.grad(costs.sum(), output)
-    assert costs.isfinite().all() and slope.square().isfinite().all()
+    (grad,) = torch.autograd.grad(costs.sum(), output)
+    assert costs.isfinite().all() and grad.square().isfinite().all()
 
 
 @ROBUST
-def test_an_outlier_pulls_faintly_but_in_the_right_direction(robust):
+def test_an_outliers_gradient_is_tiny_but_has_the_right_sign(robust):
     output = torch.zeros(3, requires_grad=True)
     costs = robust(losses.Gaussian(1.0), 1.5)(output, torch.tensor([1.0, 10.0, 1e6]))
     near, far, gross = -torch.autograd.grad(costs.sum(), output)[0]
@@ -159,8 +159,8 @@ def test_padding_counts_nowhere(form):
     output = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0))
     target = torch.tensor([[0, 4, -1, -1], [2, 1, 3, -1], [-1, -1, -1, -1]])
     found = form(losses.Categorical(ignore_index=-1))(output, target)
-    plain = form(losses.Categorical())
-    kept = [plain(output[i : i + 1, :n], target[i : i + 1, :n]) for i, n in enumerate([2, 3])]
+    unpadded = form(losses.Categorical())
+    kept = [unpadded(output[i : i + 1, :n], target[i : i + 1, :n]) for i, n in enumerate([2, 3])]
     assert_close(found, torch.cat([*kept, torch.zeros(1)]))
     assert_close(form(losses.Categorical(1, ignore_index=-1))(output.mT, target), found)
 

@@ -1,11 +1,29 @@
-"""Families: the shapes that a posterior may take."""
+"""Families: the distributions that a posterior may be.
 
-from priorwise.objective.families.base import Family
-from priorwise.objective.families.by_quantile import FromDensity, Gamma
+`Family`, in `objective.block`, says how to add one. `mean_field` holds those with independent
+weights, and `correlated` the multivariate Gaussians.
+"""
+
+import re
+from typing import Any
+
+from priorwise.errors import ObjectiveError
+from priorwise.objective.block import Family
 from priorwise.objective.families.correlated import Correlated, FullCovariance, LowRank
-from priorwise.objective.families.mean_field import Dirac, Gaussian, LogNormal, MeanField
-from priorwise.objective.families.particles import Particles
-from priorwise.objective.families.shapes import Gumbel, Laplace, Logistic, StudentT, Uniform
+from priorwise.objective.families.mean_field import (
+    Dirac,
+    FromDensity,
+    Gamma,
+    Gaussian,
+    Gumbel,
+    Laplace,
+    Logistic,
+    LogNormal,
+    MeanField,
+    Particles,
+    StudentT,
+    Uniform,
+)
 
 __all__ = [
     "Correlated",
@@ -25,3 +43,32 @@ __all__ = [
     "StudentT",
     "Uniform",
 ]
+
+_BY_NAME: dict[str, type[Family]] = {
+    "gaussian": Gaussian,
+    "dirac": Dirac,
+    "laplace": Laplace,
+    "logistic": Logistic,
+    "uniform": Uniform,
+    "gumbel": Gumbel,
+    "student-t": StudentT,
+    "lognormal": LogNormal,
+    "gamma": Gamma,
+    "low-rank": LowRank,
+    "full": FullCovariance,
+}
+
+
+def as_family(given: Any) -> Family:
+    """The `Family` that a user's `family` argument stands for."""
+    if isinstance(given, Family):
+        return given
+    name = given.strip().lower().replace("_", "-") if isinstance(given, str) else ""
+    if name in _BY_NAME:
+        return _BY_NAME[name]()
+    if match := re.fullmatch(r"student-t\((\d+\.?\d*)\)", name):
+        return StudentT(float(match[1]))
+    raise ObjectiveError(
+        f"{given!r} is not a family. Use one of {', '.join(map(repr, _BY_NAME))}, "
+        "or an object such as pw.families.Gaussian(sigma=0.1)."
+    )

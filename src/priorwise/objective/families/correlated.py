@@ -12,18 +12,17 @@ from torch import Tensor
 from priorwise import calculus
 from priorwise._util.checks import count
 from priorwise.errors import ObjectiveError
-from priorwise.objective.block import Block, Site
+from priorwise.objective.block import Block, Family, Site, antithetic_pairs
 from priorwise.objective.covariance import Cholesky, Covariance, DiagonalPlusLowRank
-from priorwise.objective.families.base import Family, paired
 from priorwise.objective.families.mean_field import Gaussian
 
 _COPIES_IN_TRAINING = 20  # of a family's extras: averages, gradients and temporaries
 
 
 class Correlated(Family):
-    """One Gaussian over all the parameters that share this family.
+    """A family that is one multivariate Gaussian over all the parameters that share it.
 
-    `sigma` stays each weight's own sd; the extras set only the correlations. A positive
+    `sigma` stays each weight's marginal sd, and the extras set only the correlations. A positive
     parameter takes part through its logarithm.
     """
 
@@ -38,11 +37,14 @@ class Correlated(Family):
         return Gaussian(**bounds).at(site)
 
     @abstractmethod
-    def correlation(self, q: Block) -> Covariance: ...
+    def correlation(self, q: Block) -> Covariance:
+        """The correlation matrix that the extras of `q` stand for."""
 
     def covariance(self, q: Block) -> Covariance:
-        unit = self.correlation(q)
-        return type(unit)(unit.diagonal * q.sigma**2, unit.factor * q.sigma[:, None])
+        correlation = self.correlation(q)
+        return type(correlation)(
+            correlation.diagonal * q.sigma**2, correlation.factor * q.sigma[:, None]
+        )
 
     def dependence(self, q: Block) -> Tensor:
         return -self.correlation(q).log_det() / 2
@@ -52,30 +54,34 @@ class Correlated(Family):
     ) -> Tensor:
         rows = (draws + 1) // 2 if antithetic else draws
         noise = q.mu.new_empty(rows, self._noise_size(q)).normal_(generator=generator)
-        return paired(noise, -noise, draws) if antithetic else noise
+        return antithetic_pairs(noise, -noise, draws) if antithetic else noise
 
     @abstractmethod
-    def _noise_size(self, q: Block) -> int: ...
+    def _noise_size(self, q: Block) -> int:
+        """How many standard normal numbers one draw takes."""
 
     def draw(self, q: Block, noise: Tensor) -> Tensor:
-        unit = self.correlation(q)
-        shared, own = noise.tensor_split([unit.factor.shape[1]], dim=1)
-        offset = shared @ unit.factor.T
-        if own.numel():
-            offset = offset + own * unit.diagonal.sqrt()
+        correlation = self.correlation(q)
+        shared, independent = noise.tensor_split([correlation.factor.shape[1]], dim=1)
+        offset = shared @ correlation.factor.T
+        if independent.numel():
+            offset = offset + independent * correlation.diagonal.sqrt()
         return q.from_location(q.location + q.sigma * offset)
 
     def mean(self, q: Block) -> Tensor:
-        return torch.cat([own.family.mean(own) for own in q.marginals()])
+        return torch.cat([part.family.mean(part) for part in q.marginals()])
 
     def std(self, q: Block) -> Tensor:
-        return torch.cat([own.family.std(own) for own in q.marginals()])
+        return torch.cat([part.family.std(part) for part in q.marginals()])
 
 
 @dataclass(frozen=True, repr=False)
 class FullCovariance(Correlated):
-    """Any covariance. Memory grows with the square of the number of weights and a step with its
-    cube, so `max_weights` limits it."""
+    """A Gaussian with any covariance.
+
+    Memory grows with the square of the number of weights and a step's time with its cube, so
+    `max_weights` limits that number.
+    """
 
     max_weights: int = 4_096
     is_gaussian = True
@@ -109,10 +115,10 @@ class FullCovariance(Correlated):
         cholesky = lower / growth[:, None]
         return dataclasses.replace(q, sigma=q.sigma * growth, extras={"cholesky": cholesky})
 
-    def steadied(self, slopes: list[Tensor], noise: Tensor) -> list[Tensor]:
+    def steadied(self, grads: list[Tensor], noise: Tensor) -> list[Tensor]:
         root = math.sqrt(noise.shape[1])
-        # A rotation on the right changes nothing, so the slope in a whole matrix is symmetric.
-        symmetric = torch.diag(slopes[0]) + root * (slopes[1] + slopes[1].T)
+        # A rotation on the right changes nothing, so the gradient in the whole matrix is symmetric.
+        symmetric = torch.diag(grads[0]) + root * (grads[1] + grads[1].T)
         weighted = symmetric @ noise.T @ noise / len(noise)
         return [weighted.diagonal(), weighted.tril(-1) / root]
 
@@ -126,7 +132,7 @@ class FullCovariance(Correlated):
 
 @dataclass(frozen=True, repr=False)
 class LowRank(Correlated):
-    """A diagonal covariance plus `rank` directions that the weights move along together."""
+    """A Gaussian whose covariance is diagonal but for `rank` directions of joint movement."""
 
     rank: int = 4
     is_gaussian = True
@@ -143,5 +149,5 @@ class LowRank(Correlated):
 
     def correlation(self, q: Block) -> DiagonalPlusLowRank:
         loadings = q.extras["loadings"]
-        own = 1 / (1 + loadings.square().sum(1))
-        return DiagonalPlusLowRank(own, loadings * own.sqrt()[:, None])
+        diagonal = 1 / (1 + loadings.square().sum(1))
+        return DiagonalPlusLowRank(diagonal, loadings * diagonal.sqrt()[:, None])

@@ -1,12 +1,17 @@
-"""Losses: what one example costs, given the model's output."""
+"""Losses: what one example costs, given the model's output.
 
-from priorwise.objective.losses.base import Likelihood, Loss
-from priorwise.objective.losses.bernoulli import Bernoulli
-from priorwise.objective.losses.categorical import Categorical
-from priorwise.objective.losses.from_distribution import FromDistribution
-from priorwise.objective.losses.function import Unstated
+Read `loss` first: its `Loss` and `Likelihood` say how to add one.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from priorwise.errors import ObjectiveError
+from priorwise.objective.losses.custom import FromDistribution, FunctionLoss, Unstated
+from priorwise.objective.losses.discrete import Bernoulli, Categorical, Poisson
 from priorwise.objective.losses.location_scale import Gaussian, Laplace, StudentT
-from priorwise.objective.losses.poisson import Poisson
+from priorwise.objective.losses.loss import Likelihood, Loss, single_tensor
 from priorwise.objective.losses.robust import BetaRobust, GammaRobust
 
 __all__ = [
@@ -23,3 +28,42 @@ __all__ = [
     "StudentT",
     "Unstated",
 ]
+
+
+def as_loss(given: Any) -> Loss:
+    """The `Loss` that a user's `loss` argument stands for."""
+    if isinstance(given, Loss):
+        return given
+    if isinstance(given, type):
+        raise ObjectiveError(f"{given.__name__} is a class. Make one: {given.__name__}(...).")
+    if callable(given):
+        return FunctionLoss(given)
+    raise ObjectiveError(
+        f"{given!r} is not a loss. Use one of pw.losses, such as pw.losses.Categorical() or "
+        "pw.losses.Gaussian(noise=0.5), or a function of (output, target)."
+    )
+
+
+def default_loss(output: Any, target: Tensor) -> Loss:
+    """Categorical for integer targets and Gaussian for floats. Refuses to guess if in doubt."""
+    output = single_tensor(output, "the default loss")
+    width = output.shape[-1] if output.ndim > 1 else 1
+    if not target.is_floating_point():
+        if width == 1:
+            doubt = "The targets are integers but the model has one output"
+        elif target.shape == output.shape:
+            doubt = "The targets are integers, one for each of the model's outputs"
+        else:
+            return Categorical()
+    elif ((target == 0) | (target == 1)).all():
+        doubt = "The targets are floats that are all 0 or 1"
+    elif width > 1 and target.numel() == len(target) and (target % 1 == 0).all():
+        doubt = f"The targets are whole numbers stored as floats and the model has {width} outputs"
+    else:
+        return Gaussian()
+    raise ObjectiveError(
+        f"{doubt}, so they could be classes or quantities. Say which with `loss`: "
+        "pw.losses.Categorical() for class numbers, with one output per class, "
+        "pw.losses.Bernoulli() for yes-or-no labels, pw.losses.Poisson() for counts, "
+        "or pw.losses.Gaussian()."
+    )

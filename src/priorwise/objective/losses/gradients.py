@@ -1,2 +1,2 @@
 # TEMPORARY-SHIM
-from priorwise.objective.losses.base import slopes_of as slopes_of
+from priorwise.objective.losses.loss import slopes_of as slopes_of  # noqa

@@ -1,4 +1,4 @@
-"""Real targets: the model's output plus noise."""
+"""The likelihoods of real targets, which are the model's output plus noise."""
 
 import dataclasses
 import functools
@@ -16,24 +16,26 @@ from torch.nn import functional
 
 from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.objective.losses.base import (
+from priorwise.objective.distributions import SharedStudentT, constant
+from priorwise.objective.losses.loss import (
     Likelihood,
     LossAndGrads,
+    Numbers,
     ValueAndGrad,
+    check_length,
     in_shape,
+    positive_numbers,
     single_tensor,
 )
-from priorwise.objective.losses.constants import check_length, constant, positive_numbers
-from priorwise.objective.losses.densities import SharedStudentT
 
 _FROM_INPUT = "input"
-LEAST_PREDICTED_NOISE = 1e-6  # softplus alone underflows to 0
+_LEAST_PREDICTED_NOISE = 1e-6  # softplus alone underflows to 0
 _STARTING_DF = 4.0
 _HALF_LOG_TAU = math.log(math.tau) / 2
 
 
 class LocationScale(Likelihood):
-    """A likelihood whose scale, `noise`, is fixed, learned or predicted.
+    """A likelihood of a location plus noise, whose scale `noise` is fixed, learned or predicted.
 
     A number fixes it, and a list fixes one per output column. None learns one per column.
     With "input", the output's last axis holds the locations and then as many raw scales,
@@ -44,11 +46,14 @@ class LocationScale(Likelihood):
     is_location_scale = True
 
     @abstractmethod
-    def _at(self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]) -> Distribution: ...
+    def _with_scale(
+        self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]
+    ) -> Distribution:
+        """The distribution of the targets at this location and scale."""
 
     @abstractmethod
     def _best_scale(self, residuals: Tensor) -> Tensor:
-        """The scale that suits these residuals, along their first axis."""
+        """A starting scale for these residuals, estimated along their first axis."""
 
     def __post_init__(self) -> None:
         if isinstance(self.noise, str):
@@ -69,7 +74,7 @@ class LocationScale(Likelihood):
         return self.noise is None
 
     @property
-    def fixed_noise(self) -> float | tuple[float, ...] | None:  # type: ignore[override]
+    def fixed_noise(self) -> Numbers | None:  # type: ignore[override]
         return None if self.noise == _FROM_INPUT else self.noise
 
     @property
@@ -84,9 +89,11 @@ class LocationScale(Likelihood):
     def distribution(self, output: Tensor, /, **learned: Tensor) -> Distribution:
         if self.noise == _FROM_INPUT:
             location, raw = output.chunk(2, dim=-1)
-            return self._at(location, functional.softplus(raw) + LEAST_PREDICTED_NOISE, learned)
+            return self._with_scale(
+                location, functional.softplus(raw) + _LEAST_PREDICTED_NOISE, learned
+            )
         scale = learned["log_noise"].exp() if self.noise is None else constant(self.noise, output)
-        return self._at(output, scale, learned)
+        return self._with_scale(output, scale, learned)
 
     def observed(self, distribution: Distribution, target: Tensor) -> Tensor:
         hint = (
@@ -115,11 +122,17 @@ class LocationScale(Likelihood):
 
 @dataclass(frozen=True, repr=False)
 class Gaussian(LocationScale):
-    """-log N(y; output, noise**2). With no `noise`, one sd is learned for each output column."""
+    """-log N(y; output, noise**2). With no `noise`, one sd is learned for each output column.
+
+    >>> Gaussian(noise=1.0)(torch.zeros(1), torch.ones(1))
+    tensor([1.4189])
+    """
 
     noise: Any = None
 
-    def _at(self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]) -> Distribution:
+    def _with_scale(
+        self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]
+    ) -> Distribution:
         return distributions.Normal(location, scale, validate_args=False)
 
     def _best_scale(self, residuals: Tensor) -> Tensor:
@@ -127,7 +140,9 @@ class Gaussian(LocationScale):
 
     @property
     def value_and_grad(self) -> ValueAndGrad | None:
-        return None if self.noise == _FROM_INPUT else functools.partial(_gaussian, self.noise)
+        if self.noise == _FROM_INPUT:
+            return None
+        return functools.partial(_gaussian_value_and_grad, self.noise)
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,7 +151,9 @@ class Laplace(LocationScale):
 
     noise: Any = None
 
-    def _at(self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]) -> Distribution:
+    def _with_scale(
+        self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]
+    ) -> Distribution:
         return distributions.Laplace(location, scale, validate_args=False)
 
     def _best_scale(self, residuals: Tensor) -> Tensor:
@@ -155,7 +172,9 @@ class StudentT(LocationScale):
         if self.df is not None:
             object.__setattr__(self, "df", number("df", self.df, above=0))
 
-    def _at(self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]) -> Distribution:
+    def _with_scale(
+        self, location: Tensor, scale: Tensor, learned: dict[str, Tensor]
+    ) -> Distribution:
         df = learned["log_df"].exp() if self.df is None else constant(self.df, location)
         return SharedStudentT(df, location, scale)
 
@@ -171,44 +190,50 @@ class StudentT(LocationScale):
     @property
     def value_and_grad(self) -> ValueAndGrad | None:
         if self.noise == _FROM_INPUT and self.df is not None:
-            return functools.partial(_student_t, self.df)
+            return functools.partial(_student_t_value_and_grad, self.df)
         return None
 
 
-def _gaussian(
-    noise: float | tuple[float, ...] | None,
+def _gaussian_value_and_grad(
+    noise: Numbers | None,
     output: Tensor,
     target: Tensor,
-    others: Mapping[str, Tensor],
+    loss_params: Mapping[str, Tensor],
     weight: Tensor | None,
 ) -> LossAndGrads:
-    learned = [value.view(*output.shape[:-2], 1, -1) for value in others.values()]
+    """For a noise that is fixed or learned."""
+    learned = [value.view(*output.shape[:-2], 1, -1) for value in loss_params.values()]
     log_noise = learned[0] if noise is None else constant(noise, output).log()
     inverse = log_noise.neg().exp_()
-    gaps = (output - target.reshape(output.shape[-2:])).mul_(inverse)
-    squares, slope = gaps.square(), gaps.mul_(inverse)
+    z = (output - target.reshape(output.shape[-2:])).mul_(inverse)
+    squares = z.square()
+    grad = z.mul_(inverse)
     costs = log_noise.add(squares, alpha=0.5).add_(_HALF_LOG_TAU)
-    along_noise = squares.neg_().add_(1)
+    grad_log_noise = squares.neg_().add_(1)
     if weight is not None:
-        for each in (costs, slope, along_noise):
-            each.mul_(weight.unsqueeze(-1))
-    return costs.sum((-2, -1)), slope, {name: along_noise.sum(-2) for name in others}
+        for tensor in (costs, grad, grad_log_noise):
+            tensor.mul_(weight.unsqueeze(-1))
+    return costs.sum((-2, -1)), grad, {name: grad_log_noise.sum(-2) for name in loss_params}
 
 
-def _student_t(
-    df: float, output: Tensor, target: Tensor, others: Mapping[str, Tensor], weight: Tensor | None
+def _student_t_value_and_grad(
+    df: float,
+    output: Tensor,
+    target: Tensor,
+    loss_params: Mapping[str, Tensor],
+    weight: Tensor | None,
 ) -> LossAndGrads:
-    """With a predicted scale, as the estimators for tables train."""
+    """For a fixed `df` and a predicted scale, which is how the tabular estimators train."""
     log_area = math.log(math.pi * df) / 2 + math.lgamma(df / 2) - math.lgamma((df + 1) / 2)
-    location, raw = output.mT.chunk(2, -2)  # with the rows last, as a stack holds them
-    scale = functional.softplus(raw).add_(LEAST_PREDICTED_NOISE)
-    gaps = (location - target.reshape(len(target), -1).T).div_(scale)
-    excess = gaps.square().div_(df)
+    location, raw = output.mT.chunk(2, -2)  # with the rows last, as they lie in memory
+    scale = functional.softplus(raw).add_(_LEAST_PREDICTED_NOISE)
+    z = (location - target.reshape(len(target), -1).T).div_(scale)
+    excess = z.square().div_(df)
     costs = scale.log().add_(excess.log1p(), alpha=(df + 1) / 2).add_(log_area)
-    along_gaps = gaps.div(excess.add_(1)).mul_((df + 1) / df)
-    along_raw = raw.sigmoid().mul_(1 - along_gaps * gaps)
-    slope = torch.cat([along_gaps.div_(scale), along_raw.div_(scale)], -2)
+    grad_z = z.div(excess.add_(1)).mul_((df + 1) / df)
+    grad_raw = raw.sigmoid().mul_(1 - grad_z * z)
+    grad = torch.cat([grad_z.div_(scale), grad_raw.div_(scale)], -2)
     if weight is not None:
         costs.mul_(weight.unsqueeze(-2))
-        slope.mul_(weight.unsqueeze(-2))
-    return costs.sum((-2, -1)), slope.mT, {}
+        grad.mul_(weight.unsqueeze(-2))
+    return costs.sum((-2, -1)), grad.mT, {}

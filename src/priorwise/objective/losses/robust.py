@@ -16,26 +16,27 @@ from torch import Tensor
 
 from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
-from priorwise.objective.losses.base import Likelihood, Loss, per_row
+from priorwise.objective.losses.loss import Likelihood, Loss, per_row
 
 _LARGEST_EXPONENT = 20.0  # beyond it, Adam's squared gradients could overflow float32
-_FAINTEST_EXPONENT = -15.0  # a row with a weight below exp of this teaches nothing
+_SMALLEST_EXPONENT = -15.0  # a row whose weight p**c is below exp of this has no useful gradient
 _FEWEST_JUDGED_ROWS = 8
-_TRUSTED_SHARE = 0.75
+_INLIER_FRACTION = 0.75  # of the first batch, from which a learned noise takes its start
 
 
 class Robust(Loss):
-    """What the two robust losses share. Predictions use `likelihood` itself."""
+    """A robust loss around a `likelihood`, which predictions use unchanged."""
 
     likelihood: Likelihood
 
     @property
     @abstractmethod
     def _order(self) -> tuple[str, Any]:
-        """Its name and its value."""
+        """The name and the value of the order, beta or gamma."""
 
     @abstractmethod
-    def _score(self, log_density: Tensor, log_integral: Tensor, c: float) -> Tensor: ...
+    def _score(self, log_density: Tensor, log_integral: Tensor, c: float) -> Tensor:
+        """The loss of each row, from log p and log I."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.likelihood, Likelihood):
@@ -80,10 +81,10 @@ class Robust(Loss):
         likelihood.check_targets(output, target)
         if learned and isinstance(output, Tensor):
             # A noise that starts as wide as the outliers may never learn to leave them out.
-            kept = math.ceil(_TRUSTED_SHARE * len(target))
+            kept = math.ceil(_INLIER_FRACTION * len(target))
             rows = self._log_density(output, target, learned).topk(kept).indices
             learned = likelihood.start(output[rows], target[rows])
-        self._check_support(output, target, learned)
+        self._check_integral(output, target, learned)
         self._check_gradient(self._log_density(output, target, learned).detach())
         return learned
 
@@ -91,7 +92,8 @@ class Robust(Loss):
         read = self.likelihood.read(output, target, **learned)
         return per_row(self.likelihood.log_densities(*read))
 
-    def _check_support(self, output: Any, target: Tensor, learned: dict[str, Tensor]) -> None:
+    def _check_integral(self, output: Any, target: Tensor, learned: dict[str, Tensor]) -> None:
+        """Refuses a likelihood for which a row's I is unknown or infinite."""
         distribution, observed = self.likelihood.read(output, target, **learned)
         kind = type(distribution).__name__
         if self.likelihood.weighted and observed.numel() > len(observed):
@@ -114,8 +116,9 @@ class Robust(Loss):
             )
 
     def _check_gradient(self, log_density: Tensor) -> None:
-        faint = self._c * log_density.max() < _FAINTEST_EXPONENT
-        if faint and len(log_density) >= _FEWEST_JUDGED_ROWS:
+        """Refuses a start at which every row is so unlikely that its gradient vanishes."""
+        vanishes = self._c * log_density.max() < _SMALLEST_EXPONENT
+        if vanishes and len(log_density) >= _FEWEST_JUDGED_ROWS:
             typical = -float(log_density.median())
             raise ObjectiveError(
                 f"Every example looks like an outlier to {self!r}, so it would learn nothing: a "
@@ -126,10 +129,12 @@ class Robust(Loss):
 
 
 def _expm1_in_range(*exponents: Tensor) -> list[Tensor]:
-    """expm1 of each. A row that could overflow is scaled down as a whole, which keeps the
-    direction of its gradient."""
+    """expm1 of each exponent, without overflow.
+
+    A row that could overflow is scaled down as a whole, which keeps the direction of its gradient.
+    """
     excess = (torch.stack(exponents).detach().amax(0) - _LARGEST_EXPONENT).clamp(min=0)
-    # The gradient of expm1 is its result plus 1, which rounds to 0 for a faint row.
+    # The gradient of expm1 is its result plus 1, which rounds to 0 for an outlier.
     shifted = (exponent - excess for exponent in exponents)
     return [torch.where(x < -1, x.exp() - 1, x.expm1()) for x in shifted]
 
@@ -146,8 +151,8 @@ class BetaRobust(Robust):
         return "beta", self.beta
 
     def _score(self, log_density: Tensor, log_integral: Tensor, c: float) -> Tensor:
-        fit, spread = _expm1_in_range(c * log_density, log_integral)
-        return spread / (1 + c) - fit / c
+        density_term, integral_term = _expm1_in_range(c * log_density, log_integral)
+        return integral_term / (1 + c) - density_term / c
 
 
 @dataclass(frozen=True, repr=False)
@@ -162,5 +167,5 @@ class GammaRobust(Robust):
         return "gamma", self.gamma
 
     def _score(self, log_density: Tensor, log_integral: Tensor, c: float) -> Tensor:
-        (fit,) = _expm1_in_range(c * (log_density - log_integral / (1 + c)))
-        return -(1 + c) / c * fit
+        (density_term,) = _expm1_in_range(c * (log_density - log_integral / (1 + c)))
+        return -(1 + c) / c * density_term

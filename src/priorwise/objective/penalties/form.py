@@ -1,4 +1,4 @@
-"""A penalty on one weight, as a formula."""
+"""`Form`: a penalty on one weight as a formula, which is what the fused kernel compiles."""
 
 import functools
 from collections.abc import Mapping
@@ -8,19 +8,20 @@ import sympy
 from torch import Tensor
 
 from priorwise._util.checks import refuse_unknown
-from priorwise.calculus.symbols import VARIABLES
+from priorwise.calculus.formula.symbols import VARIABLES
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import evaluate
-from priorwise.objective.block import Site
-from priorwise.objective.families import Family
+from priorwise.objective.block import Family, Site
 from priorwise.quadrature import expectation
 
 
 @dataclass(frozen=True)
 class Form:
-    """closed(mu, sigma) + E[remainder(theta)], finite while sigma is below `sigma_limit`.
+    """The penalty on one weight, closed(mu, sigma) + E_q[remainder(theta)], as SymPy formulas.
 
-    Other symbols take `values`: numbers, or tensors that broadcast to the parameter.
+    `remainder` is the part whose expectation has no closed form. The penalty is finite while sigma
+    is below `sigma_limit`. Other symbols take `values`: numbers, or tensors that broadcast to the
+    parameter.
     """
 
     closed: sympy.Expr
@@ -33,6 +34,7 @@ class Form:
         return self.closed, self.remainder, self.sigma_limit
 
     def __call__(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
+        """The penalty on each weight, with the remainder integrated by quadrature."""
         self.check(family)
         value = evaluate(self.closed, {**self.values, "mu": mu, "sigma": sigma}, mu)
         if self.remainder != 0:
@@ -53,22 +55,22 @@ class Form:
     def __add__(self, other: "Form") -> "Form":
         # Both may have a `scale`, so the second's constants are renamed until they are new.
         # A tensor that they share keeps its name, so that training holds it once.
-        own = {
+        added = {
             name: value
             for name, value in other.values.items()
             if not (isinstance(value, Tensor) and value is self.values.get(name))
         }
         suffix = "'"
-        while any(name + suffix in self.values for name in own):
+        while any(name + suffix in self.values for name in added):
             suffix += "'"
         renamed = {
             symbol: sympy.Symbol(symbol.name + suffix, **symbol.assumptions0)
             for formula in other.formulas
             for symbol in formula.free_symbols
-            if symbol.name in own
+            if symbol.name in added
         }
         closed, remainder, limit = (formula.xreplace(renamed) for formula in other.formulas)
-        values = {**self.values, **{name + suffix: v for name, v in own.items()}}
+        values = {**self.values, **{name + suffix: v for name, v in added.items()}}
         return Form(
             self.closed + closed,
             self.remainder + remainder,
@@ -79,9 +81,10 @@ class Form:
 
 @functools.lru_cache(maxsize=512)
 def _names(*formulas: sympy.Expr) -> frozenset[str]:
+    """The names of the formulas' symbols. Refuses a lookalike of `mu`, `sigma` or `theta`."""
     symbols = {symbol for formula in formulas for symbol in formula.free_symbols}
     for symbol in symbols:
-        # The fused pass would take it for a constant, and give it no slope.
+        # The fused kernel would take it for a constant, and give it no gradient.
         if symbol.name in ("mu", "sigma", "theta") and symbol != VARIABLES[symbol.name]:
             raise ObjectiveError(
                 f"A Form has a SymPy symbol of its own called {symbol.name}. "
@@ -91,6 +94,7 @@ def _names(*formulas: sympy.Expr) -> frozenset[str]:
 
 
 def require_scale(family: Family) -> None:
+    """Refuses a family that has no sigma, for a penalty that uses it."""
     if not family.marginal.has_scale:
         raise ObjectiveError(
             f"The penalty is a formula in sigma, which {family!r} does not have. "
@@ -110,4 +114,4 @@ def check_shapes(values: Mapping[str, float | Tensor], site: Site | None) -> Non
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
     pairs = zip(shape[::-1], onto[::-1], strict=False)
-    return len(shape) <= len(onto) and all(own in (1, wanted) for own, wanted in pairs)
+    return len(shape) <= len(onto) and all(length in (1, wanted) for length, wanted in pairs)

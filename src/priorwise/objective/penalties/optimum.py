@@ -1,21 +1,24 @@
-"""Where a penalty sends the scale of a weight that the data ignore."""
+"""The scale that a penalty alone prefers, which is where that of an unused weight ends up.
+
+A fit starts its scales from it, and refuses a penalty that sends them to 0 or to infinity.
+"""
 
 import dataclasses
 import math
 
+import sympy
 import torch
 from torch import Tensor
 
 from priorwise import calculus
 from priorwise.errors import ObjectiveError, PriorwiseError
 from priorwise.formulas import evaluate
-from priorwise.objective.block import Block, Site
-from priorwise.objective.families import Family
-from priorwise.objective.penalties.base import Function, Penalty
+from priorwise.objective.block import Block, Family, Site
 from priorwise.objective.penalties.form import Form
+from priorwise.objective.penalties.penalty import Penalty
 
-_SCALES = 45
-_TO_ZERO, _TO_INFINITY = ("0", "min_sigma"), ("infinity", "max_sigma")
+_GRID_SCALES = 45
+_BOUND_AGAINST = {"0": "min_sigma", "infinity": "max_sigma"}
 
 
 def preferred_sigma(form: Form, family: Family, positive: bool, name: str) -> float:
@@ -23,7 +26,7 @@ def preferred_sigma(form: Form, family: Family, positive: bool, name: str) -> fl
 
     Where the prior differs from weight to weight, the first weight stands for all.
     """
-    values = {key: _first(value) for key, value in form.values.items()}
+    values = {key: _first_entry(value) for key, value in form.values.items()}
     form = dataclasses.replace(form, values=values)
     mu, sigma = _grid(form, family)
     mu = mu[mu > 0] if positive else mu
@@ -34,36 +37,39 @@ def preferred_sigma(form: Form, family: Family, positive: bool, name: str) -> fl
     at_best = profile <= best + 1e-9 * best.abs().nan_to_num(posinf=0)
     low, high = family.sigma_bounds
     if family.marginal.has_scale and at_best[0] and not low:
-        raise ObjectiveError(_no_optimum(_repair(form, family), family, name, *_TO_ZERO))
+        raise _no_optimum_error(name, family, "0", _repair(form, family))
     if at_best[-1] and not at_best[0] and not high and form.sigma_limit.is_infinite:
-        raise ObjectiveError(_no_optimum(_repair(form, family), family, name, *_TO_INFINITY))
+        raise _no_optimum_error(name, family, "infinity", _repair(form, family))
     return float(sigma[at_best][-1])
 
 
 def check_function(penalty: Penalty, family: Family, sites: tuple[Site, ...], mu: Tensor) -> None:
-    """As `preferred_sigma`, for a penalty with a user's function in it, from its slopes at `mu`."""
-    low, high = family.sigma_bounds
-    if not family.marginal.has_scale or not any(isinstance(t, Function) for _, t in penalty.terms):
+    """Refuses a user's function whose gradient in sigma, at `mu`, has one sign at every scale."""
+    has_function = any(term.given_function is not None for _, term in penalty.terms)
+    if not family.marginal.has_scale or not has_function:
         return
-    slopes, extras = [], family.start_extras(mu)
+    extras = family.start_extras(mu)
+    grads = []
     for power in range(-8, 7, 2):
         sigma = torch.full_like(mu, 10.0**power, requires_grad=True)
         with torch.enable_grad():
             value = penalty.value(Block(family, sites, mu, sigma, extras))
-        found = torch.autograd.grad(value, sigma, allow_unused=True)[0] if value.grad_fn else None
-        slopes.append(torch.zeros_like(sigma) if found is None else found)
-    for bound, wrong, end in ((low, torch.ge, _TO_ZERO), (high, torch.lt, _TO_INFINITY)):
-        if not bound and wrong(torch.stack(slopes), 0).all():
-            raise ObjectiveError(
-                _no_optimum("pw.explain(function).repair", family, repr(penalty), *end)
-            )
+        grad = torch.autograd.grad(value, sigma, allow_unused=True)[0] if value.grad_fn else None
+        grads.append(torch.zeros_like(sigma) if grad is None else grad)
+    low, high = family.sigma_bounds
+    repair = "pw.explain(function).repair"
+    if not low and (torch.stack(grads) >= 0).all():
+        raise _no_optimum_error(repr(penalty), family, "0", repair)
+    if not high and (torch.stack(grads) < 0).all():
+        raise _no_optimum_error(repr(penalty), family, "infinity", repair)
 
 
-def _first(value: float | Tensor) -> float:
+def _first_entry(value: float | Tensor) -> float:
     return float(value.flatten()[0]) if isinstance(value, Tensor) else value
 
 
 def _grid(form: Form, family: Family) -> tuple[Tensor, Tensor]:
+    """The values of `mu` and of `sigma` to search, spread over many orders of magnitude."""
     sizes = torch.logspace(-4, 4, 17, dtype=torch.float64)
     mu = torch.cat([-sizes, sizes.new_tensor([0.0, *form.values.values()]), sizes])
     if not family.marginal.has_scale:
@@ -71,14 +77,17 @@ def _grid(form: Form, family: Family) -> tuple[Tensor, Tensor]:
     low, high = family.sigma_bounds
     limit = 0.99 * float(evaluate(form.sigma_limit, form.values, mu[0]))
     first, last = map(math.log10, family.sigma_range)
-    sigma = torch.logspace(first, last, _SCALES, dtype=torch.float64)
+    sigma = torch.logspace(first, last, _GRID_SCALES, dtype=torch.float64)
     return mu, sigma.clamp(low, min(high or math.inf, limit))
 
 
 def _check_defined(cost: Tensor, mu: Tensor, sigma: Tensor, name: str) -> None:
+    """Refuses a penalty that is NaN at ordinary values of `mu` and `sigma`."""
     # Far out, NaN can be mere overflow; at 0 exactly, a removable singularity.
     ordinary = ((mu != 0) & (mu.abs() <= 1))[:, None] & (sigma <= 1) & (sigma >= sigma[-1] * 1e-12)
-    for row, column in (cost.isnan() & ordinary).nonzero()[-1:]:
+    undefined = (cost.isnan() & ordinary).nonzero()
+    if len(undefined):
+        row, column = undefined[-1]
         raise ObjectiveError(
             f"The penalty {name} is not defined at mu = {mu[row]:.3g}, sigma = "
             f"{sigma[column]:.3g}. Weights take both signs, so put abs() or a square under each "
@@ -87,29 +96,33 @@ def _check_defined(cost: Tensor, mu: Tensor, sigma: Tensor, name: str) -> None:
 
 
 def _repair(form: Form, family: Family) -> str:
-    return f"pw.KL({_proper_repair(form, family)!r})"
+    """The code of a KL to use in the penalty's place."""
+    return f"pw.KL({calculus.to_text(_proper_log_prior(form, family))!r})"
 
 
-def _no_optimum(repair: str, family: Family, name: str, end: str, bound: str) -> str:
+def _no_optimum_error(name: str, family: Family, limit: str, repair: str) -> ObjectiveError:
     kind = f"pw.families.{type(family).__name__}"
-    return (
+    return ObjectiveError(
         f"The penalty {name} has no finite optimum for sigma: it lets the scale of a weight that "
-        f"the data ignore go to {end}. Use a proper repair, "
-        f"{repair}, or fix or bound the scale: "
-        f"family={kind}(sigma=0.01) or {kind}({bound}=...)."
+        f"the data ignore go to {limit}. Use a proper repair, {repair}, or fix or bound the scale: "
+        f"family={kind}(sigma=0.01) or {kind}({_BOUND_AGAINST[limit]}=...)."
     )
 
 
-def _proper_repair(form: Form, family: Family) -> str:
+def _proper_log_prior(form: Form, family: Family) -> sympy.Expr:
     """The log-prior that the penalty points to, given Gaussian tails if it needs them."""
     tails = -(calculus.THETA**2) / 2
+    if form.remainder != 0:
+        return tails
     numbers = {s: form.values[s.name] for s in form.closed.free_symbols if s.name in form.values}
     try:
         analysis = calculus.analyse(form.closed.xreplace(numbers), family.marginal)
     except PriorwiseError:
-        return calculus.to_text(tails)
-    for found in (analysis.repair_log_prior, analysis.log_prior):
-        for candidate in () if found is None or form.remainder != 0 else (found, found + tails):
+        return tails
+    for log_prior in (analysis.repair_log_prior, analysis.log_prior):
+        if log_prior is None:
+            continue
+        for candidate in (log_prior, log_prior + tails):
             if calculus.log_normaliser(candidate) is not None:
-                return calculus.to_text(candidate)
-    return calculus.to_text(tails)
+                return candidate
+    return tails

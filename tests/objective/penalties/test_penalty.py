@@ -36,13 +36,13 @@ def test_a_sympy_formula_in_theta_is_no_penalty():
         pw.Penalty(sympy.Symbol("theta") ** 2)
 
 
-def test_a_form_with_a_mu_of_its_own_is_refused():
-    class Own(pw.Penalty):
+def test_a_form_with_a_lookalike_of_mu_is_refused():
+    class Lookalike(pw.Penalty):
         def form(self, family, site):
             return Form(sympy.Symbol("mu") ** 2)
 
     with pytest.raises(ObjectiveError, match=r"calculus\.MU"):
-        fit_mean(Own())
+        fit_mean(Lookalike())
 
 
 def test_an_unknown_constant_does_not_take_the_value_of_a_priors():

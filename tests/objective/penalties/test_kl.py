@@ -15,7 +15,7 @@ def t(*values):
 
 
 class Logistic(td.Distribution):
-    """A user's own distribution, which no catalogue knows."""
+    """A user's distribution, which no catalogue knows."""
 
     arg_constraints = {"loc": td.constraints.real, "scale": td.constraints.positive}  # noqa: RUF012
     support = td.constraints.real
@@ -100,7 +100,7 @@ def test_formulas_take_the_fused_path_and_other_distributions_do_not():
 
 
 @pytest.mark.parametrize("kind", [td.Cauchy, Logistic])
-def test_each_weight_gets_its_own_parameters(kind):
+def test_parameters_can_differ_from_weight_to_weight(kind):
     loc, scale, mu, sigma = t(0, 1, -2), t(0.1, 1, 3), t(0.3, 0.2, 0.1), t(0.4, 0.5, 0.6)
     alone = torch.stack([pw.KL(kind(loc[i], scale[i]))(mu[i], sigma[i]) for i in range(3)])
     penalty = pw.KL(td.Independent(kind(loc, scale), 1))

@@ -37,7 +37,7 @@ CATALOGUE = [
 
 
 @pytest.mark.parametrize("distribution", CATALOGUE, ids=lambda d: type(d).__name__)
-def test_a_torch_distribution_becomes_its_own_log_density(distribution):
+def test_a_torch_distribution_keeps_its_log_density(distribution):
     density = as_prior(distribution).at(None)
     theta = t(1e-3, 0.4, 3, 900)[:, None].expand(-1, 2)
     found = evaluate(density.log_density, {**density.values, "theta": theta}, theta)

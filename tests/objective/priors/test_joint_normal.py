@@ -5,8 +5,8 @@ import torch.distributions as td
 import priorwise as pw
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
-from priorwise.objective.penalties.by_name import ByName
-from priorwise.objective.priors.fitted import FittedPrior
+from priorwise.objective.penalties import ByName
+from priorwise.objective.priors.per_parameter import FittedPrior
 
 DRAW = torch.Generator().manual_seed(0)
 LOC, FACTOR, MU = (torch.randn(*s, generator=DRAW).double() for s in [(4,), (4, 2), (4,)])

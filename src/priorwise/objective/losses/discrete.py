@@ -1,0 +1,266 @@
+"""The likelihoods of class labels, of yes-or-no labels and of counts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+from torch.nn import functional
+
+from priorwise.errors import DataError, ModelError, ObjectiveError
+from priorwise.objective.distributions import LogRatePoisson, constant
+from priorwise.objective.losses.loss import (
+    Likelihood,
+    LossAndGrads,
+    ValueAndGrad,
+    check_length,
+    in_shape,
+    positive_numbers,
+    single_tensor,
+)
+
+_TORCH_IGNORE_INDEX = -100  # as a label it is refused, unless the user names it
+_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Slice", "Clone", "Permute")
+
+
+@dataclass(frozen=True, repr=False)
+class Categorical(Likelihood):
+    """Cross-entropy: -class_weight[y] * log softmax(output)[y], for labels 0 to C - 1.
+
+    `dim` is the output's axis of classes. Its other axes, such as time, are summed over.
+    A label equal to `ignore_index` is padding, and counts nowhere.
+
+    >>> Categorical()(torch.zeros(1, 2), torch.tensor([1]))
+    tensor([0.6931])
+    """
+
+    dim: int = -1
+    class_weight: Any = None
+    ignore_index: int | None = None
+    predicts_labels = True
+    class_axes = 1
+
+    def __post_init__(self) -> None:
+        if type(self.dim) is not int or self.dim == 0:
+            raise ObjectiveError(
+                f"dim must be the output's axis of classes, such as 1 or -1, not {self.dim!r}. "
+                "Weights go by name: Categorical(class_weight=...)."
+            )
+        if self.ignore_index is not None and type(self.ignore_index) is not int:
+            raise ObjectiveError(f"ignore_index must be an int, not {self.ignore_index!r}.")
+        if self.class_weight is not None:
+            weights = positive_numbers("class_weight", self.class_weight, or_zero=True)
+            if not isinstance(weights, tuple):
+                raise ObjectiveError(f"class_weight must be one number per class, not {weights}.")
+            object.__setattr__(self, "class_weight", weights)
+
+    def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Categorical:
+        return distributions.Categorical(logits=output.movedim(self.dim, -1), validate_args=False)
+
+    def observed(self, distribution: distributions.Distribution, target: Tensor) -> Tensor:
+        return _labels(target, distribution.batch_shape)
+
+    def counted(self, observed: Tensor) -> Tensor | None:
+        return None if self.ignore_index is None else observed != self.ignore_index
+
+    @property
+    def weighted(self) -> bool:
+        return self.class_weight is not None
+
+    def class_weights(self, observed: Tensor, like: Tensor) -> Tensor:
+        # Padding costs nothing, so any weight will do for it.
+        return constant(self.class_weight, like)[observed.clamp(0, len(self.class_weight) - 1)]
+
+    def _costs(self, output: Tensor, target: Tensor, learned: dict[str, Tensor]) -> Tensor:
+        logits = output if output.ndim == 2 else output.movedim(self.dim, 1)
+        labels = _labels(target, logits.shape[:1] + logits.shape[2:])
+        padding = _TORCH_IGNORE_INDEX if self.ignore_index is None else self.ignore_index
+        costs = functional.cross_entropy(logits, labels, ignore_index=padding, reduction="none")
+        return costs if self.class_weight is None else costs * self.class_weights(labels, costs)
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return self.is_log_loss
+
+    @property
+    def value_and_grad(self) -> ValueAndGrad | None:
+        if self.weighted or self.ignore_index is not None:
+            return None
+        return _categorical_value_and_grad
+
+    def class_count(self, output: Tensor) -> int:
+        return output.shape[self.dim]
+
+    def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
+        output = single_tensor(output, self)
+        if abs(self.dim) >= max(output.ndim, 2):
+            raise ModelError(
+                f"The model's output has shape {tuple(output.shape)}, so dim={self.dim} is not "
+                "an axis of classes. Name an axis after the first, which holds the rows."
+            )
+        if output.ndim < 2 or output.shape[self.dim] < 2:
+            raise ModelError(
+                f"The model's output has shape {tuple(output.shape)}, but a categorical loss "
+                "needs one logit for each of at least two classes. Widen the last layer, or use "
+                "pw.losses.Bernoulli() for a single logit."
+            )
+        is_probability = (output >= 0).all() and (output.sum(self.dim) - 1).abs().max() < 1e-5
+        if is_probability:
+            raise ModelError(
+                "The model returns probabilities, but a categorical loss needs logits. "
+                "Remove the final softmax."
+            )
+        check_length("class_weight", self.class_weight, output.shape[self.dim], "classes")
+        return {}
+
+    def check_targets(self, output: Tensor, target: Tensor) -> None:
+        classes = output.shape[self.dim]
+        labels = target.to(torch.float64 if target.is_floating_point() else torch.long)
+        labels = labels if self.ignore_index is None else labels[labels != self.ignore_index]
+        wrong = labels[(labels < 0) | (labels >= classes) | (labels % 1 != 0)]
+        if len(wrong):
+            raise DataError(
+                f"The label {float(wrong[0]):g} is out of range: the model has {classes} "
+                f"outputs, so labels must be whole numbers from 0 to {classes - 1}. "
+                "Renumber the classes, or widen the last layer. If it marks padding, say so: "
+                f"Categorical(ignore_index={math.floor(wrong[0])})."
+            )
+
+
+def _labels(target: Tensor, shape: tuple[int, ...]) -> Tensor:
+    hint = (
+        "Give class numbers rather than one-hot rows. If the classes are not on the output's "
+        "last axis, name theirs: Categorical(dim=1)."
+    )
+    return in_shape(target, shape, hint).long()
+
+
+def _categorical_value_and_grad(
+    output: Tensor, target: Tensor, loss_params: Mapping[str, Tensor], weight: Tensor | None
+) -> LossAndGrads:
+    # With the rows last, torch's softmax works on several of them at once.
+    log_probs = output.mT.log_softmax(-2)
+    labels = target.long().view(1, -1).expand(*log_probs.shape[:-2], 1, -1)
+    chosen = log_probs.gather(-2, labels)
+    grad = log_probs.exp_().scatter_(-2, labels, chosen.expm1())
+    if weight is not None:
+        chosen.mul_(weight.unsqueeze(-2))
+        grad.mul_(weight.unsqueeze(-2))
+    return chosen.sum((-2, -1)).neg_(), grad.mT, {}
+
+
+@dataclass(frozen=True, repr=False)
+class Bernoulli(Likelihood):
+    """Binary cross-entropy from logits: -log sigmoid(output) if y is 1, and of -output if 0.
+
+    Each output is a separate label. `pos_weight`, one number or one per label, multiplies
+    the cost where y is 1.
+    """
+
+    pos_weight: Any = None
+    predicts_labels = True
+    has_binary_labels = True
+
+    def __post_init__(self) -> None:
+        if self.pos_weight is not None:
+            object.__setattr__(self, "pos_weight", positive_numbers("pos_weight", self.pos_weight))
+
+    def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Bernoulli:
+        return distributions.Bernoulli(logits=output, validate_args=False)
+
+    def observed(self, distribution: Any, target: Tensor) -> Tensor:
+        hint = "Give the model one logit per label, or use Categorical() with one per class."
+        return in_shape(target, distribution.batch_shape, hint).to(distribution.logits.dtype)
+
+    @property
+    def weighted(self) -> bool:
+        return self.pos_weight is not None
+
+    def class_weights(self, observed: Tensor, like: Tensor) -> Tensor:
+        return constant(self.pos_weight, like) * observed + (1 - observed)
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return self.is_log_loss
+
+    @property
+    def value_and_grad(self) -> ValueAndGrad | None:
+        return None if self.weighted else _bernoulli_value_and_grad
+
+    def class_probs(self, distribution: Any) -> Tensor:
+        return torch.stack([1 - distribution.probs, distribution.probs], -1)
+
+    def class_count(self, output: Tensor) -> int:
+        return 2
+
+    def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
+        output = single_tensor(output, self)
+        if _ends_with(output, "Sigmoid", "Softmax"):
+            raise ModelError(
+                "The model returns probabilities, but a Bernoulli loss needs logits. "
+                "Remove the final sigmoid or softmax."
+            )
+        labels = output.shape[-1] if output.ndim > 1 else 1
+        check_length("pos_weight", self.pos_weight, labels, "labels")
+        return {}
+
+    def check_targets(self, output: Any, target: Tensor) -> None:
+        wrong = target[(target != 0) & (target != 1)]
+        if len(wrong):
+            raise DataError(
+                f"The label {float(wrong[0]):g} is neither 0 nor 1, as a Bernoulli loss needs. "
+                "Recode the labels. For more classes use Categorical(), and for soft labels "
+                "torch.nn.BCEWithLogitsLoss(reduction='none')."
+            )
+
+
+def _bernoulli_value_and_grad(
+    output: Tensor, target: Tensor, loss_params: Mapping[str, Tensor], weight: Tensor | None
+) -> LossAndGrads:
+    signs = 1 - 2 * target.reshape(output.shape[-2:]).to(output.dtype)
+    wrong_logit = output * signs
+    costs = functional.softplus(wrong_logit)
+    grad = wrong_logit.sigmoid_().mul_(signs)
+    if weight is not None:
+        costs.mul_(weight.unsqueeze(-1))
+        grad.mul_(weight.unsqueeze(-1))
+    return costs.sum((-2, -1)), grad, {}
+
+
+@dataclass(frozen=True, repr=False)
+class Poisson(Likelihood):
+    """The loss for counts, exp(output) - y * output + log(y!), where the output is the log-rate."""
+
+    def distribution(self, output: Tensor, /, **learned: Tensor) -> LogRatePoisson:
+        return LogRatePoisson(output)
+
+    def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
+        if _ends_with(single_tensor(output, self), "Exp", "Softplus"):
+            raise ModelError(
+                "The model returns rates, but a Poisson loss needs their logs. "
+                "Remove the final exp or softplus."
+            )
+        return {}
+
+    def check_targets(self, output: Any, target: Tensor) -> None:
+        counts = target if target.is_floating_point() else target.long()
+        wrong = counts[(counts < 0) | (counts % 1 != 0)]
+        if len(wrong):
+            raise DataError(
+                f"The target {float(wrong[0]):g} is not a count, and a Poisson loss needs whole "
+                "numbers from 0 up. Give the raw counts, unscaled, or use a loss for real numbers."
+            )
+
+
+def _ends_with(output: Tensor, *operations: str) -> bool:
+    """Whether the last operation that autograd recorded for `output` is one of these.
+
+    This catches a model that applies the link function itself, such as "Sigmoid". The values
+    cannot tell: an untrained model's logits often all lie between 0 and 1.
+    """
+    node = output.grad_fn
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    return node is not None and node.name().partition("Backward")[0] in operations

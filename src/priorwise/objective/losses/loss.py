@@ -1,0 +1,271 @@
+"""The base classes `Loss` and `Likelihood`, and the checks that their subclasses share."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+from priorwise._util.checks import number
+from priorwise.errors import DataError, ModelError, ObjectiveError
+from priorwise.objective import distributions
+from priorwise.objective.settings import PickledByArguments, short_repr
+
+# A setting that is one number, or one for each class or output column.
+Numbers = float | tuple[float, ...]
+# Each member's summed loss, its gradient in the output, and those in the loss's parameters.
+LossAndGrads = tuple[Tensor, Tensor, dict[str, Tensor]]
+ValueAndGrad = Callable[[Tensor, Tensor, Mapping[str, Tensor], Tensor | None], LossAndGrads]
+
+
+class Loss(PickledByArguments, ABC):
+    """The cost of each example. A fit minimises the sum of their expectations under the posterior.
+
+    A subclass defines `__call__`, and `start` if the loss has parameters to learn. For a negative
+    log-density, subclass `Likelihood` instead, which also gives predictions their intervals.
+
+    >>> class Absolute(Loss):
+    ...     def __call__(self, output, target):
+    ...         return (output.squeeze(-1) - target).abs()
+    >>> Absolute()(Tensor([[1.0], [4.0]]), Tensor([2.0, 2.0]))
+    tensor([1., 2.])
+
+    `likelihood` is the model of the observations that predictions use, if the loss has one.
+    """
+
+    likelihood: "Likelihood | None" = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "value_and_grad" not in vars(cls):  # its parent's is the gradient of another value
+            cls.value_and_grad = vars(Loss)["value_and_grad"]  # type: ignore[method-assign]
+
+    @abstractmethod
+    def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
+        """The loss of each row. `learned` holds the current values of what `start` returned."""
+
+    def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
+        """Checks a first batch, and returns starting values for the loss's parameters, by name.
+
+        They are fitted as unconstrained points with no penalty, so put a scale in logarithms.
+        """
+        return {}
+
+    def check_targets(self, output: Any, target: Tensor) -> None:
+        """Refuses impossible values. `output` is from the first batch, not from these rows."""
+        return
+
+    @property
+    def is_log_loss(self) -> bool:
+        """Whether the value is exactly the negative log-likelihood."""
+        return False
+
+    @property
+    def value_and_grad(self) -> ValueAndGrad | None:
+        """An optional fast path that needs no autograd. A subclass never inherits it.
+
+        It maps (output, target, loss_params, row weights or None) to `LossAndGrads`. `output` has
+        the shape (rows, columns), after an axis for the members if there are several.
+        """
+        return None
+
+    @property
+    def predicts_labels(self) -> bool:
+        """Whether predictions are class probabilities."""
+        return self.likelihood is not None and self.likelihood.predicts_labels
+
+    @property
+    def has_binary_labels(self) -> bool:
+        """Whether each output is the logit of one yes-or-no label."""
+        return self.likelihood is not None and self.likelihood.has_binary_labels
+
+    @property
+    def class_axes(self) -> int:
+        """How many of the output's axes run over classes, and so are not in the target."""
+        return 0 if self.likelihood is None else self.likelihood.class_axes
+
+    @property
+    def is_location_scale(self) -> bool:
+        """Whether the target is modelled as a predicted location plus noise."""
+        return self.likelihood is not None and self.likelihood.is_location_scale
+
+    @property
+    def output_in_target_units(self) -> bool:
+        """Whether the whole output is that location, with no scales beside it."""
+        return self.likelihood is not None and self.likelihood.output_in_target_units
+
+    @property
+    def learns_noise(self) -> bool:
+        """Whether the scale of the noise is one of the loss's parameters."""
+        return self.likelihood is not None and self.likelihood.learns_noise
+
+    @property
+    def fixed_noise(self) -> Numbers | None:
+        """The scale of the noise, if the user fixed it."""
+        return None if self.likelihood is None else self.likelihood.fixed_noise
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        """Whether the right factor would calibrate predictions. Fixed noise prevents that."""
+        return False
+
+    def rescaled(self, scale: float) -> "Loss":
+        """The same loss for targets that have been divided by `scale`."""
+        return self
+
+    def __repr__(self) -> str:
+        return short_repr(self) if dataclasses.is_dataclass(self) else f"{type(self).__name__}()"
+
+
+class Likelihood(Loss):
+    """A loss that is the negative log-density of the target, given the model's output.
+
+    A subclass defines `distribution`, and `start` if it has parameters to learn.
+
+    >>> from torch.distributions import Exponential
+    >>> class Waiting(Likelihood):
+    ...     def distribution(self, output):
+    ...         return Exponential(rate=output.exp())
+    >>> Waiting()(Tensor([0.0]), Tensor([2.0]))
+    tensor([2.])
+    """
+
+    # `Loss` documents these, and takes its answers from here.
+    predicts_labels: ClassVar[bool] = False
+    has_binary_labels: ClassVar[bool] = False
+    class_axes: ClassVar[int] = 0
+    is_location_scale: ClassVar[bool] = False
+    output_in_target_units: ClassVar[bool] = False
+    learns_noise: ClassVar[bool] = False
+    fixed_noise: ClassVar[Numbers | None] = None
+
+    @abstractmethod
+    def distribution(self, output: Any, /, **learned: Tensor) -> Distribution:
+        """The distribution of the targets, with the rows as its first axis."""
+
+    def observed(self, distribution: Distribution, target: Tensor) -> Tensor:
+        """The target, reshaped to suit the distribution. It is never broadcast."""
+        return in_shape(target, distribution.batch_shape + distribution.event_shape)
+
+    def cdf(self, distribution: Distribution, value: Tensor) -> Tensor:
+        """P(target <= value), for any real value. Intervals need it."""
+        return distributions.cdf(distribution, value)
+
+    def log_power_integral(self, distribution: Distribution, c: float) -> Tensor:
+        """The log of the integral of p**(1 + c), in the batch shape. Robust losses need it."""
+        return distributions.log_power_integral(distribution, c)
+
+    def class_probs(self, distribution: Any) -> Tensor:
+        """Each class's probability, with the classes last. Only if it `predicts_labels`."""
+        return distribution.probs
+
+    def class_count(self, output: Tensor) -> int:
+        """The number of classes that an output stands for. Only if it `predicts_labels`."""
+        return output.shape[-1]
+
+    def counted(self, observed: Tensor) -> Tensor | None:
+        """A mask of the targets that are not padding, or None if there is no padding."""
+        return None
+
+    def class_weights(self, observed: Tensor, like: Tensor) -> Tensor:
+        """How many times each target counts in training. It is asked only if `weighted`."""
+        raise NotImplementedError
+
+    @property
+    def weighted(self) -> bool:
+        """Whether the classes count unequally in training."""
+        return False
+
+    def log_densities(self, distribution: Distribution, observed: Tensor) -> Tensor:
+        """Each target's log-density, unweighted, and 0 for padding."""
+        counted = self.counted(observed)
+        if counted is None:
+            return distribution.log_prob(observed)
+        return distribution.log_prob(observed.where(counted, 0)).where(counted, 0)
+
+    def read(
+        self, output: Any, target: Tensor, /, **learned: Tensor
+    ) -> tuple[Distribution, Tensor]:
+        """The distribution, and the target in the shape and type that it takes."""
+        distribution = self.distribution(output, **learned)
+        if isinstance(output, Tensor) and not self.predicts_labels:
+            target = target if target.is_floating_point() else target.to(output.dtype)
+        return distribution, self.observed(distribution, target)
+
+    def _costs(self, output: Any, target: Tensor, learned: dict[str, Tensor]) -> Tensor:
+        """The weighted negative log-density of each target, before a row's are summed."""
+        distribution, observed = self.read(output, target, **learned)
+        costs = -self.log_densities(distribution, observed)
+        return costs * self.class_weights(observed, costs) if self.weighted else costs
+
+    def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
+        return per_row(self._costs(output, target, learned))
+
+    @property
+    def is_log_loss(self) -> bool:
+        # A subclass that overrides the call, such as a focal loss, may compute anything.
+        return type(self).__call__ is Likelihood.__call__ and not self.weighted
+
+    @property
+    def likelihood(self) -> "Likelihood":  # type: ignore[override]
+        return self
+
+
+def per_row(values: Tensor) -> Tensor:
+    """Sums over every axis but the first."""
+    return values if values.ndim == 1 else values.flatten(1).sum(1)
+
+
+def same_when_squeezed(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether two shapes differ only by axes of length 1."""
+    return [n for n in first if n != 1] == [n for n in second if n != 1]
+
+
+def in_shape(target: Tensor, shape: tuple[int, ...], hint: str = "") -> Tensor:
+    """`target`, with axes of length 1 added or removed to give it `shape`."""
+    if target.shape == shape:
+        return target
+    if not same_when_squeezed(target.shape, shape):
+        raise DataError(
+            f"The targets of a batch have shape {tuple(target.shape)}, but the model's output "
+            f"calls for {tuple(shape)}. {hint or 'Give the model one output per target.'}"
+        )
+    return target.reshape(shape)
+
+
+def single_tensor(output: Any, loss: Loss | str) -> Tensor:
+    """The model's output, which is refused unless it is one tensor with rows."""
+    if not isinstance(output, Tensor) or output.ndim == 0:
+        found = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise ModelError(
+            f"The model returns {found}, but {loss} needs one tensor with a row per example. "
+            "Have forward return that tensor alone."
+        )
+    return output
+
+
+def positive_numbers(name: str, given: Any, *, or_zero: bool = False) -> Numbers:
+    """A setting as plain data: a number as a float, and a list, array or tensor as a tuple."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, list | tuple):
+        if isinstance(given, Iterable) and not isinstance(given, str):
+            raise ObjectiveError(f"{name} must be numbers in a list, in order, not {given!r}.")
+        return number(name, given, above=0)
+    values = tuple(0.0 if or_zero and x == 0 else number(name, x, above=0) for x in given)
+    if not any(values):
+        raise ObjectiveError(f"{name} must hold at least one number above 0, not {given!r}.")
+    return values
+
+
+def check_length(name: str, values: Any, wanted: int, things: str) -> None:
+    """Refuses a tuple that does not have one value for each of the model's `things`."""
+    if isinstance(values, tuple) and len(values) != wanted:
+        raise ObjectiveError(
+            f"{name} has {len(values)} values, but the model has {wanted} {things}. "
+            "Give one for each."
+        )
+
+
+slopes_of = lambda loss: loss.value_and_grad  # noqa  # TEMPORARY-SHIM
