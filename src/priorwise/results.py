@@ -10,17 +10,31 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from priorwise._util.pickling import reduced
+from priorwise.errors import FileError
+from priorwise.migrations.posterior import upgrade_pickled_posterior
 from priorwise.posterior import files
 from priorwise.posterior.base import BasePosterior
+from priorwise.posterior.contents import Contents
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from priorwise.compression import Compressed
 
+# The attributes that follow from the contents. Any others are the user's, and are pickled too.
+_DERIVED = ("contents", "blocks", "loss", "record", "learned", "mean", "std", "_predictor")
+
 
 class Posterior(BasePosterior):
-    """A distribution over a model's weights. `fit` and `load` make one."""
+    """A distribution over a model's weights. `fit` and `load` make one.
+
+    >>> import torch, priorwise as pw
+    >>> x = torch.linspace(-1, 1, 50)[:, None]
+    >>> posterior = pw.fit(nn.Linear(1, 1), (x, 2 * x), loss=pw.losses.Gaussian(0.1), epochs=300)
+    >>> round(posterior.predict(torch.ones(1, 1)).mean.item(), 1)
+    2.0
+    """
 
     def prune(self, keep: float | None = None, data: Any = None, **options: Any) -> "Compressed":
         """A plain model with this share of the weights or neurons, and a report.
@@ -45,6 +59,24 @@ class Posterior(BasePosterior):
         from priorwise.plots import plot_layers
 
         return plot_layers(self, prior, names=names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {
+            "version": files.FORMAT_VERSION,
+            "contents": self.contents.to_state(),
+            "attributes": {k: v for k, v in vars(self).items() if k not in _DERIVED},
+        }
+        return reduced(self, "priorwise", state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgrade_pickled_posterior(state)
+        if state["version"] > files.FORMAT_VERSION:
+            raise FileError(
+                f"This pickled posterior has format version {state['version']}, and this "
+                f"priorwise reads up to {files.FORMAT_VERSION}. Upgrade priorwise."
+            )
+        self._hold(Contents.from_state(state["contents"]))
+        vars(self).update(state["attributes"])
 
 
 def load(

@@ -11,9 +11,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import priorwise as pw
 from priorwise import losses
 from priorwise.errors import DataError, ObjectiveError
-from priorwise.posterior import draws, outputs, rereading
+from priorwise.models.runners import replay
+from priorwise.posterior import outputs, sampler
 from priorwise.posterior.prediction import prediction
-from priorwise.posterior.prediction.averages import Spread
+from priorwise.posterior.prediction.averages import RunningStd
 from priorwise.posterior.prediction.inversion import by_bisection
 
 ROWS, DRAWS = 11, 14
@@ -40,7 +41,7 @@ def problem(name):
 
 def shrink(monkeypatch):
     monkeypatch.setattr(outputs, "MOST_HELD_OUTPUTS", 50)
-    monkeypatch.setitem(draws._MOST_STACKED_RESULTS, True, 24)
+    monkeypatch.setitem(replay._MOST_STACKED_NUMBERS, True, 24)
 
 
 def answer(ask, p):
@@ -52,7 +53,7 @@ def answer(ask, p):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_answer_is_the_same(name, monkeypatch):
-    monkeypatch.setattr(draws, "_MOST_HELD_DRAWS", 4)
+    monkeypatch.setattr(sampler, "_MOST_HELD_DRAWS", 4)
     posterior, x, y = problem(name)
     held = posterior.predict(x, DRAWS)
     shrink(monkeypatch)
@@ -84,16 +85,16 @@ def test_inputs_that_change_are_kept_or_refused(monkeypatch):
     expected = posterior.predict(x, DRAWS).log_prob(y)
     shrink(monkeypatch)
     kept = posterior.predict(x, DRAWS, batch_size=4)
-    monkeypatch.setattr(rereading, "MOST_KEPT_INPUTS", 20)
+    monkeypatch.setattr(outputs, "MOST_KEPT_INPUTS", 20)
     reread = posterior.predict(x, DRAWS, batch_size=4)
     assert_close(pickle.loads(pickle.dumps(reread)).log_prob(y), expected)
     shuffled = posterior.predict(DataLoader(TensorDataset(x), 4, shuffle=True), DRAWS)
     x[-1] += 1
     assert_close(kept.log_prob(y), expected)
-    for own in reread, shuffled:
-        assert own.std.shape == y.shape
+    for p in reread, shuffled:
+        assert p.std.shape == y.shape
         with pytest.raises(DataError, match="have changed"):
-            own.log_prob(y)
+            p.log_prob(y)
 
 
 def test_a_loaders_views_are_kept_as_they_were(monkeypatch):
@@ -105,12 +106,12 @@ def test_a_loaders_views_are_kept_as_they_were(monkeypatch):
     assert_close(large.log_prob(y), expected)
 
 
-def test_a_seed_gives_its_own_draws_whatever_came_before():
+def test_a_seed_gives_the_same_draws_whatever_came_before():
     posterior, x, _ = problem("gaussian")
     seeds = [1, 2, 2, 1]
     predictions = [posterior.predict(x, DRAWS, seed=seed) for seed in seeds]
-    for seed, own in zip(seeds, predictions, strict=True):
-        assert_close(own.outputs, posterior.ensemble_model(DRAWS, seed=seed)(x))
+    for seed, p in zip(seeds, predictions, strict=True):
+        assert_close(p.outputs, posterior.ensemble_model(DRAWS, seed=seed)(x))
 
 
 def test_batches_meet_the_same_draws():
@@ -122,7 +123,7 @@ def test_batches_meet_the_same_draws():
 
 @pytest.mark.parametrize("family", ["gaussian", "laplace", pw.families.LowRank(2)], ids=str)
 def test_weights_drawn_in_pieces_follow_the_posterior(family, monkeypatch):
-    monkeypatch.setattr(draws, "_MOST_DRAWN_AT_ONCE", 500)
+    monkeypatch.setattr(sampler, "_MOST_DRAWN_AT_ONCE", 500)
     x = torch.randn(ROWS, 5)
     sigma = {"0.weight": torch.linspace(0.1, 0.5, 5)[None], "0.bias": 0.2}
     posterior = fit(mlp(5, 1), (x, x[:, 0]), family=family, epochs=0, init_sigma=sigma)
@@ -134,7 +135,7 @@ def test_weights_drawn_in_pieces_follow_the_posterior(family, monkeypatch):
 
 @pytest.mark.parametrize(("centre", "scale"), [(0, 1), (1e4, 1), (0, 1e-30), (0, 1e30), (0.1, 0)])
 def test_a_spread_in_pieces_is_accurate_at_any_scale(centre, scale):
-    values, spread = centre + scale * torch.randn(40, 3), Spread()
+    values, spread = centre + scale * torch.randn(40, 3), RunningStd()
     for piece in values.split([1, 7, 30, 2]):
         spread.add(piece)
     assert_close(spread.result(), values.double().std(0, correction=0).float(), rtol=1e-3, atol=0)

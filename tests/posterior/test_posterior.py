@@ -91,7 +91,7 @@ def test_the_summary_says_what_was_fitted(posterior):
 
 def test_a_repeated_prediction_draws_nothing_and_checks_again(problem, posterior, monkeypatch):
     first = posterior.predict(problem.x, seed=3).outputs
-    monkeypatch.delattr("priorwise.posterior.draws.draw_weights")
+    monkeypatch.delattr("priorwise.posterior.sampler.draw_weights")
     assert torch.equal(posterior.predict(problem.x, seed=3).outputs, first)
     with pytest.raises(DataError, match="shape"):
         posterior.predict(problem.x[:, :2], seed=3)

@@ -7,7 +7,6 @@ from torch.testing import assert_close
 
 from priorwise import losses
 from priorwise.models.runners.dense import BatchedDenseStack, DenseStack
-from priorwise.objective.losses.gradients import slopes_of
 from priorwise.tables import Encoded
 from priorwise.tabular.features import Features
 from priorwise.tabular.networks import Design, Network
@@ -39,7 +38,7 @@ def test_the_manual_backward_pass_has_autograds_gradients(design, together):
     stack = network.stack(BatchedDenseStack if together else DenseStack, *chosen)
     for _ in range(2):
         output, activations = stack.forward(x)
-        sums, grad, _ = slopes_of(loss)(output, y, {}, row_weights[rows])
+        sums, grad, _ = loss.value_and_grad(output, y, {}, row_weights[rows])
         stack.backward(grad, activations)
 
     leaves = {name: each[1].clone().requires_grad_() for name, each in weights.items()}

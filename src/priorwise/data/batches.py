@@ -13,7 +13,10 @@ TARGET_KEYS = ("labels", "label", "target", "y")
 
 
 class Batch(NamedTuple):
-    """The model is called with `*args, **kwargs`. `weight` multiplies each example's loss."""
+    """Some examples, one in each row of every tensor.
+
+    The model is called with `*args, **kwargs`, and `weight` multiplies each example's loss.
+    """
 
     args: tuple[Tensor, ...]
     kwargs: dict[str, Tensor]
@@ -31,6 +34,7 @@ class Batch(NamedTuple):
                 yield name, last
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """The batch with `function` of each tensor."""
         return Batch(
             tuple([function(tensor) for tensor in self.args]),
             {key: function(tensor) for key, tensor in self.kwargs.items()},
@@ -38,13 +42,18 @@ class Batch(NamedTuple):
             None if self.weight is None else function(self.weight),
         )
 
+    def select(self, rows: slice) -> "Batch":
+        """Views of some of the rows."""
+        return self.map(lambda tensor: tensor[rows])
+
     @property
     def rows(self) -> int:
+        """The number of examples."""
         return (self.args[0] if self.args else next(self.named())[1]).shape[0]
 
 
 def as_batch(item: Any, dtype: torch.dtype, *, labelled: bool) -> Batch:
-    """Reads `(x, y)`, `(x1, x2, y)`, `({...}, y)` or a dict with a "labels" entry.
+    """A checked batch from `(x, y)`, `(x1, x2, y)`, `({...}, y)` or a dict with a "labels" entry.
 
     Without `labelled`, all of `item` is input. Floats take the model's `dtype`.
     """
@@ -108,6 +117,7 @@ def as_tensor(values: Any, dtype: torch.dtype) -> Tensor:
 
 
 def check_finite(batch: Batch, place: str, first_row: int = 0) -> None:
+    """Refuses a NaN or an infinity. The message names `place`, and counts from `first_row`."""
     for name, tensor in batch.named():
         # A finite sum clears the whole tensor without a second copy of it.
         if not tensor.is_floating_point() or tensor.sum().isfinite():
@@ -115,23 +125,21 @@ def check_finite(batch: Batch, place: str, first_row: int = 0) -> None:
         bad = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten()
         if len(bad):
             kind = "NaN" if tensor[bad[0]].isnan().any() else f"infinite (in {tensor.dtype})"
+            more = f", and not finite in {len(bad) - 1} more" if len(bad) > 1 else ""
             raise DataError(
-                f"In {place}, {name} is {kind} in row {first_row + int(bad[0])}"
-                f"{f', and not finite in {len(bad) - 1} more' if len(bad) > 1 else ''}. "
+                f"In {place}, {name} is {kind} in row {first_row + int(bad[0])}{more}. "
                 "Drop those rows or fill them in."
             )
 
 
-# A data frame's column names, since a model sees only their order.
-
-
 def column_names(data: Any) -> tuple[str, ...]:
-    """Of `data` or its first part, if that is a data frame."""
+    """The column names of `data` or of its first part, if that is a data frame."""
     first = data[0] if isinstance(data, tuple | list) and data else data
     return tuple(map(str, getattr(first, "columns", ())))
 
 
 def check_columns(data: Any, fitted: Sequence[str]) -> None:
+    """Refuses a data frame with other columns than the fit's: a model sees only their order."""
     given = column_names(data)
     if given and fitted and given != tuple(fitted):
         raise DataError(

@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from priorwise.data.batches import TARGET_KEYS, Batch, as_batch, as_tensor, check_finite
-from priorwise.data.holding_out import rows_to_hold
 from priorwise.errors import DataError
 
 _LARGEST_MOVED_BYTES = 2**30  # larger arrays reach the device one batch at a time
 _COUNTING_BATCH = 128
+_FEWEST_DISTINCT = 100  # with fewer, rows are alike by nature, and new ones will be too
+_NUMBERS_HASHED_AT_ONCE = 2**16
 
 
 class DataSource(ABC):
-    """Data that can be read again and again."""
+    """A data set that can be read in batches, any number of times. `as_source` makes one."""
 
     like: Tensor  # has the model's dtype and device
     in_memory: Batch | None = None  # all the rows, if they are arrays
@@ -42,19 +43,19 @@ class DataSource(ABC):
 
     @abstractmethod
     def check_targets(self, check: Callable[[Tensor], None]) -> None:
-        """Has `check` see every target before the model does."""
+        """Arranges for `check` to see every target before the model does."""
 
     def first(self, size: int) -> Batch:
         """A batch to try the model on."""
         return next(self.batches(size, shuffle=True))
 
     def set_epoch(self, epoch: int) -> None:
-        """A DistributedSampler would otherwise repeat its order."""
+        """Tells a DistributedSampler the epoch, without which it would repeat its order."""
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
     def rows_of_all_processes(self, batch: Batch) -> int:
-        """For the batch that was last yielded."""
+        """The size of the last yielded batch, together with the other processes' shards of it."""
         return batch.rows
 
     def sample(self, rows: int, size: int) -> list[Batch]:
@@ -67,26 +68,29 @@ class DataSource(ABC):
         return chosen
 
     def holding_out(self, rows: int) -> tuple["DataSource", "DataSource", Callable[[], Any]]:
-        """For data in memory: all of it with up to so many random rows at no weight, those rows,
-        and a function that gives them their weight back."""
+        """Holds out up to so many random rows, of data in memory.
+
+        Returns all the data with those rows at no weight, the rows themselves, and a function that
+        gives them their weight back.
+        """
         raise NotImplementedError
 
 
 def as_source(
     data: Any, like: Tensor, place: str, *, inputs: int | None = None, weight: Any = None
 ) -> DataSource:
-    """The user's data, for a model whose weights are `like`. Messages call it `place`.
+    """The user's data as a source, for a model with weights `like`. Messages call it `place`.
 
     The data have targets, unless `inputs` says how many positional inputs to read from them.
     """
     labelled = inputs is None
     tensors = _tensors_of(data)
     if tensors is not None:
-        data = _wanted(tensors, inputs)
+        data = _without_target(tensors, inputs)
     elif isinstance(data, Dataset | DataLoader):
         if weight is not None:
             raise DataError("sample_weight needs the data as arrays or tensors, to match its rows.")
-        return _Loaded(data, like, place, inputs)
+        return _LoaderSource(data, like, place, inputs)
     elif isinstance(data, Iterator):
         raise DataError(f"{place.capitalize()} can be read only once. Wrap it in a DataLoader.")
     batch = as_batch(data, like.dtype, labelled=labelled)
@@ -99,12 +103,13 @@ def as_source(
                 "Call its to_dense(), or give a DataLoader that makes the batches."
             )
     check_finite(batch, place)
-    return _InMemory(batch, like)
+    return _TensorSource(batch, like)
 
 
 def _weights(given: Any, rows: int, dtype: torch.dtype) -> Tensor:
+    """A checked `sample_weight`, as (row,), or as (row, member) if each member has a set."""
     weight = as_tensor(given, dtype).to(dtype)
-    shaped = weight.ndim in (1, 2) and weight.shape[-1] == rows and weight.numel()
+    shaped = weight.ndim in (1, 2) and weight.shape[-1] == rows and weight.numel() > 0
     if not shaped or (weight < 0).any() or not weight.any(-1).all():
         raise DataError(
             f"sample_weight must hold one number for each of the {rows} rows, "
@@ -122,8 +127,8 @@ def _tensors_of(data: Any) -> tuple[Tensor, ...] | None:
     return None
 
 
-def _wanted(item: Any, inputs: int | None) -> Any:
-    """A data set's item, or its `inputs` alone: it may or may not end with a target."""
+def _without_target(item: Any, inputs: int | None) -> Any:
+    """The `inputs` of an item that may or may not have a target. With None, the whole item."""
     if inputs is None:
         return item
     if isinstance(item, tuple | list) and len(item) == inputs > 1 and isinstance(item[0], Tensor):
@@ -139,13 +144,15 @@ def _tells_its_size(loader: DataLoader) -> bool:
     return loader.batch_size is not None and isinstance(loader.sampler, Sized)
 
 
-class _InMemory(DataSource):
+class _TensorSource(DataSource):
+    """Arrays or tensors, which are moved to the model's device at once unless they are large."""
+
     def __init__(self, batch: Batch, like: Tensor) -> None:
         self.like, device = like.new_empty(0), like.device
         small = sum(tensor.nbytes for _, tensor in batch.named()) <= _LARGEST_MOVED_BYTES
         self._device = device
-        self._home = device if small else next(batch.named())[1].device
-        self._all = batch.map(lambda tensor: tensor.to(self._home))
+        self._storage_device = device if small else next(batch.named())[1].device
+        self._all = batch.map(lambda tensor: tensor.to(self._storage_device))
         self.in_memory = self._all
 
     @property
@@ -159,17 +166,17 @@ class _InMemory(DataSource):
         # Batches differ by one row at most, so none is left with a single, noisy example.
         # They are copies, so a model that works in place cannot change the user's arrays.
         order = torch.randperm if shuffle else torch.arange
-        for rows in order(self.rows, device=self._home).tensor_split(self.epoch(size)[0]):
+        for rows in order(self.rows, device=self._storage_device).tensor_split(self.epoch(size)[0]):
             yield self._select(rows)
 
     def holding_out(self, rows: int) -> tuple[DataSource, DataSource, Callable[[], Any]]:
         whole = self._all.weight
         if whole is None:
-            whole = torch.ones(self.rows, dtype=self.like.dtype, device=self._home)
-        held = rows_to_hold(self._all, rows).to(self._home)
+            whole = torch.ones(self.rows, dtype=self.like.dtype, device=self._storage_device)
+        held = _rows_to_hold_out(self._all, rows).to(self._storage_device)
         weight = whole.index_fill(0, held, 0.0)
-        rest = _InMemory(self._all._replace(weight=weight), self.like)
-        return rest, _InMemory(self._select(held), self.like), lambda: weight.copy_(whole)
+        rest = _TensorSource(self._all._replace(weight=weight), self.like)
+        return rest, _TensorSource(self._select(held), self.like), lambda: weight.copy_(whole)
 
     def _select(self, rows: Tensor) -> Batch:
         return self._all.map(lambda tensor: tensor.index_select(0, rows).to(self._device))
@@ -179,8 +186,8 @@ class _InMemory(DataSource):
             check(self._all.target)
 
 
-class _Loaded(DataSource):
-    """A Dataset, or a DataLoader whose own batches and order are kept."""
+class _LoaderSource(DataSource):
+    """A Dataset, or a DataLoader whose batches and order are kept."""
 
     def __init__(self, data: Dataset | DataLoader, like: Tensor, place: str, inputs: int | None):
         self._data, self.like, self._place, self._inputs = data, like, place, inputs
@@ -191,8 +198,8 @@ class _Loaded(DataSource):
         )
         if isinstance(data, DataLoader):
             self.sampler = getattr(data.batch_sampler, "sampler", data.sampler)
-            own = data.generator, getattr(self.sampler, "generator", None)
-            self.generators = [g for g in dict.fromkeys(own) if isinstance(g, torch.Generator)]
+            found = data.generator, getattr(self.sampler, "generator", None)
+            self.generators = [g for g in dict.fromkeys(found) if isinstance(g, torch.Generator)]
 
     def _loader(self, size: int, shuffle: bool) -> DataLoader:
         if isinstance(self._data, DataLoader):
@@ -223,7 +230,7 @@ class _Loaded(DataSource):
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
         seen = 0
         for item in self._loader(size, shuffle):
-            wanted = _wanted(item, self._inputs)
+            wanted = _without_target(item, self._inputs)
             batch = as_batch(wanted, self.like.dtype, labelled=self._inputs is None)
             if not self._checked:
                 check_finite(batch, f"{self._place} (in the order that it was read)", seen)
@@ -241,3 +248,27 @@ class _Loaded(DataSource):
 
     def check_targets(self, check: Callable[[Tensor], None]) -> None:
         self._check, self._checked = check, False
+
+
+def _rows_to_hold_out(data: Batch, most: int) -> Tensor:
+    """Random rows. Copies of one, as after oversampling, go together, so none is trained on."""
+    keys = torch.stack([_row_hashes(tensor) for _, tensor in data.named()]).sum(0)
+    distinct, groups, sizes = keys.unique(return_inverse=True, return_counts=True)
+    if len(distinct) < _FEWEST_DISTINCT:
+        return torch.randperm(data.rows)[:most]
+    order = torch.randperm(len(distinct))
+    order = order[sizes[order] <= most / 4]
+    chosen = order[sizes[order].cumsum(0) <= most]
+    return torch.isin(groups, chosen).nonzero().flatten()
+
+
+def _row_hashes(tensor: Tensor) -> Tensor:
+    """A number for each row that only its copies share. Integers wrap around, and never round."""
+    rows = tensor.reshape(len(tensor), -1)
+    mixers = torch.randint(2**62, rows.shape[1:]).to(rows.device)
+
+    def bits(part: Tensor) -> Tensor:
+        return part.float().view(torch.int32) if part.is_floating_point() else part.long()
+
+    parts = rows.split(max(1, _NUMBERS_HASHED_AT_ONCE // max(1, rows.shape[1])))
+    return torch.cat([(bits(part) * mixers).sum(1) for part in parts]).cpu()

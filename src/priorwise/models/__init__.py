@@ -1,1 +1,5 @@
-"""Runs a user's module at given weights, for one member or many, on the user's data."""
+"""All that touches the user's module: inspecting it, copying it and running it at given weights.
+
+Start with `replica.py`, which makes the copies that everything else works on. `inspection/` finds
+out what kind of model it is, `runners/` runs it, and `statistical.py` is `pw.Model`.
+"""

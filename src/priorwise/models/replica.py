@@ -1,10 +1,14 @@
-"""A private copy of the user's module, so that the original is never changed."""
+"""Replicas, which are private copies of the user's module, and how to call one on a batch.
+
+The original is never changed.
+"""
 
 import contextlib
 import copy
 import itertools
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +22,8 @@ from priorwise.models.precision import Precision, at_least_float32
 
 _TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
 _STANCE = threading.RLock()  # the compiler has one for the whole process
+# Calling it returns None. Unlike a function of ours, it leaves no private name in a pickle.
+do_nothing = types.NoneType
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -52,7 +58,7 @@ def aliases(model: nn.Module) -> dict[str, list[str]]:
 def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     """A copy whose named parameters and buffers share memory with `weights`.
 
-    Ties survive, other buffers are its own, and the other parameters are shared with `model`.
+    Ties survive, other buffers are copied, and the other parameters are shared with `model`.
     A bfloat16 parameter stays so: a wider weight is rounded into a copy.
     """
     weights = dict(weights)
@@ -87,27 +93,28 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     remove_fast_layers(replica)
     for module in replica.modules():
         if isinstance(module, nn.RNNBase):  # it would move the weights out of our memory
-            module.flatten_parameters = _stay  # type: ignore[method-assign]
+            module.flatten_parameters = do_nothing  # type: ignore[method-assign]
     return replica
 
 
 def _rewrites(layer: nn.Module) -> bool:
-    """Whether it may change even its frozen weights: an embedding with a max_norm does, and so
-    does an adapter that merges itself into them for eval mode."""
+    """Whether the layer may change even its frozen weights.
+
+    An embedding with a max_norm does, and so does an adapter that merges into them for eval mode.
+    """
     return bool(getattr(layer, "max_norm", None)) or type(layer).train is not nn.Module.train
 
 
-def _stay() -> None:
-    pass
-
-
 def reset_to_eval(replica: nn.Module) -> nn.Module:
-    """By way of training mode, where layers drop what they cached from other weights."""
+    """Sets eval mode by way of training mode, where layers drop what they have cached."""
     return replica.train().eval()
 
 
 def allow_backward(replica: nn.Module) -> nn.Module:
-    """cuDNN has no backward pass for a recurrent layer in eval mode, but this is the same layer."""
+    """Makes a replica in eval mode differentiable, which cuDNN's recurrent layers are not.
+
+    In training mode without dropout they compute the same.
+    """
     for layer in replica.modules():
         if isinstance(layer, nn.RNNBase) and not layer.training:
             layer.training, layer.dropout = True, 0.0
@@ -116,7 +123,10 @@ def allow_backward(replica: nn.Module) -> nn.Module:
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """For a pass that is watched. The compiler would hide its calls, and compile the watcher."""
+    """A context that turns `torch.compile` off, for a pass that is traced.
+
+    The compiler would hide the calls, and compile the tracer.
+    """
     if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes seconds
         yield
         return
@@ -125,16 +135,17 @@ def uncompiled() -> Iterator[None]:
 
 
 def unwrap(output: Any, batch: Batch) -> Any:
-    """The logits of a Hugging Face output, and the row axis that a squeeze() took from one row."""
+    """A model's output as a loss takes it: the logits, in at least float32, with a row axis."""
     if isinstance(output, Tensor):
-        return at_least_float32(
-            output[None] if output.shape[:1] != (1,) and batch.rows == 1 else output
-        )
+        if output.shape[:1] != (1,) and batch.rows == 1:  # a squeeze() took the row axis
+            output = output[None]
+        return at_least_float32(output)
     output = logits_of(output)
     return at_least_float32(output) if isinstance(output, Tensor) else output
 
 
 def logits_of(output: Any) -> Any:
+    """The logits of a Hugging Face output. Any other output is returned as it is."""
     if isinstance(output, tuple) and len(output) == 1:
         return output[0]
     if isinstance(output, Mapping):
@@ -143,12 +154,12 @@ def logits_of(output: Any) -> Any:
 
 
 def forward(model: Callable[..., Any], batch: Batch, precision: Precision) -> Any:
-    """What a loss is given of the model's output."""
+    """Calls the model on a batch, and unwraps its output."""
     return unwrap(precision.call(model, batch.args, batch.kwargs), batch)
 
 
 def call(model: nn.Module, batch: Batch, precision: Precision | None = None) -> Any:
-    """Calls the model on data that it has not seen before, explaining a mismatch."""
+    """`forward` for data that the model has not seen before, which explains a mismatch."""
     try:
         return forward(model, batch, precision or Precision.of(model))
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:

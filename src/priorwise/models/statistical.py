@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.pickling import reduced
 from priorwise.errors import ModelError
+from priorwise.migrations.posterior import upgrade_pickled_model
 
 
 class Positive(NamedTuple):
     """Marks the starting value of a parameter that must stay above 0."""
 
     start: Any
+
+
+Positive.__module__ = "priorwise"  # so that a pickle holds its public name
 
 
 class Model(nn.Module):
@@ -62,8 +67,25 @@ class Model(nn.Module):
             return output
         return output.expand(len([*inputs, *named.values()][0]), *output.shape)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = self.__getstate__()
+        module.pop("_function", None)  # one that is itself a module is among the submodules
+        state = {
+            "version": 1,
+            "function": self._function,
+            "positive": module.pop("_positive"),
+            "module": module,
+        }
+        return reduced(self, "priorwise", state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgrade_pickled_model(state)
+        super().__setstate__(state["module"])
+        self._function, self._positive = state["function"], state["positive"]
+
 
 def positive_parameters(model: nn.Module) -> set[str]:
+    """The names of the parameters, anywhere in the model, that were marked `Positive`."""
     return {
         f"{prefix}.{name}" if prefix else name
         for prefix, module in model.named_modules()

@@ -1,4 +1,12 @@
-"""A fitted result: draws, predictions, metrics and the file format."""
+"""The result of a fit, and all that it does by itself: draws, predictions, metrics and files.
+
+Start with `base.py` for the methods, and `contents.py` for what a posterior holds. A prediction
+has three stages, which `predictor.py` joins:
+
+1. `sampler.py` draws the weights.
+2. `outputs.py` runs the model at those draws, through a runner.
+3. `prediction/` summarises the outputs over the draws.
+"""
 
 from priorwise.posterior.base import BasePosterior
 from priorwise.posterior.prediction import Prediction

@@ -1,4 +1,4 @@
-"""The result of a fit."""
+"""`BasePosterior`: all that a fitted posterior does without training, compression or plots."""
 
 import dataclasses
 import functools
@@ -18,48 +18,43 @@ from priorwise.models.replica import replicate, reset_to_eval
 from priorwise.objective.block import Block
 from priorwise.objective.priors import Prior
 from priorwise.objective.priors.fitted import FittedPrior
-from priorwise.posterior import files, mixture
-from priorwise.posterior.contents import Contents
-from priorwise.posterior.covariance import joint_covariance
+from priorwise.posterior import files, moments
+from priorwise.posterior.contents import Contents, Epoch
 from priorwise.posterior.diagnostics import Diagnostics
 from priorwise.posterior.export import Ensemble, plain_copy
 from priorwise.posterior.metrics import summarise, validation_scores
+from priorwise.posterior.outputs import RepeatableBatches
 from priorwise.posterior.prediction import Prediction
-from priorwise.posterior.predictor import Predictor
-from priorwise.posterior.record import Epoch
-from priorwise.posterior.rereading import Reread
-from priorwise.posterior.seeds import as_seed, seed_or_any
+from priorwise.posterior.predictor import Predictor, predict
+from priorwise.posterior.sampler import as_seed, draw_weights, seed_or_any
 from priorwise.posterior.summary import summary
 
 _BATCH_SIZE = 1024
 
 
 class BasePosterior:
-    """A distribution over a model's weights. `fit` and `load` make one."""
+    """A distribution over a model's weights. Users hold its subclass, `priorwise.Posterior`."""
 
     def __init__(self, contents: Contents) -> None:
-        self.blocks, self.loss, self.record = contents.blocks, contents.loss, contents.record
-        self.learned = contents.learned  # the loss's own parameters, such as `log_noise`
-        self._names = [name for name, _ in contents.model.named_parameters()]
-        model = reset_to_eval(replicate(contents.model, self._by_name(mixture.mean)))
-        self.contents = dataclasses.replace(contents, model=model)
-        self._predictor = Predictor(self.contents)
+        model = reset_to_eval(replicate(contents.model, _by_name(contents, moments.mean)))
+        self._hold(dataclasses.replace(contents, model=model))
 
-    def _by_name(self, flat: Callable[[Block], Tensor]) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        for q in self.blocks:
-            found |= q.split(flat(q))
-        return {name: found[name] for name in self._names if name in found}
+    def _hold(self, contents: Contents) -> None:
+        """Takes contents whose model is already a replica at the mean weights, in eval mode."""
+        self.contents = contents
+        self.blocks, self.loss, self.record = contents.blocks, contents.loss, contents.record
+        self.learned = contents.learned  # the loss's parameters, such as `log_noise`
+        self._predictor = Predictor(contents)
 
     @functools.cached_property
     def mean(self) -> dict[str, Tensor]:
-        """A copy of each trained parameter's mean, by the model's own names."""
-        return self._by_name(lambda q: mixture.mean(q).clone())
+        """A copy of each trained parameter's mean, by its name in the model."""
+        return _by_name(self.contents, lambda q: moments.mean(q).clone())
 
     @functools.cached_property
     def std(self) -> dict[str, Tensor]:
-        """Each trained parameter's standard deviation, by the model's own names."""
-        return self._by_name(mixture.std)
+        """Each trained parameter's standard deviation, by its name in the model."""
+        return _by_name(self.contents, moments.std)
 
     @property
     def members(self) -> int | None:
@@ -67,7 +62,7 @@ class BasePosterior:
         return self.contents.members
 
     def member(self, index: int) -> Self:
-        """One member of an ensemble, with its own buffers, as a posterior of its own."""
+        """One member of an ensemble, with its buffers, as a separate posterior."""
         if not self.members:
             raise ObjectiveError("This posterior is no ensemble. Fit with `members` or Particles.")
         if count("index", index, least=0) >= self.members:
@@ -75,7 +70,7 @@ class BasePosterior:
         buffers = {name: each[index].clone() for name, each in self.contents.member_buffers.items()}
         model = replicate(self.contents.model, buffers)
         # Copies, so that keeping one member does not keep the memory of them all.
-        blocks = [mixture.own_copy(q.member(index)) for q in self.blocks]
+        blocks = [_cloned(q.member(index)) for q in self.blocks]
         record = dataclasses.replace(self.record, elbo=None)
         return type(self)(Contents(model, blocks, self.loss, self.learned, record))
 
@@ -84,7 +79,7 @@ class BasePosterior:
         """Each parameter's values, one row per particle."""
         if not self.members or self.contents.has_spread:
             raise ObjectiveError("This posterior has no particles. For draws, use `sample`.")
-        return self._by_name(lambda q: q.mu.clone())
+        return _by_name(self.contents, lambda q: q.mu.clone())
 
     @property
     def diagnostics(self) -> Diagnostics | None:
@@ -102,7 +97,7 @@ class BasePosterior:
             raise ImportError("Export needs ArviZ. Install priorwise's `arviz` extra.") from None
         chains = self.contents.trace
         if not chains:
-            draws = self.sample(self._predictor.count(samples), seed=0)
+            draws = self.sample(self._predictor.draws(samples), seed=0)
             chains = {name: each[None] for name, each in draws.items()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "More chains")
@@ -140,7 +135,7 @@ class BasePosterior:
 
         A log-normal parameter takes part through its logarithm.
         """
-        return joint_covariance(self.blocks, names or tuple(self.mean))
+        return moments.covariance(self.blocks, names or tuple(self.mean))
 
     def sample(self, samples: int = 1, *, seed: int | None = None) -> dict[str, Tensor]:
         """Draws of each parameter, along a new first axis."""
@@ -148,11 +143,11 @@ class BasePosterior:
         members, samples = self.members or 1, count("samples", samples)
         # As evenly as the number allows, so that asking for all particles gives each once.
         turns = torch.randperm(max(samples, members), generator=generator, device=generator.device)
-        return mixture.draw_weights(self.blocks, turns[:samples] % members, generator)
+        return draw_weights(self.blocks, turns[:samples] % members, generator)
 
     def mean_model(self) -> nn.Module:
         """A plain copy of the model at the mean weights, in eval mode."""
-        means = self._by_name(mixture.mean)
+        means = _by_name(self.contents, moments.mean)
         if self.members and sum(mean.ndim > 1 for mean in means.values()) > 1:
             raise ObjectiveError(
                 "The mean of an ensemble's weights is not a working network. Use "
@@ -162,9 +157,9 @@ class BasePosterior:
 
     def sample_models(self, samples: int | None = None, *, seed: int = 0) -> list[nn.Module]:
         """Plain copies of the model, in eval mode, at the draws that `predict` would use."""
-        draws = self._predictor.draws(samples, as_seed(seed))
-        means = self._by_name(mixture.mean)  # points are not drawn
-        return [plain_copy(self.contents.model, means | own) for own in draws.weights()]
+        sampler = self._predictor.new_model(samples, as_seed(seed)).sampler
+        means = _by_name(self.contents, moments.mean)  # points are not drawn
+        return [plain_copy(self.contents.model, means | draw) for draw in sampler]
 
     def ensemble_model(self, samples: int | None = None, *, seed: int = 0) -> nn.Module:
         """One module that runs all of `sample_models`, and stacks their outputs by draw."""
@@ -185,9 +180,9 @@ class BasePosterior:
         gives the same draws, whichever rows are predicted together. A large prediction keeps only
         its summaries, and reads `x` again for anything else.
         """
-        batches = Reread(self._inputs(x), count("batch_size", batch_size))
-        with self._predictor.predicting(samples, mean_weights, seed) as predict:
-            return predict(batches).summarised()
+        batches = RepeatableBatches(self._inputs(x), count("batch_size", batch_size))
+        with self._predictor.cached_model(samples, seed, mean_weights) as model:
+            return predict(model, batches).summarised()
 
     def predict_batches(
         self,
@@ -200,9 +195,9 @@ class BasePosterior:
     ) -> Iterator[Prediction]:
         """As `predict`, for one batch at a time. All of them meet the same draws."""
         batches = self._inputs(x).batches(count("batch_size", batch_size))
-        with self._predictor.predicting(samples, mean_weights, seed) as predict:
+        with self._predictor.cached_model(samples, seed, mean_weights) as model:
             for batch in batches:
-                yield predict([batch]).summarised()
+                yield predict(model, [batch]).summarised()
 
     def _inputs(self, x: Any) -> DataSource:
         check_columns(x, self.record.columns)
@@ -222,18 +217,18 @@ class BasePosterior:
         check_columns(data, self.record.columns)
         source = as_source(data, self.blocks[0].mu, "the data")
         level = number("level", level, above=0, below=1)
-        with self._predictor.predicting(samples, mean_weights, seed) as predict:
+        with self._predictor.cached_model(samples, seed, mean_weights) as model:
             return summarise(
-                predict([batch]).scores(batch.target, level)
+                predict(model, [batch]).scores(batch.target, level)
                 for batch in source.batches(count("batch_size", batch_size))
             )
 
     def row_scores(self, source: DataSource, samples: int) -> Tensor:
         """What validation minimises: each row's predictive NLL, or else its expected loss."""
-        draws = self._predictor.draws(samples, seed=0)
+        model = self._predictor.new_model(samples, seed=0)
 
         def scores(batch: Batch) -> Tensor:
-            losses = draws(batch, lambda output, _: self.loss(output, batch.target, **self.learned))
+            losses = model(batch, lambda output, _: self.loss(output, batch.target, **self.learned))
             return validation_scores(losses, self.loss)
 
         return torch.cat([*map(scores, source.batches(_BATCH_SIZE))])
@@ -247,3 +242,16 @@ class BasePosterior:
         return summary(self.contents, self.mean, self.std, self.diagnostics)
 
     __repr__ = summary
+
+
+def _by_name(contents: Contents, statistic: Callable[[Block], Tensor]) -> dict[str, Tensor]:
+    """A flat statistic of each block, cut into parameters and in the model's order."""
+    found: dict[str, Tensor] = {}
+    for q in contents.blocks:
+        found |= q.split(statistic(q))
+    return {name: found[name] for name, _ in contents.model.named_parameters() if name in found}
+
+
+def _cloned(q: Block) -> Block:
+    extras = {name: value.clone() for name, value in q.extras.items()}
+    return Block(q.family, q.sites, q.mu.clone(), q.sigma.clone(), extras)

@@ -1,21 +1,95 @@
-"""Everything that a posterior consists of."""
+"""Everything that a posterior consists of, as plain data: what training hands over."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
+from torch.distributions import LogNormal
 
 from priorwise.objective.block import Block
 from priorwise.objective.losses import Loss
-from priorwise.posterior.record import Record
+from priorwise.objective.penalties import KL
+from priorwise.objective.priors import FanIn, Pretrained
+
+
+class Epoch(NamedTuple):
+    """One epoch's mean training loss, and its validation score if there were validation data."""
+
+    epoch: int
+    loss: float
+    validation: float | None
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a fit was asked to do, and how it went.
+
+    `ending` is "completed", "stopped" by a callback, "interrupted", "diverged" or "own loop".
+    """
+
+    penalty: str
+    factor: float
+    rows: int
+    epochs: int
+    seed: int
+    target_axes: int  # predictions take the shape that the targets had
+    inputs: int = 1  # how many the model takes by position
+    columns: tuple[str, ...] = ()  # of a data frame
+    best_epoch: int = 0
+    history: tuple[Epoch, ...] = ()
+    ending: str = "completed"
+    elbo: float | None = None
+
+    @property
+    def had_default_penalty(self) -> bool:
+        """Whether the penalty was a default. It is kept as text, so no other can be made again."""
+        defaults = {repr(KL(prior)) for prior in (FanIn(), Pretrained({}), LogNormal(0.0, 1.0))}
+        return defaults.issuperset(self.penalty.split(" and "))
+
+    def to_state(self) -> dict[str, Any]:
+        """The record as JSON data, under the keys that files and pickles have."""
+        return {
+            "penalty": self.penalty,
+            "factor": self.factor,
+            "rows": self.rows,
+            "epochs": self.epochs,
+            "seed": self.seed,
+            "target_axes": self.target_axes,
+            "inputs": self.inputs,
+            "columns": list(self.columns),
+            "best_epoch": self.best_epoch,
+            "history": [[each.epoch, each.loss, each.validation] for each in self.history],
+            "ending": self.ending,
+            "elbo": self.elbo,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        """The inverse of `to_state`."""
+        return cls(
+            penalty=state["penalty"],
+            factor=state["factor"],
+            rows=state["rows"],
+            epochs=state["epochs"],
+            seed=state["seed"],
+            target_axes=state["target_axes"],
+            inputs=state["inputs"],
+            columns=tuple(state["columns"]),
+            best_epoch=state["best_epoch"],
+            history=tuple(Epoch(*each) for each in state["history"]),
+            ending=state["ending"],
+            elbo=state["elbo"],
+        )
 
 
 @dataclass(frozen=True)
 class Contents:
-    """`model` gives the architecture, the frozen parameters and the buffers.
+    """The data of a posterior: the distribution of the weights, and what it takes to predict.
 
-    `learned` holds the loss's own parameters. In an ensemble, `member_buffers` holds the buffers
-    that differ between members, and `trace` some parameters' paths as (member, record, ...).
+    `model` gives the architecture, the frozen parameters and the buffers, and `learned` holds the
+    loss's parameters. In an ensemble, `member_buffers` holds the buffers that differ between
+    members, and `trace` some parameters' paths as (member, record, ...).
     """
 
     model: nn.Module
@@ -28,8 +102,35 @@ class Contents:
 
     @property
     def members(self) -> int | None:
+        """How many members or particles it mixes, or None if it is no ensemble."""
         return self.blocks[0].members
 
     @property
     def has_spread(self) -> bool:
+        """Whether any weight is random within a member, rather than a point."""
         return any(q.family.marginal.has_scale for q in self.blocks)
+
+    def to_state(self) -> dict[str, Any]:
+        """What a pickle holds. The model, the blocks and the loss pickle themselves."""
+        return {
+            "model": self.model,
+            "blocks": list(self.blocks),
+            "loss": self.loss,
+            "learned": dict(self.learned),
+            "record": self.record.to_state(),
+            "member_buffers": dict(self.member_buffers),
+            "trace": dict(self.trace),
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        """The inverse of `to_state`."""
+        return cls(
+            model=state["model"],
+            blocks=state["blocks"],
+            loss=state["loss"],
+            learned=state["learned"],
+            record=Record.from_state(state["record"]),
+            member_buffers=state["member_buffers"],
+            trace=state["trace"],
+        )

@@ -12,8 +12,9 @@ FEWEST_RECORDS = 4
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """`rhat` compares the spread between particles with each one's own wandering, per weight.
+    """The convergence diagnostics of Langevin particles.
 
+    `rhat` compares, for each weight, the spread between particles with that along each one's path.
     It is the larger of the rank-normalised split R-hat of Vehtari et al. (2021) and the plain
     one, which alone sees a few strays among many. Near 1, every particle has visited what the
     others have. Otherwise they still depend on where they started.
@@ -23,23 +24,27 @@ class Diagnostics:
 
     @classmethod
     def of(cls, trace: Mapping[str, Tensor]) -> "Diagnostics":
+        """The diagnostics of paths by name, each as (particle, record, ...)."""
         return cls({name: _rhat(paths.cpu()) for name, paths in trace.items()})
 
     @property
     def worst(self) -> tuple[str, float]:
+        """The largest R-hat, after the name of the parameter that has it."""
         return max(((name, float(r.max())) for name, r in self.rhat.items()), key=lambda p: p[1])
 
     @property
     def mixed(self) -> bool:
+        """Whether every R-hat is below 1.1."""
         return self.worst[1] < _MIXED_BELOW
 
     def __str__(self) -> str:
         verdict = "mixed" if self.mixed else "not mixed, so they still depend on their start"
-        return "{}: the largest R-hat is {:.2f}, in {!r}".format(verdict, *self.worst[::-1])
+        name, rhat = self.worst
+        return f"{verdict}: the largest R-hat is {rhat:.2f}, in {name!r}"
 
 
 def _rhat(paths: Tensor) -> Tensor:
-    """For paths of shape (particles, records, ...)."""
+    """Each weight's R-hat, from paths as (particle, record, ...)."""
     length = paths.shape[1] // 2
     halves = torch.cat([paths[:, :length], paths[:, -length:]])
     pooled = halves.flatten(0, 1)

@@ -10,16 +10,16 @@ from priorwise.models.replica import logits_of, replicate
 
 
 def plain_copy(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
-    """Of the model's own class. Only its frozen parameters share memory with anything."""
+    """An ordinary copy of the model at these weights. It shares only the frozen parameters."""
     with torch.inference_mode(False):
         copy = replicate(model, {name: weight.clone() for name, weight in weights.items()})
     for module in copy.modules():
-        vars(module).pop("flatten_parameters", None)  # with weights of its own, an RNN may again
+        vars(module).pop("flatten_parameters", None)  # unshared, an RNN may move its weights
     return copy
 
 
 class Ensemble(nn.Module):
-    """Stacks its members' outputs along a new first axis."""
+    """A module that runs all its members, and stacks their outputs along a new first axis."""
 
     def __init__(self, members: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class Ensemble(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         outputs = []
-        for member in self.members:  # each gets its own inputs, in case it works in place
+        for member in self.members:  # each gets a copy of the inputs, in case it works in place
             named = {key: _copied(value) for key, value in kwargs.items()}
             outputs.append(logits_of(member(*map(_copied, args), **named)))
         return torch.stack(outputs)

@@ -1,10 +1,13 @@
-"""The file format: safetensors, with a versioned JSON header. See docs/files.md."""
+"""A saved posterior: a safetensors file with a versioned JSON header, as in docs/files.md.
+
+It holds no code, so the header describes the model, to tell whether it is given the same again.
+"""
 
 import contextlib
-import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import safetensors
@@ -14,6 +17,7 @@ from torch import Tensor, nn
 
 from priorwise._util import archive
 from priorwise.errors import FileError, PriorwiseError
+from priorwise.migrations.posterior import upgrade_header
 from priorwise.models.precision import at_least_float32
 from priorwise.models.replica import replicate
 from priorwise.objective import families, losses
@@ -21,27 +25,27 @@ from priorwise.objective.block import Block, Site
 from priorwise.objective.families.choice import as_family
 from priorwise.objective.losses.choice import as_loss
 from priorwise.objective.settings import Unavailable, describe, rebuild
-from priorwise.posterior.contents import Contents
-from priorwise.posterior.identity import difference, identity, saved_buffers
-from priorwise.posterior.record import Epoch, Record
+from priorwise.posterior.contents import Contents, Record
 
 FORMAT_VERSION = 2
 _HEADER = "priorwise"
 
 
 def write(path: str | os.PathLike, saved: Contents) -> None:
-    tensors, header = _taken_apart(saved)
+    """Saves a posterior, atomically."""
+    tensors, header = _to_state(saved)
     archive.write(path, tensors, _HEADER, header)
 
 
 def encode(saved: Contents) -> bytes:
     """What `write` would put in the file."""
-    tensors, header = _taken_apart(saved)
+    tensors, header = _to_state(saved)
     return safetensors.torch.save(tensors, {_HEADER: json.dumps(header)})
 
 
-def _taken_apart(saved: Contents) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors = {f"buffer/{name}": value for name, value in saved_buffers(saved.model).items()}
+def _to_state(saved: Contents) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The file's tensors and its header."""
+    tensors = {f"buffer/{name}": value for name, value in _saved_buffers(saved.model).items()}
     tensors |= {f"learned/{name}": value for name, value in saved.learned.items()}
     tensors |= {f"member_buffer/{name}": value for name, value in saved.member_buffers.items()}
     tensors |= {f"trace/{name}": value for name, value in saved.trace.items()}
@@ -51,33 +55,35 @@ def _taken_apart(saved: Contents) -> tuple[dict[str, Tensor], dict[str, Any]]:
             tensors[f"mu/{site.name}"] = mu
             if q.family.marginal.has_scale:
                 tensors[f"sigma/{site.name}"] = sigma
+    trained = {site.name for q in saved.blocks for site in q.sites}
     header = {
         "version": FORMAT_VERSION,
-        "model": identity(saved.model, {site.name for q in saved.blocks for site in q.sites}),
+        "model": model_identity(saved.model, trained),
         "members": saved.members,
         "blocks": [
-            {"family": describe(q.family, families), "sites": [*map(dataclasses.asdict, q.sites)]}
+            {"family": describe(q.family, families), "sites": [*map(_site_to_state, q.sites)]}
             for q in saved.blocks
         ],
         "loss": describe(saved.loss, losses),
-        "record": dataclasses.asdict(saved.record),
+        "record": saved.record.to_state(),
     }
     # Means and scales are written from where they lie. The rest might overlap, which is refused.
-    own = {
+    tensors = {
         name: t.detach().to("cpu", copy=not name.startswith(("mu/", "sigma/"))).contiguous()
         for name, t in tensors.items()
     }
-    return own, header
+    return tensors, header
 
 
 def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Contents:
+    """Opens a saved posterior for this model. `loss` and `family` stand in for custom ones."""
     if not isinstance(model, nn.Module):
         raise FileError("load takes a path and then the model, built as it was for the fit.")
     with _explaining(path):
         with safetensors.safe_open(os.path.expanduser(path), framework="pt") as file:
             header = _header(path, file.metadata() or {})
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return _assemble(path, header, tensors, model, loss, family)
+        return _from_state(path, header, tensors, model, loss, family)
 
 
 def decode(
@@ -89,7 +95,7 @@ def decode(
         # From memory the library gives no metadata, but it has just checked this header.
         index = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         header = _header(path, index.get("__metadata__") or {})
-        return _assemble(path, header, tensors, model, loss, family)
+        return _from_state(path, header, tensors, model, loss, family)
 
 
 @contextlib.contextmanager
@@ -107,10 +113,10 @@ def _explaining(path: str | os.PathLike) -> Iterator[None]:
 def _header(path: str | os.PathLike, metadata: dict[str, str]) -> dict[str, Any]:
     if _HEADER not in metadata:
         raise FileError(f"{path} holds tensors but no posterior. Give a file from Posterior.save.")
-    return archive.read_header(path, metadata[_HEADER], FORMAT_VERSION)
+    return upgrade_header(archive.read_header(path, metadata[_HEADER], FORMAT_VERSION))
 
 
-def _assemble(
+def _from_state(
     path: str | os.PathLike,
     header: dict[str, Any],
     tensors: dict[str, Tensor],
@@ -118,15 +124,16 @@ def _assemble(
     loss: Any,
     family: Any,
 ) -> Contents:
+    """The inverse of `_to_state`, on the model's device and in at least float32."""
     trained = [site["name"] for block in header["blocks"] for site in block["sites"]]
-    if problem := difference(header["model"], identity(model, set(trained))):
+    if problem := model_difference(header["model"], model_identity(model, set(trained))):
         raise FileError(
             f"{path} is for another model: {problem}. Build the model as it was for the fit."
         )
     like = at_least_float32(model.get_parameter(trained[0]).new_empty(0))
 
     def under(prefix: str, copy: bool = True) -> dict[str, Tensor]:
-        """The tensors map the file, which may change, so all must be copied in the end."""
+        """The tensors with this prefix. They map the file, so all must be copied in the end."""
         found = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
         if not all(tensor.isfinite().all() for tensor in found.values()):
             raise ValueError(f"{prefix} holds values that are not finite")
@@ -138,30 +145,98 @@ def _assemble(
     members = () if header["members"] is None else (header["members"],)
     mu, sigma, blocks = under("mu/", copy=False), under("sigma/", copy=False), []
     for index, block in enumerate(header["blocks"]):
-        own = family is not None and "custom" in block["family"]
-        kind = as_family(family) if own else rebuild(block["family"], families)
-        sites = tuple(Site(**site | {"shape": tuple(site["shape"])}) for site in block["sites"])
+        is_custom = family is not None and "custom" in block["family"]
+        kind = as_family(family) if is_custom else rebuild(block["family"], families)
+        sites = tuple(map(_site_from_state, block["sites"]))
         means = _joined(mu, sites, members)
-        scales = (
-            _joined(sigma, sites, members) if kind.marginal.has_scale else torch.zeros_like(means)
-        )
+        if kind.marginal.has_scale:
+            scales = _joined(sigma, sites, members)
+        else:
+            scales = torch.zeros_like(means)
         blocks.append(Block(kind, sites, means, scales, under(f"extra/{index}/")))
 
     replica = replicate(model, {})
-    for name, buffer in saved_buffers(replica).items():
+    for name, buffer in _saved_buffers(replica).items():
         buffer.copy_(tensors[f"buffer/{name}"])
-    record = Record(**header["record"])  # whose tuples JSON has turned into lists
-    history = tuple(Epoch(*epoch) for epoch in record.history)
     return Contents(
-        replica,
-        blocks,
-        rebuild(header["loss"], losses) if loss is None else as_loss(loss),
-        under("learned/"),
-        dataclasses.replace(record, history=history, columns=tuple(record.columns)),
-        under("member_buffer/"),
-        under("trace/"),
+        model=replica,
+        blocks=blocks,
+        loss=rebuild(header["loss"], losses) if loss is None else as_loss(loss),
+        learned=under("learned/"),
+        record=Record.from_state(header["record"]),
+        member_buffers=under("member_buffer/"),
+        trace=under("trace/"),
+    )
+
+
+def _site_to_state(site: Site) -> dict[str, Any]:
+    return {
+        "name": site.name,
+        "shape": list(site.shape),
+        "centre": site.centre,
+        "spread": site.spread,
+        "positive": site.positive,
+        "gain": site.gain,
+        "pretrained": site.pretrained,
+    }
+
+
+def _site_from_state(state: Mapping[str, Any]) -> Site:
+    return Site(
+        name=state["name"],
+        shape=tuple(state["shape"]),
+        centre=state["centre"],
+        spread=state["spread"],
+        positive=state["positive"],
+        gain=state["gain"],
+        pretrained=state["pretrained"],
     )
 
 
 def _joined(tensors: Mapping[str, Tensor], sites: Sequence[Site], members: tuple) -> Tensor:
     return torch.cat([tensors[site.name].view(*members, site.size) for site in sites], -1)
+
+
+def model_identity(model: nn.Module, trained: Collection[str]) -> dict[str, Any]:
+    """What predictions depend on besides the saved tensors, as plain data."""
+    parameters = dict(model.named_parameters())
+    tensors = parameters | _saved_buffers(model)
+    return {
+        "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
+        "frozen": {name: _checksum(p) for name, p in parameters.items() if name not in trained},
+        # Users rename their classes, so only torch's layers are compared.
+        "layers": {
+            name: type(module).__name__
+            for name, module in model.named_modules()
+            if type(module).__module__.startswith("torch.nn.modules.")
+        },
+    }
+
+
+def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    persistent = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+
+
+def _checksum(tensor: Tensor) -> int:
+    # As float32, so that a model moved to float64 is still the same model.
+    return zlib.crc32(tensor.detach().to("cpu", torch.float32).contiguous().view(-1).numpy().data)
+
+
+def model_difference(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str | None:
+    """The first way in which the `given` model's identity differs from the saved one, if any."""
+    for name, shape in saved["shapes"].items():
+        if name not in given["shapes"]:
+            return f"the file has {name!r}, which this model lacks"
+        if given["shapes"][name] != shape:
+            here = tuple(given["shapes"][name])
+            return f"{name!r} has shape {tuple(shape)} in the file but {here} in this model"
+    for name in given["shapes"].keys() - saved["shapes"].keys():
+        return f"this model has {name!r}, which the file lacks"
+    for name, kind in saved["layers"].items():
+        if given["layers"].get(name, kind) != kind:
+            return f"layer {name!r} was a {kind} but here is a {given['layers'][name]}"
+    for name, checksum in saved["frozen"].items():
+        if given["frozen"][name] != checksum:
+            return f"the frozen parameter {name!r}, which files do not hold, has other values"
+    return None

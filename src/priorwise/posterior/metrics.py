@@ -1,4 +1,4 @@
-"""From each draw's losses to a row's score, and from the rows' to the figures for a data set."""
+"""Scores for rows, from the losses at each draw, and metrics for a data set, from its rows."""
 
 import math
 from collections import Counter, defaultdict
@@ -14,13 +14,17 @@ _CALIBRATION_BINS = 15
 
 
 def validation_scores(losses: Tensor, loss: Loss) -> Tensor:
-    """Each row's predictive NLL, or else its expected loss, from losses as (..., draw, row)."""
+    """What validation minimises, for each row, from losses as (..., draw, row).
+
+    For a log-loss it is the predictive NLL, -log mean(exp(-loss)), and otherwise the mean loss.
+    """
     if loss.is_log_loss:
         return math.log(losses.shape[-2]) - (-losses).logsumexp(-2)
     return losses.mean(-2)
 
 
 def summarise(batches: Iterable[dict[str, Tensor]]) -> dict[str, float]:
+    """The metrics of a data set, from `Prediction.scores` of each of its batches."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
     counts: Counter[str] = Counter()
     for batch in batches:

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
-from priorwise.posterior.contents import Contents
+from priorwise.posterior.contents import Contents, Record
 from priorwise.posterior.diagnostics import Diagnostics
-from priorwise.posterior.record import Record
 
 _MOST_LISTED_WEIGHTS = 24
 
@@ -18,6 +17,7 @@ def summary(
     std: Mapping[str, Tensor],
     diagnostics: Diagnostics | None,
 ) -> str:
+    """The objective, and a table of the weights or, if they are many, of the parameters."""
     blocks, record = contents.blocks, contents.record
     learned = [_learned(*item) for item in contents.learned.items()]
     size = sum(q.size for q in blocks)
@@ -27,8 +27,10 @@ def summary(
         ("factor", f"{record.factor:g}"),
         ("family", ", ".join(dict.fromkeys(repr(q.family) for q in blocks))),
     ]
-    facts += [("epoch", _epoch(record))] if record.ending != "own loop" else []
-    facts += [("elbo", f"{record.elbo:.2f}")] if record.elbo is not None else []
+    if record.ending != "own loop":
+        facts.append(("epoch", _epoch(record)))
+    if record.elbo is not None:
+        facts.append(("elbo", f"{record.elbo:.2f}"))
     if contents.members:
         mixing = f", {diagnostics}" if diagnostics else ""
         facts.append(("members", f"{contents.members:,}{mixing}"))
@@ -72,6 +74,7 @@ def _each_tensor(mean: Mapping[str, Tensor], std: Mapping[str, Tensor]) -> list[
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
+    """A table's lines, with the first column flush left and the others flush right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
         "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows

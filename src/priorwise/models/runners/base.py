@@ -6,7 +6,7 @@ the *loss parameters*, such as a learned noise.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,6 +34,17 @@ class ForwardRunner(ABC):
     @abstractmethod
     def outputs(self, batch: Batch, output_fn: OutputFn) -> Tensor:
         """`output_fn(output, loss_params)` of every sample, stacked along a new first axis."""
+
+    def stream(
+        self, batch: Batch, output_fn: OutputFn, rounds: Iterable[range]
+    ) -> Iterator[Tensor]:
+        """`outputs` for more draws than the weights hold at once, in chunks along the first axis.
+
+        Each of `rounds` numbers the draws that the weights' first samples hold until the next. A
+        runner may override this to share work between rounds, or to make smaller chunks.
+        """
+        for draws in rounds:
+            yield self.outputs(batch, output_fn)[: len(draws)]
 
 
 class Runner(ForwardRunner):

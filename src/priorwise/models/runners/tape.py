@@ -1,4 +1,4 @@
-"""The part of a forward pass that depends on the random weights, as calls to repeat."""
+"""A tape: the part of a forward pass that depends on the random weights, as calls to repeat."""
 
 import dataclasses
 from collections import Counter
@@ -14,16 +14,16 @@ from priorwise._util.trees import tree_leaves, tree_map
 from priorwise.models.fast_cpu import REPLACEMENTS
 
 _AFFINE = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
-_RISING = (torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, torch.relu, functional.relu)
+_INCREASING = (torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, torch.relu, functional.relu)
 
 
-class Strayed(Exception):
+class ReplayMismatch(Exception):
     """At these weights the model would not have made the recorded calls."""
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
-    """Stands for a tensor that changes with the weights."""
+class Placeholder:
+    """A stand-in, on a tape, for a tensor that changes with the weights."""
 
     index: int
     shape: torch.Size
@@ -31,7 +31,11 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """`result` holds slots to fill, and plain values that the model's own code went on to use."""
+    """One recorded call of a torch function.
+
+    `result` holds placeholders to fill, and the plain values that the model's code went on to use,
+    which a replay must find again. An `...` in it is a constant that needs no check.
+    """
 
     function: Callable[..., Any]
     args: tuple
@@ -40,71 +44,76 @@ class Call:
     autocast: tuple[str, torch.dtype] | None = None
 
 
-def _slots(nest: Any) -> list[int]:
-    return [leaf.index for leaf in tree_leaves(nest) if isinstance(leaf, Slot)]
+def _placeholders(tree: Any) -> list[int]:
+    return [leaf.index for leaf in tree_leaves(tree) if isinstance(leaf, Placeholder)]
 
 
 class Tape:
-    """The first slots are the weights. Tensors among the arguments were computed once.
+    """The calls that lead from the weights to a model's output on one batch.
 
-    For the weights in `mirrored`, draws 2k and 2k + 1 have the same sum for every k.
+    The first placeholders are the weights. Tensors among the arguments were computed just once.
+    For the weights in `antithetic`, draws 2k and 2k + 1 have the same sum for every k.
     """
 
-    def __init__(self, calls: Sequence[Call], output: Any, mirrored: Collection[int]) -> None:
+    def __init__(self, calls: Sequence[Call], output: Any, antithetic: Collection[int]) -> None:
         self._calls, self._output = _pooling_first(list(calls), output), output
-        last = {
+        last_use = {
             index: place
             for place, call in enumerate(self._calls)
-            for index in _slots((call.args, call.kwargs, call.result))
+            for index in _placeholders((call.args, call.kwargs, call.result))
         }
-        self._spent: list[list[int]] = [[] for _ in calls]
-        for index in last.keys() - _slots(output):
-            self._spent[last[index]].append(index)
-        self._mirrors = {
-            place: _Mirror()
+        self._last_used: list[list[int]] = [[] for _ in calls]
+        for index in last_use.keys() - _placeholders(output):
+            self._last_used[last_use[index]].append(index)
+        self._affine = {
+            place: _AntitheticAffine()
             for place, call in enumerate(self._calls)
             if call.function in _AFFINE
-            and not (call.autocast or call.kwargs or isinstance(call.args[0], Slot))
-            and all(index in mirrored for index in _slots(call.args))
+            and not (call.autocast or call.kwargs or isinstance(call.args[0], Placeholder))
+            and all(index in antithetic for index in _placeholders(call.args))
         }
         results = tree_leaves([call.result for call in calls])
-        self.largest = max((s.shape.numel() for s in results if isinstance(s, Slot)), default=1)
+        sizes = [each.shape.numel() for each in results if isinstance(each, Placeholder)]
+        self.largest = max(sizes, default=1)  # the size of the largest intermediate result
 
     def replay(self, weights: Sequence[Tensor], draw: int | None = None) -> Any:
         """The output at these weights. The draw's number allows shortcuts that vmap cannot take."""
         values = dict(enumerate(weights))
 
         def filled(leaf: Any) -> Any:
-            return values[leaf.index] if type(leaf) is Slot else leaf
+            return values[leaf.index] if type(leaf) is Placeholder else leaf
 
         for place, call in enumerate(self._calls):
-            args, kwargs = (
-                tree_map(filled, call.args),
-                call.kwargs and tree_map(filled, call.kwargs),
-            )
+            args = tree_map(filled, call.args)
+            kwargs = tree_map(filled, call.kwargs) if call.kwargs else {}
             if call.autocast:
                 with torch.autocast(*call.autocast, cache_enabled=False):
                     result = call.function(*args, **kwargs)
             elif draw is None:
                 result = call.function(*args, **kwargs)
-            elif place in self._mirrors:
-                result = self._mirrors[place](
+            elif place in self._affine:
+                result = self._affine[place](
                     draw, REPLACEMENTS.get(call.function, call.function), args
                 )
             else:
                 result = REPLACEMENTS.get(call.function, call.function)(*args, **kwargs)
             for found, expected in zip(tree_leaves(result), tree_leaves(call.result), strict=True):
-                if type(expected) is Slot and found.shape == expected.shape:
+                if type(expected) is Placeholder:
+                    if found.shape != expected.shape:
+                        raise ReplayMismatch
                     values[expected.index] = found
-                elif expected is not ... and (type(expected) is Slot or found != expected):
-                    raise Strayed
-            for index in self._spent[place]:
+                elif expected is not ... and found != expected:
+                    raise ReplayMismatch
+            for index in self._last_used[place]:
                 del values[index]
         return tree_map(filled, self._output)
 
 
-class _Mirror:
-    """An affine function of mirrored weights has the same sum over each pair of draws."""
+class _AntitheticAffine:
+    """An affine call on antithetic weights, which computes only one draw of each pair.
+
+    Every pair's results have the same sum, so after the first pair a subtraction gives the other.
+    """
 
     def __init__(self) -> None:
         self._sum: Tensor | None = None
@@ -123,20 +132,24 @@ class _Mirror:
 
 
 def _pooling_first(calls: list[Call], output: Any) -> list[Call]:
-    """A rising function commutes with a maximum, and has fewer numbers to work on after it."""
-    uses = Counter(_slots([output, *((call.args, call.kwargs) for call in calls)]))
+    """The calls with each max-pool moved ahead of the increasing activation before it.
+
+    The two commute, and the activation then has fewer numbers to work on.
+    """
+    uses = Counter(_placeholders([output, *((call.args, call.kwargs) for call in calls)]))
     for place in range(len(calls) - 1):
-        rise, pool = calls[place : place + 2]
+        activation, pool = calls[place : place + 2]
         if (
-            rise.function in _RISING
+            activation.function in _INCREASING
             and pool.function is functional.max_pool2d
-            and len(rise.args) == 1
-            and all(key == "inplace" and not value for key, value in rise.kwargs.items())
+            and len(activation.args) == 1
+            and all(key == "inplace" and not value for key, value in activation.kwargs.items())
             and pool.args
-            and pool.args[0] is rise.result
-            and uses[rise.result.index] == 1
+            and pool.args[0] is activation.result
+            and uses[activation.result.index] == 1
         ):
-            between = Slot(rise.result.index, pool.result.shape)
-            calls[place] = dataclasses.replace(pool, args=rise.args + pool.args[1:], result=between)
-            calls[place + 1] = dataclasses.replace(rise, args=(between,), result=pool.result)
+            between = Placeholder(activation.result.index, pool.result.shape)
+            args = activation.args + pool.args[1:]
+            calls[place] = dataclasses.replace(pool, args=args, result=between)
+            calls[place + 1] = dataclasses.replace(activation, args=(between,), result=pool.result)
     return calls

@@ -1,4 +1,4 @@
-"""Summaries over draws that are given a few draws at a time, along a first axis."""
+"""Running averages over draws, so that the draws need not all be in memory at once."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 
-class Summary(ABC):
+class RunningSummary(ABC):
+    """A statistic of values that arrive a few draws at a time, along a first axis."""
+
     def __init__(self) -> None:
         self._count = 0
 
@@ -22,7 +24,9 @@ class Summary(ABC):
     def result(self) -> Tensor: ...
 
 
-class Mean(Summary):
+class RunningMean(RunningSummary):
+    """The mean."""
+
     _sum: Tensor
 
     def _add(self, values: Tensor) -> None:
@@ -32,32 +36,33 @@ class Mean(Summary):
         return self._sum / self._count
 
 
-class LogMean(Summary):
+class RunningLogMean(RunningSummary):
     """The log of the mean, from logs."""
 
     _sum: Tensor
 
     def _add(self, values: Tensor) -> None:
-        own = values.logsumexp(0)
-        self._sum = self._sum.logaddexp(own) if self._count else own
+        added = values.logsumexp(0)
+        self._sum = self._sum.logaddexp(added) if self._count else added
 
     def result(self) -> Tensor:
         return self._sum - math.log(self._count)
 
 
-class Spread(Summary):
-    """The sd, by the pairwise update of Chan, Golub and LeVeque, which nothing cancels in."""
+class RunningStd(RunningSummary):
+    """The standard deviation, by Chan, Golub and LeVeque's update, in which nothing cancels."""
 
     _mean: Tensor
     _sd: Tensor
 
     def _add(self, values: Tensor) -> None:
         # Measured from the first draw, equal draws have a spread of exactly 0.
-        gaps = values - values[0]
-        shift = gaps.mean(0)
-        mean, gaps = values[0] + shift, gaps.sub_(shift)
-        scale = gaps.abs().amax(0).clamp(min=torch.finfo(gaps.dtype).tiny)  # squares could overflow
-        sd = scale * gaps.div_(scale).square_().mean(0).sqrt()
+        deviations = values - values[0]
+        shift = deviations.mean(0)
+        mean, deviations = values[0] + shift, deviations.sub_(shift)
+        # Scaled, since squares could overflow.
+        scale = deviations.abs().amax(0).clamp(min=torch.finfo(deviations.dtype).tiny)
+        sd = scale * deviations.div_(scale).square_().mean(0).sqrt()
         if self._count:
             new = len(values) / (self._count + len(values))
             within = torch.hypot(self._sd * math.sqrt(1 - new), sd * math.sqrt(new))

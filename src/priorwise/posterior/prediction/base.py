@@ -13,36 +13,46 @@ from priorwise.data.batches import as_tensor
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.objective.losses import Loss
 from priorwise.posterior.metrics import summarise
-from priorwise.posterior.prediction.averages import Mean, Spread, Summary
-from priorwise.posterior.prediction.tiles import Held, Tiles
+from priorwise.posterior.outputs import HeldOutputs, Outputs
+from priorwise.posterior.prediction.averages import RunningMean, RunningStd, RunningSummary
 
-# How to summarise over draws, and what: values by draw, given a part and which rows it has.
-Wanted = Mapping[str, tuple[type[Summary], Callable[[Any, slice], Tensor]]]
+# By name: how to summarise over draws, and the values by draw, given a part and its rows.
+Summaries = Mapping[str, tuple[type[RunningSummary], Callable[[Any, slice], Tensor]]]
 
 
-class Undefined(ObjectiveError):
+class UndefinedSummary(ObjectiveError):
     """The loss does not define what was asked for."""
 
 
 class Prediction:
-    """The model's outputs at each draw of the weights: `outputs[draw, row]`.
+    """What a posterior says about some rows, from the model's `outputs[draw, row]`.
 
-    This base serves a loss that is not a likelihood. It knows the model's uncertainty, but
-    nothing of the observations' noise, so it gives no intervals or densities.
+    Under a likelihood, the uncertainty about a new observation has two parts:
 
-    Every answer is gathered from *parts*: predictions of the same kind for some of the draws and
-    rows, small enough to hold their outputs. Only a part's private members read `outputs`.
+        std**2 = model_std**2 + noise_std**2,    entropy = model_entropy + noise_entropy
+
+    A loss that is not a likelihood says nothing of the noise, so gives no intervals or densities.
+
+    >>> from priorwise import losses
+    >>> from priorwise.posterior.prediction import prediction
+    >>> two_draws = torch.tensor([[-3.0], [3.0]])
+    >>> p = prediction(two_draws, losses.Gaussian(4.0), {}, target_axes=1)
+    >>> p.model_std, p.noise_std, p.std
+    (tensor([3.]), tensor([4.]), tensor([5.]))
     """
 
-    _SUMMARIES: ClassVar[Wanted] = {
-        "mean": (Mean, lambda part, _: part._means),
-        "model_std": (Spread, lambda part, _: part._means),
+    # Every answer is gathered from *parts*: predictions of the same kind for some of the draws and
+    # rows, small enough to hold their outputs. Only a part's private members read `outputs`.
+
+    _SUMMARIES: ClassVar[Summaries] = {
+        "mean": (RunningMean, lambda part, _: part._means),
+        "model_std": (RunningStd, lambda part, _: part._means),
     }
 
     def __init__(
-        self, outputs: Tensor | Tiles, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
+        self, outputs: Tensor | Outputs, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
     ) -> None:
-        self._tiles = Held(outputs) if isinstance(outputs, Tensor) else outputs
+        self._tiles = HeldOutputs(outputs) if isinstance(outputs, Tensor) else outputs
         self._loss, self._learned, self._target_axes = loss, learned, target_axes
         self._summaries: dict[str, Tensor] = {}
 
@@ -52,12 +62,13 @@ class Prediction:
         return self._tiles.whole()
 
     def _part(self, outputs: Tensor) -> Self:
-        if isinstance(self._tiles, Held) and outputs is self.outputs:
+        """A prediction of the same kind, for a piece of the outputs."""
+        if isinstance(self._tiles, HeldOutputs) and outputs is self.outputs:
             return self
         return type(self)(outputs, self._loss, self._learned, self._target_axes)
 
-    def _by_rows(self, wanted: Wanted) -> Iterator[tuple[slice, dict[str, Tensor]]]:
-        """One pass over the outputs. It leaves out what the loss does not define."""
+    def _by_rows(self, wanted: Summaries) -> Iterator[tuple[slice, dict[str, Tensor]]]:
+        """The summaries for each span of rows, in one pass, less those that the loss lacks."""
         for rows, tiles in itertools.groupby(self._tiles, lambda tile: tile.rows):
             summaries = {name: kind() for name, (kind, _) in wanted.items()}
             for tile in tiles:
@@ -65,25 +76,26 @@ class Prediction:
                 for name in list(summaries):
                     try:
                         summaries[name].add(wanted[name][1](part, rows))
-                    except Undefined:
+                    except UndefinedSummary:
                         if len(wanted) == 1:
                             raise
                         del summaries[name]
             yield rows, {name: summary.result() for name, summary in summaries.items()}
 
-    def _over_draws(self, wanted: Wanted) -> dict[str, Tensor]:
-        found = [own for _, own in self._by_rows(wanted)]
-        names = [name for name in wanted if all(name in own for own in found)]
-        return {name: torch.cat([own.pop(name) for own in found]) for name in names}
+    def _over_draws(self, wanted: Summaries) -> dict[str, Tensor]:
+        """The same, joined over the rows."""
+        spans = [summaries for _, summaries in self._by_rows(wanted)]
+        names = [name for name in wanted if all(name in span for span in spans)]
+        return {name: torch.cat([span.pop(name) for span in spans]) for name in names}
 
     def summarised(self) -> Self:
         """Takes every summary in one pass, unless the outputs are held to take them from."""
-        if not isinstance(self._tiles, Held):
+        if not isinstance(self._tiles, HeldOutputs):
             self._summaries = self._over_draws(self._SUMMARIES)
         return self
 
     def _summary(self, name: str) -> Tensor:
-        """A copy, which the user may change."""
+        """One of `_SUMMARIES`, as a copy that the user may change."""
         if name not in self._summaries:
             self._summaries |= self._over_draws({name: self._SUMMARIES[name]})
         return self._summaries[name].clone()
@@ -97,6 +109,7 @@ class Prediction:
         return values
 
     def _target(self, y: Any) -> Tensor:
+        """A user's targets as a checked tensor."""
         example, rows = self._tiles.example, self._tiles.rows
         target = as_tensor(y, example.dtype).to(example.device)
         target = target.view(1) if target.ndim == 0 else target
@@ -112,6 +125,7 @@ class Prediction:
 
     @functools.cached_property
     def _means(self) -> Tensor:
+        """The mean of a new observation at each draw."""
         return self.outputs if self.outputs.is_floating_point() else self.outputs.float()
 
     @property
@@ -129,7 +143,7 @@ class Prediction:
 
     @property
     def noise_std(self) -> Tensor:
-        """The observations' own spread. More data would not shrink it."""
+        """The spread that would remain if the weights were known. More data would not shrink it."""
         raise self._needs_likelihood()
 
     @property
@@ -158,12 +172,12 @@ class Prediction:
 
     @property
     def noise_entropy(self) -> Tensor:
-        """The part that would remain if the weights were known."""
+        """The entropy that would remain if the weights were known."""
         return self._like_targets(self._of_classes("noise_entropy"))
 
     @property
     def model_entropy(self) -> Tensor:
-        """The part due to the weights: their mutual information with the label."""
+        """The entropy due to the weights: their mutual information with the label."""
         return (self.entropy - self.noise_entropy).clamp(min=0)
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -198,7 +212,7 @@ class Prediction:
         def losses(part: Prediction, rows: slice) -> Tensor:
             return torch.stack([self._loss(o, target[rows], **self._learned) for o in part.outputs])
 
-        return self._over_draws({"loss": (Mean, losses)})
+        return self._over_draws({"loss": (RunningMean, losses)})
 
     def metrics(self, y: Any, level: float = 0.9) -> dict[str, float]:
         """NLL, with accuracy and calibration error or with RMSE and the coverage at `level`.

@@ -1,4 +1,4 @@
-"""Where a cdf reaches a probability, for many elements at once."""
+"""Inverts a cdf, for many elements at once."""
 
 from collections.abc import Callable
 from statistics import NormalDist
@@ -34,19 +34,19 @@ def by_bisection(cdf: Cdf, probability: float, like: Tensor) -> Tensor:
 
 
 def by_secants(cdf: Cdf, probability: float, mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
-    """The same in a few steps for a smooth cdf, and where that answer was confirmed.
+    """A smooth cdf's quantiles in a few secant steps, and a mask of those that were confirmed.
 
     On the scale of normal scores, most cdfs are nearly straight lines.
     """
     score, eps = NormalDist().inv_cdf(probability), torch.finfo(mean.dtype).eps
     value, slope = mean + score * sd, 1 / sd
     margin = eps * (_ROUNDINGS * sd + value.abs())
-    miss = torch.special.ndtri(cdf(value)) - score
+    residual = torch.special.ndtri(cdf(value)) - score
     for _ in range(_MOST_SECANTS):
-        step = (miss / slope).nan_to_num(0, 0, 0)
+        step = (residual / slope).nan_to_num(0, 0, 0)
         value, moving = value - step, step.abs() > margin
         if not moving.any():
             break
-        before, miss = miss, torch.special.ndtri(cdf(value)) - score
-        slope = ((before - miss) / step).where(moving & (before != miss), slope)
+        before, residual = residual, torch.special.ndtri(cdf(value)) - score
+        slope = ((before - residual) / step).where(moving & (before != residual), slope)
     return value, (cdf(value - margin) < probability) & (cdf(value + margin) >= probability)

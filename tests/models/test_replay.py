@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import priorwise as pw
-from priorwise.models.runners import passes
+from priorwise.data.batches import Batch
+from priorwise.models.runners import LoopRunner, TapeRunner, replay
 
 TABLE = torch.linspace(-1, 1, 4)
 
@@ -39,7 +40,7 @@ def fitted(model, x, **options):
 
 @torch.no_grad()
 def whole_passes(posterior, x, draws):
-    return torch.stack([own(x.clone()) for own in posterior.sample_models(draws)])
+    return torch.stack([model(x.clone()) for model in posterior.sample_models(draws)])
 
 
 def adds_in_place(m, x):
@@ -137,15 +138,15 @@ OTHERS = {
     "numpy": lambda m, x: m.head(m.body(x)) + torch.tensor(m.head.bias.detach().numpy()),
     "caught error": catches,
     "torchscript": scripted,
-    "own gradient": differentiates,
-    "own vmap": lambda m, x: torch.vmap(m.head)(m.body(x)),
+    "input gradient": differentiates,
+    "vmap inside": lambda m, x: torch.vmap(m.head)(m.body(x)),
 }
 
 
 @pytest.fixture(params=["vectorised", "looped"])
 def either_way(request, monkeypatch):
     if request.param == "looped":
-        monkeypatch.setitem(passes._MOST_VECTORISED_NUMBERS, True, 0)
+        monkeypatch.setitem(replay._MOST_VMAP_NUMBERS, True, 0)
 
 
 @pytest.mark.parametrize("name", ONCE | OTHERS)
@@ -162,6 +163,16 @@ def test_draws_are_those_of_whole_passes(name, either_way):
     assert outputs.std(0).max() > 0.01
 
 
+@torch.no_grad()
+def test_the_tape_agrees_with_the_reference_runner(either_way):
+    model, batch = Net(adds_in_place), Batch((torch.randn(6, 4),), {})
+    weights = {"head.weight": torch.randn(5, 4, 4), "head.bias": torch.randn(5, 4)}
+    runners = TapeRunner(model, weights), LoopRunner(model, weights)
+    for _ in range(2):
+        assert_close(*(each.outputs(batch, lambda output, _: output.tanh()) for each in runners))
+        weights["head.bias"].normal_()  # they are read in place
+
+
 @pytest.mark.parametrize(
     "noise",
     [
@@ -172,7 +183,7 @@ def test_draws_are_those_of_whole_passes(name, either_way):
     ],
     ids=["dropout", "python", "numpy", "generator"],
 )
-def test_a_backbones_own_noise_is_fresh_for_each_draw(noise):
+def test_a_backbones_noise_is_fresh_for_each_draw(noise):
     x, tiny = torch.randn(6, 4), pw.families.Gaussian(sigma=1e-9)
     posterior, _ = fitted(Net(lambda m, x: m.head(noise(m.body(x)))), x, family=tiny)
     assert posterior.predict(x, 16).outputs.std(0).max() > 0.01
@@ -182,7 +193,7 @@ SEEDS = iter(range(10**6))
 
 
 @pytest.mark.parametrize("generator", [random.Random, np.random.default_rng], ids=["python", "np"])
-def test_so_is_noise_from_the_models_own_generator(generator):
+def test_so_is_noise_from_a_generator_that_the_model_holds(generator):
     x, model = torch.randn(6, 4), Net(lambda m, x: m.head(x + m.source.random()))
     model.source = generator(0)
     posterior, _ = fitted(model, x, family=pw.families.Gaussian(sigma=1e-9))
@@ -201,10 +212,10 @@ def test_a_cache_from_other_weights_does_not_reach_the_draws(tmp_path):
     posterior, _ = fitted(model, x)
     posterior.save(tmp_path / "posterior")
     loaded = pw.load(tmp_path / "posterior", model, loss=posterior.loss)
-    expected = torch.stack([own.train()(x) for own in posterior.sample_models(4)])
-    for own in posterior, loaded:
-        own.predict(x, mean_weights=True)
-        assert_close(own.predict(x, 4).outputs, expected)
+    expected = torch.stack([each.train()(x) for each in posterior.sample_models(4)])
+    for each in posterior, loaded:
+        each.predict(x, mean_weights=True)
+        assert_close(each.predict(x, 4).outputs, expected)
 
 
 class Merging(nn.Linear):
@@ -272,7 +283,7 @@ def convolutional(activation, pool):
     ids=["wide", "many images", "overlapping", "padded", "not rising"],
 )
 def test_shortcuts_change_nothing(build, shape, family, monkeypatch):
-    monkeypatch.setitem(passes._MOST_VECTORISED_NUMBERS, True, 0)
+    monkeypatch.setitem(replay._MOST_VMAP_NUMBERS, True, 0)
     model, x = build(), torch.randn(shape)
     model(x)
     posterior, calls = fitted(model, x, family=family, init_sigma=0.02)

@@ -7,7 +7,7 @@ from scipy import stats
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from priorwise.posterior import draws, gaussian
+from priorwise.posterior import sampler
 
 X = torch.randn(8, 131, generator=torch.Generator().manual_seed(0))
 
@@ -16,7 +16,7 @@ def large(dtype=torch.float32, **options):
     model, x = mlp(131, 127, 1).to(dtype), X.to(dtype)
     sigma = {"0.weight": torch.linspace(0.01, 0.1, 131)[None], "0.bias": 0.2, "2": 0.05}
     posterior = fit(model, (x, x[:, 0]), factor=1.0, epochs=0, init_sigma=sigma, **options)
-    assert gaussian.is_large(posterior.blocks[0])
+    assert sampler.is_large_gaussian(posterior.blocks[0])
     return posterior
 
 
@@ -28,8 +28,8 @@ def standardised(models, posterior):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_draws_are_independent_normal_pairs(dtype, monkeypatch):
-    monkeypatch.setitem(gaussian._MOST_AT_ONCE, True, 5001)
-    monkeypatch.setattr(draws, "_MOST_HELD_DRAWS", 8)
+    monkeypatch.setitem(sampler._MOST_NOISE_AT_ONCE, True, 5001)
+    monkeypatch.setattr(sampler, "_MOST_HELD_DRAWS", 8)
     posterior = large(dtype)
     z = standardised(posterior.sample_models(15), posterior)
     assert_close(z[1::2], -z[:-1:2], rtol=0, atol=1e-4)
@@ -43,7 +43,7 @@ def test_draws_are_independent_normal_pairs(dtype, monkeypatch):
 
 
 def test_each_member_is_drawn_in_its_turn(monkeypatch):
-    monkeypatch.setattr(draws, "_MOST_HELD_DRAWS", 4)
+    monkeypatch.setattr(sampler, "_MOST_HELD_DRAWS", 4)
     posterior = large(members=3)
     models = posterior.sample_models(12)
     for index in range(3):
@@ -57,3 +57,13 @@ def test_a_seed_fixes_the_draws_whatever_the_rows():
     assert not torch.allclose(posterior.predict(X, 7, seed=3).outputs, whole)
     assert_close(posterior.predict(X[3:4], 7, seed=2).outputs, whole[:, 3:4])
     assert_close(posterior.ensemble_model(7, seed=2)(X), whole)
+
+
+@pytest.mark.parametrize("width", [3, 127], ids=["by the family", "from the table"])
+def test_members_can_share_antithetic_noise(width):
+    (q,) = fit(mlp(131, width, 1), (X, X[:, 0]), epochs=0, members=3, init_sigma=0.1).blocks
+    draws = sampler.common_draws(q, torch.Generator().manual_seed(0))
+    z = torch.stack([(next(draws) - q.mu) / q.sigma for _ in range(4)])
+    assert_close(z[1::2], -z[::2], rtol=0, atol=1e-4)
+    assert_close(z, z[:, :1].expand_as(z), rtol=0, atol=1e-4)
+    assert (z[0] - z[2]).std() > 1

@@ -19,7 +19,6 @@ from priorwise.models import fast_cpu
 from priorwise.models.runners import RowLoss, choose_runner, purity
 from priorwise.models.runners.mlp import as_mlp
 from priorwise.objective.losses.choice import as_loss
-from priorwise.objective.losses.gradients import slopes_of
 
 
 def compare(model, x, y, loss, rows, weight=None):
@@ -37,7 +36,7 @@ def compare(model, x, y, loss, rows, weight=None):
     runner = choose_runner(model, weights, gradients, batch, output_fn)
     for gradient in gradients.values():
         gradient.fill_(1)  # they are added to
-    sums = runner.backward(batch, row_losses, slopes_of(loss))
+    sums = runner.backward(batch, row_losses, loss.value_and_grad)
     with torch.no_grad():
         by_row = runner.outputs(batch, output_fn)
     assert torch.equal(x, given)
@@ -74,7 +73,7 @@ def test_an_mlp_needs_no_autograd(activation, rows, monkeypatch):
     runner = compare(model, x, y, loss, rows)
     monkeypatch.delattr(torch.autograd, "backward")
     monkeypatch.delattr(torch.autograd, "grad")
-    assert runner.backward(Batch((x,), {}, y), None, slopes_of(loss)).shape == (rows,)
+    assert runner.backward(Batch((x,), {}, y), None, loss.value_and_grad).shape == (rows,)
 
 
 LOSSES = {
