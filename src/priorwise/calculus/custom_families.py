@@ -1,4 +1,8 @@
-"""A user's own family, from a density or a characteristic function, with Assumption 1 checked."""
+"""A user's family, derived from its density or its characteristic function.
+
+Assumption 1 asks for a smooth density with light tails, whose characteristic function is never 0.
+Each part is tested here, and what fails becomes the family's `caveat`.
+"""
 
 import dataclasses
 import functools
@@ -26,7 +30,7 @@ _Support = tuple[sympy.Expr, sympy.Expr]
 
 
 def from_density(density: str, name: str = "own") -> Family:
-    """theta = mu + sigma * z, for a density in `z`. It is normalised and centred here.
+    """The family theta = mu + sigma * z, for a density in `z`, which is normalised and centred.
 
     >>> from_density("max(1 - abs(z), 0)").variance
     1/6
@@ -35,7 +39,7 @@ def from_density(density: str, name: str = "own") -> Family:
 
 
 def from_characteristic(function: str, name: str = "own") -> Family:
-    """theta = mu + sigma * z, for the characteristic function in `t` of a symmetric z.
+    """The family theta = mu + sigma * z, for a symmetric z's characteristic function in `t`.
 
     Such a family serves the calculus only, since there is no density to sample or integrate.
 
@@ -48,6 +52,7 @@ def from_characteristic(function: str, name: str = "own") -> Family:
 
 
 def _checked(build: Callable[[], Family], text: str) -> Family:
+    """Builds a family within the time limit. Whatever is undecided about it is an error."""
     try:
         return within(_SECONDS, build)
     except Undecided as error:
@@ -92,6 +97,7 @@ def _from_density(density: sympy.Expr, name: str) -> Family:
 
 
 def _caveat(smooth: bool, light: bool, invertible: bool | None) -> str:
+    """The ways in which a family falls short of Assumption 1, in words."""
     faults = {
         "its density is not smooth": not smooth,
         "its tails decay only as a power": not light,
@@ -101,21 +107,24 @@ def _caveat(smooth: bool, light: bool, invertible: bool | None) -> str:
 
 
 def _integral(function: sympy.Expr, support: _Support) -> sympy.Rational:
-    """By quadrature. A value that is a simple fraction to 11 digits is taken to be exact."""
+    """The integral by quadrature. A simple fraction that matches 11 digits is taken as exact."""
     value = real_function(function, Z)
 
     def integrand(z: float) -> float:
         return 0.0 if math.isnan(height := value(z)) else height  # where the density underflows
 
     total, error = integrate(integrand, landmarks(function, Z), *map(float, support))
-    size = integrate(lambda z: abs(integrand(z)), landmarks(function, Z), *map(float, support))[0]
-    if not error <= 1e-10 * size < math.inf:
+    magnitude = integrate(
+        lambda z: abs(integrand(z)), landmarks(function, Z), *map(float, support)
+    )[0]
+    if not error <= 1e-10 * magnitude < math.inf:
         raise Undecided("one of its integrals does not settle")
     simple = Fraction(total).limit_denominator(1000)
-    return sympy.Rational(simple) if abs(simple - total) <= 1e-11 * size else rational(total)
+    return sympy.Rational(simple) if abs(simple - total) <= 1e-11 * magnitude else rational(total)
 
 
 def _has_moment(log_density: sympy.Expr, support: _Support, order: int) -> bool:
+    """Whether E[|Z|**order] is finite, as far as the tails decide it."""
     sides = (side for side, end in zip((-1, 1), support, strict=True) if end.is_infinite)
     return all(converges(log_density.xreplace({Z: s * X}) + order * sympy.log(X)) for s in sides)
 
@@ -130,7 +139,10 @@ def _moment_of_density(log_density: sympy.Expr, support: _Support, order: int) -
 def _transform_changes_sign(
     log_density: sympy.Expr, support: _Support, variance: sympy.Expr
 ) -> bool:
-    """A symmetric density's characteristic function is real, so a negative value shows a zero."""
+    """Whether a symmetric density's characteristic function is seen to be negative somewhere.
+
+    That function is real and starts at 1, so a negative value shows a zero.
+    """
     value = real_function(sympy.exp(log_density), Z)
     trial = (z for z in (0.13, 0.4, 0.9, 2.2) if z < support[1])
     if variance.is_infinite or not all(math.isclose(value(z), value(-z)) for z in trial):
@@ -158,9 +170,9 @@ def _from_characteristic(function: sympy.Expr, name: str) -> Family:
         matrix = row[np.abs(np.subtract.outer(range(40), range(40)))]
         if not np.isfinite(row).all() or np.linalg.eigvalsh(matrix)[0] < -1e-8:
             raise Undecided("it is not positive definite, so no distribution has it")
-    far = Asymptotics()
-    tail = far.leading(far.beyond_kinks(function.xreplace({_T: X})))
-    if far.compare(tail) >= 0:
+    asymptotics = Asymptotics()
+    tail = asymptotics.leading(asymptotics.beyond_kinks(function.xreplace({_T: X})))
+    if asymptotics.compare(tail) >= 0:
         raise Undecided("it does not tend to 0, so there is no density and no finite entropy")
     try:
         invertible: bool | None = not any(c.is_positive for c in zeros_and_poles(function, _T))
@@ -169,7 +181,7 @@ def _from_characteristic(function: sympy.Expr, name: str) -> Family:
     if any(value(k / 10) < -1e-12 for k in range(1, 400)):
         invertible = False
     moment = functools.partial(_moment_of_transform, function)
-    smooth = tail.size == 0 or (tail.rate != 0 and far.compare(tail, LOGARITHM) < 0)
+    smooth = tail.coefficient == 0 or (tail.rate != 0 and asymptotics.compare(tail, LOGARITHM) < 0)
     family = Family(
         name,
         log_density=None,
@@ -187,10 +199,13 @@ def _from_characteristic(function: sympy.Expr, name: str) -> Family:
 
 @functools.lru_cache(maxsize=256)
 def _moment_of_transform(function: sympy.Expr, order: int) -> sympy.Expr:
-    """From the series at 0. A term in |t|**a, with a not even, ends the moments at order a."""
+    """E[Z**order] from the characteristic function's series at 0.
+
+    A term in |t|**a, with a not even, makes the moments from order a on infinite.
+    """
     series = sympy.expand(sympy.series(pieces(function, _T)[0].formula, _T, 0, order + 1).removeO())
     for term in sympy.Add.make_args(series):
-        size, power = term.as_coeff_exponent(_T)
-        if size.has(_T) or (power <= order and not (power.is_even and power >= 0)):
+        coefficient, power = term.as_coeff_exponent(_T)
+        if coefficient.has(_T) or (power <= order and not (power.is_even and power >= 0)):
             return sympy.oo
     return series.coeff(_T, order) * math.factorial(order) * (-1) ** (order // 2)

@@ -1,4 +1,8 @@
-"""From a prior to its penalty."""
+"""The variational families, each a weight as a formula of `mu`, `sigma` and a standard noise.
+
+A `Family` holds what the theorems need of it: the entropy H(q), and the moments and moment
+generating function of its noise, which give E_q[f(theta)].
+"""
 
 import difflib
 import functools
@@ -19,10 +23,14 @@ _0, _1 = sympy.S.Zero, sympy.S.One
 
 @dataclass(frozen=True, repr=False)
 class Family:
-    """theta = mu + N, or theta = mu * exp(N) in a scale family, for a noise N made from `Z`.
+    """A family of posteriors q(theta; mu, sigma), described by formulas.
 
-    Taking logarithms turns a scale family into the first kind, and its Mellin transform into
-    `mgf`, so one calculus serves both.
+    In a location family theta = mu + N, and in a `multiplicative` one theta = mu * exp(N), for a
+    noise N made from the standard noise `Z`. Taking logarithms turns the second kind into the
+    first, and its Mellin transform into `mgf`, so one calculus serves both.
+
+    >>> get_family("laplace").entropy
+    log(sigma) + log(2) + 1
     """
 
     name: str
@@ -30,8 +38,9 @@ class Family:
     entropy: sympy.Expr  # of theta
     variance: sympy.Expr  # of Z
     mgf: sympy.Expr | None  # E[exp(S*N)]
-    moment: Callable[[int], sympy.Expr] | None = field(default=None, compare=False)  # E[Z**k]
-    weight: sympy.Expr = MU + SIGMA * Z
+    # E[Z**k], which is `oo` where it is infinite.
+    moment: Callable[[int], sympy.Expr] | None = field(default=None, compare=False)
+    weight: sympy.Expr = MU + SIGMA * Z  # theta
     support: tuple[sympy.Expr, sympy.Expr] = (-oo, oo)  # of Z
     quantile: sympy.Expr | None = None  # of Z, in U
     multiplicative: bool = False
@@ -44,16 +53,22 @@ class Family:
 
     @property
     def has_scale(self) -> bool:
+        """Whether it has a `sigma`. A point mass and a Gamma of fixed shape have none."""
         return self.entropy.has(SIGMA)
 
     @property
     def is_point(self) -> bool:
+        """Whether q is a point mass at `mu`."""
         return self.weight == MU
 
     @property
     def is_gaussian(self) -> bool:
-        """Whether N is, which the log-normal family shares."""
+        """Whether the noise N is Gaussian, as it is in the log-normal family too."""
         return self.mgf == GAUSSIAN.mgf
+
+    def entropy_at(self, sigma: sympy.Expr | int) -> sympy.Expr:
+        """The entropy H(q) at this scale."""
+        return self.entropy.xreplace({SIGMA: sigma})
 
     def __repr__(self) -> str:
         return self.name
@@ -68,22 +83,22 @@ def laplace_moment(k: int) -> sympy.Expr:
 
 
 def uniform_moment(k: int) -> sympy.Expr:
-    return sympy.Rational(1 - k % 2, k + 1)
+    return _0 if k % 2 else sympy.Rational(1, k + 1)
 
 
 def logistic_moment(k: int) -> sympy.Expr:
-    return sympy.S.Zero if k % 2 else sympy.pi**k * abs((2**k - 2) * sympy.bernoulli(k))
+    return _0 if k % 2 else sympy.pi**k * abs((2**k - 2) * sympy.bernoulli(k))
 
 
 @functools.cache
 def gumbel_moment(k: int) -> sympy.Expr:
-    """From the cumulants, (j - 1)! zeta(j) for j > 1."""
+    """E[Z**k] for a centred Gumbel, from its cumulants (j - 1)! zeta(j) for j > 1."""
     if k == 0:
-        return sympy.S.One
-    terms = (
+        return _1
+    summands = (
         math.perm(k - 1, j - 1) * sympy.zeta(j) * gumbel_moment(k - j) for j in range(2, k + 1)
     )
-    return sympy.expand(sympy.Add(*terms))
+    return sympy.expand(sympy.Add(*summands))
 
 
 def student_t_moment(df: sympy.Rational, k: int) -> sympy.Expr:
@@ -93,7 +108,10 @@ def student_t_moment(df: sympy.Rational, k: int) -> sympy.Expr:
 
 
 def student_t_characteristic(df: sympy.Rational, t: sympy.Expr) -> sympy.Expr:
-    """At a positive frequency t / sqrt(df). The Bessel function is elementary for odd df."""
+    """Student's characteristic function at the positive frequency t / sqrt(df).
+
+    Its Bessel function is elementary for odd df.
+    """
     if not df.is_odd:
         return 2 * (t / 2) ** (df / 2) * sympy.besselk(df / 2, t) / sympy.gamma(df / 2)
     n = int(df) // 2
@@ -180,7 +198,10 @@ LOGNORMAL = Family(
 
 
 def student_t(df: float) -> Family:
-    """theta = mu + sigma * z, with z Student-t. Only powers below `df` have an expectation."""
+    """The family theta = mu + sigma * z, with z Student-t.
+
+    Only the powers of theta below `df` have an expectation.
+    """
     nu = _checked_parameter("df", df)
     half, t = (nu + 1) / 2, -sympy.I * sympy.sqrt(nu) * SIGMA * S
     log_beta = loggamma(nu / 2) - loggamma(half) + log(pi) / 2
@@ -198,7 +219,7 @@ def student_t(df: float) -> Family:
 
 
 def gamma(shape: float | None = None) -> Family:
-    """theta = mu * z, with z Gamma of mean 1.
+    """The family theta = mu * z, with z Gamma-distributed with mean 1.
 
     Without a `shape`, sigma is z's standard deviation, so the shape is 1/sigma**2.
     """
@@ -248,6 +269,7 @@ def get_family(family: str | Family) -> Family:
 
 
 def checked_scale(sigma: float) -> sympy.Rational:
+    """A user's fixed `sigma` as an exact number. It must be positive and finite."""
     try:
         usable = not isinstance(sigma, str | bytes) and 0 < float(sigma) < math.inf
     except (TypeError, ValueError):
@@ -261,6 +283,7 @@ def checked_scale(sigma: float) -> sympy.Rational:
 
 
 def require_gaussian(family: Family) -> None:
+    """Refuses any family but the Gaussian, the only one that may have a covariance."""
     if family != GAUSSIAN:
         raise ObjectiveError(
             f"Only the gaussian family has a covariance Sigma, and this is {family}."

@@ -1,7 +1,8 @@
-"""The leading term of a formula as its variable tends to infinity.
+"""The leading term of a formula as its variable X tends to infinity.
 
 One pass over the expression finds it in milliseconds, and it copes with sines, which SymPy's
-general limits do not. Those are called only when leading terms cancel.
+general limits do not. Those are called only when leading terms cancel. A limit at another point is
+taken by substitution, such as sigma = 1/X.
 """
 
 import functools
@@ -11,6 +12,7 @@ import sympy
 
 from priorwise.calculus.analysis.piecewise import KINKS, sign_of_range, without_kinks
 from priorwise.calculus.analysis.signs import Sign, sign
+from priorwise.calculus.formula.algebra import is_natural_power
 from priorwise.calculus.formula.deadline import Undecided, within
 
 X = sympy.Dummy("x", positive=True)  # the variable that tends to infinity
@@ -25,22 +27,22 @@ _AT_INFINITY = {sympy.tanh: _1, sympy.erf: _1, sympy.atan: sympy.pi / 2}
 
 @dataclass(frozen=True)
 class LeadingTerm:
-    """size * exp(rate) * X**a * log(X)**b * log(log(X))**c, for powers (a, b, c).
+    """The term coefficient * exp(rate) * X**a * log(X)**b * log(log(X))**c, for powers a, b, c.
 
-    `size` is constant or a bounded oscillation, and `rate` is 0 or outgrows log(X).
+    The coefficient is constant or a bounded oscillation, and `rate` is 0 or outgrows log(X).
     """
 
-    size: sympy.Expr
+    coefficient: sympy.Expr
     rate: sympy.Expr = _0
     powers: tuple[sympy.Expr, ...] = (_0, _0, _0)
 
     def __mul__(self, other: "LeadingTerm") -> "LeadingTerm":
         powers = tuple(a + b for a, b in zip(self.powers, other.powers, strict=True))
-        return LeadingTerm(self.size * other.size, self.rate + other.rate, powers)
+        return LeadingTerm(self.coefficient * other.coefficient, self.rate + other.rate, powers)
 
     def __pow__(self, exponent: sympy.Expr) -> "LeadingTerm":
         powers = tuple(power * exponent for power in self.powers)
-        return LeadingTerm(self.size**exponent, self.rate * exponent, powers)
+        return LeadingTerm(self.coefficient**exponent, self.rate * exponent, powers)
 
 
 CONSTANT = LeadingTerm(_1)
@@ -56,7 +58,7 @@ def limit(expression: sympy.Expr) -> sympy.Expr:
 
 
 class Asymptotics:
-    """Leading terms, with the signs of constants settled by `decide`."""
+    """Finds and compares leading terms, with the signs of constants settled by `decide`."""
 
     def __init__(self, decide: Sign = sign) -> None:
         self._decide = decide
@@ -76,21 +78,25 @@ class Asymptotics:
         return sympy.Add(*map(smooth_term, sympy.Add.make_args(expression)))
 
     def leading(self, expression: sympy.Expr) -> LeadingTerm:
+        """The term to which the expression is asymptotic as X tends to infinity."""
         if expression not in self._known:
             self._known[expression] = self._leading(expression)
         return self._known[expression]
 
-    def sign(self, growth: LeadingTerm) -> int:
-        if not growth.size.has(X):
-            return self._decide(growth.size)
-        if steady := sign_of_range(growth.size, X):
+    def sign(self, lead: LeadingTerm) -> int:
+        """The sign that a leading term keeps for all large X."""
+        if not lead.coefficient.has(X):
+            return self._decide(lead.coefficient)
+        if steady := sign_of_range(lead.coefficient, X):
             return steady
         raise Undecided("the formula oscillates for ever")
 
     def compare(self, a: LeadingTerm, b: LeadingTerm = CONSTANT) -> int:
         """1 if a outgrows b, -1 if b outgrows a, and 0 if they are of one order."""
-        if a.size == 0 or b.size == 0:
-            return (b.size == 0) - (a.size == 0)
+        if a.coefficient == 0:
+            return 0 if b.coefficient == 0 else -1
+        if b.coefficient == 0:
+            return 1
         if a.rate != b.rate and (gap := sympy.expand(a.rate - b.rate)) != 0:
             lead = self.leading(gap)
             if self.compare(lead, LOGARITHM) <= 0:
@@ -116,7 +122,7 @@ class Asymptotics:
             return self._exponential(node.exp * sympy.log(node.base))
         if node.is_Pow:
             base = self.leading(node.base)
-            if base.size.has(X) and not (node.exp.is_Integer and node.exp > 0):
+            if base.coefficient.has(X) and not is_natural_power(node):
                 self.sign(base)  # an oscillation through zero has no bounded power
             return base**node.exp
         if node.func is sympy.exp:
@@ -128,9 +134,10 @@ class Asymptotics:
         return self._call(node)
 
     def _recurring_kink(self, node: sympy.Expr) -> LeadingTerm:
+        """For a kink that switches branch for ever, as abs(sin(X)) does."""
         if node.func is sympy.Abs:
             lead = self.leading(node.args[0])
-            return replace(lead, size=abs(lead.size))
+            return replace(lead, coefficient=abs(lead.coefficient))
         values = [case.expr for case in node.args] if node.is_Piecewise else node.args
         if node.func in (sympy.sign, sympy.Heaviside) or all(
             self.compare(self.leading(value)) <= 0 for value in values
@@ -139,27 +146,33 @@ class Asymptotics:
         raise Undecided("the formula switches branch for ever")
 
     def _sum(self, node: sympy.Expr) -> LeadingTerm:
-        terms = [self.leading(term) for term in node.args]
-        top = max(terms, key=functools.cmp_to_key(self.compare))
-        size = sympy.Add(*(term.size for term in terms if self.compare(term, top) == 0))
-        if sympy.expand(size) != 0 and not (size.is_number and sign(size) == 0):
-            return replace(top, size=size)
+        """The largest of the terms. Where those cancel, it expands, and then takes limits."""
+        leads = [self.leading(term) for term in node.args]
+        top = max(leads, key=functools.cmp_to_key(self.compare))
+        coefficient = sympy.Add(
+            *(term.coefficient for term in leads if self.compare(term, top) == 0)
+        )
+        if sympy.expand(coefficient) != 0 and not (
+            coefficient.is_number and sign(coefficient) == 0
+        ):
+            return replace(top, coefficient=coefficient)
         if (expanded := sympy.expand(node)) != node:
             return self.leading(expanded)
         if node.free_symbols != {X} or any(w.has(X) for w in node.atoms(sympy.sin, sympy.cos)):
             raise Undecided("leading terms cancel")
         power = limit(sympy.log(node**2) / (2 * sympy.log(X)))
-        size = limit(node / X**power) if power.is_finite else _0
-        if size == 0 or not size.is_finite:
+        coefficient = limit(node / X**power) if power.is_finite else _0
+        if coefficient == 0 or not coefficient.is_finite:
             raise Undecided("leading terms cancel")
-        return LeadingTerm(size, powers=(power, _0, _0))
+        return LeadingTerm(coefficient, powers=(power, _0, _0))
 
     def _exponential(self, argument: sympy.Expr) -> LeadingTerm:
+        """The leading term of exp(argument)."""
         result = CONSTANT
         for term in sympy.Add.make_args(argument):
             lead = self.leading(term)
             if (order := self.compare(lead)) <= 0:
-                result *= LeadingTerm(sympy.exp(lead.size) if order == 0 else _1)
+                result *= LeadingTerm(sympy.exp(lead.coefficient) if order == 0 else _1)
             elif self.compare(lead, LOGARITHM) > 0:
                 result *= LeadingTerm(_1, term)
             else:
@@ -172,23 +185,27 @@ class Asymptotics:
         return result
 
     def _logarithm(self, argument: sympy.Expr) -> LeadingTerm:
+        """The leading term of log(argument)."""
         lead = self.leading(argument)
-        if lead.size.has(X):
+        if lead.coefficient.has(X):
             self.sign(lead)
         if lead.rate != 0:
             return self.leading(lead.rate)
         a, b, c = lead.powers
-        if a != 0 or b != 0:
-            return (
-                LeadingTerm(a, powers=(_0, _1, _0))
-                if a != 0
-                else LeadingTerm(b, powers=(_0, _0, _1))
-            )
+        if a != 0:
+            return LeadingTerm(a, powers=(_0, _1, _0))
+        if b != 0:
+            return LeadingTerm(b, powers=(_0, _0, _1))
         if c != 0:
             raise Undecided("three logarithms deep")
-        return self.leading(argument - 1) if lead.size == 1 else LeadingTerm(sympy.log(lead.size))
+        return (
+            self.leading(argument - 1)
+            if lead.coefficient == 1
+            else LeadingTerm(sympy.log(lead.coefficient))
+        )
 
     def _call(self, node: sympy.Expr) -> LeadingTerm:
+        """For any other function, by whether its argument tends to 0, a constant or infinity."""
         function, argument = node.func, node.args[-1]
         lead = self.leading(argument)
         order = self.compare(lead)
@@ -200,7 +217,7 @@ class Asymptotics:
             return self.leading(-sympy.log(argument))
         if order < 0 and function is sympy.gamma:
             return lead**-_1
-        value = function(*node.args[:-1], lead.size if order == 0 else _0)
+        value = function(*node.args[:-1], lead.coefficient if order == 0 else _0)
         unbounded = function in (sympy.tan, sympy.gamma, sympy.loggamma, sympy.polygamma)
         if value == 0 or value.has(sympy.zoo, sympy.oo, sympy.nan) or (unbounded and value.has(X)):
             raise Undecided(f"{function.__name__} is at a zero or a pole")

@@ -1,4 +1,9 @@
-"""Whether E_q[f(theta)] is finite at every mean, and at one scale or at all of them."""
+"""The expectation E_q[f(theta)]: whether it is finite, and its closed form.
+
+`expectation` and `block_expectation` split f into terms and apply `smoothing.py` to each. The terms
+with no closed form are handed back, for quadrature. They assume that the expectation is finite,
+which `has_expectation` decides from the tails and the poles of f.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -25,6 +30,7 @@ from priorwise.calculus.formula.symbols import (
     covariance,
     indexed,
     indices,
+    vector,
 )
 
 LOG_WEIGHT = sympy.Dummy("w", real=True)
@@ -32,7 +38,10 @@ _MOST_AXES = 4
 
 
 def to_additive(expression: sympy.Expr, x: sympy.Symbol, family: Family) -> sympy.Expr:
-    """The expression in the variable to which the noise is added, which is again called x."""
+    """The expression in the variable to which the noise is added, which is again called x.
+
+    That is x itself in a location family, and log(x) in a multiplicative one.
+    """
     if not family.multiplicative:
         return expression
     return sympy.expand_log(expression.xreplace({x: sympy.exp(x)}))
@@ -76,7 +85,10 @@ def expectation(
 def _term_expectation(
     term: sympy.Expr, family: Family, sigma: sympy.Expr, stable: bool
 ) -> sympy.Expr:
-    """A function with kinks is the mean of its outer pieces plus a signed half-jump at each."""
+    """The expectation of one term, in the additive variable.
+
+    A function with kinks is the mean of its outer pieces, plus a signed half-jump at each kink.
+    """
     if not term.has(THETA):
         return term
     if not has_kinks(term, THETA):
@@ -87,11 +99,13 @@ def _term_expectation(
         parts += [((b.formula - a.formula) / 2, b.low, STEP) for a, b in itertools.pairwise(cut)]
     total = []
     for formula, origin, edge in parts:
-        for monomial, size in as_exp_polynomial(formula.xreplace({THETA: Y + origin})).items():
+        for monomial, coefficient in as_exp_polynomial(
+            formula.xreplace({THETA: Y + origin})
+        ).items():
             if edge != 1 and (monomial.edge != 1 or (stable and monomial.rate != 0)):
                 raise Undecided("no stable closed form")
             value = smooth(monomial._replace(edge=monomial.edge * edge), family, sigma)
-            total.append(size * value.xreplace({Y: MU - origin}))
+            total.append(coefficient * value.xreplace({Y: MU - origin}))
     result = sympy.Add(*total)
     overflows = any(
         call.has(sympy.loggamma) and call.has(SIGMA) for call in result.atoms(sympy.exp)
@@ -102,7 +116,7 @@ def _term_expectation(
 
 
 def without_overflow(expression: sympy.Expr) -> sympy.Expr:
-    """Division by sinh, as in the logistic family, in terms that decay instead of overflowing."""
+    """Rewrites division by sinh, as in the logistic family, so that it cannot overflow."""
     for power in expression.atoms(sympy.Pow):
         if power.base.func is sympy.sinh and power.exp.is_negative:
             x = power.base.args[0]
@@ -114,8 +128,9 @@ def without_overflow(expression: sympy.Expr) -> sympy.Expr:
 
 
 def block_entropy(family: Family, block: list[int], full: bool) -> sympy.Expr:
+    """The entropy H(q) of a block, with a `full` covariance or independent weights."""
     if full:
-        return sympy.log(DETERMINANT) / 2 + len(block) * family.entropy.xreplace({SIGMA: 1})
+        return sympy.log(DETERMINANT) / 2 + len(block) * family.entropy_at(1)
     return sympy.Add(*(at_coordinate(family.entropy, index) for index in block))
 
 
@@ -125,19 +140,23 @@ def block_expectation(
     """(closed, rest) with E[function] = closed + E[rest], in `mu[i]`, `sigma[i]` and `Sigma`."""
     closed, rest = [], []
     for block, group in blocks.by_indices(function).items():
-        weights = [indexed(THETA, index) for index in block]
-        for size, term in terms(group, *weights) if block else [(group, sympy.S.One)]:
+        weights = vector(THETA, block)
+        for coefficient, term in terms(group, *weights) if block else [(group, sympy.S.One)]:
             try:
-                closed.append(size * _block_term_expectation(term, block, family, full, stable))
+                closed.append(
+                    coefficient * _block_term_expectation(term, block, family, full, stable)
+                )
             except Undecided:
-                rest.append(size * term)
+                rest.append(coefficient * term)
     return sympy.Add(*closed), sympy.Add(*rest)
 
 
 def _block_term_expectation(
     term: sympy.Expr, block: tuple[int, ...], family: Family, full: bool, stable: bool
 ) -> sympy.Expr:
-    def smooth(function: sympy.Expr, sigma: sympy.Expr) -> sympy.Expr:
+    """The expectation of one term, as a ridge function if it is one, or else weight by weight."""
+
+    def over_one_weight(function: sympy.Expr, sigma: sympy.Expr) -> sympy.Expr:
         if not has_expectation(function, family, SIGMA):
             raise Undecided("the expectation diverges")
         closed, rest = expectation(function, family, sigma, stable)
@@ -151,16 +170,15 @@ def _block_term_expectation(
             if indices(ridge) or indices(line.diff(indexed(THETA, block[0]))):
                 continue
             slopes = {i: line.diff(indexed(THETA, i)) for i in block}
-            if not indices(sympy.Tuple(*slopes.values())):
-                pairs = itertools.product(block, block) if full else zip(block, block, strict=True)
-                variance = sum(
-                    slopes[i] * slopes[j] * blocks.covariance_entry(i, j) for i, j in pairs
-                )
-                mean = line.xreplace({indexed(THETA, i): indexed(MU, i) for i in block})
-                return smooth(ridge, SIGMA).xreplace({MU: mean, SIGMA: sympy.sqrt(variance)})
+            if indices(sympy.Tuple(*slopes.values())):
+                continue
+            pairs = itertools.product(block, block) if full else zip(block, block, strict=True)
+            variance = sum(slopes[i] * slopes[j] * blocks.covariance_entry(i, j) for i, j in pairs)
+            mean = line.xreplace({indexed(THETA, i): indexed(MU, i) for i in block})
+            return over_one_weight(ridge, SIGMA).xreplace({MU: mean, SIGMA: sympy.sqrt(variance)})
     if full:
         term = correlated(term, THETA, 1)
-    return coordinatewise(term, THETA, MU, lambda f, i: smooth(f, indexed(SIGMA, i)))
+    return coordinatewise(term, THETA, MU, lambda f, i: over_one_weight(f, indexed(SIGMA, i)))
 
 
 def coordinatewise(
@@ -177,9 +195,12 @@ def coordinatewise(
 
 
 def correlated(function: sympy.Expr, variable: sympy.Symbol, direction: int) -> sympy.Expr:
-    """exp(direction * the sum over i < j of Sigma[i, j] d_i d_j): what correlations add."""
+    """Adds (`direction` 1) or removes (-1) what correlations do to a polynomial's expectation.
+
+    That is the operator exp(direction * the sum over i < j of Sigma[i, j] d_i d_j).
+    """
     block = indices(function, variable.name)
-    if len(block) > 1 and not function.is_polynomial(*(indexed(variable, i) for i in block)):
+    if len(block) > 1 and not function.is_polynomial(*vector(variable, block)):
         raise Undecided("correlations have a closed form only for polynomials")
     for i, j in itertools.combinations(block, 2):
         term, order = function, 0
@@ -202,7 +223,10 @@ def is_real_everywhere(function: sympy.Expr, family: Family) -> bool:
 
 
 def has_expectation(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
-    """Raises Undecided if it cannot tell. A `sigma` that is SIGMA stands for every scale."""
+    """Whether E_q[function(theta)] is finite at every mean. Raises Undecided if it cannot tell.
+
+    A `sigma` that is the symbol SIGMA stands for every scale.
+    """
     if family.is_point:
         return True
     function = to_additive(function, THETA, family)
@@ -221,6 +245,7 @@ def has_expectation(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> 
 
 
 def _has_infinitely_many_poles(term: sympy.Expr) -> bool:
+    """Whether the term is the tangent or the gamma function of a linear form."""
     return term.func in (sympy.tan, sympy.gamma) and bool(term.args[0].diff(THETA).is_number)
 
 
@@ -232,7 +257,7 @@ def sections(
     They are the function along lines in general position, by Fubini's theorem. Only a Gaussian's
     tails are alike in all directions, so the other families get lines along the axes.
     """
-    weights = [indexed(THETA, index) for index in block]
+    weights = vector(THETA, block)
     if len(block) == 1:
         return {function.xreplace({weights[0]: THETA})}
     if function.is_polynomial(*weights) and family.is_gaussian:
@@ -252,14 +277,18 @@ def sections(
     return {function.xreplace(line) for line in lines}
 
 
-def radial_section(function: sympy.Expr, norm: sympy.Symbol, size: int) -> sympy.Expr:
-    """For a function of the norm of `size` weights, whose pole at 0 a shell's area weakens."""
-    if function.xreplace({norm: sympy.S.Zero}).has(sympy.zoo):
-        function *= sympy.Min(norm, 1) ** (size - 1)
-    return function.xreplace({norm: abs(THETA)})
+def radial_section(function: sympy.Expr, radius: sympy.Symbol, size: int) -> sympy.Expr:
+    """The `sections` formula of a function of the norm of `size` weights.
+
+    The area of a shell weakens its pole at 0, if it has one.
+    """
+    if function.xreplace({radius: sympy.S.Zero}).has(sympy.zoo):
+        function *= sympy.Min(radius, 1) ** (size - 1)
+    return function.xreplace({radius: abs(THETA)})
 
 
 def _is_finite(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
+    """Whether both tails and every pole of the function are integrable against q."""
     if not all(_tail_is_finite(function, family, sigma, side) for side in (1, -1)):
         return False
     for low, high, real in intervals(function, THETA):
@@ -272,16 +301,19 @@ def _is_finite(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
 
 
 def _rate_and_power(expression: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    """The rate and the power of X in the expression's leading term."""
     asymptotics = Asymptotics()
     lead = asymptotics.leading(asymptotics.beyond_kinks(expression))
-    return (lead.rate, lead.powers[0]) if lead.size != 0 else (-X, sympy.S.Zero)
+    return (lead.rate, lead.powers[0]) if lead.coefficient != 0 else (-X, sympy.S.Zero)
 
 
 def _tail_is_finite(function: sympy.Expr, family: Family, sigma: sympy.Expr, side: int) -> bool:
-    if not family.multiplicative and family.support[side > 0].is_finite:
+    """Whether the function times q's density is integrable towards side * infinity."""
+    end = family.support[1] if side > 0 else family.support[0]
+    if not family.multiplicative and end.is_finite:
         return True
     rate, power = _rate_and_power(function.xreplace({THETA: side * X}))
-    if rate != 0 and sign(Asymptotics().leading(rate).size, prefer=-1) < 0:
+    if rate != 0 and sign(Asymptotics().leading(rate).coefficient, prefer=-1) < 0:
         return True
     if family.log_density is None:
         order = 0 if power <= 0 else int(power) + 1
@@ -297,8 +329,8 @@ def _tail_is_finite(function: sympy.Expr, family: Family, sigma: sympy.Expr, sid
         return converges(rate + sympy.expand_log(noise.xreplace({Z: sympy.exp(side * X)})))
     # Every scale is covered by one that grows without bound, but more slowly than any power.
     stretch = sympy.log(X) if sigma == SIGMA else sigma
-    log_size = rate.xreplace({X: stretch * X}) + power * sympy.log(X)
-    return converges(log_size + family.log_density.xreplace({Z: side * X}))
+    log_magnitude = rate.xreplace({X: stretch * X}) + power * sympy.log(X)
+    return converges(log_magnitude + family.log_density.xreplace({Z: side * X}))
 
 
 def _slower_than_exponential(rate: sympy.Expr) -> bool:

@@ -1,6 +1,8 @@
-"""Points at which a formula's rarely taken branches are taken, if they ever are.
+"""Whether an expression is constant: refuted by values in many digits, or proved by algebra.
 
-Free bits differs from a KL only close to the prior, where no fixed grid would look.
+Every comparison of a penalty with a KL ends here. A few values refute most differences. What
+survives is brought to a normal form, and if that does not prove it constant, it is sampled at many
+more points and reported with its residual.
 """
 
 import collections
@@ -35,6 +37,8 @@ _REACH = 25.0  # the search runs over logarithms and inverse hyperbolic sines, u
 
 
 class ConstantValue(NamedTuple):
+    """The value of an expression that is constant, and how well that is established."""
+
     value: sympy.Expr
     residual: float | None = None  # None when it is proved
 
@@ -53,8 +57,8 @@ def constant_value(
     value, rest = sympy.expand_mul(expression).as_independent(*variables, as_Add=True)
     if rest == 0:
         return ConstantValue(value)
-    forgiving = beside is not None and looks_rounded(rest + beside)
-    if _sampled(rest, positive, beside, _FIRST_LOOK)[1] > (_ROUNDING if forgiving else 0):
+    tolerance = _ROUNDING if beside is not None and looks_rounded(rest + beside) else 0
+    if _sampled(rest, positive, beside, _FIRST_LOOK)[1] > tolerance:
         return None
     with contextlib.suppress(Undecided):
         reduced = within(_PROOF_SECONDS, lambda: _reduced(rest, variables, positive))
@@ -63,7 +67,7 @@ def constant_value(
     if rest == 0:
         return ConstantValue(value)
     level, mismatch = _sampled(rest, positive, beside)
-    if mismatch > (_ROUNDING if forgiving else 0):
+    if mismatch > tolerance:
         return None
     for constant in constants_of(rest):  # only positive values were tried
         require(constant > 0)
@@ -73,21 +77,25 @@ def constant_value(
 def _sampled(
     expression: sympy.Expr, positive: bool, beside: sympy.Expr | None, most: int | None = None
 ) -> tuple[sympy.Expr, float]:
-    """Its first value, and its largest relative departure from that which is not rounding."""
+    """The expression's first value, and its largest relative departure from that.
+
+    It tries at `most` so many points, and measures departures against the terms of `beside`.
+    """
     first, second = precise(expression, _DIGITS, 1), precise(expression, _DIGITS, 2)
-    sizes = [precise(term, _DIGITS) for term in sympy.Add.make_args(beside or sympy.S.One)]
+    magnitudes = [precise(term, _DIGITS) for term in sympy.Add.make_args(beside or sympy.S.One)]
     start, worst, usable = None, 0.0, 0
     for point in itertools.islice(_points(sympy.Tuple(expression, beside or 0), positive), most):
         try:
             a, b = first(point), second(point)
             if a.imag or a != a:
                 continue
-            start = start or (a, b)
+            if start is None:
+                start = (a, b)
             change, again = a - start[0], b - start[1]
             usable += 1
-            if abs(change - again) < 1e-9 * abs(change):
-                size = sum(abs(term(point)) for term in sizes) + abs(change)
-                worst = max(worst, float(abs(change) / size), 1e-300)
+            if abs(change - again) < 1e-9 * abs(change):  # both agree, so it is no rounding error
+                magnitude = sum(abs(term(point)) for term in magnitudes) + abs(change)
+                worst = max(worst, float(abs(change) / magnitude), 1e-300)
         except FAILURES:
             continue
         if worst > _ROUNDING:
@@ -117,6 +125,8 @@ def _points(expression: sympy.Basic, positive: bool) -> Iterator[Point]:
 def _plane_points(
     expression: sympy.Basic, positive: bool
 ) -> Iterator[dict[sympy.Symbol, sympy.Expr]]:
+    """Sample points (mu, sigma) for one weight."""
+
     def point(mean: float, scale: float) -> dict[sympy.Symbol, sympy.Expr]:
         return {MU: rational(abs(mean) if positive else mean), SIGMA: rational(scale)}
 
@@ -127,6 +137,7 @@ def _plane_points(
 
 
 def _around(expression: sympy.Basic, x: sympy.Symbol) -> list[float]:
+    """Values of x between, beside and beyond the formula's landmarks and thresholds."""
     others = dict.fromkeys(expression.free_symbols - {x}, sympy.Rational(1, 64))
     parts = (expression, *switches(expression))
     marks = sorted({mark for part in parts for mark in landmarks(part.xreplace(others), x)})[:12]
@@ -141,6 +152,7 @@ def _around(expression: sympy.Basic, x: sympy.Symbol) -> list[float]:
 def _block_points(
     expression: sympy.Basic, variables: list[sympy.Symbol], positive: bool
 ) -> Iterator[dict[sympy.Symbol, sympy.Expr]]:
+    """Seeded random sample points for a block."""
     draw, correlations = random.Random(0), blocks.off_diagonal(expression)
     for spread in (0.5,) * 8 + (2, 4, 8) * 6:
         point = {v: 2 ** draw.uniform(-spread, spread) for v in variables}
@@ -166,19 +178,20 @@ def _reduced(expression: sympy.Expr, variables: list[sympy.Symbol], positive: bo
 
 
 def _normal_form(expression: sympy.Expr, variables: list[sympy.Symbol]) -> sympy.Expr:
+    """Collects the terms by the calls in them, and writes trigonometry as exponentials."""
     if expression.has(sympy.Piecewise):  # SymPy's algebra would rewrite its conditions
         return expression
-    sizes = collections.defaultdict(list)
+    coefficients = collections.defaultdict(list)
     for term in sympy.Add.make_args(
         sympy.expand(expression.replace(sympy.erfc, lambda u: 1 - sympy.erf(u)))
     ):
         for part in sympy.Add.make_args(_with_canonical_arguments(term)):
             calls = [f for f in sympy.Mul.make_args(part) if f.atoms(sympy.Function)]
-            sizes[sympy.Mul(*calls)].append(part / sympy.Mul(*calls))
-    form = sympy.Add(*(algebra.cancel(sympy.Add(*s)) * calls for calls, s in sizes.items()))
+            coefficients[sympy.Mul(*calls)].append(part / sympy.Mul(*calls))
+    form = sympy.Add(*(algebra.cancel(sympy.Add(*s)) * calls for calls, s in coefficients.items()))
     if form.has(*variables):
-        waves = [sympy.sin, sympy.cos, sympy.tan, sympy.sinh, sympy.cosh, sympy.tanh]
-        form = sympy.expand(form.rewrite(waves, sympy.exp))
+        trigonometric = [sympy.sin, sympy.cos, sympy.tan, sympy.sinh, sympy.cosh, sympy.tanh]
+        form = sympy.expand(form.rewrite(trigonometric, sympy.exp))
     if form.has(*variables):
         constant, rest = form.as_independent(*variables, as_Add=True)
         form = constant + algebra.cancel(rest)
@@ -186,6 +199,7 @@ def _normal_form(expression: sympy.Expr, variables: list[sympy.Symbol]) -> sympy
 
 
 def _with_canonical_arguments(term: sympy.Expr) -> sympy.Expr:
+    """The term with the arguments of its calls factored, so that equal calls look alike."""
     term = sympy.powsimp(sympy.factor_terms(term), combine="exp")
     term = term.replace(
         lambda n: n.is_Pow and not n.exp.is_Integer, lambda n: algebra.factor(n.base) ** n.exp
@@ -198,7 +212,11 @@ def _with_canonical_arguments(term: sympy.Expr) -> sympy.Expr:
 def branch_probes(
     expression: sympy.Basic, positive: bool
 ) -> Iterator[dict[sympy.Symbol, sympy.Expr]]:
-    """For each switch, a point on either side of it, or else the nearest approach."""
+    """Points on either side of each switch, or else at the nearest approach to its other side.
+
+    They reach branches that are rarely taken. Free bits differs from a KL only close to the prior,
+    where no fixed grid would look.
+    """
     variables = sorted(expression.free_symbols, key=str)
     maps = [math.exp if positive or v.is_positive else math.sinh for v in variables]
 

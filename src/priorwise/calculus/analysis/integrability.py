@@ -1,4 +1,9 @@
-"""Whether exp(f) has a finite integral, decided at each end of the line and at each singularity."""
+"""Whether exp(f) has a finite integral over one variable.
+
+It can diverge only at infinity or at a singular point of f. A substitution moves each such place to
+X = infinity, where the comparison test decides: the integral of exp(g(X)) converges if g(X) /
+log(X) tends to less than -1, and diverges if it tends to more.
+"""
 
 import contextlib
 import itertools
@@ -15,7 +20,7 @@ from priorwise.calculus.analysis.piecewise import (
     zeros_and_poles,
 )
 from priorwise.calculus.analysis.signs import sign, witness
-from priorwise.calculus.formula.algebra import terms
+from priorwise.calculus.formula.algebra import is_natural_power, terms
 from priorwise.calculus.formula.deadline import Undecided
 from priorwise.calculus.formula.evaluation import FAILURES, precise, real_function
 from priorwise.calculus.formula.grammar import GAMMAS
@@ -24,6 +29,7 @@ _BOUNDED = (sympy.sin, sympy.cos, sympy.tanh, sympy.erf, sympy.atan, sympy.sign)
 
 
 def is_bounded(term: sympy.Expr, weights: list[sympy.Symbol]) -> bool:
+    """Whether the term is evidently bounded as the weights range over all real values."""
     if term.is_Mul or term.is_Add or term.func is sympy.Abs:
         return all(is_bounded(part, weights) for part in term.args)
     if term.is_Pow and term.exp.is_positive and term.exp.is_number:
@@ -38,7 +44,7 @@ def singular_points(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]
     for node in expression.atoms(sympy.Pow, sympy.Function):
         if not node.has(x):
             continue
-        if node.is_Pow and not (node.exp.is_Integer and node.exp > 0):
+        if node.is_Pow and not is_natural_power(node):
             if not (node.base.is_nonnegative and node.exp.is_positive):
                 points += zeros_and_poles(node.base, x)
         elif node.func in (sympy.log, sympy.expint):
@@ -65,7 +71,7 @@ def _is_real(value: sympy.Expr) -> bool:
 
 
 def paths_to_ends(low: sympy.Expr, high: sympy.Expr) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
-    """Paths to both ends of an interval as X grows, each with the logarithm of its speed."""
+    """Substitutions x(X) that tend to each end of an interval, each with log |dx/dX|."""
     for end, inward in ((low, 1), (high, -1)):
         if end.is_infinite:
             yield -inward * X, sympy.S.Zero
@@ -108,7 +114,9 @@ def converges(exponent: sympy.Expr) -> bool:
     asymptotics = Asymptotics()
     parts = terms(asymptotics.beyond_kinks(exponent), X)
     parts = (part for part in parts if not _tends_to_zero(part[1], asymptotics))
-    exponent = sympy.Add(*(size * _simplified_log(term, asymptotics) for size, term in parts))
+    exponent = sympy.Add(
+        *(coefficient * _simplified_log(term, asymptotics) for coefficient, term in parts)
+    )
     try:
         lead = asymptotics.leading(exponent)
     except Undecided:
@@ -116,7 +124,7 @@ def converges(exponent: sympy.Expr) -> bool:
     order = asymptotics.compare(lead, LOGARITHM)
     if order < 0:
         return False
-    margin = lead.size + (1 if order == 0 else 0)
+    margin = lead.coefficient + (1 if order == 0 else 0)
     if margin.has(X):
         return _stays_negative(margin)
     if side := sign(margin, prefer=-1):
@@ -143,13 +151,16 @@ def _simplified_log(term: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:
 
 
 def _stays_negative(oscillation: sympy.Expr) -> bool:
-    size, oscillation = oscillation.as_independent(X, as_Add=False)
-    oscillation *= sign(size, prefer=-1)
+    """Whether a bounded oscillation stays below 0, rather than coming back above it for ever."""
+    coefficient, oscillation = oscillation.as_independent(X, as_Add=False)
+    oscillation *= sign(coefficient, prefer=-1)
     if side := sign_of_range(oscillation, X):
         return side < 0
-    waves = oscillation.atoms(sympy.sin, sympy.cos)
-    # Waves of constant frequency come back to every value that they take.
-    if oscillation.free_symbols == {X} and not any(w.args[0].diff(X).has(X) for w in waves):
+    sinusoids = oscillation.atoms(sympy.sin, sympy.cos)
+    # Sinusoids of constant frequency come back to every value that they take.
+    if oscillation.free_symbols == {X} and not any(
+        call.args[0].diff(X).has(X) for call in sinusoids
+    ):
         value = real_function(oscillation, X)
         if any(value(math.exp(k / 20)) > 1e-9 for k in range(300)):
             return False
@@ -157,14 +168,14 @@ def _stays_negative(oscillation: sympy.Expr) -> bool:
 
 
 def _converges_by_limits(exponent: sympy.Expr) -> bool:
-    """The comparison with 1/X, and then with 1/(X log X)."""
-    if any(wave.has(X) for wave in exponent.atoms(sympy.sin, sympy.cos, sympy.tan)):
+    """The comparison test against 1/X, and then against 1/(X log X), by SymPy's limits."""
+    if any(call.has(X) for call in exponent.atoms(sympy.sin, sympy.cos, sympy.tan)):
         raise Undecided("the tail oscillates")
-    for yardstick in (sympy.log(X), sympy.log(sympy.log(X))):
-        margin = limit(exponent / yardstick) + 1
+    for reference in (sympy.log(X), sympy.log(sympy.log(X))):
+        margin = limit(exponent / reference) + 1
         if side := sign(margin, prefer=-1):
             return side < 0
-        exponent += yardstick
+        exponent += reference
     if limit(exponent).is_finite:
         return False
     raise Undecided("the tail is on the edge of integrability")

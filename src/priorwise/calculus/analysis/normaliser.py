@@ -1,4 +1,9 @@
-"""Whether exp(f) has a finite integral, for an f that couples several weights."""
+"""Whether a prior is proper, and the logarithm of its normaliser Z = integral of exp(log_prior).
+
+Over one weight, `integrability.py` decides whether Z is finite, and Z is a closed form or a
+quadrature. A block splits into independent factors. A factor that depends only on the norm is again
+an integral over one variable, and any other is tried against a few sufficient conditions.
+"""
 
 import functools
 import itertools
@@ -29,9 +34,9 @@ from priorwise.calculus.formula.symbols import (
     THETA,
     as_scalar,
     constants_of,
-    indexed,
     indices,
     is_block,
+    vector,
 )
 from priorwise.errors import ObjectiveError
 
@@ -41,6 +46,8 @@ _SECONDS = 20.0
 
 
 class Normalisation(NamedTuple):
+    """Whether exp(log_prior) has a finite integral, and that integral's logarithm."""
+
     proper: bool
     log_integral: sympy.Expr | None = None  # None also where it is finite but unknown
     exact: bool = True  # whether `proper` is proved
@@ -49,7 +56,7 @@ class Normalisation(NamedTuple):
 def log_normaliser(
     log_prior: sympy.Expr, positive: bool = False, dimension: int | None = None
 ) -> sympy.Expr | None:
-    """log of the integral of exp(log_prior), or None if it is infinite.
+    """The logarithm of the integral of exp(log_prior), or None if that is infinite.
 
     The integral runs over the `theta` at which `log_prior` is real, or only the positive ones.
 
@@ -75,19 +82,22 @@ def log_normaliser(
 def normalise_over(
     log_prior: sympy.Expr, block: list[int], positive: bool, value: bool = True
 ) -> Normalisation:
-    """For one weight or a block. Raises Undecided if it cannot tell whether it is proper.
+    """Integrates exp(log_prior) over one weight, or over a block in coordinates.
 
-    Without `value`, no time is spent on quadrature.
+    It raises Undecided if it cannot tell whether the prior is proper. Without `value`, no time is
+    spent on quadrature.
     """
     if not block:
         return _of_one_weight(log_prior, positive, value)
     if indices(log_prior) != block:  # flat along some weight
         return Normalisation(proper=False)
     constant, groups = blocks.components(log_prior)
-    one = functools.cache(lambda part: _of_one_weight(part, positive, value))
+    of_one_weight = functools.cache(lambda part: _of_one_weight(part, positive, value))
     parts = [
-        one(as_scalar(part, *own)) if len(own) == 1 else _of_block(part, own, positive)
-        for own, part in groups.items()
+        of_one_weight(as_scalar(part, *group))
+        if len(group) == 1
+        else _of_block(part, group, positive)
+        for group, part in groups.items()
     ]
     if improper := next((part for part in parts if not part.proper), None):
         return improper
@@ -109,9 +119,10 @@ def _of_one_weight(log_density: sympy.Expr, positive: bool, value: bool = True) 
 
 
 def _of_block(log_density: sympy.Expr, block: tuple[int, ...], positive: bool) -> Normalisation:
+    """For one factor that couples several weights: in polar coordinates, if it is radial."""
     if positive:
         raise Undecided("coupled priors on positive weights are not covered")
-    weights = [indexed(THETA, index) for index in block]
+    weights = vector(THETA, block)
     if (radial := blocks.as_radial(log_density, weights, POSITIVE_THETA)) is not None:
         half = sympy.Rational(len(block), 2)
         sphere = sympy.log(2) + half * sympy.log(sympy.pi) - loggamma(half)
@@ -121,7 +132,7 @@ def _of_block(log_density: sympy.Expr, block: tuple[int, ...], positive: bool) -
 
 
 def log_integral(log_density: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
-    """For an integrable density: a closed form, else a Float, else None if symbols remain."""
+    """The log-integral of an integrable density: a closed form, a Float, or None if symbolic."""
     constant, shape = sympy.expand_mul(log_density, deep=False).as_independent(x, as_Add=True)
     try:
         closed = _closed_form(shape, x)
@@ -129,11 +140,15 @@ def log_integral(log_density: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
         closed = None
     if closed is not None:
         return constant + closed
-    return constant + sympy.Float(_by_quadrature(shape, x)) if shape.free_symbols == {x} else None
+    return (
+        constant + sympy.Float(_log_integral_by_quadrature(shape, x))
+        if shape.free_symbols == {x}
+        else None
+    )
 
 
 def _closed_form(shape: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
-    """Gaussian, Gamma-function and Beta-function integrals."""
+    """The log-integral, if it is a Gaussian, Gamma-function or Beta-function integral."""
     if not x.is_positive and shape.is_polynomial(x) and sympy.degree(shape, x) == 2:
         a, b, c = sympy.Poly(-shape, x).all_coeffs()
         return sympy.log(sympy.pi / a) / 2 + sympy.expand(b**2 / (4 * a) - c)
@@ -152,7 +167,7 @@ def _closed_form(shape: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
 
 
 def _half_line(shape: sympy.Expr, y: sympy.Symbol) -> sympy.Expr | None:
-    """y**(k - 1) times exp(-a*y**p) or (b + a*y**p)**-n."""
+    """The log-integral over y > 0 of y**(k - 1) times exp(-a*y**p) or (b + a*y**p)**-n."""
     constant, shape = shape.as_independent(y, as_Add=True)
     k = 1 + shape.coeff(sympy.log(y))
     if k.has(y):
@@ -171,7 +186,7 @@ def _half_line(shape: sympy.Expr, y: sympy.Symbol) -> sympy.Expr | None:
     return common + beta + factor * sympy.log(b) + k / p * sympy.log(b / a)
 
 
-def _by_quadrature(shape: sympy.Expr, x: sympy.Symbol) -> float:
+def _log_integral_by_quadrature(shape: sympy.Expr, x: sympy.Symbol) -> float:
     log_density = real_function(shape, x)
     marks = landmarks(shape, x)
     anchors = [*marks, *_modes(log_density, [0.0, *marks], x.is_positive)]
@@ -208,7 +223,7 @@ def _modes(function: Callable[[float], float], centres: list[float], positive: b
 
 
 def _seems_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
-    """Numerical evidence, accepted only where it is far from the edge."""
+    """Whether the integral is finite by numerical evidence, if that is far from borderline."""
     value, sides = real_function(log_density, x), (1,) if x.is_positive else (1, -1)
     far = [[value(side * 10.0**k) for k in range(20, 41)] for side in sides]
     slopes = [[(b - a) / math.log(10) for a, b in itertools.pairwise(tail)] for tail in far]
@@ -216,8 +231,8 @@ def _seems_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
         return False
     near = [value(side * (k + 0.37) / 50) for k in range(1000) for side in sides]
     if all(map(math.isfinite, near)) and not _may_have_pole(log_density, x):
-        calm = not any(call.has(x) for call in log_density.atoms(sympy.sin, sympy.cos))
-        if calm and all(slope < -1.1 for tail in slopes for slope in tail):
+        steady = not any(call.has(x) for call in log_density.atoms(sympy.sin, sympy.cos))
+        if steady and all(slope < -1.1 for tail in slopes for slope in tail):
             return True
         if all(converges(log_density.subs(x, side * X)) for side in sides):
             return True
@@ -236,6 +251,7 @@ def _may_have_pole(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
 
 
 def _of_coupled_weights(log_density: sympy.Expr, weights: list[sympy.Symbol]) -> Normalisation:
+    """Whether exp(log_density) has a finite integral over several weights that it couples."""
     parts = [c * term for c, term in terms(log_density, *weights) if not is_bounded(term, weights)]
     core = sympy.Add(*parts)  # bounded terms change the integral, but not whether it is finite
     if not _have_full_rank(
@@ -251,6 +267,7 @@ def _of_coupled_weights(log_density: sympy.Expr, weights: list[sympy.Symbol]) ->
             return Normalisation(value is not None, value)
         if _is_dominated(polynomial):
             return Normalisation(proper=True)
+    # What a shift or a scaling of all the weights leaves unchanged has an infinite integral.
     for moved in ({w: w + X for w in weights}, {w: w * X for w in weights}):
         if sympy.expand(sympy.factor_terms(core.xreplace(moved)) - sympy.factor_terms(core)) == 0:
             return Normalisation(proper=False)
@@ -262,11 +279,14 @@ def _of_coupled_weights(log_density: sympy.Expr, weights: list[sympy.Symbol]) ->
 
 
 def _gaussian_integral(quadratic: sympy.Expr, weights: list[sympy.Symbol]) -> sympy.Expr | None:
-    """Integrates the weights out one by one. A positive definite form has positive pivots."""
+    """The log-integral of exp(quadratic), or None if it is infinite.
+
+    The weights are integrated out one by one. A positive definite form has positive pivots.
+    """
     total, quadratic = sympy.S.Zero, sympy.expand(quadratic)
     for weight in weights:
-        rest, own = quadratic.as_independent(weight, as_Add=True)
-        a, b = algebra.cancel(-own.coeff(weight, 2)), own.coeff(weight, 1)
+        rest, with_weight = quadratic.as_independent(weight, as_Add=True)
+        a, b = algebra.cancel(-with_weight.coeff(weight, 2)), with_weight.coeff(weight, 1)
         if sign(a) <= 0:
             return None
         total += sympy.log(sympy.pi / a) / 2
@@ -285,19 +305,20 @@ def _is_dominated(polynomial: sympy.Poly) -> bool:
         degrees.append(sum(pure))
     return all(
         sum(map(sympy.Rational, powers, degrees)) < 1
-        or (not any(power % 2 for power in powers) and sign(size, prefer=-1) < 0)
-        for powers, size in monomials.items()
+        or (not any(power % 2 for power in powers) and sign(coefficient, prefer=-1) < 0)
+        for powers, coefficient in monomials.items()
     )
 
 
 def _is_linear(node: sympy.Expr, weights: list[sympy.Symbol]) -> bool:
-    own = node.free_symbols.intersection(weights)
-    plain = own and node.is_polynomial(*own)
-    return bool(plain) and not any(node.diff(weight).has(*own) for weight in own)
+    present = node.free_symbols.intersection(weights)
+    if not (present and node.is_polynomial(*present)):
+        return False
+    return not any(node.diff(weight).has(*present) for weight in present)
 
 
 def _linear_forms(node: sympy.Basic, weights: list[sympy.Symbol]) -> set[sympy.Expr]:
-    """The linear forms through which alone it depends on the weights."""
+    """The linear forms through which alone the node depends on the weights."""
     if isinstance(node, sympy.Expr) and _is_linear(node, weights):
         return {node}
     return set().union(*(_linear_forms(argument, weights) for argument in node.args))
@@ -316,8 +337,8 @@ def _confined(shape: sympy.Expr, weights: list[sympy.Symbol]) -> set[sympy.Expr]
             return {shape.args[0]}
         parts = shape.args[:1]
     elif shape.is_Mul:
-        size, rest = shape.as_independent(*weights, as_Add=False)
-        parts = (rest,) if size != 1 and sign(size) > 0 else ()
+        coefficient, rest = shape.as_independent(*weights, as_Add=False)
+        parts = (rest,) if coefficient != 1 and sign(coefficient) > 0 else ()
     else:
         parts = shape.args if shape.is_Add or shape.func is sympy.Max else ()
     if not all(part.is_nonnegative for part in parts):
@@ -331,9 +352,12 @@ def _has_integrable_bound(parts: list[sympy.Expr], weights: list[sympy.Symbol]) 
     others: list[sympy.Expr] = []
     forms = set()
     for part in parts:
-        own = part.free_symbols.intersection(weights)
-        through = own if len(own) == 1 else _linear_forms(part, weights)
-        (ridges.setdefault(through.pop(), []) if len(through) == 1 else others).append(part)
+        present = part.free_symbols.intersection(weights)
+        through = present if len(present) == 1 else _linear_forms(part, weights)
+        if len(through) == 1:
+            ridges.setdefault(through.pop(), []).append(part)
+        else:
+            others.append(part)
     for form, along in ridges.items():
         line = sympy.Add(*along).xreplace({form: THETA})
         # There may be more ridges than weights, so each must be bounded as well.
@@ -343,22 +367,25 @@ def _has_integrable_bound(parts: list[sympy.Expr], weights: list[sympy.Symbol]) 
         else:
             others += along
     for part in others:
-        size, shape = part.as_independent(*weights, as_Add=False)
-        if not (shape.is_nonnegative and sign(size, prefer=-1) < 0):
+        coefficient, shape = part.as_independent(*weights, as_Add=False)
+        if not (shape.is_nonnegative and sign(coefficient, prefer=-1) < 0):
             return False
         forms |= _confined(shape, weights)
     return _have_full_rank(forms, weights)
 
 
 def _by_top_degree(polynomial: sympy.Poly) -> Normalisation:
-    """Climbs the highest-degree part over the unit sphere, looking for a way out."""
+    """Decides by the sign of the highest-degree part's maximum on the unit sphere.
+
+    The maximum comes from a random search, so only a positive one is a proof.
+    """
     degree, weights = polynomial.total_degree(), polynomial.gens
     top = {m: c for m, c in polynomial.terms() if sum(m) == degree}
     form = real_function(sympy.Poly.from_dict(top, *weights).as_expr(), *weights)
-    size, draw = float(max(map(abs, top.values()))), random.Random(0)
+    scale, draw = float(max(map(abs, top.values()))), random.Random(0)
 
     def height(point: list[float]) -> float:
-        return form(*point) / size / sum(x * x for x in point) ** (degree / 2)
+        return form(*point) / scale / sum(x * x for x in point) ** (degree / 2)
 
     starts = sorted(([draw.gauss(0, 1) for _ in weights] for _ in range(400)), key=height)
     highest = -1.0

@@ -1,4 +1,9 @@
-"""A formula with kinks and jumps, as smooth formulas on intervals."""
+"""A formula with kinks and jumps, as smooth formulas on intervals.
+
+A kink is a call such as abs, max or where. It takes one branch or another by the sign of its
+switch: u for abs(u), and a - b for max(a, b). `pieces` cuts the line wherever a switch changes
+sign, and `join_pieces` puts the pieces together again.
+"""
 
 import contextlib
 import functools
@@ -18,6 +23,8 @@ _ZERO_AT_ZERO = (sympy.Abs, sympy.sign, sympy.sinh, sympy.tanh, sympy.asinh, sym
 
 
 class Piece(NamedTuple):
+    """A smooth formula, and the open interval on which it holds."""
+
     low: sympy.Expr
     high: sympy.Expr
     formula: sympy.Expr
@@ -41,6 +48,11 @@ def pieces(expression: sympy.Expr, x: sympy.Symbol) -> list[Piece]:
     return by_interval(lambda decide: without_kinks(expression, decide, x), x)
 
 
+def jump(left: Piece, right: Piece, x: sympy.Symbol, order: int) -> sympy.Expr:
+    """By how much the derivative of this order jumps between two neighbouring pieces."""
+    return (right.formula - left.formula).diff(x, order).xreplace({x: right.low})
+
+
 def without_removable_kinks(expression: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
     """One smooth formula if its kinks cancel or are never reached, as in abs(x**2 + x + 1)."""
     if has_kinks(expression, x):
@@ -52,7 +64,7 @@ def without_removable_kinks(expression: sympy.Expr, x: sympy.Symbol) -> sympy.Ex
 
 
 def _with_logs_split(expression: sympy.Expr) -> sympy.Expr:
-    """So that log(1 + exp(-x)) is log(1 + exp(x)) - x, as in the usual stable softplus."""
+    """Rewrites logarithms so that log(1 + exp(-x)) can cancel against log(1 + exp(x)) - x."""
     return expression.replace(sympy.log, lambda u: sympy.log(sympy.together(u)))
 
 
@@ -83,6 +95,8 @@ def without_kinks(node: sympy.Basic, decide: Sign, *variables: sympy.Symbol) -> 
 
 
 class _Cut(Exception):
+    """Raised when a switch changes sign inside the interval, at `points`."""
+
     def __init__(self, points: list[sympy.Expr]) -> None:
         self.points = points
 
@@ -101,6 +115,8 @@ def by_interval(compute: Callable[[Sign], sympy.Expr], x: sympy.Symbol) -> list[
 def _on_interval(
     compute: Callable[[Sign], sympy.Expr], x: sympy.Symbol, low: sympy.Expr, high: sympy.Expr
 ) -> list[Piece]:
+    """Tries the interval whole, and starts again on its parts if a switch changes sign in it."""
+
     def decide(switch: sympy.Expr) -> int:
         cuts = [c for c in zeros_and_poles(switch, x) if _is_before(low, c) and _is_before(c, high)]
         if cuts:
@@ -115,6 +131,7 @@ def _on_interval(
 
 
 def interior_point(low: sympy.Expr, high: sympy.Expr) -> sympy.Expr:
+    """A point strictly between two ends, which may be infinite."""
     if low.is_infinite:
         return sympy.Rational(3, 7) if high.is_infinite else high - 1
     return low + 1 if high.is_infinite else (low + high) / 2
@@ -161,7 +178,7 @@ def zeros_and_poles(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]
 
 
 def _by_inverse(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
-    """Solves a + b*f(u) = 0 for u."""
+    """The zeros of a + b*f(u), for an exponential, a logarithm or a power f."""
     offset, varying = expression.as_independent(x, as_Add=True)
     factor, call = varying.as_independent(x, as_Add=False)
     level = -offset / factor
@@ -184,8 +201,12 @@ def _real_roots(polynomial: sympy.Poly) -> list[sympy.Expr]:
         case [a, b]:
             return [algebra.cancel(-b / a)]
         case [a, b, c]:
-            gap = sympy.factor_terms(sympy.expand((b**2 - 4 * a * c) / (4 * a**2)))
-            return [] if sign(gap) < 0 else [-b / (2 * a) + s * sympy.sqrt(gap) for s in (-1, 1)]
+            discriminant = sympy.factor_terms(sympy.expand((b**2 - 4 * a * c) / (4 * a**2)))
+            return (
+                []
+                if sign(discriminant) < 0
+                else [-b / (2 * a) + s * sympy.sqrt(discriminant) for s in (-1, 1)]
+            )
     if polynomial.domain.is_ZZ or polynomial.domain.is_QQ:
         return list(polynomial.real_roots())
     raise Undecided(f"the roots of {polynomial.as_expr()} are unknown")
@@ -193,13 +214,15 @@ def _real_roots(polynomial: sympy.Poly) -> list[sympy.Expr]:
 
 def sign_of_range(expression: sympy.Expr, x: sympy.Symbol) -> int:
     """The sign that the expression keeps however its sines and cosines in x swing, or 0."""
-    waves = [wave for wave in expression.atoms(sympy.sin, sympy.cos) if wave.has(x)]
-    if not waves or expression.free_symbols != {x}:
+    sinusoids = [call for call in expression.atoms(sympy.sin, sympy.cos) if call.has(x)]
+    if not sinusoids or expression.free_symbols != {x}:
         return 0
-    bounds = expression.xreplace(dict.fromkeys(waves, sympy.AccumBounds(-1, 1)))
+    bounds = expression.xreplace(dict.fromkeys(sinusoids, sympy.AccumBounds(-1, 1)))
     if not isinstance(bounds, sympy.AccumBounds) or bounds.has(x, sympy.oo, -sympy.oo):
         return 0
-    return 1 if bounds.min.is_positive else -1 if bounds.max.is_negative else 0
+    if bounds.min.is_positive:
+        return 1
+    return -1 if bounds.max.is_negative else 0
 
 
 def join_pieces(parts: list[Piece], x: sympy.Symbol) -> sympy.Expr:
@@ -208,12 +231,13 @@ def join_pieces(parts: list[Piece], x: sympy.Symbol) -> sympy.Expr:
         return parts[0].formula
     summands = [sympy.Add.make_args(sympy.expand_mul(part.formula)) for part in parts]
     if shared := {term for term in summands[0] if term != 0}.intersection(*summands):
-        own = [
+        unshared = [
             p._replace(formula=sympy.Add(*set(s) - shared))
             for p, s in zip(parts, summands, strict=True)
         ]
-        return sympy.Add(*shared) + join_pieces(own, x)
+        return sympy.Add(*shared) + join_pieces(unshared, x)
     if all(part.formula.is_polynomial(x) for part in parts):
+        # The mean of the outer pieces, plus sign(x - a) times half the change at each cut a.
         total = sympy.expand((parts[0].formula + parts[-1].formula) / 2)
         for left, right in itertools.pairwise(parts):
             y = sympy.Dummy(real=True)
@@ -223,7 +247,7 @@ def join_pieces(parts: list[Piece], x: sympy.Symbol) -> sympy.Expr:
                 total += c * (shifted ** (k - 1) * abs(shifted) if k else sympy.sign(shifted))
         if len(total.atoms(*KINKS)) <= 1 or sympy.degree(half_jump, y) <= 1:
             return total
-    if len(parts) == 2:
+    if len(parts) == 2:  # perhaps mirror images of each other
         centre = parts[0].high
         if sympy.expand(parts[0].formula - parts[1].formula.xreplace({x: 2 * centre - x})) == 0:
             return parts[1].formula.xreplace({x: centre + abs(x - centre)})

@@ -1,14 +1,20 @@
-"""Adaptive integration over the line, for integrands whose features have any width."""
+"""Adaptive integration over the line, for integrands whose features have any width.
+
+The line is cut at anchors, and each side of an anchor is integrated in the logarithm of the
+distance from it. So a spike of width 1e-8 and a tail out to 1e300 both take a few panels. It works
+on plain floats, which keeps SciPy and torch out of the calculus.
+"""
 
 import functools
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import sympy
 
-from priorwise.calculus.formula.evaluation import context
+from priorwise.calculus.formula.evaluation import mp_context
 
 _ORDER = 10
 _MOST_SPLITS = 1500
@@ -18,8 +24,21 @@ _LOG_DISTANCES = (-200, -80, -40, -24, -16, -12, -8, -5, -2, 0, 2, 4, 7, 12, 20,
 
 @functools.cache
 def _gauss_legendre() -> list[tuple[float, float]]:
-    nodes, weights = context(20).gauss_quadrature(_ORDER, "legendre")
+    nodes, weights = mp_context(20).gauss_quadrature(_ORDER, "legendre")
     return list(zip(map(float, nodes), map(float, weights), strict=True))
+
+
+class _Panel(NamedTuple):
+    """The points anchor + side * exp(t), for t from `start` to `end`. The worst sorts first."""
+
+    negative_error: float
+    serial: int  # breaks ties
+    anchor: float
+    side: int
+    start: float
+    end: float
+    first_half: float  # the integrals over its two halves
+    second_half: float
 
 
 def integrate(
@@ -30,10 +49,10 @@ def integrate(
 ) -> tuple[float, float]:
     """The integral and an estimate of its error. Peaks and kinks should be among the `anchors`."""
     ends = sorted({low, high, *(a for a in (0.0, *anchors) if low < a < high)})
-    order = itertools.count()
-    heap: list[tuple[float, int, float, int, float, float, float, float]] = []
+    serials = itertools.count()
+    heap: list[_Panel] = []
 
-    def panel(anchor: float, side: int, a: float, b: float) -> float:
+    def rule(anchor: float, side: int, a: float, b: float) -> float:
         middle, half, total = (a + b) / 2, (b - a) / 2, 0.0
         for node, weight in _gauss_legendre():
             distance = math.exp(middle + half * node)
@@ -42,39 +61,45 @@ def integrate(
         return half * total
 
     def push(anchor: float, side: int, a: float, b: float, coarse: float) -> None:
-        left, right = panel(anchor, side, a, (a + b) / 2), panel(anchor, side, (a + b) / 2, b)
-        error = abs(left + right - coarse)
-        heapq.heappush(heap, (-error, next(order), anchor, side, a, b, left, right))
+        first, second = rule(anchor, side, a, (a + b) / 2), rule(anchor, side, (a + b) / 2, b)
+        error = abs(first + second - coarse)
+        heapq.heappush(heap, _Panel(-error, next(serials), anchor, side, a, b, first, second))
+
+    def cover(anchor: float, side: int, length: float) -> None:
+        cuts = [min(cut, math.log(length)) for cut in _LOG_DISTANCES]
+        magnitude = 0.0
+        for a, b in itertools.pairwise(dict.fromkeys(cuts)):
+            coarse = rule(anchor, side, a, b)
+            push(anchor, side, a, b, coarse)
+            magnitude += abs(coarse)
+            if a >= 4 and abs(coarse) <= 1e-18 * magnitude:  # the tail has died out
+                break
 
     for left, right in itertools.pairwise(ends):
         for anchor, side in ((left, 1), (right, -1)):
             if math.isfinite(anchor):
-                reach = math.log((right - left) / 2)
-                cuts = [min(d, reach) for d in _LOG_DISTANCES]
-                size = 0.0
-                for a, b in itertools.pairwise(dict.fromkeys(cuts)):
-                    coarse = panel(anchor, side, a, b)
-                    push(anchor, side, a, b, coarse)
-                    size += abs(coarse)
-                    if a >= 4 and abs(coarse) <= 1e-18 * size:
-                        break
+                cover(anchor, side, (right - left) / 2)
 
-    goal = 1e-13 * sum(abs(entry[6]) + abs(entry[7]) for entry in heap)
+    tolerance = 1e-13 * sum(abs(panel.first_half) + abs(panel.second_half) for panel in heap)
     for _ in range(_MOST_SPLITS):
-        if not -heap[0][0] > goal:
+        if not -heap[0].negative_error > tolerance:
             break
-        _, _, anchor, side, a, b, left, right = heapq.heappop(heap)
-        push(anchor, side, a, (a + b) / 2, left)
-        push(anchor, side, (a + b) / 2, b, right)
-    return sum(entry[6] + entry[7] for entry in heap), -sum(entry[0] for entry in heap)
+        worst = heapq.heappop(heap)
+        middle = (worst.start + worst.end) / 2
+        push(worst.anchor, worst.side, worst.start, middle, worst.first_half)
+        push(worst.anchor, worst.side, middle, worst.end, worst.second_half)
+    integral = sum(panel.first_half + panel.second_half for panel in heap)
+    return integral, -sum(panel.negative_error for panel in heap)
 
 
 def landmarks(expression: sympy.Expr, x: sympy.Symbol) -> list[float]:
-    """Where the formula's linear and quadratic parts are centred or vanish."""
+    """The points at which the formula's linear parts vanish and its quadratic ones are centred.
+
+    Its peaks and kinks are usually among them.
+    """
     found = set()
-    for node in expression.atoms(sympy.Add) | {
-        relation.lhs - relation.rhs for relation in expression.atoms(sympy.Rel)
-    }:
+    comparisons = {relation.lhs - relation.rhs for relation in expression.atoms(sympy.Rel)}
+    for node in expression.atoms(sympy.Add) | comparisons:
         if node.free_symbols != {x}:
             continue
         for part in {node.replace(sympy.Abs, lambda u, s=s: s * u) for s in (1, -1)}:

@@ -1,7 +1,9 @@
 """The sign of a constant expression, assuming as little as possible about its symbols.
 
 Where the sign depends on symbolic constants, one possibility is chosen and recorded. The record
-becomes the conditions under which a verdict holds.
+becomes the conditions under which a verdict holds, such as `lambda > 0`. A witness is a set of
+values for the constants that meets the conditions. Random ones are drawn at the start, and each
+choice discards those that contradict it, so the choices stay consistent.
 """
 
 import contextlib
@@ -12,8 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 import sympy
 
 from priorwise.calculus.formula import algebra
+from priorwise.calculus.formula.algebra import as_sides
 from priorwise.calculus.formula.deadline import Undecided
-from priorwise.calculus.formula.evaluation import FAILURES, significant
+from priorwise.calculus.formula.evaluation import FAILURES, significant, signum
 
 Sign = Callable[[sympy.Expr], int]
 _WITNESSES = 64
@@ -37,6 +40,7 @@ class Assumptions:
             values.update({c: values[c] * draw.choice((1, -1)) for c in constants if c in signed})
 
     def choose(self, expression: sympy.Expr, prefer: int) -> int:
+        """A sign that some witness gives the expression, `prefer` if possible. It is recorded."""
         if not expression.free_symbols <= self.witnesses[0].keys():
             raise Undecided(f"the sign of {expression} varies")
         value = significant(expression)
@@ -51,7 +55,7 @@ class Assumptions:
         return chosen
 
     def _record(self, factor: sympy.Expr) -> None:
-        """Keeps the sign that the factor has at the first witness."""
+        """Records that the factor keeps the sign that it has at the first witness."""
         base, power = factor.as_base_exp()
         if factor.is_positive or factor.is_negative:
             return
@@ -67,7 +71,7 @@ class Assumptions:
             for constant in sorted(positives, key=str):
                 self.require(constant > 0)
         else:
-            self.require(_positive(side * core))
+            self.require(sympy.Gt(*as_sides(side * core)).canonical)
 
     def require(self, condition: sympy.Basic) -> None:
         if condition is not sympy.true and condition not in self.conditions:
@@ -81,6 +85,7 @@ _active: contextvars.ContextVar[Assumptions | None] = contextvars.ContextVar("si
 def assuming(
     constants: Sequence[sympy.Symbol], signed: Sequence[sympy.Symbol] = ()
 ) -> Iterator[Assumptions]:
+    """A context in which `sign` may assume things of these constants, and records what it does."""
     assumptions = Assumptions(constants, signed)
     token = _active.set(assumptions)
     try:
@@ -96,20 +101,20 @@ def witness() -> dict[sympy.Symbol, sympy.Expr]:
 
 
 def require(condition: sympy.Basic) -> None:
+    """Adds a condition on the constants to those being recorded, if any are."""
     if assumptions := _active.get():
         assumptions.require(condition)
 
 
 def sign(expression: sympy.Expr, prefer: int = 1) -> int:
-    """-1, 0 or 1. Where the constants allow either, it is `prefer`."""
-    for form in (expression, None):
-        form = sympy.expand(expression) if form is None else form
-        if form.is_zero:
-            return 0
-        if form.is_extended_positive:
-            return 1
-        if form.is_extended_negative:
-            return -1
+    """The sign of a constant expression: -1, 0 or 1.
+
+    Where symbolic constants allow either sign, it is `prefer`, and the assumption is recorded.
+    """
+    if (found := _evident_sign(expression)) is not None:
+        return found
+    if (found := _evident_sign(sympy.expand(expression))) is not None:
+        return found
     if not expression.free_symbols:
         if (found := _sign_at(significant(expression), {})) is not None:
             return found
@@ -118,8 +123,16 @@ def sign(expression: sympy.Expr, prefer: int = 1) -> int:
     raise Undecided(f"the sign of {expression} is unknown")
 
 
+def _evident_sign(expression: sympy.Expr) -> int | None:
+    if expression.is_zero:
+        return 0
+    if expression.is_extended_positive:
+        return 1
+    return -1 if expression.is_extended_negative else None
+
+
 def without_implied(conditions: Sequence[sympy.Basic]) -> tuple[sympy.Basic, ...]:
-    """Without the conditions that follow from another, or from lower bounds on the constants."""
+    """The conditions, less those that follow from another or from lower bounds on constants."""
     bounds = (c for c in conditions if c.func is sympy.Gt and c.lhs.is_Symbol and c.rhs.is_Rational)
     highest = {bound.lhs: bound for bound in sorted(bounds, key=lambda bound: bound.rhs)}
     above = {name: bound.rhs + sympy.Dummy(positive=True) for name, bound in highest.items()}
@@ -137,14 +150,6 @@ def without_implied(conditions: Sequence[sympy.Basic]) -> tuple[sympy.Basic, ...
 
 def _sign_at(value: Callable[..., float], point: dict[sympy.Symbol, sympy.Expr]) -> int | None:
     try:
-        number = value(point)
-        return (number > 0) - (number < 0)
+        return signum(value(point))
     except FAILURES:
         return None
-
-
-def _positive(expression: sympy.Expr) -> sympy.Basic:
-    """`expression > 0`, with the negative terms on the other side."""
-    terms = sympy.Add.make_args(expression)
-    left = sympy.Add(*(term for term in terms if not term.could_extract_minus_sign()))
-    return sympy.Gt(left, left - expression).canonical

@@ -1,7 +1,10 @@
-"""A penalty as sigma tends to 0.
+"""The limit of a penalty as sigma tends to 0.
 
-Smoothing then does nothing, so T * KL tends to -T * (log(sigma) + log_prior(mu)). That names the
-only possible temperature and prior without any deconvolution.
+Smoothing then does nothing, so up to a constant
+
+    T * KL(q, prior)  ->  -T * log(sigma) - T * log prior(mu).
+
+That names the only possible temperature T and prior without any deconvolution.
 """
 
 import contextlib
@@ -25,20 +28,24 @@ _STIRLING_ORDER = 8
 
 
 class SmallScaleLimit(NamedTuple):
-    """penalty = shape(mu) - temperature * log(sigma) + (something in sigma alone) + o(1)."""
+    """How a penalty behaves as sigma tends to 0.
+
+    penalty = shape(mu) - temperature * log(sigma) + (something in sigma alone) + o(1).
+    """
 
     shape: sympy.Expr | None  # None if the dependence on mu has no limit
     temperature: sympy.Expr | None  # None if the penalty diverges in any other way
 
 
 def small_scale_limit(penalty: sympy.Expr, positive: bool = False) -> SmallScaleLimit:
+    """Expands the penalty at sigma = 0, for every `mu` or only the `positive` ones."""
     mu = _POSITIVE_MU if positive else MU
     steady, varying = sympy.S.Zero, sympy.S.Zero
-    for size, term in terms(penalty, MU, SIGMA):
+    for coefficient, term in terms(penalty, MU, SIGMA):
         if term.has(SIGMA):
-            varying += size * term.xreplace({MU: mu, SIGMA: 1 / X})
+            varying += coefficient * term.xreplace({MU: mu, SIGMA: 1 / X})
         else:
-            steady += size * term
+            steady += coefficient * term
 
     def expand(decide: Sign) -> sympy.Expr:
         asymptotics = Asymptotics(decide)
@@ -48,23 +55,22 @@ def small_scale_limit(penalty: sympy.Expr, positive: bool = False) -> SmallScale
     divergences = [part.formula[1] for part in parts]
     if any(d.has(mu) or sympy.expand(d - divergences[0]) != 0 for d in divergences):
         return SmallScaleLimit(None, None)
-    shape = steady + join_pieces([p._replace(formula=p.formula[0]) for p in parts], mu).xreplace(
-        {mu: MU}
-    )
+    finite_parts = [part._replace(formula=part.formula[0]) for part in parts]
+    shape = steady + join_pieces(finite_parts, mu).xreplace({mu: MU})
     temperature = sympy.expand(divergences[0] / sympy.log(X))
-    limit = SmallScaleLimit(shape, None if temperature.has(X) else temperature)
-    if varying != 0 and not _is_approached(penalty, limit, positive):
+    found = SmallScaleLimit(shape, None if temperature.has(X) else temperature)
+    if varying != 0 and not _is_approached(penalty, found, positive):
         raise Undecided("the limit as sigma tends to 0 is not borne out by numbers")
-    return limit
+    return found
 
 
-def _is_approached(penalty: sympy.Expr, limit: SmallScaleLimit, positive: bool) -> bool:
-    """Every refusal rests on this limit, so values in many digits must confirm it."""
-    error = penalty - limit.shape
-    if limit.temperature is None:
+def _is_approached(penalty: sympy.Expr, found: SmallScaleLimit, positive: bool) -> bool:
+    """Whether values in many digits confirm the limit, on which every refusal rests."""
+    error = penalty - found.shape
+    if found.temperature is None:
         error -= error.xreplace({MU: sympy.Rational(5, 13)})
     else:
-        error += limit.temperature * sympy.log(SIGMA)
+        error += found.temperature * sympy.log(SIGMA)
     value = significant(error.xreplace(witness()), 200)
     for mean in (sympy.Rational(3, 11), sympy.Rational(40 if positive else -40, 13)):
         with contextlib.suppress(KeyError, *FAILURES):
@@ -77,53 +83,56 @@ def _is_approached(penalty: sympy.Expr, limit: SmallScaleLimit, positive: bool) 
 def _expansion(
     expression: sympy.Expr, asymptotics: Asymptotics, mu: sympy.Symbol
 ) -> tuple[sympy.Expr, sympy.Expr]:
-    """The constant term, and the terms that diverge."""
-    plain, hard = _easy_terms(_stirling(expression, asymptotics), asymptotics)
+    """The constant term of the expansion in X = 1/sigma, and the terms that diverge."""
+    easy, hard = _easy_terms(_stirling(expression, asymptotics), asymptotics)
     if hard != 0:
         more, hard = _easy_terms(sympy.expand_mul(hard), asymptotics)
-        plain += more
+        easy += more
     if hard != 0:
-        plain += _hard_terms(hard, asymptotics, mu)
-    constant, divergent = sympy.expand_mul(plain).as_independent(X, as_Add=True)
+        easy += _hard_terms(hard, asymptotics, mu)
+    constant, divergent = sympy.expand_mul(easy).as_independent(X, as_Add=True)
     if divergent.has(mu):  # unless the dependence is only apparent
-        sizes = collect_terms(divergent, X)
-        divergent = sympy.Add(*(algebra.simplify(size) * term for term, size in sizes.items()))
+        coefficients = collect_terms(divergent, X)
+        divergent = sympy.Add(
+            *(algebra.simplify(coefficient) * term for term, coefficient in coefficients.items())
+        )
     return constant, divergent
 
 
 def _easy_terms(expression: sympy.Expr, asymptotics: Asymptotics) -> tuple[sympy.Expr, sympy.Expr]:
     """Expands the terms whose leading order settles them, and hands back the others."""
-    plain, hard = [], []
-    for size, term in terms(expression, X):
+    easy, hard = [], []
+    for coefficient, term in terms(expression, X):
         try:
-            plain.append(size * _easy_term(term, asymptotics))
+            easy.append(coefficient * _easy_term(term, asymptotics))
         except Undecided:
-            hard.append(size * term)
-    return sympy.Add(*plain), sympy.Add(*hard)
+            hard.append(coefficient * term)
+    return sympy.Add(*easy), sympy.Add(*hard)
 
 
 def _easy_term(term: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:
+    """The part of a term that does not tend to 0, if its leading order settles that."""
     lead = asymptotics.leading(term)
     order = asymptotics.compare(lead)
     if order < 0:
         return sympy.S.Zero
-    if order == 0 and not lead.size.has(X):
-        return lead.size
+    if order == 0 and not lead.coefficient.has(X):
+        return lead.coefficient
     if term == X ** lead.powers[0] * sympy.log(X) ** lead.powers[1]:
         return term
     if term.func is sympy.log:
         inner = asymptotics.leading(term.args[0])
-        if inner.rate == 0 and not inner.size.has(X) and not any(inner.powers[1:]):
-            return sympy.log(inner.size) + inner.powers[0] * sympy.log(X)
+        if inner.rate == 0 and not inner.coefficient.has(X) and not any(inner.powers[1:]):
+            return sympy.log(inner.coefficient) + inner.powers[0] * sympy.log(X)
     raise Undecided("the term needs more than its leading order")
 
 
 def _hard_terms(total: sympy.Expr, asymptotics: Asymptotics, mu: sympy.Symbol) -> sympy.Expr:
-    """A series, for terms that diverge one by one and may cancel."""
+    """Expands terms that diverge one by one, and may cancel, as a series in sigma."""
     try:
         lead = asymptotics.leading(total)
         if lead.rate != 0 and asymptotics.compare(lead, LOGARITHM) > 0:
-            if not total.has(mu) or lead.rate.has(mu) or lead.size.has(mu):
+            if not total.has(mu) or lead.rate.has(mu) or lead.coefficient.has(mu):
                 return total  # exponentially large: no series is needed to see that
             raise NotImplementedError
     except Undecided:
@@ -136,14 +145,14 @@ def _hard_terms(total: sympy.Expr, asymptotics: Asymptotics, mu: sympy.Symbol) -
         raise Undecided("the penalty oscillates as sigma tends to 0")
     in_sigma = total.xreplace({X: 1 / SIGMA})
     series = within(_SERIES_SECONDS, lambda: sympy.series(in_sigma, SIGMA, 0, 1))
-    plain, hard = _easy_terms(sympy.expand(series.removeO().xreplace({SIGMA: 1 / X})), asymptotics)
-    if hard != 0 or plain.has(sympy.nan, sympy.zoo, sympy.oo, sympy.I):
+    easy, hard = _easy_terms(sympy.expand(series.removeO().xreplace({SIGMA: 1 / X})), asymptotics)
+    if hard != 0 or easy.has(sympy.nan, sympy.zoo, sympy.oo, sympy.I):
         raise Undecided("the penalty has no known expansion as sigma tends to 0")
-    return plain
+    return easy
 
 
 def _saturated(total: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:
-    """Without what is smaller than every power, which a power series cannot express."""
+    """The sum without what is smaller than every power, which a power series cannot express."""
 
     def settle(call: sympy.Expr) -> sympy.Expr:
         lead = asymptotics.leading(call.args[0])
@@ -163,7 +172,7 @@ def _saturated(total: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:
 
 
 def _stirling(expression: sympy.Expr, asymptotics: Asymptotics) -> sympy.Expr:
-    """Gamma functions of large arguments, as in the Gamma family, by Stirling's series."""
+    """Replaces gamma functions of large arguments, as in the Gamma family, by Stirling's series."""
     u = sympy.Dummy(positive=True)
 
     def expand(call: sympy.Expr) -> sympy.Expr:

@@ -1,4 +1,13 @@
-"""E[wave(Y + N)] for a family's noise N, and the inverse of that map."""
+"""Smoothing by a family's noise N, and its inverse, on exponential polynomials.
+
+Smoothing takes f to E[f(y + N)]. Exponentials are its eigenfunctions:
+
+    E[exp(s*(y + N))] = M(s) * exp(s*y),    for the moment generating function M.
+
+So it multiplies by M(s), its inverse divides by M(s), and differentiating in s gives the rule for
+y**k * exp(s*y). Sines and cosines are complex s. For Gaussian noise, smoothing is the heat flow,
+which also acts exactly on Gaussian bumps and error functions.
+"""
 
 import collections
 import functools
@@ -10,9 +19,14 @@ import sympy
 
 from priorwise.calculus.analysis.quadrature import integrate, landmarks
 from priorwise.calculus.analysis.signs import sign
-from priorwise.calculus.families import LAPLACE, LOGISTIC, UNIFORM, Family
+from priorwise.calculus.families import LAPLACE, LOGISTIC, UNIFORM, Family, gaussian_moment
 from priorwise.calculus.formula import algebra
-from priorwise.calculus.formula.algebra import linear_parts, looks_rounded, rational
+from priorwise.calculus.formula.algebra import (
+    is_natural_power,
+    linear_parts,
+    looks_rounded,
+    rational,
+)
 from priorwise.calculus.formula.deadline import Undecided
 from priorwise.calculus.formula.evaluation import real_function
 from priorwise.calculus.formula.grammar import GAMMAS, is_writable
@@ -25,7 +39,7 @@ _MOST_MONOMIALS = 400
 
 
 class ExpMonomial(NamedTuple):
-    """Y**power * exp(rate) * cos(phase) * edge.
+    """The function Y**power * exp(rate) * cos(phase) * edge.
 
     `rate` is at most quadratic in Y, `phase` is linear, and `edge` is 1, an erf or a sign.
     """
@@ -36,7 +50,7 @@ class ExpMonomial(NamedTuple):
     edge: sympy.Expr = _1
 
 
-ExpPolynomial = dict[ExpMonomial, sympy.Expr]
+ExpPolynomial = dict[ExpMonomial, sympy.Expr]  # each monomial's coefficient
 
 
 def centre(function: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
@@ -49,8 +63,8 @@ def centre(function: sympy.Expr, x: sympy.Symbol) -> sympy.Expr:
     return _0 if indices(slope) else algebra.cancel(-lines[0].xreplace({x: 0}) / slope)
 
 
-def coefficients(polynomial: sympy.Expr, degree: int) -> list[sympy.Expr]:
-    """From the constant upwards, for a polynomial in Y of at most this degree."""
+def coefficients_in_y(polynomial: sympy.Expr, degree: int) -> list[sympy.Expr]:
+    """The coefficients, from the constant upwards, of a polynomial in Y of at most this degree."""
     if not polynomial.is_polynomial(Y):
         raise Undecided("not an exponential polynomial")
     found = []
@@ -63,7 +77,7 @@ def coefficients(polynomial: sympy.Expr, degree: int) -> list[sympy.Expr]:
 
 
 def as_exp_polynomial(node: sympy.Expr) -> ExpPolynomial:
-    """The expression as a sum of waves in Y, or Undecided."""
+    """The expression in Y as a sum of `ExpMonomial`s. Raises Undecided if it is not one."""
     if not node.has(Y):
         return {ExpMonomial(): node}
     if node == Y:
@@ -72,7 +86,7 @@ def as_exp_polynomial(node: sympy.Expr) -> ExpPolynomial:
         return _collected(pair for term in node.args for pair in as_exp_polynomial(term).items())
     if node.is_Mul:
         return functools.reduce(_product, map(as_exp_polynomial, node.args))
-    if node.is_Pow and node.exp.is_Integer and node.exp > 0:
+    if is_natural_power(node):
         return functools.reduce(_product, [as_exp_polynomial(node.base)] * int(node.exp))
     if node.is_Pow and node.base.is_positive and not node.base.has(Y):
         return _exponential(node.exp * sympy.log(node.base))
@@ -83,7 +97,7 @@ def as_exp_polynomial(node: sympy.Expr) -> ExpPolynomial:
         odd = -1 if node.func is sympy.sinh else 1
         return as_exp_polynomial((sympy.exp(argument) + odd * sympy.exp(-argument)) / 2)
     if node.func in (sympy.sin, sympy.cos, sympy.erf, sympy.erfc):
-        shift, slope = coefficients(argument, 1)
+        shift, slope = coefficients_in_y(argument, 1)
         line = slope * Y + shift
         if node.func is sympy.erf:
             return {ExpMonomial(edge=sympy.erf(line, evaluate=False)): _1}
@@ -96,20 +110,22 @@ def as_exp_polynomial(node: sympy.Expr) -> ExpPolynomial:
 
 
 def _exponential(argument: sympy.Expr) -> ExpPolynomial:
-    c, b, a = coefficients(argument, 2)
+    c, b, a = coefficients_in_y(argument, 2)
     return {ExpMonomial(rate=a * Y**2 + b * Y + c): _1}
 
 
 def _with_phase(
-    monomial: ExpMonomial, phase: sympy.Expr, size: sympy.Expr
+    monomial: ExpMonomial, phase: sympy.Expr, coefficient: sympy.Expr
 ) -> tuple[ExpMonomial, sympy.Expr]:
+    """A monomial times cos(phase), and its coefficient. The frequency is made positive."""
     if not phase.has(Y):
-        return monomial, size * sympy.cos(phase)
+        return monomial, coefficient * sympy.cos(phase)
     backwards = phase.diff(Y).could_extract_minus_sign()
-    return monomial._replace(phase=-phase if backwards else phase), size
+    return monomial._replace(phase=-phase if backwards else phase), coefficient
 
 
 def _product(left: ExpPolynomial, right: ExpPolynomial) -> ExpPolynomial:
+    """The product of two exponential polynomials, by 2 cos(a) cos(b) = cos(a + b) + cos(a - b)."""
     pairs = []
     for a, p in left.items():
         for b, q in right.items():
@@ -125,16 +141,19 @@ def _product(left: ExpPolynomial, right: ExpPolynomial) -> ExpPolynomial:
 
 def _collected(pairs: Iterator[tuple[ExpMonomial, sympy.Expr]]) -> ExpPolynomial:
     sums = collections.defaultdict(list)
-    for monomial, size in pairs:
-        sums[monomial].append(size)
+    for monomial, coefficient in pairs:
+        sums[monomial].append(coefficient)
     if len(sums) > _MOST_MONOMIALS:
         raise Undecided("too many terms")
     return {
-        monomial: total for monomial, sizes in sums.items() if (total := sympy.Add(*sizes)) != 0
+        monomial: total
+        for monomial, coefficients in sums.items()
+        if (total := sympy.Add(*coefficients)) != 0
     }
 
 
 def smooth(monomial: ExpMonomial, family: Family, sigma: sympy.Expr) -> sympy.Expr:
+    """E[monomial(Y + N)], for the family's noise N at the scale `sigma`."""
     if family.is_gaussian:
         return heat_flow(monomial, sigma**2)
     if monomial == ExpMonomial(monomial.power, edge=STEP):
@@ -143,7 +162,7 @@ def smooth(monomial: ExpMonomial, family: Family, sigma: sympy.Expr) -> sympy.Ex
 
 
 def unsmooth(monomial: ExpMonomial, family: Family, sigma: sympy.Expr) -> sympy.Expr:
-    """Divides by the moment generating function, differentiated for the powers of Y."""
+    """The f with E[f(Y + N)] = monomial(Y)."""
     if family.is_gaussian:
         return heat_flow(monomial, -(sigma**2))
     derivatives = _mgf_derivatives(monomial, monomial.power, family, sigma)
@@ -155,31 +174,42 @@ def unsmooth(monomial: ExpMonomial, family: Family, sigma: sympy.Expr) -> sympy.
 
 
 def heat_flow(monomial: ExpMonomial, variance: sympy.Expr) -> sympy.Expr:
-    """Gaussian smoothing, which a negative variance undoes. exp(rate) tilts the Gaussian."""
-    (c, b, a), (shift, frequency) = coefficients(monomial.rate, 2), coefficients(monomial.phase, 1)
+    """The monomial smoothed by Gaussian noise of this variance. A negative variance undoes it.
+
+    The factor exp(rate) tilts the Gaussian, which gives it another mean and variance.
+    """
+    (c, b, a), (shift, frequency) = (
+        coefficients_in_y(monomial.rate, 2),
+        coefficients_in_y(monomial.phase, 1),
+    )
     spread = sympy.expand(1 - 2 * a * variance)
     exponent = (a * Y**2 + b * Y + (b**2 - frequency**2) * variance / 2) / spread + c
-    size = sympy.exp(exponent) / sympy.sqrt(spread)
+    envelope = sympy.exp(exponent) / sympy.sqrt(spread)
     mean, variance = (Y + b * variance) / spread, variance / spread
     if monomial.edge != 1:
         if frequency != 0:
             raise Undecided("an edge times a wave needs a complex error function")
-        return size * _heat_flow_of_step(monomial, variance).xreplace({Y: mean})
+        return envelope * _heat_flow_of_step(monomial, variance).xreplace({Y: mean})
     # Moments of a Gaussian whose mean is mean + i*frequency*variance.
     real: list[sympy.Expr] = []
     imaginary: list[sympy.Expr] = []
     for j in range(0, monomial.power + 1, 2):
-        moment = math.comb(monomial.power, j) * math.prod(range(1, j, 2)) * variance ** (j // 2)
+        moment = math.comb(monomial.power, j) * gaussian_moment(j) * variance ** (j // 2)
         n = monomial.power - j
         for i in range(n + 1 if frequency != 0 else 1):
             term = moment * math.comb(n, i) * mean ** (n - i) * (frequency * variance) ** i
             (imaginary if i % 2 else real).append(term * (-1) ** (i // 2))
     phase = frequency * mean + shift
-    return size * (sympy.Add(*real) * sympy.cos(phase) - sympy.Add(*imaginary) * sympy.sin(phase))
+    return envelope * (
+        sympy.Add(*real) * sympy.cos(phase) - sympy.Add(*imaginary) * sympy.sin(phase)
+    )
 
 
 def _heat_flow_of_step(monomial: ExpMonomial, variance: sympy.Expr) -> sympy.Expr:
-    """p*erf(u) + q*exp(-u**2), raising the power by Stein's lemma."""
+    """Y**power * edge after the heat flow, which is p*erf(u) + q*exp(-u**2).
+
+    Stein's lemma raises the power one step at a time.
+    """
     if monomial.edge == STEP:
         u = Y / sympy.sqrt(2 * variance)
     else:
@@ -194,19 +224,19 @@ def _heat_flow_of_step(monomial: ExpMonomial, variance: sympy.Expr) -> sympy.Exp
 
 def _signed_power(k: int, family: Family, sigma: sympy.Expr) -> sympy.Expr:
     """E[sign(Y + N) * (Y + N)**k]."""
-    far = sympy.expand(STEP * smooth(ExpMonomial(k), family, sigma))
-    far = far.replace(
+    outer = sympy.expand(STEP * smooth(ExpMonomial(k), family, sigma))
+    outer = outer.replace(
         lambda n: n.is_Mul and STEP in n.args and n.xreplace({STEP: 1}).has(Y),
         lambda n: n / (STEP * Y) * abs(Y),
     )
     decay = sympy.exp(-abs(Y) / sigma)
     if family == LAPLACE:
-        return far + math.factorial(k) * sigma**k * decay * (1 if k % 2 else -STEP)
+        return outer + math.factorial(k) * sigma**k * decay * (1 if k % 2 else -STEP)
     if family == UNIFORM:
-        near = ((Y + sigma) ** (k + 1) + (Y - sigma) ** (k + 1)) / (2 * sigma * (k + 1))
-        return sympy.Piecewise((sympy.expand(near), abs(Y) < sigma), (far, True))
+        inner = ((Y + sigma) ** (k + 1) + (Y - sigma) ** (k + 1)) / (2 * sigma * (k + 1))
+        return sympy.Piecewise((sympy.expand(inner), abs(Y) < sigma), (outer, True))
     if family == LOGISTIC and k <= 1:
-        return far + 2 * sigma * sympy.log(1 + decay) if k else sympy.tanh(Y / (2 * sigma))
+        return outer + 2 * sigma * sympy.log(1 + decay) if k else sympy.tanh(Y / (2 * sigma))
     raise Undecided("this family has no elementary partial moments")
 
 
@@ -216,7 +246,7 @@ def _mgf_derivatives(
     """E[N**j * exp(s*N)] for j up to `order`, at the wave's complex frequency s."""
     if monomial.edge != 1:
         raise Undecided("an edge has no closed form in this family")
-    rate, frequency = coefficients(monomial.rate, 1)[1], monomial.phase.diff(Y)
+    rate, frequency = coefficients_in_y(monomial.rate, 1)[1], monomial.phase.diff(Y)
     if rate == 0 and frequency == 0 and family.moment:
         values = [family.moment(j) * sigma**j for j in range(order + 1)]
     elif family.mgf is None:
@@ -247,14 +277,15 @@ def _gamma_ratio(value: sympy.Expr) -> sympy.Expr:
 def _mgf_by_quadrature(
     family: Family, sigma: sympy.Expr, rate: sympy.Expr, frequency: sympy.Expr, power: int
 ) -> sympy.Expr:
+    """E[N**power * exp((rate + i*frequency) * N)], for a family that has only a density."""
     noise = sigma * Z
-    size = noise**power * sympy.exp(rate * noise + family.log_density)
-    if (size + frequency).free_symbols - {Z}:
+    envelope = noise**power * sympy.exp(rate * noise + family.log_density)
+    if (envelope + frequency).free_symbols - {Z}:
         raise Undecided("the family's characteristic function has no closed form")
     low, high = map(float, family.support)
     marks = landmarks(family.log_density, Z)
     (real, error), (imaginary, other) = (
-        integrate(real_function(size * part(frequency * noise), Z), marks, low, high)
+        integrate(real_function(envelope * part(frequency * noise), Z), marks, low, high)
         for part in (sympy.cos, sympy.sin)
     )
     if not error + other + 1e-15 < 1e-9 * math.hypot(real, imaginary) + (1e-12 if power else 0):
@@ -274,6 +305,10 @@ def _reciprocal(derivatives: list[sympy.Expr]) -> list[sympy.Expr]:
 def _apply_multiplier(
     monomial: ExpMonomial, derivatives: list[sympy.Expr], integrated: bool = False
 ) -> sympy.Expr:
+    """Multiplies the monomial's transform by a function that has these derivatives at its s.
+
+    With `integrated`, each power of Y is integrated once, which divides by a simple zero at s.
+    """
     real, imaginary = [], []
     for j, derivative in enumerate(derivatives):
         n = monomial.power - j
@@ -286,7 +321,7 @@ def _apply_multiplier(
 
 
 def _real_and_imaginary(value: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """Real and imaginary parts. A number with no real formula is rounded."""
+    """The real and imaginary parts of the value. A number with no real formula is rounded."""
     rounded = value.is_number and looks_rounded(value)
     if is_writable(value) and not rounded:
         return value, _0

@@ -1,4 +1,9 @@
-"""SymPy's polynomial algebra, kept from reading exp(0.1234567*x) as a power of degree 1234567."""
+"""Exact algebra on formulas: decimals as fractions, sums as terms, and safe simplification.
+
+Every decimal becomes a fraction, so that 0.1 and 1/10 are one formula. SymPy's polynomial algebra
+would then read exp(0.1234567*x) as a power of degree 1234567, so the calculus calls the `factor`,
+`cancel` and `simplify` of this module in place of SymPy's.
+"""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -23,6 +28,7 @@ def rational(decimal: str | float) -> sympy.Rational:
 
 
 def without_floats(expression: sympy.Expr) -> sympy.Expr:
+    """The expression with each float replaced by its `rational`."""
     return expression.xreplace({f: rational(float(f)) for f in expression.atoms(sympy.Float)})
 
 
@@ -45,16 +51,28 @@ def terms(expression: sympy.Expr, *variables: sympy.Symbol) -> Iterator[tuple[sy
 
 def collect_terms(expression: sympy.Expr, *variables: sympy.Symbol) -> dict[sympy.Expr, sympy.Expr]:
     """Each distinct function of the variables, with its total coefficient."""
-    sizes = collections.defaultdict(list)
-    for size, term in terms(expression, *variables):
-        sizes[term].append(size)
-    return {term: sympy.Add(*summands) for term, summands in sizes.items()}
+    coefficients = collections.defaultdict(list)
+    for coefficient, term in terms(expression, *variables):
+        coefficients[term].append(coefficient)
+    return {term: sympy.Add(*summands) for term, summands in coefficients.items()}
 
 
 def linear_parts(function: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
     """The sums a + b*x within the function."""
     sums = sympy.ordered(function.atoms(sympy.Add))
     return [s for s in sums if s.has(x) and s.is_polynomial(x) and not s.diff(x).has(x)]
+
+
+def is_natural_power(node: sympy.Expr) -> bool:
+    """Whether it is u**n for n = 1, 2, ..., the only powers that are smooth wherever u is."""
+    return bool(node.is_Pow and node.exp.is_Integer and node.exp > 0)
+
+
+def as_sides(expression: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    """(left, right) with expression = left - right, and its negative terms on the right."""
+    summands = sympy.Add.make_args(expression)
+    left = sympy.Add(*(term for term in summands if not term.could_extract_minus_sign()))
+    return left, left - expression
 
 
 def factor(expression: sympy.Expr) -> sympy.Expr:
@@ -70,6 +88,7 @@ def simplify(expression: sympy.Expr) -> sympy.Expr:
 
 
 def _guarded(operation: Callable[[sympy.Expr], sympy.Expr], expression: sympy.Expr) -> sympy.Expr:
+    """Applies the operation with the calls and powers that hold a long fraction masked."""
     masks = {
         node: sympy.Dummy(positive=node.is_positive, real=node.is_real)
         for node in expression.atoms(sympy.Function, sympy.Pow)
@@ -79,6 +98,7 @@ def _guarded(operation: Callable[[sympy.Expr], sympy.Expr], expression: sympy.Ex
 
 
 def _exponents(node: sympy.Expr) -> set[sympy.Rational]:
+    """The numbers in a call or a power that SymPy might take for polynomial degrees."""
     if node.is_Pow:
         return set() if node.exp.is_Integer else node.exp.atoms(sympy.Rational)
     return set() if node.func is sympy.log else node.atoms(sympy.Rational)

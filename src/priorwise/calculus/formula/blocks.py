@@ -1,8 +1,14 @@
-"""Formulas in several weights: their coordinates, and the independent parts they fall into."""
+"""Formulas in several weights: their coordinates, and the independent parts they fall into.
+
+A block is a list of indices. A user may write a formula with `norm(mu)`, `trace(Sigma)` and
+`Sigma[i, i]`; the calculus works on it `in_coordinates`, with only `mu[i]`, `sigma[i]`, the
+covariances off the diagonal and `det(Sigma)`.
+"""
 
 import collections
 import functools
 import operator
+from collections.abc import Iterable
 
 import sympy
 
@@ -20,6 +26,7 @@ from priorwise.calculus.formula.symbols import (
     indices,
     norm,
     variables_of,
+    vector,
 )
 from priorwise.errors import FormulaError
 
@@ -46,16 +53,17 @@ def coordinates(expression: sympy.Expr, dimension: int | None = None) -> list[in
 
 
 def has_covariance(expression: sympy.Expr) -> bool:
+    """Whether the formula mentions `Sigma`, and so is about correlated weights."""
     return any("Sigma" in variable.name for variable in variables_of(expression))
 
 
 def in_coordinates(expression: sympy.Expr, block: list[int]) -> sympy.Expr:
-    """With norms and the trace written out, and `sigma[i]**2` for `Sigma[i, i]`."""
+    """The formula with norms and the trace written out, and `sigma[i]**2` for `Sigma[i, i]`."""
     swap = {covariance(i, i): indexed(SIGMA, i) ** 2 for i in block}
     swap[TRACE] = sympy.Add(*swap.values())
     for whole, variable in NORMS.items():
         if expression.has(whole):
-            swap[whole] = euclidean(indexed(variable, i) for i in block)
+            swap[whole] = euclidean(vector(variable, block))
     return expression.xreplace(swap)
 
 
@@ -71,19 +79,30 @@ def as_radial(
 
 
 def with_norms(expression: sympy.Expr, block: list[int]) -> sympy.Expr:
-    """With `norm(theta)` again, if the weights enter through nothing else."""
+    """The formula in `norm(theta)` again, if the weights enter through nothing else."""
     if not indices(expression, "theta"):
         return expression
-    radial = as_radial(expression, [indexed(THETA, i) for i in block], norm(THETA))
+    radial = as_radial(expression, vector(THETA, block), norm(THETA))
     return expression if radial is None else radial
 
 
 def with_variances(expression: sympy.Expr, block: list[int]) -> sympy.Expr:
-    """With `Sigma[i, i]` again."""
+    """The formula with `Sigma[i, i]` in place of `sigma[i]**2` again."""
     return expression.xreplace({indexed(SIGMA, i): sympy.sqrt(covariance(i, i)) for i in block})
 
 
+def at_weights(expression: sympy.Expr, block: Iterable[int]) -> sympy.Expr:
+    """The formula with `theta[i]` in place of each `mu[i]`."""
+    return expression.xreplace({indexed(MU, i): indexed(THETA, i) for i in block})
+
+
+def at_scale(expression: sympy.Expr, block: Iterable[int], sigma: sympy.Expr | int) -> sympy.Expr:
+    """The formula with one value in place of every `sigma[i]`."""
+    return expression.xreplace({indexed(SIGMA, i): sigma for i in block})
+
+
 def off_diagonal(expression: sympy.Expr) -> set[sympy.Symbol]:
+    """The symbols `Sigma[i, j]`, for different i and j, that the formula mentions."""
     return {s for s in expression.free_symbols if len(indices(s)) == 2}
 
 
@@ -95,6 +114,7 @@ def diagonal(expression: sympy.Expr, block: list[int]) -> sympy.Expr:
 
 
 def covariance_entry(i: int, j: int) -> sympy.Expr:
+    """Entry (i, j) of the covariance matrix, in coordinates."""
     return indexed(SIGMA, i) ** 2 if i == j else covariance(i, j)
 
 
@@ -102,14 +122,19 @@ def by_indices(expression: sympy.Expr) -> dict[tuple[int, ...], sympy.Expr]:
     """The terms, gathered by the coordinates that they mention."""
     groups = collections.defaultdict(list)
     for summand in sympy.Add.make_args(expression):
-        own = variables_of(summand)
-        for coefficient, term in terms(summand, *own) if own else [(summand, sympy.S.One)]:
+        variables = variables_of(summand)
+        for coefficient, term in (
+            terms(summand, *variables) if variables else [(summand, sympy.S.One)]
+        ):
             groups[tuple(indices(term))].append(coefficient * term)
     return {block: sympy.Add(*parts) for block, parts in groups.items()}
 
 
 def components(expression: sympy.Expr) -> tuple[sympy.Expr, dict[tuple[int, ...], sympy.Expr]]:
-    """A constant, and parts that share no coordinate. Each is a factor of the prior."""
+    """The formula as a constant plus parts that share no coordinate, keyed by their indices.
+
+    Each part of a log-prior is an independent factor of the prior.
+    """
     groups = by_indices(expression)
     constant = groups.pop((), sympy.S.Zero)
     linked: dict[int, set[int]] = {}

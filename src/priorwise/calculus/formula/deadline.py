@@ -1,4 +1,8 @@
-"""From a penalty to its prior, or to the reason why it has none and a repair."""
+"""How symbolic work gives up: the `Undecided` exception, and a time limit that raises it.
+
+SymPy may never return from an innocent call, so every step that might not runs `within` a limit.
+Limits nest, and hold from any thread.
+"""
 
 import contextvars
 import ctypes
@@ -13,9 +17,10 @@ import sympy
 from priorwise.calculus.formula.evaluation import FAILURES
 from priorwise.errors import ObjectiveError, PriorwiseError
 
-TIME_LIMIT = 4.5
+TIME_LIMIT = 4.5  # seconds, the default for one verdict
 T = TypeVar("T")
-_PARTING = 0.25  # seconds
+_PARTING = 0.25  # seconds, to wait for a stopped worker to exit
+# How SymPy shows that a problem is beyond it.
 _GIVING_UP = (
     *FAILURES,
     NotImplementedError,
@@ -26,7 +31,7 @@ _GIVING_UP = (
 
 
 class Undecided(Exception):
-    """This route can neither show nor refute what it was asked. Another one may."""
+    """A method can neither show nor refute what it was asked. Another method may."""
 
 
 class OutOfTime(Undecided):
@@ -34,7 +39,7 @@ class OutOfTime(Undecided):
 
 
 class _Stop(BaseException):
-    """Not an Exception, so that SymPy's own handlers let it through."""
+    """Raised in a worker to end it. It is no Exception, so SymPy's handlers let it through."""
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:
@@ -88,6 +93,7 @@ def _wait(event: threading.Event, seconds: float) -> None:
 
 
 def checked_time_limit(seconds: float) -> float:
+    """A user's time limit, which must be a positive and finite number of seconds."""
     if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise ObjectiveError(f"The time limit must be a positive number, not {seconds!r}.")
     return seconds

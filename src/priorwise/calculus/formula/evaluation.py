@@ -1,4 +1,9 @@
-"""Values of formulas: fast in floats, or in many digits with an estimate of how many are right."""
+"""Numerical values of formulas: fast in floats, or in many digits with their error estimated.
+
+A formula is compiled to nested closures, one for each node, so no code is generated or executed.
+`real_function` serves quadrature and searches. `precise` and `significant` serve decisions, where a
+value that is only rounding error must not pass for a real one.
+"""
 
 import functools
 import math
@@ -12,30 +17,19 @@ import mpmath
 import sympy
 
 Point = Mapping[sympy.Symbol, Any]
+# What evaluating a formula may raise where it has no value.
 FAILURES = (ArithmeticError, ValueError, TypeError, mpmath.libmp.NoConvergence)
 _Compiled = Callable[[Point], Any]
 _HUGE = 2.0**300  # the exponential of anything larger would not fit in memory
 _GUARD_DIGITS = 10
-_SATURATING = {"log", "atan", "asinh"}
-_SHARED = (
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "tan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "asinh",
-    "atan",
-    "erf",
-    "erfc",
-)
+_SATURATING = {"log", "atan", "asinh"}  # safe at any size of argument
+_TRIGONOMETRIC = ("sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "asinh")
+# Operations that round nothing, and so serve floats and mpmath's numbers alike.
 _EXACT: dict[Any, Callable[..., Any]] = {
     sympy.Abs: abs,
     sympy.Min: min,
     sympy.Max: max,
-    sympy.sign: lambda x: (x > 0) - (x < 0),
+    sympy.sign: lambda x: signum(x),
     sympy.Heaviside: lambda x, half: half if x == 0 else int(x > 0),
     sympy.DiracDelta: lambda *_: 0,
     sympy.re: lambda x: x.real,
@@ -53,7 +47,7 @@ _EXACT: dict[Any, Callable[..., Any]] = {
 }
 _local = threading.local()
 _FLOAT: dict[str, Callable[..., Any]] = {
-    **{name: getattr(math, name) for name in _SHARED},
+    **{name: getattr(math, name) for name in ("exp", "log", "erf", "erfc", *_TRIGONOMETRIC)},
     "Add": lambda *terms: _float_sum(terms),
     "Mul": lambda *factors: math.prod(factors),
     "Pow": math.pow,
@@ -62,8 +56,8 @@ _FLOAT: dict[str, Callable[..., Any]] = {
 }
 
 
-def context(digits: int) -> Any:
-    """This thread's own mpmath, since the global one's precision is shared between threads."""
+def mp_context(digits: int) -> Any:
+    """This thread's mpmath at a given precision. The global one's is shared between threads."""
     if not hasattr(_local, "context"):
         _local.context = mpmath.MPContext()
     _local.context.dps = digits
@@ -73,6 +67,7 @@ def context(digits: int) -> Any:
 def _compile(
     node: sympy.Basic, number: Callable[[sympy.Expr], Any], function: Callable[[str], Any]
 ) -> _Compiled:
+    """The node as a function of a point, given how to make a `number` and a named `function`."""
     if node.is_Symbol:
         return lambda point: point[node]
     if node.is_Atom or isinstance(node, sympy.CRootOf):
@@ -87,6 +82,7 @@ def _compile(
 
 
 def _many_digit_function(mp: Any, name: str) -> Callable[..., Any]:
+    """The mpmath function of this name, which refuses arguments that would exhaust memory."""
     if name == "Add":
         return lambda *terms: mp.fsum(terms)
     if name == "Mul":
@@ -108,7 +104,7 @@ def _many_digit_function(mp: Any, name: str) -> Callable[..., Any]:
 
 
 def _balanced(mp: Any, z: Any) -> Any:
-    """Raises a negligible part of z, since mpmath may add the two parts exactly, bit by bit."""
+    """The complex z with a negligible part enlarged, since mpmath may add its parts bit by bit."""
     if not (isinstance(z, mp.mpc) and z.real and z.imag):
         return z
     floor = mp.ldexp(1, max(mp.mag(z.real), mp.mag(z.imag)) - 3 * mp.prec)
@@ -124,18 +120,19 @@ def _many_digit_number(mp: Any, number: Any) -> Any:
 
 
 def precise(expression: sympy.Expr, digits: int = 30, noise: int | None = None) -> _Compiled:
-    """The expression as a function of a point, real or complex. It may raise any of FAILURES.
+    """The expression as a many-digit function of a real or complex point.
 
-    With a seed for `noise`, every operation is perturbed in its last digits.
+    The function may raise any of FAILURES. With a seed for `noise`, every operation is perturbed in
+    its last digits.
     """
-    mp = context(digits + _GUARD_DIGITS)
-    shake, unit = random.Random(noise), mp.mpf(10) ** -digits
+    mp = mp_context(digits + _GUARD_DIGITS)
+    jitter, unit = random.Random(noise), mp.mpf(10) ** -digits
 
     def function(name: str) -> Callable[..., Any]:
         apply = _many_digit_function(mp, name)
         if noise is None:
             return apply
-        return lambda *arguments: apply(*arguments) * (1 + unit * shake.uniform(-1, 1))
+        return lambda *arguments: apply(*arguments) * (1 + unit * jitter.uniform(-1, 1))
 
     compiled = _compile(expression, lambda n: _many_digit_number(mp, n), function)
 
@@ -158,6 +155,13 @@ def significant(expression: sympy.Expr, digits: int = 50) -> _Compiled:
         return a if abs(a - b) < 1e-9 * abs(a) else 0
 
     return evaluate
+
+
+def signum(number: Any) -> int:
+    """-1, 0 or 1 for a real number. A complex one raises TypeError."""
+    if number > 0:
+        return 1
+    return -1 if number < 0 else 0
 
 
 def real_function(expression: sympy.Expr, *variables: sympy.Symbol) -> Callable[..., float]:
@@ -194,19 +198,20 @@ def array_function(expression: sympy.Expr, x: sympy.Symbol) -> Callable[[Any], A
         "atan": np.arctan,
     }
     fast = _compile(expression, _float, lambda n: table.get(n, getattr(np, n, lambda *_: np.nan)))
-    careful = real_function(expression, x)
+    one_by_one = real_function(expression, x)
 
     def evaluate(points: Any) -> Any:
         with np.errstate(all="ignore"):
             values = fast({x: points}) + np.zeros_like(points)
-        lost = ~np.isfinite(values)
-        values[lost] = [careful(float(point)) for point in points[lost]]
+        overflowed = ~np.isfinite(values)
+        values[overflowed] = [one_by_one(float(point)) for point in points[overflowed]]
         return values
 
     return evaluate
 
 
 def _float_sum(terms: tuple[float, ...]) -> float:
+    """The sum, or FloatingPointError if cancellation has cost it five digits."""
     total = sum(terms)
     if max(map(abs, terms)) > 1e5 * (1 + abs(total)):
         raise FloatingPointError

@@ -1,4 +1,8 @@
-"""The functions that a formula may call."""
+"""What a formula may contain: the functions that it may call, and the limits on its size.
+
+The limits are checked before SymPy is asked to build anything large, such as 9**9**9. A check
+raises ValueError, which the parser turns into an error that points into the text.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,7 +13,7 @@ from sympy.logic.boolalg import Boolean
 
 from priorwise.calculus.formula.symbols import euclidean
 
-MAX_LENGTH = 20_000
+MAX_LENGTH = 20_000  # characters
 MAX_DEPTH = 40
 MAX_EXPONENT = 100
 MAX_DIGITS = 300
@@ -18,19 +22,19 @@ MAX_SECONDS = 10.0
 _LARGEST_LOG = MAX_DIGITS * math.log(10)
 _EXPONENTIALS = (sympy.exp, sympy.sinh, sympy.cosh)
 _TOO_LONG = f"a number may have at most {MAX_DIGITS} digits"
-_MANY = 64
+_MOST_ARGUMENTS = 64
 _LARGEST_GAMMA = 160
 _LARGEST_EXPANDED = 30  # SymPy expands special functions at whole numbers, into many digits
 
 
 def checked_power(base: sympy.Expr, exponent: sympy.Expr) -> sympy.Expr:
-    """Raises ValueError if it is past a limit."""
+    """base**exponent, or ValueError if that is past a limit."""
     _check_power(base, exponent)
     return base**exponent
 
 
 def check_exponential(argument: sympy.Expr) -> None:
-    """SymPy turns exp(n*log(x)) into x**n, which must not slip past the limits."""
+    """Checks the powers in exp(argument), since SymPy turns exp(n*log(x)) into x**n."""
     for term in sympy.Add.make_args(argument):
         for factor in sympy.Mul.make_args(term):
             if factor.func is sympy.log:
@@ -62,6 +66,7 @@ def _digits(number: sympy.Rational) -> float:
 
 
 def _degree(expression: sympy.Expr) -> float:
+    """The highest power to which a symbol is raised, with nested exponents multiplied."""
     if expression.is_Pow and expression.exp.is_number:
         return abs(complex(expression.exp)) * _degree(expression.base)
     if expression.is_Add or expression.is_Mul:
@@ -71,7 +76,10 @@ def _degree(expression: sympy.Expr) -> float:
 
 @dataclass(frozen=True)
 class AllowedFunction:
-    """How to build a call, and how many arguments it takes. `build` may raise ValueError."""
+    """A function that a formula may call: how to `build` it, and how many arguments it takes.
+
+    `build` may raise ValueError.
+    """
 
     build: Callable[..., sympy.Expr]
     fewest: int = 1
@@ -80,6 +88,7 @@ class AllowedFunction:
 
 
 def _piecewise(*arguments: sympy.Basic) -> sympy.Expr:
+    """Builds piecewise(condition, value, ..., otherwise)."""
     conditions, values = arguments[:-1:2], (*arguments[1::2], arguments[-1])
     if (
         len(arguments) % 2 == 0
@@ -101,10 +110,12 @@ def _gamma(x: sympy.Expr) -> sympy.Expr:
 
 
 def loggamma(x: sympy.Expr) -> sympy.Expr:
+    """SymPy's `loggamma`, left unevaluated at a large number."""
     return sympy.loggamma(x, evaluate=not _is_large(x))
 
 
 def polygamma(order: sympy.Expr | int, x: sympy.Expr) -> sympy.Expr:
+    """SymPy's `polygamma` of a small whole order, left unevaluated at a large number."""
     if order not in range(_LARGEST_EXPANDED + 1):
         raise ValueError(f"the order must be a whole number up to {_LARGEST_EXPANDED}")
     return sympy.polygamma(order, x, evaluate=not _is_large(x))
@@ -139,13 +150,13 @@ FUNCTIONS: dict[str, AllowedFunction] = {
     "min": AllowedFunction(sympy.Min, 2, 8),
     "max": AllowedFunction(sympy.Max, 2, 8),
     "where": AllowedFunction(_piecewise, 3, 3, takes_conditions=True),
-    "piecewise": AllowedFunction(_piecewise, 3, _MANY + 1, takes_conditions=True),
+    "piecewise": AllowedFunction(_piecewise, 3, _MOST_ARGUMENTS + 1, takes_conditions=True),
     "gamma": AllowedFunction(_gamma),
     "loggamma": AllowedFunction(loggamma),
     "polygamma": AllowedFunction(polygamma, 2, 2),
     "zeta": AllowedFunction(_zeta),
     "E1": AllowedFunction(lambda x: sympy.expint(1, x)),
-    "norm": AllowedFunction(lambda *entries: euclidean(entries), 1, _MANY),
+    "norm": AllowedFunction(lambda *entries: euclidean(entries), 1, _MOST_ARGUMENTS),
 }
 # SymPy's own spellings, so that its printed formulas can be pasted.
 FUNCTIONS |= {name: FUNCTIONS[name.lower()] for name in ("Abs", "Min", "Max", "Heaviside")}

@@ -1,4 +1,8 @@
-"""Text to SymPy, through an allow-list over Python's syntax tree. Nothing is ever executed."""
+"""Reads a formula into SymPy, through an allow-list over Python's syntax tree.
+
+Nothing is ever executed. `FormulaText` turns the text into a tree and points errors at their place
+in it, and `_Reader` builds the expression from the nodes that it recognises.
+"""
 
 import ast
 import difflib
@@ -92,7 +96,11 @@ def read(
     constants: Mapping[str, float] | None,
     unknown_functions: bool = False,
 ) -> sympy.Expr:
-    """Text is parsed. In an expression, symbols are matched to the variables by name."""
+    """A formula given as text, a number or a SymPy expression, in the calculus's symbols.
+
+    In an expression, symbols are matched to the variables by name. Any other name that has no value
+    in `constants` stays symbolic.
+    """
     if isinstance(formula, str):
         return parse(formula, variables, constants, True, unknown_functions)
     if isinstance(formula, int | float):
@@ -116,6 +124,7 @@ def read(
 def read_constants(
     constants: Mapping[str, float] | None, variables: Sequence[str] = ()
 ) -> dict[str, sympy.Expr]:
+    """The values that a user gives to constants, checked and made exact."""
     values = {}
     for name, value in (constants or {}).items():
         if name in _RESERVED or name in variables:
@@ -131,6 +140,8 @@ def read_constants(
 
 
 class FormulaText:
+    """A formula's text, which gives its syntax tree and errors that point into it as typed."""
+
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
             raise FormulaError(f"A formula is a string, not {type(text).__name__}.")
@@ -142,25 +153,21 @@ class FormulaText:
         if not self.text:
             raise FormulaError("The formula is empty. Write one such as mu**2/2.")
         if stray := re.search(r"[^A-Za-z0-9_ .,:+\-*/^()\[\]<>=!&|]", self.text):
-            letter = re.fullmatch(r"GREEK SMALL LETTER (\w+)", unicodedata.name(stray[0], ""))
-            hint = f" Write it as {letter[1].lower().replace('lamda', 'lambda')}." if letter else ""
-            hint = " Write plain text, as in mu**2/2, not LaTeX." if stray[0] in "\\{" else hint
             problem = f"The character {stray[0]!r} has no meaning in a formula."
-            self.fail(stray.start(), problem + hint)
+            self.fail(stray.start(), problem + _hint_for_character(stray[0]))
         # `^` becomes two characters, so each column of the code remembers where it came from.
-        self._origin = [i for i, c in enumerate(self.text) for _ in range(1 + (c == "^"))]
+        self._origin = [i for i, c in enumerate(self.text) for _ in c.replace("^", "**")]
         self._origin.append(len(self.text))
 
     def tree(self) -> ast.expr:
+        """The text as Python's syntax tree, with `^` read as a power."""
         code = re.sub(r"[A-Za-z_]\w*", _disguise_keyword, self.text).replace("^", "**")
         try:
             return ast.parse(code, mode="eval").body
         except SyntaxError as error:
             column = min(error.offset - 1, len(code)) if error.offset else len(code)
             problem = error.msg.split(".")[0].split(";")[0]
-            hint = " Write products with *, as in 2*mu." if problem.startswith("invalid") else ""
-            hint = " Write |x| as abs(x)." if "|" in code else hint
-            hint = " Write a choice as where(test, this, that)." if " if " in self.text else hint
+            hint = _hint_for_syntax(self.text, problem)
             self.fail(self._origin[column], f"The formula cannot be read: {problem}.{hint}")
         except (RecursionError, MemoryError):
             self.fail(0, "The formula has too many terms or is nested too deeply.")
@@ -170,18 +177,37 @@ class FormulaText:
         return self.text[self._origin[node.col_offset] : self._origin[node.end_col_offset or 0]]
 
     def fail(self, place: ast.expr | int, message: str) -> NoReturn:
+        """Raises FormulaError, with a caret under a node or a column."""
         column = place if isinstance(place, int) else self._origin[place.col_offset]
         start = max(0, column - _SHOWN)
         shown = "".join(c if c.isprintable() else "?" for c in self.text[start : column + _SHOWN])
         raise FormulaError(f"{message}\n    {shown}\n    {' ' * (column - start)}^") from None
 
 
+def _hint_for_character(character: str) -> str:
+    if character in "\\{":
+        return " Write plain text, as in mu**2/2, not LaTeX."
+    if letter := re.fullmatch(r"GREEK SMALL LETTER (\w+)", unicodedata.name(character, "")):
+        return f" Write it as {letter[1].lower().replace('lamda', 'lambda')}."
+    return ""
+
+
+def _hint_for_syntax(text: str, problem: str) -> str:
+    if " if " in text:
+        return " Write a choice as where(test, this, that)."
+    if "|" in text:
+        return " Write |x| as abs(x)."
+    return " Write products with *, as in 2*mu." if problem.startswith("invalid") else ""
+
+
 def _disguise_keyword(word: re.Match[str]) -> str:
-    """`lambda` is an ordinary name here. `typed` recovers it."""
+    """Blanks out a keyword such as `lambda`, an ordinary name here. `typed` recovers it."""
     return "_" * len(word[0]) if keyword.iskeyword(word[0]) and word[0] not in _LOGICAL else word[0]
 
 
 class _Reader:
+    """A recursive walk over a formula's syntax tree that builds its SymPy expression."""
+
     def __init__(
         self,
         source: FormulaText,
@@ -197,18 +223,21 @@ class _Reader:
         self.unknown_functions = unknown_functions
 
     def value(self, node: ast.expr, depth: int) -> sympy.Expr:
+        """The node as a number-valued expression."""
         result = self._checked(node, depth)
         if not isinstance(result, sympy.Expr):
             self.source.fail(node, "A comparison belongs inside where(comparison, this, that).")
         return result
 
     def _condition(self, node: ast.expr, depth: int) -> sympy.Basic:
+        """The node as a comparison, or a logical combination of them."""
         result = self._checked(node, depth)
         if isinstance(result, sympy.Expr):
             self.source.fail(node, "A comparison is needed here, such as (mu > 0).")
         return result
 
     def _checked(self, node: ast.expr, depth: int) -> sympy.Basic:
+        """The node as a value or a condition, which must be real and within the limits."""
         if depth > MAX_DEPTH:
             self.source.fail(node, f"The formula is nested more than {MAX_DEPTH} deep.")
         try:
@@ -260,6 +289,7 @@ class _Reader:
         return checked_power(self.value(node.left, depth), exponent)
 
     def _terms(self, node: ast.expr, depth: int) -> Iterator[sympy.Expr]:
+        """The terms of a sum. It loops rather than recurses, so that a long sum is not deep."""
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
             direction = -1 if isinstance(node.op, ast.Sub) else 1
             term = sympy.Mul(direction, *self._factors(node.right, depth))
@@ -271,7 +301,10 @@ class _Reader:
         yield self.value(node, depth)
 
     def _factors(self, node: ast.expr, depth: int) -> Iterator[sympy.Expr]:
-        """Multiplied all at once, as 2*(a + b)*c pair by pair would turn into (2*a + 2*b)*c."""
+        """The factors of a product, to be multiplied all at once.
+
+        Pair by pair, SymPy would turn 2*(a + b)*c into (2*a + 2*b)*c.
+        """
         pending = [(node, False)]
         while pending:
             node, inverted = pending.pop()
@@ -305,7 +338,7 @@ class _Reader:
             self.source.fail(node, f"This formula is in {variables}, not {name}.{hint}")
         if name in FUNCTIONS and name not in ("gamma", "zeta"):
             self.source.fail(node, f"{name} is a function. Call it, as in {name}(...).")
-        if not self.free_constants or _is_slip(name, self.variables) or name[0] == "_":
+        if not self.free_constants or _is_typo(name, self.variables) or name[0] == "_":
             self._unknown(node, "name", self.names, "Give its value as a constant.")
         return sympy.Symbol(name, real=True)
 
@@ -325,7 +358,7 @@ class _Reader:
         if name == "norm" and only and (entries := self._slice(node.args[0])):
             return euclidean(entries)
         if (function := FUNCTIONS.get(name) or SPELLINGS.get(name)) is None:
-            if self.unknown_functions and name not in self.names and not _is_slip(name, ["log"]):
+            if self.unknown_functions and name not in self.names and not _is_typo(name, ["log"]):
                 return sympy.Function(name, real=True)(*(self._scale(a, depth) for a in node.args))
             if name in ("sum", "mean"):
                 self.source.fail(node, "Write one weight's term. It is summed over the weights.")
@@ -337,7 +370,7 @@ class _Reader:
         return function.build(*(read_argument(argument, depth) for argument in node.args))
 
     def _scale(self, node: ast.expr, depth: int) -> sympy.Expr:
-        """An unknown function's argument."""
+        """An unknown function's argument, which may mention the scale but not the mean."""
         if self.source.typed(node) == "Sigma":
             return COVARIANCE
         argument = self.value(node, depth)
@@ -346,6 +379,7 @@ class _Reader:
         return argument
 
     def _entry(self, node: ast.Subscript) -> sympy.Expr:
+        """An indexed variable, such as `mu[0]` or `Sigma[0, 1]`."""
         name = self.source.typed(node.value)
         if name == "Sigma" and "sigma" in self.variables:
             if not (isinstance(node.slice, ast.Tuple) and len(node.slice.elts) == 2):
@@ -354,6 +388,7 @@ class _Reader:
         return indexed(self._vector(node.value), self._index(node.slice))
 
     def _slice(self, node: ast.expr) -> list[sympy.Expr]:
+        """The entries of a slice such as `mu[0:3]`, or none if the node is no slice."""
         match node:
             case ast.Subscript(slice=ast.Slice(lower=lower, upper=ast.expr() as upper, step=None)):
                 span = range(self._index(lower) if lower else 0, self._index(upper))
@@ -373,8 +408,8 @@ class _Reader:
         return int(index)
 
 
-def _is_slip(name: str, meant: Iterable[str]) -> bool:
-    """Whether a name looks like a typing error. `sigma0` and `mu_p` are names of their own."""
+def _is_typo(name: str, meant: Iterable[str]) -> bool:
+    """Whether a name looks like a misspelling. `sigma0` and `mu_p` are different names."""
     return not re.search(r"[\d_]", name) and any(
         sorted(name.lower()) == sorted(word)
         or difflib.SequenceMatcher(None, name.lower(), word).ratio() >= 0.8

@@ -1,4 +1,4 @@
-"""SymPy to text that `parse` reads back, and to LaTeX."""
+"""Writes a formula as text that `parse` reads back, or as LaTeX."""
 
 import re
 
@@ -37,6 +37,7 @@ def _latex_name(name: str) -> str:
 
 
 def _decimal(number: sympy.Expr) -> str | None:
+    """The number as a decimal, if that is exact and its fraction is long. Otherwise None."""
     if not number.is_Rational or max(abs(number.p), number.q) > 10**300:
         return None
     if min(abs(number.p), number.q) > _LONGEST_FRACTION or number.q > _LONGEST_FRACTION**3:
@@ -47,6 +48,8 @@ def _decimal(number: sympy.Expr) -> str | None:
 
 
 class _Printer(StrPrinter):
+    """SymPy's text printer, with the spellings of this grammar where the two differ."""
+
     def _call(self, name: str, *arguments: sympy.Basic) -> str:
         return f"{name}({', '.join(map(self._print, arguments))})"
 

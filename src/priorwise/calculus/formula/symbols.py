@@ -1,4 +1,9 @@
-"""The variables of the calculus, for one weight and for a block of weights."""
+"""The variables of the calculus, for one weight and for a block of weights.
+
+A weight `theta` has a posterior with location `mu` and scale `sigma`. In a block these carry an
+index, as in `mu[0]`, and `Sigma` is the covariance. Each is a plain SymPy symbol that is known by
+its name. Any other symbol in a formula is a constant, such as `lambda`.
+"""
 
 import re
 from collections.abc import Iterable
@@ -19,12 +24,17 @@ _INDEXED = re.compile(r"(mu|sigma|theta|Sigma)\[(\d+)(?:, (\d+))?\]")
 
 
 def indexed(variable: sympy.Symbol, index: int) -> sympy.Symbol:
-    """`mu[index]`, `sigma[index]` or `theta[index]`."""
+    """The symbol `mu[index]`, `sigma[index]` or `theta[index]`."""
     return sympy.Symbol(f"{variable.name}[{index}]", **variable.assumptions0)
 
 
+def vector(variable: sympy.Symbol, block: Iterable[int]) -> list[sympy.Symbol]:
+    """The variable at each index of a block, such as `[theta[0], theta[1]]`."""
+    return [indexed(variable, index) for index in block]
+
+
 def covariance(row: int, column: int) -> sympy.Symbol:
-    """`Sigma[row, column]`, which is the same symbol as `Sigma[column, row]`."""
+    """The symbol `Sigma[row, column]`, which is the same as `Sigma[column, row]`."""
     name = f"Sigma[{min(row, column)}, {max(row, column)}]"
     return sympy.Symbol(name, positive=True) if row == column else sympy.Symbol(name, real=True)
 
@@ -62,11 +72,12 @@ def variables_of(expression: sympy.Basic) -> list[sympy.Symbol]:
 
 
 def has_scale(expression: sympy.Expr) -> bool:
+    """Whether the expression mentions `sigma`, any `sigma[i]` or the covariance."""
     return any("sigma" in variable.name.lower() for variable in variables_of(expression))
 
 
 def without_constant(expression: sympy.Expr) -> sympy.Expr:
-    """Without the terms that hold no variable."""
+    """The sum without its additive constant: the terms that hold no variable."""
     return sympy.Add(*filter(variables_of, sympy.Add.make_args(expression)))
 
 
@@ -81,4 +92,5 @@ def as_scalar(expression: sympy.Expr, index: int) -> sympy.Expr:
 
 
 def euclidean(entries: Iterable[sympy.Expr]) -> sympy.Expr:
+    """The Euclidean norm of the entries, written out."""
     return sympy.sqrt(sympy.Add(*(entry**2 for entry in entries)))

@@ -1,4 +1,9 @@
-"""What symbolic constants must meet for a refusal to stand."""
+"""What a theorem concludes about a penalty: the prior that it found, or why there is none.
+
+The third outcome is the exception `Undecided`. With symbolic constants a refusal holds only for
+some of their values, since `lambda*abs(mu)` has no kink at lambda = 0, and `record_conditions`
+states which.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +13,7 @@ import sympy
 from priorwise.calculus.analysis.piecewise import KINKS
 from priorwise.calculus.analysis.signs import require, witness
 from priorwise.calculus.formula import algebra
-from priorwise.calculus.formula.algebra import collect_terms
+from priorwise.calculus.formula.algebra import as_sides, collect_terms
 from priorwise.calculus.formula.grammar import is_writable
 from priorwise.calculus.formula.symbols import SIGMA, constants_of, has_scale, variables_of
 
@@ -17,7 +22,7 @@ Reason = Literal["grows-too-fast", "too-rough", "depends-on-scale", "not-integra
 
 @dataclass(frozen=True)
 class FoundPrior:
-    """penalty = temperature * KL(q, exp(log_prior)), additive constant included."""
+    """A prior with penalty = temperature * KL(q, exp(log_prior)), additive constant included."""
 
     log_prior: sympy.Expr
     temperature: sympy.Expr = sympy.S.One
@@ -26,10 +31,13 @@ class FoundPrior:
 
 @dataclass(frozen=True)
 class Refusal:
+    """The condition that a penalty fails, so that it has no prior, and how it fails it."""
+
     reason: Reason
     detail: str
     residual: float | None = None  # the size of the evidence, when that is only numerical
-    faulty_part: sympy.Expr = sympy.S.Zero  # the refusal stands unless constants make this constant
+    # The refusal stands unless the symbolic constants make this part constant.
+    faulty_part: sympy.Expr = sympy.S.Zero
 
 
 Finding = FoundPrior | Refusal
@@ -56,41 +64,42 @@ def record_conditions(penalty: sympy.Expr, refusal: Refusal) -> None:
     if faulty_part != 0:
         _require_variation(faulty_part)
         return
-    for term, size in collect_terms(penalty, *variables_of(penalty)).items():  # any may be at fault
+    for term, coefficient in collect_terms(
+        penalty, *variables_of(penalty)
+    ).items():  # any may be at fault
         if term != 1 and (refusal.reason != "depends-on-scale" or has_scale(term)):
-            require(_nonzero(size))
+            require(_nonzero(coefficient))
 
 
 def _symbolic_powers(formula: sympy.Expr) -> list[sympy.Expr]:
+    """The powers of a variable whose exponent is a symbolic constant, such as abs(mu)**p."""
     powers = (p for p in sympy.ordered(formula.atoms(sympy.Pow)) if constants_of(p.exp))
     return [p for p in powers if variables_of(p.base) and not variables_of(p.exp)]
 
 
 def _require_variation(expression: sympy.Expr) -> None:
-    """The expression must not be constant."""
+    """Records the condition on the constants under which the expression is not constant."""
     constants = constants_of(expression)
     if not constants:
         return
     variables = variables_of(expression)
-    sizes = collect_terms(sympy.expand(expression), *variables)
-    sizes.pop(sympy.S.One, None)
+    coefficients = collect_terms(sympy.expand(expression), *variables)
+    coefficients.pop(sympy.S.One, None)
     for order in range(1, 5):  # functions that hold constants may coincide, but not their series
-        if len(sizes) <= 1 or not any(term.has(*constants) for term in sizes):
-            require(sympy.Or(*map(_nonzero, sizes.values())) if sizes else sympy.true)
+        if len(coefficients) <= 1 or not any(term.has(*constants) for term in coefficients):
+            require(sympy.Or(*map(_nonzero, coefficients.values())) if coefficients else sympy.true)
             return
-        slope = expression.diff(SIGMA, order).xreplace({SIGMA: 0})
-        if is_writable(slope) and not expression.has(*KINKS) and sympy.expand(slope) != 0:
-            sizes = collect_terms(sympy.expand(slope), *variables)
+        derivative = expression.diff(SIGMA, order).xreplace({SIGMA: 0})
+        if is_writable(derivative) and not expression.has(*KINKS) and sympy.expand(derivative) != 0:
+            coefficients = collect_terms(sympy.expand(derivative), *variables)
     require(sympy.Ne(expression.as_independent(*variables, as_Add=True)[1], 0, evaluate=False))
 
 
 def _nonzero(expression: sympy.Expr) -> sympy.Basic:
+    """The condition that the expression is not 0, stated for each factor of its numerator."""
     conditions = []
     numerator = sympy.together(expression).as_numer_denom()[0]
     for factor in sympy.Mul.make_args(algebra.factor(numerator)):
         base = factor.base if factor.is_Pow else factor
-        left = sympy.Add(
-            *(t for t in sympy.Add.make_args(base) if not t.could_extract_minus_sign())
-        )
-        conditions.append(sympy.Ne(left, left - base).canonical)
+        conditions.append(sympy.Ne(*as_sides(base)).canonical)
     return sympy.And(*conditions)

@@ -1,7 +1,12 @@
-"""Regularised numerical deconvolution, for a smooth penalty whose inverse has no closed form.
+"""Theorem 1: at one scale, the log-prior is a deconvolution of the penalty.
 
-The inverse is sought as a weighted sum of shifted copies of the penalty. So it is again a
-formula, holds on the whole line, and has the right tails.
+For q the distribution of mu + N, and its entropy H, the penalty r is a KL exactly when
+
+    r(mu) + H = -E[log_prior(mu + N)],    so    log_prior = -F^-1[F[r + H] / phi],
+
+where F is the Fourier transform and phi the characteristic function of N. The inverse is linear
+(Lemma 1), so each term is inverted separately. Exponential polynomials invert exactly. What is left
+is refused if it is too rough, or else inverted by a rule of its family, or else numerically.
 """
 
 import contextlib
@@ -25,6 +30,7 @@ from priorwise.calculus.analysis.piecewise import (
     has_kinks,
     in_order,
     join_pieces,
+    jump,
     pieces,
     without_removable_kinks,
 )
@@ -38,7 +44,7 @@ from priorwise.calculus.analysis.smoothing import (
     Y,
     as_exp_polynomial,
     centre,
-    coefficients,
+    coefficients_in_y,
     heat_flow,
     unsmooth,
 )
@@ -57,7 +63,7 @@ from priorwise.calculus.theorems.findings import (
 )
 from priorwise.calculus.theorems.smoothness import excess_growth, isolated_jump, roughness
 
-TOLERANCE = 1e-5
+_TOLERANCE = 1e-5  # on the relative residual of a numerical inverse
 _NARROW = Refusal(
     "too-rough", "it has a bump or a step narrower than the posterior, which smoothing cannot make"
 )
@@ -67,8 +73,11 @@ _FILTERS = ((2, 1 / 2), (4, 1 / 2), (7, 1 / 2), (12, 1 / 2), (12, 1 / 4), (20, 1
 
 
 def at_fixed_scale(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Finding:
-    """The penalty may mention `mu` only."""
-    cross_entropy = penalty + family.entropy.xreplace({SIGMA: sigma})
+    """The prior whose KL is the penalty at this `sigma`, or why there is none.
+
+    The penalty's only variable is `mu`.
+    """
+    cross_entropy = penalty + family.entropy_at(sigma)
     if family.is_point:
         return FoundPrior(-cross_entropy.xreplace({MU: THETA}))
     line = to_additive(cross_entropy, MU, family)
@@ -99,7 +108,7 @@ def invert_exactly(
 ) -> tuple[sympy.Expr, sympy.Expr]:
     """(f, rest) with function = E[f(mu + N)] + rest: f inverts the exponential polynomials."""
     inverse, rest = [], []
-    for size, term in terms(function, MU):
+    for coefficient, term in terms(function, MU):
         try:
             origin = centre(term, MU)
             monomials = as_exp_polynomial(term.xreplace({MU: Y + origin}))
@@ -112,14 +121,14 @@ def invert_exactly(
             value = sympy.Add(
                 *(c * unsmooth(monomial, family, sigma) for monomial, c in monomials.items())
             )
-            inverse.append(size * value.xreplace({Y: MU - origin}))
+            inverse.append(coefficient * value.xreplace({Y: MU - origin}))
         except Undecided:
-            rest.append(size * term)
+            rest.append(coefficient * term)
     return sympy.Add(*inverse), sympy.Add(*rest)
 
 
 def obstacle_to_inversion(rest: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal | None:
-    """A reason why what `invert_exactly` left over is the smoothing of no function."""
+    """A reason why what `invert_exactly` left over is the smoothing of no function, if any."""
     if rest == 0:
         return None
     diverges = _diverges(rest, family, sigma)
@@ -138,6 +147,7 @@ def obstacle_to_inversion(rest: sympy.Expr, family: Family, sigma: sympy.Expr) -
 
 
 def _diverges(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
+    """Whether the function of the additive variable is known to have no expectation."""
     try:
         of_theta = from_additive(function, MU, family).xreplace({MU: THETA})
         return not has_expectation(of_theta, family, sigma)
@@ -146,20 +156,24 @@ def _diverges(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
 
 
 def _compare_width(monomial: ExpMonomial, sigma: sympy.Expr) -> int:
-    """1, 0 or -1 as the wave's features are wider than the Gaussian, as wide, or narrower."""
+    """1, 0 or -1 as the monomial's features are wider than the Gaussian, as wide, or narrower."""
     steepness = monomial.edge.args[0].diff(Y) ** 2 if monomial.edge != 1 else 0
-    slack = algebra.factor(1 + 2 * (coefficients(monomial.rate, 2)[2] - steepness) * sigma**2)
+    margin = algebra.factor(1 + 2 * (coefficients_in_y(monomial.rate, 2)[2] - steepness) * sigma**2)
     if (
-        slack.is_number
-        and looks_rounded(slack + monomial.rate + steepness)
-        and 0 < abs(slack) < 1e-9
+        margin.is_number
+        and looks_rounded(margin + monomial.rate + steepness)
+        and 0 < abs(margin) < 1e-9
     ):
         raise NotImplementedError("rounding decides the verdict")
-    return sign(slack)
+    return sign(margin)
 
 
 def _inverse_of_narrow(rest: sympy.Expr, sigma: sympy.Expr) -> sympy.Expr | Refusal:
-    """Features exactly as wide as the Gaussian come from kinks: undo all but a vanishing part."""
+    """The Gaussian inverse of bumps and steps that are no wider than the noise.
+
+    Narrower ones have none. Those exactly as wide come from kinks, so it undoes all of the
+    smoothing but a part that then tends to 0.
+    """
     monomials: ExpPolynomial = as_exp_polynomial(rest.xreplace({MU: Y}))
     narrow = sympy.Add(
         *(
@@ -185,42 +199,47 @@ def _inverse_of_narrow(rest: sympy.Expr, sigma: sympy.Expr) -> sympy.Expr | Refu
 
 
 def _inverse_of_rest(rest: sympy.Expr, family: Family, sigma: sympy.Expr) -> sympy.Expr:
+    """A closed inverse by a rule that only the Gaussian or the Laplace family has."""
     if family.is_gaussian and not isinstance(found := _inverse_of_narrow(rest, sigma), Refusal):
         return found
-    if family == LAPLACE:  # its inverse is a differential operator
+    if family == LAPLACE:  # its inverse is the operator 1 - sigma**2 * d2/dmu2
         parts = pieces(rest, MU)
         _require_continuous(parts, orders=2)
-        return join_pieces(
-            [
-                p._replace(formula=p.formula - sigma**2 * _second_derivative(p.formula))
-                for p in parts
-            ],
-            MU,
-        )
+        inverses = [
+            part._replace(formula=part.formula - sigma**2 * _second_derivative(part.formula))
+            for part in parts
+        ]
+        return join_pieces(inverses, MU)
     raise Undecided("no closed form")
 
 
 def _second_derivative(formula: sympy.Expr) -> sympy.Expr:
-    def tidy(derivative: sympy.Expr) -> sympy.Expr:
+    def simplified(derivative: sympy.Expr) -> sympy.Expr:
         hyperbolic = derivative.has(sympy.sinh, sympy.cosh)
         return algebra.simplify(derivative) if hyperbolic else algebra.factor(derivative)
 
-    return sympy.Add(*(size * tidy(term.diff(MU, 2)) for size, term in terms(formula, MU)))
+    return sympy.Add(
+        *(coefficient * simplified(term.diff(MU, 2)) for coefficient, term in terms(formula, MU))
+    )
 
 
 def _require_continuous(parts: list[Piece], orders: int) -> None:
-    """`roughness` saw no jump at one choice of the symbolic constants. It must hold at all."""
+    """Raises Undecided unless the pieces join smoothly at all values of the constants.
+
+    `roughness` has seen no jump at one choice of them.
+    """
     for left, right in itertools.pairwise(parts):
         for order in range(orders):
-            jump = (right.formula - left.formula).diff(MU, order).xreplace({MU: right.low})
-            if jump.free_symbols and algebra.simplify(jump) != 0:
+            gap = jump(left, right, MU, order)
+            if gap.free_symbols and algebra.simplify(gap) != 0:
                 raise Undecided("smoothness depends on the constants")
 
 
 def _invert_uniform(parts: list[Piece], sigma: sympy.Expr) -> sympy.Expr:
-    """Solves f(mu + sigma) - f(mu - sigma) = 2 sigma r'(mu) from left to right.
+    """The inverse for uniform noise: it solves f(mu + sigma) - f(mu - sigma) = 2 sigma r'(mu).
 
-    Each change in r echoes every 2 sigma. Unless the echoes cancel, f is an endless staircase.
+    From left to right, each change in r repeats every 2 sigma. Unless the repeats cancel, f is an
+    endless staircase.
     """
     _require_continuous(parts, orders=1)
     formula, rest = invert_exactly(parts[0].formula, UNIFORM, sigma)
@@ -234,8 +253,8 @@ def _invert_uniform(parts: list[Piece], sigma: sympy.Expr) -> sympy.Expr:
             break
         result.append(Piece(low, point + sigma, formula))
         low, formula = point + sigma, formula + 2 * sigma * change.xreplace({MU: MU - sigma})
-        echo = point + 2 * sigma
-        changes[echo] = changes.get(echo, 0) + change.xreplace({MU: MU - 2 * sigma})
+        repeat = point + 2 * sigma
+        changes[repeat] = changes.get(repeat, 0) + change.xreplace({MU: MU - 2 * sigma})
     else:
         if rest == 0:
             return join_pieces([*result, Piece(low, sympy.oo, formula)], MU)
@@ -245,35 +264,41 @@ def _invert_uniform(parts: list[Piece], sigma: sympy.Expr) -> sympy.Expr:
 def invert_numerically(
     penalty: sympy.Expr, family: Family, sigma: sympy.Expr
 ) -> tuple[sympy.Expr, float]:
-    """An f in mu with E[f(mu + N)] close to the penalty, and the relative residual."""
-    if not _has_inverse(penalty, family, sigma):
+    """An f in mu with E[f(mu + N)] close to the penalty, and the relative residual.
+
+    f is a weighted sum of shifted copies of the penalty, fitted by regularised least squares. So it
+    is again a formula, holds on the whole line, and has the right tails.
+    """
+    if not _has_smooth_inverse(penalty, family, sigma):
         raise Undecided("its inverse has no closed form, and may not exist")
     import numpy as np
 
     value = array_function(penalty, MU)
     deviation = float(sigma * sympy.sqrt(family.variance))
     marks = np.array([0.0, *landmarks(penalty, MU)[:3]])[:, None]
-    reach = np.sinh(np.linspace(-4, 4, 81)) * max(1, float(sigma)) / 2
-    fitted, held_out = (marks + reach + 0.0123).ravel(), (marks + 1.07 * reach - 0.031).ravel()
+    offsets = np.sinh(np.linspace(-4, 4, 81)) * max(1, float(sigma)) / 2
+    fitted, held_out = (marks + offsets + 0.0123).ravel(), (marks + 1.07 * offsets - 0.031).ravel()
     for n, fraction in _FILTERS:
         spacing = rational(float(f"{deviation * fraction:.2g}"))
         steps = np.arange(-n, n + 1)
         shifts = steps * float(spacing)
-        design = _smoothed(value, fitted[:, None] + shifts, family, sigma, 161)
+        design = _smoothed_values(value, fitted[:, None] + shifts, family, sigma, 161)
         # The weights must undo the smoothing of every quadratic exactly.
         moments = np.vander(steps, 3, increasing=True).T
         wanted = [1, 0, -float(family.variance * sigma**2 / spacing**2)]
         start, free = np.linalg.lstsq(moments, wanted)[0], np.linalg.svd(moments)[2][3:].T
         if not np.isfinite(design).all():
             break
-        miss = value(fitted) - design @ start
-        weights = start + free @ np.linalg.lstsq(design @ free, miss, rcond=1e-9)[0]
-        check = _smoothed(value, held_out[:, None] + shifts, family, sigma, 301)
+        error = value(fitted) - design @ start
+        weights = start + free @ np.linalg.lstsq(design @ free, error, rcond=1e-9)[0]
+        held_out_design = _smoothed_values(value, held_out[:, None] + shifts, family, sigma, 301)
         # Relative to what smoothing changes, so that doing nothing cannot pass.
-        change = np.abs(check[:, n] - value(held_out))
+        change = np.abs(held_out_design[:, n] - value(held_out))
         typical = np.quantile(change, 0.75)
-        residual = float(np.max(np.abs(check @ weights - value(held_out)) / (change + typical)))
-        if residual < TOLERANCE:
+        residual = float(
+            np.max(np.abs(held_out_design @ weights - value(held_out)) / (change + typical))
+        )
+        if residual < _TOLERANCE:
             exact = {k: rational(w) for k, w in enumerate(weights.round(12), -n) if k}
             exact[0] = 1 - sum(exact.values())
             copies = (w * penalty.xreplace({MU: MU + k * spacing}) for k, w in exact.items())
@@ -281,8 +306,8 @@ def invert_numerically(
     raise Undecided("numerical deconvolution left too large a residual")
 
 
-def _has_inverse(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
-    """A small residual proves nothing, so the penalty must first be smoother than the family."""
+def _has_smooth_inverse(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
+    """Whether the penalty is smoother than the family. If not, a small residual is no proof."""
     if penalty.free_symbols != {MU} or has_kinks(penalty, MU) or family.log_density is None:
         return False
     if not family.variance.is_finite or (family.multiplicative and not family.is_gaussian):
@@ -299,10 +324,10 @@ def _has_inverse(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool
     return singularity_within(penalty, MU, width) is None
 
 
-def _smoothed(
+def _smoothed_values(
     value: Callable[[Any], Any], points: Any, family: Family, sigma: sympy.Expr, nodes: int
 ) -> Any:
-    """The trapezoid rule after a change of variable, which is exponentially accurate here."""
+    """E[value(point + N)] at each point, by a fixed rule that is exponentially accurate here."""
     import numpy as np
 
     low, high = map(float, family.support)

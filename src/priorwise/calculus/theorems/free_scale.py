@@ -1,4 +1,15 @@
-"""Corollary 1 with the scale free: name the only candidate, push it forward and compare."""
+"""Corollary 1: with the scale free, one prior must give the penalty at every scale.
+
+If r(mu, sigma) = T * KL(q, prior) + a constant, then as sigma tends to 0
+
+    T = lim -sigma * dr/dsigma,    log_prior = -lim (r / T + H),
+
+for the entropy H. So there is only one candidate, and the test is to compute its KL and compare.
+That avoids a deconvolution, which is ill-posed. For Gaussian noise, a KL also solves the heat
+equation, which refutes a penalty without any limit:
+
+    sigma * (sigma * d2r/dmu2 - dr/dsigma) = T.
+"""
 
 import contextlib
 import dataclasses
@@ -42,28 +53,31 @@ _LONGEST_QUOTE = 120
 
 
 def at_free_scale(penalty: sympy.Expr, family: Family) -> Finding:
-    shape = None
+    """The prior whose KL is the penalty at every scale, or the first condition that fails."""
     try:
         shape, temperature = small_scale_limit(penalty, family.multiplicative)
-        finding = NO_ENTROPY if shape is None else _by_limit(penalty, shape, temperature, family)
-    except Undecided:
-        refusal = by_heat_equation(penalty, family) if family.is_gaussian else None
-        if not (refusal := rough_at_some_scale(penalty, family) or refusal):
-            raise
-        return refusal
+        finding = (
+            NO_ENTROPY if shape is None else _test_candidate(penalty, shape, temperature, family)
+        )
+    except Undecided:  # with no candidate to compare, the penalty can still be refuted
+        by_heat = by_heat_equation(penalty, family) if family.is_gaussian else None
+        if refusal := rough_at_some_scale(penalty, family) or by_heat:
+            return refusal
+        raise
     if isinstance(finding, Refusal) and finding.reason != "depends-on-scale":
         return finding
     if refusal := isolated_jump(to_additive(penalty, MU, family)):
         return refusal
     if isinstance(finding, FoundPrior):
         return finding
+    # Condition (iii) fails, but (ii) comes first, and is the reason if it fails too.
     if shape is not None and _is_smoothing_of(shape, penalty, family):
         return finding
     return rough_at_some_scale(penalty, family) or finding
 
 
 def _is_smoothing_of(shape: sympy.Expr, penalty: sympy.Expr, family: Family) -> bool:
-    """Whether only its terms in sigma alone are amiss, so that it is rough at no scale."""
+    """Whether the penalty is E_q[shape] plus terms in sigma alone, and so rough at no scale."""
     try:
         closed, rest = expectation(shape.xreplace({MU: THETA}), family, SIGMA, stable=False)
         gap = sympy.expand_mul(penalty - closed).as_independent(MU, as_Add=True)[1]
@@ -76,15 +90,14 @@ def _is_smoothing_of(shape: sympy.Expr, penalty: sympy.Expr, family: Family) -> 
 def candidate_log_prior(shape: sympy.Expr, temperature: sympy.Expr, family: Family) -> sympy.Expr:
     """The log-prior whose KL, times the temperature, tends to `shape` as sigma tends to 0."""
     jacobian = sympy.log(THETA) if family.multiplicative else 0
-    return (
-        sympy.Add(*(-c / temperature * f for c, f in terms(shape.xreplace({MU: THETA}), THETA)))
-        - jacobian
-    )
+    parts = terms(shape.xreplace({MU: THETA}), THETA)
+    return sympy.Add(*(-coefficient / temperature * term for coefficient, term in parts)) - jacobian
 
 
-def _by_limit(
+def _test_candidate(
     penalty: sympy.Expr, shape: sympy.Expr, temperature: sympy.Expr | None, family: Family
 ) -> Finding:
+    """Tests the candidate that the small-scale limit names against Conditions (i) and (iii)."""
     usable = temperature is not None and sign(temperature) > 0
     log_prior = candidate_log_prior(shape, temperature if usable else sympy.S.One, family)
     try:
@@ -110,25 +123,29 @@ def compare_with_kl(
     family: Family,
     sigma: sympy.Expr,
 ) -> Finding:
-    """Compares the penalty with temperature * KL(q, exp(log_prior))."""
+    """Compares the penalty with temperature * KL(q, exp(log_prior)), up to a constant.
+
+    `sigma` is a number, or the symbol SIGMA for every scale.
+    """
     closed, rest = expectation(-log_prior, family, sigma, stable=False)
-    gap = penalty - temperature * (closed - family.entropy.xreplace({SIGMA: sigma}))
+    gap = penalty - temperature * (closed - family.entropy_at(sigma))
     evidence = None
     if rest == 0:
         offset = constant_value(gap, family.multiplicative, beside=penalty)
     elif sigma == SIGMA and _cannot_match(gap, rest, family):
         offset = None
     else:
-        offset, evidence = _by_quadrature(gap, temperature * rest, family, sigma)
+        offset, evidence = _constant_by_quadrature(gap, temperature * rest, family, sigma)
     if offset is not None:
         return FoundPrior(log_prior - offset.value / temperature, temperature, offset.residual)
     if rest == 0:
-        return mismatch(log_prior, gap)
+        return scale_mismatch(log_prior, gap)
     detail = f"only small scales agree with the log-prior {_quoted(log_prior)}"
     return Refusal("depends-on-scale", detail, evidence, faulty_part=rest.xreplace({THETA: MU}))
 
 
-def mismatch(log_prior: sympy.Expr, gap: sympy.Expr) -> Refusal:
+def scale_mismatch(log_prior: sympy.Expr, gap: sympy.Expr) -> Refusal:
+    """The refusal of a penalty that exceeds its only candidate's KL by a `gap` that varies."""
     detail = (
         f"small scales call for the log-prior {_quoted(log_prior)}, but the penalty exceeds its "
         f"KL by {_quoted(gap)}"
@@ -142,7 +159,7 @@ def _quoted(expression: sympy.Expr) -> str:
 
 
 def _cannot_match(gap: sympy.Expr, rest: sympy.Expr, family: Family) -> bool:
-    """Exact reasons why `gap` is not a multiple of E[rest] plus a constant."""
+    """Whether an exact argument shows that `gap` is no multiple of E[rest] plus a constant."""
     if family.is_gaussian and by_heat_equation(gap - sympy.log(SIGMA), family):
         return True
     if sympy.expand_mul(gap).has(SIGMA):
@@ -152,7 +169,10 @@ def _cannot_match(gap: sympy.Expr, rest: sympy.Expr, family: Family) -> bool:
 
 
 def by_heat_equation(penalty: sympy.Expr, family: Family) -> Refusal | None:
-    """A local test for Gaussian noise: sigma*(sigma*r'' - dr/dsigma) is the temperature."""
+    """Refuses a penalty unless sigma * (sigma * r'' - dr/dsigma) is a positive constant.
+
+    The noise must be Gaussian. A penalty with kinks is not tested.
+    """
     line = to_additive(penalty, MU, family)
     if has_kinks(line, MU) or has_kinks(line, SIGMA):
         return None
@@ -167,32 +187,34 @@ def by_heat_equation(penalty: sympy.Expr, family: Family) -> Refusal | None:
     return None if sign(found.value) > 0 else NO_ENTROPY
 
 
-def _by_quadrature(
+def _constant_by_quadrature(
     gap: sympy.Expr, rest: sympy.Expr, family: Family, sigma: sympy.Expr
 ) -> tuple[ConstantValue | None, float]:
-    """Whether gap - E[rest] is constant over a grid, and its relative variation there."""
+    """The value of gap - E[rest] if it is constant over a grid, and its relative variation."""
     if family.log_density is None or (gap + rest).free_symbols - {MU, SIGMA, THETA}:
         raise Undecided("the candidate's KL has no closed form")
     marks = landmarks(rest, THETA)
     means = [0.37, -1.3, 3.1, *(mark + 0.11 for mark in marks[:4])]
     scales = (0.6, 0.13, 2.3) if sigma == SIGMA else (float(sigma),)
-    closed, values, errors, size = real_function(gap, MU, SIGMA), [], [], 0.0
+    closed, values, errors, magnitude = real_function(gap, MU, SIGMA), [], [], 0.0
     for mean, scale in itertools.product(means, scales):
         mean = abs(mean) if family.multiplicative else mean
-        value, error = expected_value(rest, family, mean, scale)
+        value, error = _expected_value(rest, family, mean, scale)
         values.append(closed(mean, scale) - value)
         errors.append(error + 1e-14 * abs(values[-1]))
-        size = max(size, abs(value))
+        magnitude = max(magnitude, abs(value))
     spread = max(values) - min(values)
-    if all(map(math.isfinite, values)) and size:
-        if spread > 1e-7 * size + 1e3 * max(errors):
-            return None, spread / size
-        if spread + max(errors) < 1e-9 * size:
-            return ConstantValue(sympy.Float(values[0]), max(spread / size, 1e-16)), spread / size
+    if all(map(math.isfinite, values)) and magnitude:
+        if spread > 1e-7 * magnitude + 1e3 * max(errors):
+            return None, spread / magnitude
+        if spread + max(errors) < 1e-9 * magnitude:
+            return ConstantValue(
+                sympy.Float(values[0]), max(spread / magnitude, 1e-16)
+            ), spread / magnitude
     raise Undecided("quadrature cannot tell the penalty from the candidate's KL")
 
 
-def expected_value(
+def _expected_value(
     function: sympy.Expr, family: Family, mu: float, sigma: float
 ) -> tuple[float, float]:
     """E_q[function(theta)] by quadrature, and an estimate of its error."""
@@ -216,16 +238,17 @@ def expected_value(
 
 
 def rough_at_some_scale(penalty: sympy.Expr, family: Family) -> Refusal | None:
-    """Condition (ii) must hold at every scale, and comes before Condition (iii)."""
+    """A failure of Condition (ii), which must hold at every scale, at one of a few scales."""
     line = to_additive(penalty, MU, family).as_independent(MU, as_Add=True)[1]
     with contextlib.suppress(Undecided):
         monomials = as_exp_polynomial(line.xreplace({MU: Y}))
         if all(monomial.edge == 1 and not monomial.rate.diff(Y).has(Y) for monomial in monomials):
             return None
-    moving = any(switch.has(SIGMA) for switch in switches(line))
-    special = (
-        [point[SIGMA] for point in branch_probes(line.xreplace(witness()), False)] if moving else []
-    )
+    special = []
+    if any(switch.has(SIGMA) for switch in switches(line)):  # a kink may show only at some scales
+        special = [
+            point[SIGMA] for point in branch_probes(line.xreplace(witness()), positive=False)
+        ]
     for sigma in itertools.chain(_PROBED_SCALES, (s for s in special if 1e-6 < s < 1e6)):
         with contextlib.suppress(Undecided, NotImplementedError, *FAILURES):
             if is_complex(penalty.xreplace({SIGMA: sigma})):  # beyond the scales that it allows

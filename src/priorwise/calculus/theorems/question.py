@@ -1,4 +1,4 @@
-"""A penalty, a family and a scale, read and checked against each other."""
+"""The question that the theorems are asked: a penalty, a family and a scale, checked together."""
 
 import re
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ import sympy
 from priorwise.calculus.analysis.signs import Assumptions, without_implied
 from priorwise.calculus.families import Family, checked_scale, get_family, require_gaussian
 from priorwise.calculus.formula import blocks
+from priorwise.calculus.formula.algebra import is_natural_power
 from priorwise.calculus.formula.symbols import (
     MU,
     NORMS,
@@ -21,6 +22,7 @@ from priorwise.calculus.formula.symbols import (
 from priorwise.errors import FormulaError, ObjectiveError
 
 _WEIGHT = r"w|x|weights?|params?"
+# Names that users write in place of each variable, and what to tell them.
 _STAND_INS = {
     MU: (rf"{_WEIGHT}|m|mean|loc", "Write the weight, or its mean, as mu."),
     THETA: (_WEIGHT, "Write the weight as theta."),
@@ -33,28 +35,30 @@ _STAND_INS = {
 
 @dataclass(frozen=True)
 class Question:
+    """Is penalty + E_q[remainder] a KL divergence, for q in this family and at this scale?"""
+
     penalty: sympy.Expr  # as the user gave it
-    remainder: sympy.Expr
+    remainder: sympy.Expr  # in theta; its expectation is part of the penalty
     family: Family
     sigma: sympy.Expr | None  # None when the scale is free; 1 when the family has none
-    block: list[int]
+    block: list[int]  # the indices of the weights; empty for a single weight
     full_covariance: bool
     positives: dict[sympy.Symbol, sympy.Symbol]  # constants that only make sense when positive
 
-    def working(self, expression: sympy.Expr) -> sympy.Expr:
-        """In the form that the routes work on."""
+    def internal_form(self, expression: sympy.Expr) -> sympy.Expr:
+        """The expression as the theorems take it: in coordinates, with its positive constants."""
         expression = expression.xreplace(self.positives)
         return blocks.in_coordinates(expression, self.block) if self.block else expression
 
-    def shown(self, expression: sympy.Expr) -> sympy.Expr:
-        """Back in the user's terms."""
+    def user_form(self, expression: sympy.Expr) -> sympy.Expr:
+        """The expression back in the user's symbols, which undoes `internal_form`."""
         if self.penalty.has(*NORMS) or self.remainder.has(*NORMS):
             expression = blocks.with_norms(expression, self.block)
         return expression.xreplace({new: old for old, new in self.positives.items()})
 
     def conditions(self, assumptions: Assumptions) -> tuple[sympy.Basic, ...]:
         """Everything that was assumed of the symbolic constants."""
-        found = [c > 0 for c in self.positives] + [*map(self.shown, assumptions.conditions)]
+        found = [c > 0 for c in self.positives] + [*map(self.user_form, assumptions.conditions)]
         return without_implied(found)
 
 
@@ -65,6 +69,7 @@ def pose(
     sigma: float | None,
     dimension: int | None,
 ) -> Question:
+    """Builds the `Question`, and refuses a family, scale or dimension that does not suit it."""
     family, both = get_family(family), sympy.Tuple(penalty, remainder)
     full = blocks.has_covariance(penalty)
     if full:
@@ -76,7 +81,9 @@ def pose(
     block = blocks.coordinates(both, dimension) if is_block(both) else []
     if dimension is not None and not block:
         raise FormulaError("A dimension needs a formula in several weights, such as norm(mu).")
-    scale = checked_scale(sigma) if sigma is not None else None if family.has_scale else sympy.S.One
+    scale = None if family.has_scale else sympy.S.One
+    if sigma is not None:
+        scale = checked_scale(sigma)
     return Question(penalty, remainder, family, scale, block, full, positive_constants(both))
 
 
@@ -96,17 +103,17 @@ def refuse_stand_ins(formula: sympy.Expr, variables: Iterable[sympy.Symbol]) -> 
     for variable in (v for v in variables if not formula.has(v)):
         pattern, advice = _STAND_INS[variable]
         for name in (c for c in constants if re.fullmatch(pattern, c.name.lower())):
-            if not formula.diff(name).has(MU):  # beside the mean, it is the prior's own
+            if not formula.diff(name).has(MU):  # beside the mean, it belongs to the prior
                 raise FormulaError(
                     f"The formula has no {variable}, so {name} would be a mere constant. {advice}"
                 )
 
 
 def positive_constants(formula: sympy.Basic) -> dict[sympy.Symbol, sympy.Symbol]:
-    """A constant that is divided by, or under a root or a logarithm, is taken to be positive."""
+    """A positive symbol for each constant that is a divisor, or is under a root or a logarithm."""
     arguments = [call.args[0] for call in formula.atoms(sympy.log)]
     arguments += [term for u in arguments if u.is_Add and u.has(sympy.exp) for term in u.args]
-    arguments += [p.base for p in formula.atoms(sympy.Pow) if not (p.exp.is_Integer and p.exp > 0)]
+    arguments += [p.base for p in formula.atoms(sympy.Pow) if not is_natural_power(p)]
     # So is a guard, as in log(sigma + eps), since it alone is left as sigma tends to 0.
     arguments += [u.xreplace({SIGMA: 0}) for u in arguments if u.is_Add and u.has(SIGMA)]
     bases = {factor.as_base_exp()[0] for part in arguments for factor in sympy.Mul.make_args(part)}

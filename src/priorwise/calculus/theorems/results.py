@@ -1,4 +1,12 @@
-"""A result as text, as LaTeX and as plain data."""
+"""The results that a user sees, and how they are shown as text, as LaTeX and as plain data.
+
+An `Analysis` holds a verdict, and a `Check` for Assumption 1 and each condition of Corollary 1:
+
+    (i)   growth      the log-prior has an expectation under q
+    (ii)  smoothness  the penalty is the smoothing of some function
+    (iii) one prior   that function is the same at every scale
+    (iv)  integral    the prior can be normalised
+"""
 
 import abc
 import contextlib
@@ -38,7 +46,10 @@ _WIDTH = 100
 
 @dataclass(frozen=True)
 class Divergence:
-    """The penalty closed + E_q[remainder(theta)]. From `kl`, it is KL(q, exp(log_prior))."""
+    """A penalty closed(mu, sigma) + E_q[remainder(theta)], whose remainder has no closed form.
+
+    One that comes from `kl` is KL(q, exp(log_prior)) for q in `family`.
+    """
 
     closed: sympy.Expr
     remainder: sympy.Expr = sympy.S.Zero
@@ -54,10 +65,11 @@ Row = tuple[str, str | sympy.Basic | Divergence | tuple[sympy.Basic, ...] | None
 
 
 class Displayable(abc.ABC):
-    """A result that is shown as labelled rows."""
+    """A result that is shown as labelled rows, in a terminal or a notebook."""
 
     @abc.abstractmethod
-    def rows(self) -> list[Row]: ...
+    def rows(self) -> list[Row]:
+        """The labels and values to show, in order."""
 
     def to_text(self) -> str:
         """The account that `print` gives."""
@@ -94,18 +106,18 @@ class Check(NamedTuple):
     detail: str
 
 
-def verdict_fields(proper: bool | None, tempered: bool = False) -> dict[str, Any]:
-    """The `verdict` and `reason` for a penalty that is a KL to some prior."""
-    by_integral = {True: "bayesian", False: "improper", None: "undecided"}
-    return {
-        "verdict": "tempered" if tempered else by_integral[proper],
-        "reason": "not-integrable" if proper is False else None,
-    }
-
-
 @dataclass(frozen=True, repr=False)
 class Analysis(Displayable):
-    """penalty + E_q[remainder] + constant = temperature * KL(q, exp(log_prior) / normaliser)."""
+    """What `analyse` found: a verdict, with the prior or else the reason and a repair.
+
+    Where there is a prior,
+
+        penalty + E_q[remainder] + constant = temperature * KL(q, exp(log_prior) / normaliser).
+
+    The verdict is `bayesian` at temperature 1, `improper` if the normaliser is infinite, and
+    `tempered` at any other temperature. It is `not-bayesian` if there is no prior, and `undecided`
+    if the calculus cannot tell.
+    """
 
     penalty: sympy.Expr
     family: Family
@@ -115,12 +127,12 @@ class Analysis(Displayable):
     log_prior: sympy.Expr | None = None  # in theta, without its additive constant
     temperature: sympy.Expr | None = None
     repair_log_prior: sympy.Expr | None = None
-    repair: Divergence | None = None
+    repair: Divergence | None = None  # the KL that stands in for a penalty with no prior
     exact: bool = True  # whether the verdict is proved
-    unique: bool | None = None
+    unique: bool | None = None  # whether no other prior gives this penalty
     residual: float | None = None  # relative; what numerical evidence measured
     conditions: tuple[sympy.Basic, ...] = ()  # on symbolic constants, for the verdict to hold
-    proper: bool | None = None
+    proper: bool | None = None  # whether the prior has a finite integral
     log_normaliser: sympy.Expr | None = None
     constant: sympy.Expr | None = None  # the K of Corollary 1
     checks: tuple[Check, ...] = ()
@@ -134,7 +146,7 @@ class Analysis(Displayable):
 
     @functools.cached_property
     def _repair_is_improper(self) -> bool:
-        """Then `fit` refuses it. Only the account asks, so a verdict does not wait for this."""
+        """Whether `fit` would refuse the repair. It is lazy, so that no verdict waits for it."""
         if self.repair_log_prior is None:
             return False
         block, positive = list(self.block), self.family.multiplicative
@@ -154,14 +166,14 @@ class Analysis(Displayable):
         rows: list[Row] = [
             ("penalty", Divergence(self.penalty, self.remainder)),
             ("family", f"{self.family}{scale}{size}"),
-            ("verdict", self.verdict + (f" ({self.reason})" if self.reason else "")),
+            ("verdict", verdict_text(self.verdict, self.reason)),
             ("provided", self.conditions or None),
             ("temperature", self.temperature if self.verdict == "tempered" else None),
             ("log prior", self.log_prior),
             ("unique", None if self.log_prior is None else unique),
             ("normaliser", self.normaliser),
             ("constant K", self.constant),
-            ("repair", self.repair and up_to_a_constant(self.repair)),
+            ("repair", up_to_a_constant(self.repair) if self.repair else None),
             ("its log prior", self.repair_log_prior),
             ("its integral", _NO_TAILS if self._repair_is_improper else None),
             ("evidence", None if self.verdict == "undecided" else evidence),
@@ -177,7 +189,21 @@ class Analysis(Displayable):
         return fields | {"checks": [check._asdict() for check in self.checks]}
 
 
+def verdict_fields(proper: bool | None, tempered: bool = False) -> dict[str, Any]:
+    """The `verdict` and `reason` of a penalty that is a KL to some prior, as keyword arguments."""
+    by_integral = {True: "bayesian", False: "improper", None: "undecided"}
+    return {
+        "verdict": "tempered" if tempered else by_integral[proper],
+        "reason": "not-integrable" if proper is False else None,
+    }
+
+
+def verdict_text(verdict: Verdict, reason: Reason | None) -> str:
+    return f"{verdict} ({reason})" if reason else verdict
+
+
 def check_assumption(family: Family) -> Check:
+    """Whether the family meets Assumption 1: smooth, light-tailed, and with no zero transform."""
     name = "assumption 1"
     if family.caveat:
         return Check(name, False, f"{family.caveat}; candidates are checked directly instead")
@@ -190,6 +216,7 @@ def check_assumption(family: Family) -> Check:
 
 
 def checks_of_prior(question: Question, proved: bool, proper: bool | None) -> tuple[Check, ...]:
+    """The checks of a penalty that has a prior: (i) to (iii) hold, and (iv) if it is `proper`."""
     growth, smoothness, scale = _CONDITIONS.values()
     how = "exactly" if proved else "to within the residual"
     free = question.sigma is None
@@ -203,6 +230,7 @@ def checks_of_prior(question: Question, proved: bool, proper: bool | None) -> tu
 
 
 def checks_of_refusal(question: Question, refusal: Refusal) -> tuple[Check, ...]:
+    """The checks of a penalty that has no prior, up to the first that fails."""
     checks = [check_assumption(question.family)]
     for reason, name in _CONDITIONS.items():
         if reason == refusal.reason:
@@ -212,17 +240,19 @@ def checks_of_refusal(question: Question, refusal: Refusal) -> tuple[Check, ...]
 
 
 def checks_of_doubt(question: Question, doubt: str) -> tuple[Check, ...]:
+    """The checks of a penalty whose verdict is undecided, with the cause of the doubt."""
     if constants_of(question.penalty):
         doubt += "; values for the constants may settle it"
     return check_assumption(question.family), Check("(i) to (iii)", None, doubt)
 
 
 def up_to_a_constant(divergence: Divergence) -> Divergence:
+    """The divergence without its additive constant."""
     return dataclasses.replace(divergence, closed=without_constant(divergence.closed))
 
 
 def as_plain_data(value: Any) -> Any:
-    """Strings, numbers, lists and dicts."""
+    """The value as strings, numbers, lists and dicts, fit for JSON."""
     if isinstance(value, sympy.Basic):
         return to_text(value)
     if isinstance(value, Divergence):
@@ -241,7 +271,7 @@ def _text(value: Any) -> str:
 
 
 def _rounded(expression: sympy.Basic) -> sympy.Basic:
-    """Floats come from quadrature, so their last digits mean nothing."""
+    """The expression with its floats at 8 digits, since they come from quadrature."""
     floats = expression.atoms(sympy.Float)
     return expression.xreplace({f: sympy.Float(f"{f:.8g}", 20) for f in floats})
 

@@ -1,9 +1,16 @@
-"""The calculus over a block. Parts that share no weight are settled apart (Proposition 1)."""
+"""Proposition 1: a sum of penalties on separate weights gives a product of priors.
+
+    r = sum_k r_k(q_k),  r_k = T * KL(q_k, prior_k)    =>    r = T * KL(q, product_k prior_k)
+
+So a block's penalty is split into parts that share no weight, which must agree on T. A part in one
+weight goes to `fixed_scale.py` or `free_scale.py`, and one that couples several is treated here by
+the same two methods.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import sympy
 
@@ -32,6 +39,7 @@ from priorwise.calculus.formula.symbols import (
     as_scalar,
     at_coordinate,
     indexed,
+    vector,
 )
 from priorwise.calculus.theorems.findings import DIVERGES, NO_ENTROPY, Finding, FoundPrior, Refusal
 from priorwise.calculus.theorems.fixed_scale import (
@@ -43,8 +51,8 @@ from priorwise.calculus.theorems.free_scale import (
     at_free_scale,
     by_heat_equation,
     candidate_log_prior,
-    mismatch,
     rough_at_some_scale,
+    scale_mismatch,
 )
 from priorwise.calculus.theorems.smoothness import isolated_jump
 
@@ -56,56 +64,55 @@ _UNEQUAL = Refusal("depends-on-scale", "the weights' entropies enter with differ
 def for_block(
     penalty: sympy.Expr, family: Family, sigma: sympy.Expr | None, block: list[int]
 ) -> Finding:
-    """The penalty is in coordinates. A fixed `sigma` is that of every weight."""
+    """The prior of a penalty in coordinates, on independent weights, or why there is none.
+
+    A fixed `sigma` is that of every weight.
+    """
     if family.is_point:
-        return FoundPrior(-penalty.xreplace({indexed(MU, i): indexed(THETA, i) for i in block}))
+        return FoundPrior(-blocks.at_weights(penalty, block))
     independent = blocks.diagonal(penalty, block)
     if sigma is not None:
-        independent = independent.xreplace({indexed(SIGMA, i): sigma for i in block})
+        independent = blocks.at_scale(independent, block, sigma)
     constant, parts = blocks.components(independent)
     present = {index for part in parts for index in part}
     parts |= {(index,): sympy.S.Zero for index in block if index not in present}
 
-    @functools.cache
-    def one(part: sympy.Expr) -> Finding:
+    @functools.cache  # many weights usually share one formula
+    def for_one_weight(part: sympy.Expr) -> Finding:
         return at_free_scale(part, family) if sigma is None else at_fixed_scale(part, family, sigma)
 
     priors, refusals, doubts = [], [], []
-    for own, part in parts.items():
+    for group, part in parts.items():
         try:
-            found = (
-                one(as_scalar(part, *own)) if len(own) == 1 else _coupled(part, family, sigma, own)
-            )
-        except Undecided as doubt:
+            if len(group) == 1:
+                found = for_one_weight(as_scalar(part, *group))
+            elif sigma is None:
+                found = _coupled_at_free_scale(part, family, group)
+            else:
+                found = _coupled_at_fixed_scale(part, family, sigma, group)
+        except Undecided as doubt:  # a refusal of another part would still settle it
             doubts.append(doubt)
             continue
         if isinstance(found, Refusal):
-            names = ", ".join(map(str, own))
-            refusals.append(
-                dataclasses.replace(
-                    found, detail=f"in weight{'s' * (len(own) > 1)} {names}, {found.detail}"
-                )
-            )
+            refusals.append(_located(found, group))
         else:
-            priors.append(
-                FoundPrior(
-                    at_coordinate(found.log_prior, own[0]), found.temperature, found.residual
-                )
-            )
+            priors.append(_at_index(found, group[0]))
     if refusals:
         return min(refusals, key=lambda refusal: _ORDER_OF_REASONS.index(refusal.reason))
     if doubts:
         raise doubts[0]
     if not _all_equal([prior.temperature for prior in priors]):
         return _UNEQUAL
-    temperature = priors[0].temperature
-    log_prior = sympy.Add(*(prior.log_prior for prior in priors)) - constant / temperature
-    residual = max((p.residual for p in priors if p.residual is not None), default=None)
-    return FoundPrior(log_prior, temperature, residual)
+    product = _product_of(priors)
+    log_prior = product.log_prior - constant / product.temperature
+    return dataclasses.replace(product, log_prior=log_prior)
 
 
 def for_full_covariance(penalty: sympy.Expr, family: Family, block: list[int]) -> Finding:
-    """A full covariance includes the diagonal ones, which already name the prior."""
+    """The prior of a penalty on correlated Gaussian weights, or why there is none.
+
+    The diagonal covariances already name the prior, so it remains to compare at a full one.
+    """
     found = for_block(penalty, family, None, block)
     if isinstance(found, Refusal):
         return found
@@ -114,45 +121,72 @@ def for_full_covariance(penalty: sympy.Expr, family: Family, block: list[int]) -
     )
 
 
+def _located(refusal: Refusal, group: tuple[int, ...]) -> Refusal:
+    """The refusal, saying which weights it is about."""
+    noun = "weights" if len(group) > 1 else "weight"
+    detail = f"in {noun} {', '.join(map(str, group))}, {refusal.detail}"
+    return dataclasses.replace(refusal, detail=detail)
+
+
+def _at_index(prior: FoundPrior, index: int) -> FoundPrior:
+    return dataclasses.replace(prior, log_prior=at_coordinate(prior.log_prior, index))
+
+
+def _product_of(priors: list[FoundPrior]) -> FoundPrior:
+    """The product of priors at one temperature, which is as certain as the least certain."""
+    log_prior = sympy.Add(*(prior.log_prior for prior in priors))
+    residuals = [prior.residual for prior in priors if prior.residual is not None]
+    return FoundPrior(log_prior, priors[0].temperature, max(residuals, default=None))
+
+
+def _term_groups(penalty: sympy.Expr, block: Iterable[int]) -> dict[tuple[int, ...], sympy.Expr]:
+    """The terms by the weights that they mention, with 0 for a weight that has none to itself."""
+    return {(index,): sympy.S.Zero for index in block} | blocks.by_indices(penalty)
+
+
 def _all_equal(temperatures: list[sympy.Expr]) -> bool:
+    """Whether the temperatures are all the same. If not, it records that they must differ."""
     gaps = {algebra.cancel(temperature - temperatures[0]) for temperature in temperatures} - {0}
     if gaps:
         require(sympy.Or(*(sympy.Ne(gap, 0) for gap in gaps)))
     return not gaps
 
 
-def _coupled(
-    penalty: sympy.Expr, family: Family, sigma: sympy.Expr | None, block: tuple[int, ...]
-) -> Finding:
-    if sigma is not None:
-        return _coupled_at_fixed_scale(penalty, family, sigma, block)
+def _coupled_at_free_scale(penalty: sympy.Expr, family: Family, block: tuple[int, ...]) -> Finding:
+    """`at_free_scale` for coupled weights, whose roughness is sought along each axis."""
     along_axes = functools.partial(on_some_axis, penalty, block, family)
     rough = functools.partial(rough_at_some_scale, family=family)
     try:
-        found = _coupled_at_free_scale(penalty, family, block)
+        found = _test_block_candidate(penalty, family, block)
     except Undecided:
-        heat_test = functools.partial(by_heat_equation, family=family)
-        if not (refusal := along_axes(rough) or (family.is_gaussian and along_axes(heat_test))):
+        refusal = along_axes(rough)
+        if refusal is None and family.is_gaussian:
+            refusal = along_axes(functools.partial(by_heat_equation, family=family))
+        if refusal is None:
             raise
         return refusal
     if isinstance(found, FoundPrior):
-        return (penalty.has(*STEPS) and along_axes(isolated_jump)) or found
-    return (found.reason == "depends-on-scale" and along_axes(rough)) or found
+        refusal = along_axes(isolated_jump) if penalty.has(*STEPS) else None
+    else:
+        refusal = along_axes(rough) if found.reason == "depends-on-scale" else None
+    return refusal or found
 
 
-def _coupled_at_free_scale(penalty: sympy.Expr, family: Family, block: tuple[int, ...]) -> Finding:
+def _test_block_candidate(penalty: sympy.Expr, family: Family, block: tuple[int, ...]) -> Finding:
+    """Tests the candidate that the small-scale limits name against Conditions (i) and (iii)."""
     limits = coordinate_limits(penalty, family, list(block))
     temperatures = [limits[(index,)].temperature for index in block]
     if any(limit.shape is None for limit in limits.values()):
         return NO_ENTROPY
-    weights = {MU: THETA} | {indexed(MU, index): indexed(THETA, index) for index in block}
-    for own, limit in limits.items():
-        shape: sympy.Expr = limit.shape
-        for line in sections(shape.xreplace(weights), own, family, SIGMA) if own else ():
-            # In a coupled term, what is left open here is settled by the comparison below.
-            with contextlib.suppress(*[Undecided] * (len(own) > 1)):
+    for group, limit in limits.items():
+        shape = blocks.at_weights(limit.shape, block).xreplace({MU: THETA})
+        for line in sections(shape, group, family, SIGMA) if group else ():
+            try:
                 if not has_expectation(line, family, SIGMA):
                     return DIVERGES
+            except Undecided:
+                if len(group) == 1:  # for a coupled term, the comparison below settles it
+                    raise
     if any(t is None or sign(t) <= 0 for t in temperatures):
         return NO_ENTROPY
     if not _all_equal(temperatures):
@@ -166,27 +200,26 @@ def _coupled_at_free_scale(penalty: sympy.Expr, family: Family, block: tuple[int
 def coordinate_limits(
     penalty: sympy.Expr, family: Family, block: list[int]
 ) -> dict[tuple[int, ...], SmallScaleLimit]:
-    """The small-scale limit of each weight's own terms, in `mu`, and of the coupled terms."""
-    groups = {(index,): sympy.S.Zero for index in block} | blocks.by_indices(penalty)
-    one = functools.cache(lambda part: small_scale_limit(part, family.multiplicative))
+    """The small-scale limit of each group of terms. That of a single weight is in plain `mu`."""
+    for_one_weight = functools.cache(lambda part: small_scale_limit(part, family.multiplicative))
     limits: dict[tuple[int, ...], SmallScaleLimit] = {}
-    for own, part in groups.items():
-        if len(own) == 1:
-            limits[own] = one(as_scalar(part, *own))
+    for group, part in _term_groups(penalty, block).items():
+        if len(group) == 1:
+            limits[group] = for_one_weight(as_scalar(part, *group))
             continue
-        shape = part.xreplace({indexed(SIGMA, index): 0 for index in own})
+        shape = blocks.at_scale(part, group, 0)
         divisors = (p.base for p in part.atoms(sympy.Pow) if not p.exp.is_positive)
-        vanishes = any(d.xreplace({indexed(SIGMA, i): 0 for i in own}) == 0 for d in divisors)
+        vanishes = any(blocks.at_scale(d, group, 0) == 0 for d in divisors)
         if vanishes or shape.has(*NON_REAL_ATOMS):
-            shape = _limit_of_ridge(part, own)
-        limits[own] = SmallScaleLimit(shape, sympy.S.Zero)
+            shape = _limit_of_ridge(part, group)
+        limits[group] = SmallScaleLimit(shape, sympy.S.Zero)
     return limits
 
 
 def _limit_of_ridge(part: sympy.Expr, block: tuple[int, ...]) -> sympy.Expr:
-    """For terms that depend on the means through one linear form, as a fused lasso's do."""
-    means = [indexed(MU, index) for index in block]
-    part = part.xreplace({indexed(SIGMA, index): SIGMA for index in block})
+    """The small-scale limit of terms in one linear form of the means, such as a fused lasso's."""
+    means = vector(MU, block)
+    part = blocks.at_scale(part, block, SIGMA)
     for line in sympy.ordered(part.atoms(sympy.Add)):
         slopes = [line.diff(mean) for mean in means]
         if not line.has(SIGMA) and all(slope.is_number and slope != 0 for slope in slopes):
@@ -203,13 +236,13 @@ def block_candidate(
 ) -> sympy.Expr:
     """`candidate_log_prior` for a block, all of whose limits exist."""
     parts = []
-    for own, limit in limits.items():
-        shape: sympy.Expr = limit.shape
-        if len(own) == 1:
-            parts.append(at_coordinate(candidate_log_prior(shape, temperature, family), *own))
+    for group, limit in limits.items():
+        if len(group) == 1:
+            parts.append(
+                at_coordinate(candidate_log_prior(limit.shape, temperature, family), *group)
+            )
         else:
-            weights = {indexed(MU, index): indexed(THETA, index) for index in own}
-            parts.append(-shape.xreplace(weights) / temperature)
+            parts.append(-blocks.at_weights(limit.shape, group) / temperature)
     return sympy.Add(*parts)
 
 
@@ -221,6 +254,7 @@ def _compare_with_block_kl(
     block: list[int],
     full: bool,
 ) -> Finding:
+    """`compare_with_kl` for a block, whose KL must have a closed form."""
     closed, rest = block_expectation(-log_prior, family, full, stable=False)
     if rest != 0:
         raise Undecided("the candidate's KL has no closed form")
@@ -233,7 +267,7 @@ def _compare_with_block_kl(
     elif gap.has(DETERMINANT) and not gap.is_polynomial(*blocks.off_diagonal(gap) or [MU]):
         raise Undecided("write the determinant of so large a covariance as det(Sigma)")
     if (offset := constant_value(gap, family.multiplicative, beside=penalty)) is None:
-        return mismatch(log_prior, gap)
+        return scale_mismatch(log_prior, gap)
     return FoundPrior(log_prior - offset.value / temperature, temperature, offset.residual)
 
 
@@ -254,30 +288,28 @@ def block_inverse(
 def _coupled_at_fixed_scale(
     penalty: sympy.Expr, family: Family, sigma: sympy.Expr, block: tuple[int, ...]
 ) -> Finding:
+    """`at_fixed_scale` for coupled weights, whose shared terms must be exponential polynomials."""
+
     def rough(line: sympy.Expr) -> Refusal | None:
         rest = invert_exactly(to_additive(line, MU, family), family, sigma)[1]
         return obstacle_to_inversion(rest, family, sigma)
 
-    groups = {(index,): sympy.S.Zero for index in block} | blocks.by_indices(penalty)
     parts = []
     try:
-        for own, part in groups.items():
-            if len(own) > 1:
+        for group, part in _term_groups(penalty, block).items():
+            if len(group) > 1:
                 parts.append(FoundPrior(-block_inverse(part, family, lambda _: sigma)))
             elif isinstance(
-                found := at_fixed_scale(as_scalar(part, *own), family, sigma), FoundPrior
+                found := at_fixed_scale(as_scalar(part, *group), family, sigma), FoundPrior
             ):
-                parts.append(
-                    FoundPrior(at_coordinate(found.log_prior, *own), residual=found.residual)
-                )
+                parts.append(_at_index(found, *group))
             else:
                 raise Undecided("one weight's own terms have no inverse")
     except Undecided:
         if refusal := on_some_axis(penalty, block, family, rough):
             return refusal
         raise
-    residual = max((p.residual for p in parts if p.residual is not None), default=None)
-    return FoundPrior(sympy.Add(*(part.log_prior for part in parts)), residual=residual)
+    return _product_of(parts)
 
 
 def on_some_axis(
@@ -286,13 +318,17 @@ def on_some_axis(
     family: Family,
     test: Callable[[sympy.Expr], Refusal | None],
 ) -> Refusal | None:
-    """With the other weights held still, a KL is a KL in the remaining one."""
+    """A refusal by `test` of the penalty in one weight, with the others held fixed.
+
+    With the other weights held fixed, a KL is a KL in the remaining one.
+    """
     seen = set()
-    for held in (sympy.S(int(family.multiplicative)), sympy.Rational(3, 7)):
+    origin = sympy.S.One if family.multiplicative else sympy.S.Zero
+    for held in (origin, sympy.Rational(3, 7)):
         for index in block:
-            still = {indexed(MU, i): held for i in block if i != index}
-            still |= {indexed(SIGMA, i): sympy.Rational(5, 7) for i in block if i != index}
-            line = as_scalar(penalty.xreplace(still), index)
+            others = {indexed(MU, i): held for i in block if i != index}
+            others |= {indexed(SIGMA, i): sympy.Rational(5, 7) for i in block if i != index}
+            line = as_scalar(penalty.xreplace(others), index)
             if line not in seen and not line.has(*NON_REAL_ATOMS):
                 seen.add(line)
                 with contextlib.suppress(Undecided):

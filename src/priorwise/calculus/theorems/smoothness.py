@@ -1,4 +1,14 @@
-"""Condition (ii): signs that a penalty is rougher than any function smoothed by the family."""
+"""Condition (ii) and Proposition 2: a KL is at least as smooth as the family makes it.
+
+Up to the entropy, a KL is a convolution g(mu) = E[f(mu + N)]. Whatever f is, g is continuous, and:
+
+- with Laplace noise, it has a continuous derivative;
+- with a smooth density, it has derivatives of every order;
+- it is analytic within `analytic_width * sigma` of the real line;
+- with Gaussian noise, |g(x + iy)| grows at most like exp(y**2 / (2 * sigma**2)).
+
+A penalty that breaks one of these is `too-rough`. Passing them all proves nothing.
+"""
 
 import contextlib
 import dataclasses
@@ -14,6 +24,7 @@ from priorwise.calculus.analysis.integrability import singular_points
 from priorwise.calculus.analysis.piecewise import (
     STEPS,
     has_kinks,
+    jump,
     pieces,
     switches,
     without_kinks,
@@ -24,17 +35,24 @@ from priorwise.calculus.analysis.signs import witness
 from priorwise.calculus.analysis.singularities import singularity_within, vertical_growth
 from priorwise.calculus.families import LAPLACE, Family
 from priorwise.calculus.formula.deadline import Undecided
-from priorwise.calculus.formula.evaluation import FAILURES, precise, real_function, significant
+from priorwise.calculus.formula.evaluation import (
+    FAILURES,
+    precise,
+    real_function,
+    significant,
+    signum,
+)
 from priorwise.calculus.formula.grammar import is_writable
 from priorwise.calculus.formula.symbols import MU, SIGMA, THETA
 from priorwise.calculus.theorems.findings import ISOLATED_JUMP, Refusal
 
 _NEAR = [sympy.Rational(1, 10**digits) for digits in (10, 20, 40)]
+# What a discontinuity is called in the value, in the first derivative, and in any other.
 _DEFECTS = ("a jump or an infinite value", "a kink", "a jump in a higher derivative")
 
 
 class Breakpoint(NamedTuple):
-    """A real point, with the smooth formulas on either side of it."""
+    """A real point at which the penalty may be rough, and the smooth formula on each side."""
 
     point: sympy.Expr
     left: sympy.Expr
@@ -42,12 +60,20 @@ class Breakpoint(NamedTuple):
 
 
 def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal | None:
-    """The first obstacle found. The penalty is in the variable that the noise is added to."""
+    """The first sign that the penalty is too rough. It must be in the additive variable."""
     if refusal := isolated_jump(penalty):
         return refusal
     numeric = penalty.xreplace(witness())
-    name = "log(mu)" if family.multiplicative else "mu"
-    orders = 2 if family == LAPLACE else 5 if family.smooth else 1
+    if refusal := _on_the_real_line(penalty, numeric, family):
+        return refusal
+    if family.analytic_width == 0:
+        return None
+    return _in_the_complex_plane(penalty, numeric, family, sigma)
+
+
+def _on_the_real_line(penalty: sympy.Expr, numeric: sympy.Expr, family: Family) -> Refusal | None:
+    """A jump, a kink or a change of formula. `numeric` is the penalty at a witness."""
+    orders = _continuous_orders(family)
     for join in _breakpoints(numeric):
         defect = next(
             (_DEFECTS[min(k, 2)] for k in range(orders) if _is_discontinuous(join, k)), None
@@ -57,25 +83,30 @@ def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal
         if defect:
             return Refusal(
                 "too-rough",
-                f"it has {defect} at {name} = {float(join.point):.4g}, which smoothing by the "
-                f"{family} family would remove",
+                f"it has {defect} at {_variable_name(family)} = {float(join.point):.4g}, which "
+                f"smoothing by the {family} family would remove",
                 faulty_part=_change_of_formula(penalty, family, orders),
             )
-    if family.analytic_width == 0:
-        return None
-    smooth = _branch_at(numeric, sympy.Rational(10, 27))
+    return None
+
+
+def _in_the_complex_plane(
+    penalty: sympy.Expr, numeric: sympy.Expr, family: Family, sigma: sympy.Expr
+) -> Refusal | None:
+    """A singularity inside the family's strip, or more growth than a Gaussian allows."""
+    branch = _branch_at(numeric, sympy.Rational(10, 27))
     width = float(family.analytic_width * sigma)
-    if (point := singularity_within(smooth, MU, width * (1 - 1e-9))) is not None:
-        place = f"{round(point.real, 4) + 0:g}" + (
-            f" +/- {abs(point.imag):.4g}i" * (abs(point.imag) > 1e-12)
-        )
+    if (point := singularity_within(branch, MU, width * (1 - 1e-9))) is not None:
+        place = f"{round(point.real, 4) + 0:g}"  # adding 0 turns -0.0 into 0.0
+        if abs(point.imag) > 1e-12:
+            place += f" +/- {abs(point.imag):.4g}i"
         return Refusal(
             "too-rough",
-            f"it has a pole or branch point at {name} = {place}, where any function smoothed by "
-            f"the {family} family is analytic",
-            faulty_part=_varying_part(penalty, width == float("inf")),
+            f"it has a pole or branch point at {_variable_name(family)} = {place}, where any "
+            f"function smoothed by the {family} family is analytic",
+            faulty_part=_varying_part(penalty, anywhere=width == float("inf")),
         )
-    if family.is_gaussian and (excess := excess_growth(smooth, family, sigma)) > 1.001:
+    if family.is_gaussian and (excess := excess_growth(branch, family, sigma)) > 1.001:
         return Refusal(
             "too-rough",
             "off the real line it outgrows exp(y**2/(2*sigma**2)), which bounds any Gaussian "
@@ -86,8 +117,19 @@ def roughness(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> Refusal
     return None
 
 
+def _continuous_orders(family: Family) -> int:
+    """How many derivatives to test for continuity, counting the value itself."""
+    if family == LAPLACE:
+        return 2
+    return 5 if family.smooth else 1
+
+
+def _variable_name(family: Family) -> str:
+    return "log(mu)" if family.multiplicative else "mu"
+
+
 def isolated_jump(penalty: sympy.Expr) -> Refusal | None:
-    """A value that stands apart from both of its sides, as that of the L0 penalty does at 0.
+    """Refuses a value that stands apart from both of its sides, as the L0 penalty's does at 0.
 
     No integral sees it, and nor do the formula's pieces, but every KL is continuous.
     """
@@ -107,7 +149,7 @@ def isolated_jump(penalty: sympy.Expr) -> Refusal | None:
 
 
 def excess_growth(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> float:
-    """Its growth away from the real line, over the most that Gaussian smoothing allows."""
+    """The penalty's growth away from the real line, over the most that a Gaussian allows."""
     try:  # slanted lines are bounded too, if it grows at most exponentially along the real one
         tame = has_expectation(penalty.xreplace({MU: THETA}), LAPLACE, _NEAR[0])
     except Undecided:
@@ -119,7 +161,7 @@ def excess_growth(penalty: sympy.Expr, family: Family, sigma: sympy.Expr) -> flo
 
 
 def _change_of_formula(penalty: sympy.Expr, family: Family, orders: int) -> sympy.Expr:
-    """Something that varies with mu unless symbolic constants close the seam."""
+    """A refusal's `faulty_part`, which varies with mu unless constants make the pieces join."""
     rough = sympy.Add(*(term for term in sympy.Add.make_args(penalty) if has_kinks(term, MU)))
     if penalty.free_symbols == {MU}:
         return rough
@@ -128,10 +170,10 @@ def _change_of_formula(penalty: sympy.Expr, family: Family, orders: int) -> symp
     except Undecided:
         return rough
     for order, (left, right) in itertools.product(range(orders), neighbours):
-        jump = (right.formula - left.formula).diff(MU, order).xreplace({MU: right.low})
+        gap = jump(left, right, MU, order)
         with contextlib.suppress(*FAILURES):
-            if is_writable(jump) and significant(jump)(witness()):
-                return MU * jump
+            if is_writable(gap) and significant(gap)(witness()):
+                return MU * gap
     if neighbours and family.analytic_width == 0:  # a change of formula is no fault in itself
         raise Undecided("the verdict depends on the values of the constants")
     if not neighbours:  # a pole or a branch point
@@ -140,7 +182,10 @@ def _change_of_formula(penalty: sympy.Expr, family: Family, orders: int) -> symp
 
 
 def _varying_part(penalty: sympy.Expr, anywhere: bool) -> sympy.Expr:
-    """The terms at fault. Unless it may lie `anywhere`, no constant may move the fault."""
+    """The terms that are not polynomials, as a refusal's `faulty_part`.
+
+    Unless the fault may lie `anywhere`, it is undecided if a constant could move the fault.
+    """
     inner = (part for part in penalty.atoms(sympy.Function, sympy.Pow) if part.has(MU))
     if not anywhere and any(part.free_symbols != {MU} for part in inner):
         raise Undecided("the verdict depends on the values of the constants")
@@ -148,6 +193,7 @@ def _varying_part(penalty: sympy.Expr, anywhere: bool) -> sympy.Expr:
 
 
 def _breakpoints(penalty: sympy.Expr) -> Iterator[Breakpoint]:
+    """The penalty's kinks and real singular points."""
     try:
         points = [piece.low for piece in pieces(penalty, MU)[1:]]
     except Undecided:
@@ -161,21 +207,22 @@ def _breakpoints(penalty: sympy.Expr) -> Iterator[Breakpoint]:
 
 
 def _branch_at(penalty: sympy.Expr, point: sympy.Expr) -> sympy.Expr:
+    """The smooth formula that the penalty follows around a point."""
+
     def decide(switch: sympy.Expr) -> int:
-        value = significant(switch, 120)({MU: point})
-        return (value.real > 0) - (value.real < 0)
+        return signum(significant(switch, 120)({MU: point}).real)
 
     return without_kinks(penalty, decide, MU)
 
 
 def _kinks_by_bisection(penalty: sympy.Expr) -> Iterator[sympy.Expr]:
-    """Some kinks that have no formula, to 60 digits."""
+    """Some of the kinks whose places have no formula, by bisection to 60 digits."""
     steps = [side * 1.13**k for k in range(-80, 120) for side in (1, -1)]
     for switch in switches(penalty):
         grid = sorted(c + step for c in (0, *landmarks(switch, MU)) for step in steps)
-        rough, fine = real_function(switch, MU), precise(switch, 70)
-        signs = [(a, b) for a, b in itertools.pairwise(grid) if rough(a) * rough(b) < 0]
-        for bracket in sorted(signs, key=lambda ends: abs(ends[0]))[:3]:
+        coarse, fine = real_function(switch, MU), precise(switch, 70)
+        brackets = [(a, b) for a, b in itertools.pairwise(grid) if coarse(a) * coarse(b) < 0]
+        for bracket in sorted(brackets, key=lambda ends: abs(ends[0]))[:3]:
             low, high = map(sympy.Rational, bracket)
             rising = fine({MU: high}) > 0
             for _ in range(210):
@@ -185,7 +232,7 @@ def _kinks_by_bisection(penalty: sympy.Expr) -> Iterator[sympy.Expr]:
 
 
 def _is_discontinuous(join: Breakpoint, order: int) -> bool:
-    """Whether this derivative jumps or is infinite at the seam."""
+    """Whether the derivative of this order jumps or is infinite at the point."""
     gap = sympy.Dummy(positive=True)
     left, right = (
         side.diff(MU, order).xreplace({MU: join.point + direction * gap})

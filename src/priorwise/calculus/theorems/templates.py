@@ -1,8 +1,15 @@
-"""The terms of a template that no prior can give, so that their coefficients must be 0.
+"""Solves a template, a penalty with unknown functions of the scale, so that it is a KL.
 
-Let a prior's smoothings, at all scales, be combinations of finitely many fixed functions of mu.
-Their span is then closed under smoothing, so the log-prior is an exponential polynomial. Whatever
-else the template holds, or whatever has no expectation in the family, must cancel.
+Theorem 1 (Eq. 5) gives a log-prior at each scale,
+
+    log_prior(theta; sigma) = sum_k c_k(sigma) * f_k(theta),
+
+whose coefficients c_k hold the unknown functions. Condition (iii) says that each c_k is constant,
+and these equations are solved from the top degree down. Corollaries 3 to 6 are examples.
+
+If a prior's smoothings at all scales combine finitely many fixed functions of mu, their span is
+closed under smoothing, so the log-prior is an exponential polynomial. Whatever else the template
+holds, or whatever has no expectation in the family, must therefore vanish.
 """
 
 import collections
@@ -43,6 +50,7 @@ from priorwise.calculus.formula.symbols import (
     indexed,
     indices,
     variables_of,
+    vector,
     without_constant,
 )
 from priorwise.calculus.theorems.findings import (
@@ -55,7 +63,13 @@ from priorwise.calculus.theorems.findings import (
 from priorwise.calculus.theorems.fixed_scale import invert_exactly
 from priorwise.calculus.theorems.free_scale import rough_at_some_scale
 from priorwise.calculus.theorems.question import Question, pose
-from priorwise.calculus.theorems.results import Displayable, Row, Verdict, verdict_fields
+from priorwise.calculus.theorems.results import (
+    Displayable,
+    Row,
+    Verdict,
+    verdict_fields,
+    verdict_text,
+)
 from priorwise.calculus.theorems.several_weights import block_inverse, on_some_axis
 from priorwise.errors import FormulaError, ObjectiveError
 
@@ -66,7 +80,10 @@ _OTHER_SHAPE = Refusal("depends-on-scale", "a prior would give it another shape 
 
 @dataclass(frozen=True, repr=False)
 class Solution(Displayable):
-    """With `functions` put in, the penalty is temperature * KL(q, exp(log_prior)) + a constant."""
+    """What `solve` found: the functions that make a template a KL, and its prior.
+
+    With `functions` put in, the template is temperature * KL(q, exp(log_prior)) + a constant.
+    """
 
     template: sympy.Expr
     family: Family
@@ -86,7 +103,7 @@ class Solution(Displayable):
         return [
             ("template", self.template),
             ("family", self.family.name),
-            ("verdict", self.verdict + (f" ({self.reason})" if self.reason else "")),
+            ("verdict", verdict_text(self.verdict, self.reason)),
             *((calls[name], value) for name, value in self.functions.items()),
             ("for any", self.constants or None),
             ("provided", self.conditions or None),
@@ -98,12 +115,16 @@ class Solution(Displayable):
         ]
 
 
-class Vanishing(NamedTuple):
-    size: sympy.Expr
+class _Vanishing(NamedTuple):
+    """A coefficient that must be 0, and the refusal if it cannot be."""
+
+    coefficient: sympy.Expr
     otherwise: Refusal
 
 
 class _Impossible(Exception):
+    """Raised when no choice of the unknown functions meets an equation."""
+
     def __init__(self, refusal: Refusal) -> None:
         self.refusal = refusal
 
@@ -131,7 +152,7 @@ def solve(
         raise FormulaError("Call each unknown function with the same arguments every time.")
     if not get_family(family).has_scale:
         raise ObjectiveError(f"The {family} family has no scale for a function to depend on.")
-    # A function of plain `sigma` may stand in a block too, for one of all the scales.
+    # Each call becomes a symbol, so a function of plain `sigma` may stand in a block too.
     unknowns = {call: sympy.Symbol(f"{call.name}(.)", real=True) for call in calls}
     question = pose(formula.xreplace(unknowns), sympy.S.Zero, family, None, dimension)
     positives = {c: p for c, p in question.positives.items() if c not in unknowns.values()}
@@ -139,23 +160,23 @@ def solve(
     if any(blocks.has_covariance(call) for call in calls):
         require_gaussian(question.family)
         question = dataclasses.replace(question, full_covariance=bool(question.block))
-    blank = Solution(formula, question.family, "undecided")
+    undecided = Solution(formula, question.family, "undecided")
     try:
-        return within(checked_time_limit(time_limit), lambda: _solve(blank, question, unknowns))
+        return within(checked_time_limit(time_limit), lambda: _solve(undecided, question, unknowns))
     except Undecided as doubt:
-        return dataclasses.replace(blank, detail=str(doubt))
+        return dataclasses.replace(undecided, detail=str(doubt))
 
 
 def _solve(
-    blank: Solution, question: Question, unknowns: dict[sympy.Expr, sympy.Symbol]
+    undecided: Solution, question: Question, unknowns: dict[sympy.Expr, sympy.Symbol]
 ) -> Solution:
-    """At temperature 1 if that can be done, and otherwise at another."""
+    """Solves at temperature 1 if that can be done, and otherwise with the temperature unknown."""
     names = list(unknowns.values())
     log_prior, rest = _log_prior_at_each_scale(question)
     with assuming([c for c in constants_of(rest) if c not in names]) as assumed:
-        vanishing = must_vanish(rest, question.family, names) if rest != 0 else []
-    blank = dataclasses.replace(blank, conditions=question.conditions(assumed))
-    solve_at = functools.partial(_solve_at, blank, question, unknowns, vanishing)
+        vanishing = _vanishing_terms(rest, question.family, names) if rest != 0 else []
+    undecided = dataclasses.replace(undecided, conditions=question.conditions(assumed))
+    solve_at = functools.partial(_solve_at, undecided, question, unknowns, vanishing)
     try:
         return solve_at(log_prior.xreplace({_TEMPERATURE: 1}))
     except (_Impossible, Undecided) as failure:
@@ -164,67 +185,74 @@ def _solve(
         if isinstance(failure, Undecided):
             raise
         reason, detail = failure.refusal.reason, failure.refusal.detail
-        return dataclasses.replace(blank, verdict="not-bayesian", reason=reason, detail=detail)
+        return dataclasses.replace(undecided, verdict="not-bayesian", reason=reason, detail=detail)
 
 
 def _solve_at(
-    blank: Solution,
+    undecided: Solution,
     question: Question,
     unknowns: dict[sympy.Expr, sympy.Symbol],
-    vanishing: list[Vanishing],
+    vanishing: list[_Vanishing],
     log_prior: sympy.Expr,
 ) -> Solution:
-    weights = [indexed(THETA, index) for index in question.block] or [THETA]
-    sizes = collect_terms(_expanded(log_prior), *weights)
-    if any(has_scale(term) or term.has(*unknowns.values()) for term in sizes):
+    """Makes each coefficient of the log-prior constant, and then integrates the prior."""
+    weights = vector(THETA, question.block) or [THETA]
+    coefficients = collect_terms(_separated(log_prior), *weights)
+    if any(has_scale(term) or term.has(*unknowns.values()) for term in coefficients):
         raise Undecided("the shape of the prior changes with the scale")
-    order = sorted(sizes, key=lambda term: (-_degree(term, weights), term == 1, str(term)))
-    system = _System(list(unknowns.values()), {s.name for s in blank.template.free_symbols})
-    system.constants += log_prior.free_symbols & {_TEMPERATURE}
-    for size, otherwise in vanishing:
-        system.cancel(size, otherwise)
+    order = sorted(coefficients, key=lambda term: (-_degree(term, weights), term == 1, str(term)))
+    equations = _Equations(
+        list(unknowns.values()), {s.name for s in undecided.template.free_symbols}
+    )
+    if log_prior.has(_TEMPERATURE):
+        equations.constants.append(_TEMPERATURE)
+    for coefficient, otherwise in vanishing:
+        equations.make_zero(coefficient, otherwise)
     for term in order:
-        system.fix(-sizes[term])
-    _check_arguments(system.values, unknowns, question)
-    temperature = system.values.get(_TEMPERATURE, sympy.S.One)
-    if _TEMPERATURE in system.constants or temperature.has(*system.constants):
+        equations.make_constant(-coefficients[term])
+    _check_arguments(equations.values, unknowns, question)
+    temperature = equations.values.get(_TEMPERATURE, sympy.S.One)
+    if _TEMPERATURE in equations.constants or temperature.has(*equations.constants):
         raise Undecided("the template leaves the temperature open")
     if temperature == 0:
         raise _Impossible(NO_ENTROPY)
 
-    def shown(expression: sympy.Expr) -> sympy.Expr:
-        expression = question.shown(expression.xreplace({v: k for k, v in unknowns.items()}))
-        return (
-            blocks.with_variances(expression, question.block)
-            if question.full_covariance
-            else expression
-        )
+    def user_form(expression: sympy.Expr) -> sympy.Expr:
+        expression = question.user_form(expression.xreplace({v: k for k, v in unknowns.items()}))
+        if question.full_covariance:
+            return blocks.with_variances(expression, question.block)
+        return expression
 
-    prior = sympy.Add(*(system.reduced(sizes[t] / temperature) * t for t in order if t != 1))
+    prior = sympy.Add(
+        *(equations.reduced(coefficients[t] / temperature) * t for t in order if t != 1)
+    )
     solved = dataclasses.replace(
-        blank,
-        functions={c.name: shown(system.values.get(u, u)) for c, u in unknowns.items()},
-        constants=tuple(sorted(system.constants, key=str)),
-        penalty=shown(question.working(question.penalty).xreplace(system.values)),
-        log_prior=shown(prior),
-        temperature=shown(temperature),
+        undecided,
+        functions={c.name: user_form(equations.values.get(u, u)) for c, u in unknowns.items()},
+        constants=tuple(sorted(equations.constants, key=str)),
+        penalty=user_form(question.internal_form(question.penalty).xreplace(equations.values)),
+        log_prior=user_form(prior),
+        temperature=user_form(temperature),
         detail="whether the prior has a finite integral is unknown",
     )
     with (
         contextlib.suppress(Undecided),
-        assuming(constants_of(sympy.Tuple(prior, temperature)), signed=system.constants) as found,
+        assuming(
+            constants_of(sympy.Tuple(prior, temperature)), signed=equations.constants
+        ) as found,
     ):
         if sign(temperature) <= 0:
             raise _Impossible(NO_ENTROPY)
-        require(sympy.Ne(temperature, 1) if temperature != 1 else sympy.true)
+        if temperature != 1:
+            require(sympy.Ne(temperature, 1))
         proper, log_normaliser, _ = normalise_over(
             prior, question.block, question.family.multiplicative
         )
         return dataclasses.replace(
             solved,
             **verdict_fields(proper, temperature != 1),
-            conditions=without_implied([*blank.conditions, *question.conditions(found)]),
-            log_normaliser=None if log_normaliser is None else shown(log_normaliser),
+            conditions=without_implied([*undecided.conditions, *question.conditions(found)]),
+            log_normaliser=None if log_normaliser is None else user_form(log_normaliser),
             detail=None,
         )
     return solved
@@ -232,7 +260,7 @@ def _solve_at(
 
 def _log_prior_at_each_scale(question: Question) -> tuple[sympy.Expr, sympy.Expr]:
     """Equation 5 times the temperature, and the terms that have no closed inverse."""
-    family, penalty = question.family, question.working(question.penalty)
+    family, penalty = question.family, question.internal_form(question.penalty)
     if not question.block:
         line = to_additive(penalty + _TEMPERATURE * family.entropy, MU, family)
         inverse, rest = (from_additive(f, MU, family) for f in invert_exactly(line, family, SIGMA))
@@ -249,35 +277,35 @@ def _log_prior_at_each_scale(question: Question) -> tuple[sympy.Expr, sympy.Expr
     return log_prior, rest
 
 
-class _System:
+class _Equations:
     """Equations saying that expressions in the unknown functions do not vary with the scale."""
 
     def __init__(self, unknowns: list[sympy.Symbol], taken: set[str]) -> None:
-        self.unknowns, self.taken = unknowns, taken
-        self.values: dict[sympy.Symbol, sympy.Expr] = {}
-        self.constants: list[sympy.Symbol] = []
+        self.unknowns = unknowns
+        self.taken = taken  # names that a new constant must avoid
+        self.values: dict[sympy.Symbol, sympy.Expr] = {}  # what is solved so far
+        self.constants: list[sympy.Symbol] = []  # those that the solution leaves free
 
     def reduced(self, expression: sympy.Expr) -> sympy.Expr:
+        """The expression with the values found so far put in."""
         expression = sympy.expand_mul(expression.xreplace(self.values))
-        return (
-            algebra.simplify(expression)
-            if has_scale(expression) and not expression.has(*self.unknowns)
-            else expression
-        )
+        if has_scale(expression) and not expression.has(*self.unknowns):
+            return algebra.simplify(expression)
+        return expression
 
-    def cancel(self, expression: sympy.Expr, otherwise: Refusal) -> None:
-        """Makes the expression 0."""
+    def make_zero(self, expression: sympy.Expr, otherwise: Refusal) -> None:
+        """Solves expression = 0. If nothing can, the template is refused as `otherwise` says."""
         expression = self.reduced(expression)
         if expression.has(*self.unknowns):
-            unknown, slope, offset = self._line(expression)
+            unknown, slope, offset = self._linear_in_unknown(expression)
             self._set(unknown, sympy.expand_mul(-offset / slope))
         elif constants_of(expression):
             raise Undecided(_SPECIAL)
         elif expression != 0:
             raise _Impossible(otherwise)
 
-    def fix(self, expression: sympy.Expr) -> None:
-        """Makes the expression some constant."""
+    def make_constant(self, expression: sympy.Expr) -> None:
+        """Solves expression = a constant, which is new and free if an unknown can absorb it."""
         expression = self.reduced(expression)
         present = [unknown for unknown in self.unknowns if expression.has(unknown)]
         if not present:
@@ -287,12 +315,14 @@ class _System:
         if not (others or has_scale(expression)) and expression.diff(first).has(first):
             self._set(first, self._new_constant(first))
             return
-        unknown, slope, offset = self._line(expression)
+        unknown, slope, offset = self._linear_in_unknown(expression)
         # Scaled so that b(sigma) reads b0 times a function of sigma.
         level = self._new_constant(unknown) * slope.as_coeff_Mul()[0]
         self._set(unknown, sympy.expand_mul((level - offset) / slope))
 
-    def _line(self, expression: sympy.Expr) -> tuple[sympy.Symbol, sympy.Expr, sympy.Expr]:
+    def _linear_in_unknown(
+        self, expression: sympy.Expr
+    ) -> tuple[sympy.Symbol, sympy.Expr, sympy.Expr]:
         """An unknown in which the expression is linear, with its slope and offset."""
         for unknown in filter(expression.has, self.unknowns):
             if not (slope := expression.diff(unknown)).has(*self.unknowns):
@@ -308,12 +338,12 @@ class _System:
         return self.constants[-1]
 
     def _constrain(self, expression: sympy.Expr) -> None:
-        """No unknown is left to absorb the variation, so the free constants must remove it."""
+        """Ties the free constants so that an expression with no unknown does not vary."""
         scales = [s for s in expression.free_symbols if has_scale(s)]
         if not scales or constant_value(expression) is not None:
             return
-        sizes = collect_terms(sympy.expand(expression), *scales)
-        equations = [size for term, size in sizes.items() if term != 1]
+        coefficients = collect_terms(sympy.expand(expression), *scales)
+        equations = [coefficient for term, coefficient in coefficients.items() if term != 1]
         answers = sympy.solve(equations, self.constants, dict=True) if self.constants else []
         if len(answers) != 1 or any(sympy.expand(e.xreplace(answers[0])) != 0 for e in equations):
             if set(constants_of(expression)) - set(self.constants):
@@ -335,33 +365,31 @@ def _check_arguments(
     unknowns: dict[sympy.Expr, sympy.Symbol],
     question: Question,
 ) -> None:
-    """A function of `sigma[0]` alone cannot be made to depend on `sigma[1]`."""
+    """Raises Undecided if a function of `sigma[0]` alone would have to depend on `sigma[1]`."""
     for call, unknown in unknowns.items():
         needed = {s for s in values.get(unknown, unknown).free_symbols if has_scale(s)}
-        given = question.working(call).free_symbols
+        given = question.internal_form(call).free_symbols
         if not (call.has(COVARIANCE, SIGMA) or needed <= given):
             raise Undecided(f"{to_text(call)} would have to depend on more than its arguments")
 
 
-def _expanded(expression: sympy.Expr) -> sympy.Expr:
-    """A sum of products, each with the scale outside its functions of theta where it can be."""
+def _separated(expression: sympy.Expr) -> sympy.Expr:
+    """The expression as a sum of products, with the scale outside the functions of theta."""
     expression = expression.replace(sympy.exp, lambda u: sympy.exp(algebra.cancel(u)))
-    return sympy.expand(
-        expression.replace(
-            lambda n: n.func in (sympy.sin, sympy.cos) and n.args[0].is_Add, _unshifted
-        ),
-        log=False,
+    expression = expression.replace(
+        lambda node: node.func in (sympy.sin, sympy.cos) and node.args[0].is_Add, _without_phase
     )
+    return sympy.expand(expression, log=False)
 
 
-def _unshifted(wave: sympy.Expr) -> sympy.Expr:
-    weights = [s for s in wave.free_symbols if s.name.startswith("theta")]
-    shift, angle = wave.args[0].as_independent(*weights, as_Add=True)
-    return (
-        wave.func(angle) * sympy.cos(shift) + wave.func(angle + sympy.pi / 2) * sympy.sin(shift)
-        if weights
-        else wave
-    )
+def _without_phase(sinusoid: sympy.Expr) -> sympy.Expr:
+    """Expands sin or cos of (angle + shift), so that the shift leaves the function of theta."""
+    weights = [s for s in sinusoid.free_symbols if s.name.startswith("theta")]
+    if not weights:
+        return sinusoid
+    shift, angle = sinusoid.args[0].as_independent(*weights, as_Add=True)
+    function = sinusoid.func
+    return function(angle) * sympy.cos(shift) + function(angle + sympy.pi / 2) * sympy.sin(shift)
 
 
 def _degree(term: sympy.Expr, weights: list[sympy.Symbol]) -> int:
@@ -369,24 +397,32 @@ def _degree(term: sympy.Expr, weights: list[sympy.Symbol]) -> int:
     return sum(int(p) for w in weights if (p := sympy.S(powers.get(w, 0))).is_Integer)
 
 
-def must_vanish(rest: sympy.Expr, family: Family, unknowns: list[sympy.Symbol]) -> list[Vanishing]:
-    """`rest` is the part of a template, in `mu` or `mu[i]`, that has no closed inverse."""
+def _vanishing_terms(
+    rest: sympy.Expr, family: Family, unknowns: list[sympy.Symbol]
+) -> list[_Vanishing]:
+    """The coefficients in `rest`, the part of a template that has no closed inverse."""
     variables = variables_of(rest)
     means = [variable for variable in variables if variable.name.startswith("mu")]
     free = [*unknowns, *(variable for variable in variables if variable not in means)]
     shapes: dict[sympy.Expr, sympy.Expr] = collections.defaultdict(lambda: sympy.S.Zero)
-    for term, size in collect_terms(rest, *means).items():
+    for term, coefficient in collect_terms(rest, *means).items():
         if term.has(*free):
             raise Undecided("a term that has no closed inverse changes its shape with the scale")
-        fixed, size = sympy.factor_terms(size).as_independent(*free, as_Add=False)
-        shapes[size] += fixed * term
+        fixed, coefficient = sympy.factor_terms(coefficient).as_independent(*free, as_Add=False)
+        shapes[coefficient] += fixed * term
     if len(shapes) > 1 and not _are_independent(list(shapes.values()), family):
         raise Undecided("the terms that have no closed inverse may cancel each other")
-    return [Vanishing(size, _refusal_of_shape(shape, family)) for size, shape in shapes.items()]
+    return [
+        _Vanishing(coefficient, _refusal_of_shape(shape, family))
+        for coefficient, shape in shapes.items()
+    ]
 
 
 def _are_independent(shapes: list[sympy.Expr], family: Family) -> bool:
-    """They are if each has its first kink at a place of its own. One may have no kink."""
+    """Whether the shapes are linearly independent, as their first kinks being apart shows.
+
+    One of them may have no kink.
+    """
     if any(map(indices, shapes)):
         return False
     lines = (without_removable_kinks(to_additive(shape, MU, family), MU) for shape in shapes)
@@ -395,6 +431,7 @@ def _are_independent(shapes: list[sympy.Expr], family: Family) -> bool:
 
 
 def _refusal_of_shape(shape: sympy.Expr, family: Family) -> Refusal:
+    """Why no prior gives this fixed function of the means."""
     test = functools.partial(_refusal_in_one_weight, family=family)
     block = tuple(indices(shape))
     if not (refusal := on_some_axis(shape, block, family, test) if block else test(shape)):
@@ -410,4 +447,4 @@ def _refusal_in_one_weight(shape: sympy.Expr, family: Family) -> Refusal | None:
         return DIVERGES
     # What is too rough for Gaussian noise is no exponential polynomial.
     refusal = rough_at_some_scale(to_additive(shape, MU, family), GAUSSIAN)
-    return refusal and dataclasses.replace(_OTHER_SHAPE, faulty_part=refusal.faulty_part)
+    return dataclasses.replace(_OTHER_SHAPE, faulty_part=refusal.faulty_part) if refusal else None

@@ -1,4 +1,19 @@
-"""Exponential polynomials: the functions on which smoothing and its inverse act exactly."""
+"""From a penalty to its verdict: its prior, or the reason why it has none and a repair.
+
+A penalty r is Bayesian (Eq. 3) if, for some prior and constant K, every q in the family has
+
+    r(q) + K = KL(q, prior) = -H(q) - E_q[log prior(theta)].
+
+`analyse` decides that in three steps:
+
+1. `pose` checks the penalty, the family and the scale against each other.
+2. `_find` applies the theorem that fits: Theorem 1 at a fixed scale, Corollary 1 at a free one,
+   and Proposition 1 to several weights. It gives a `FoundPrior` or a `Refusal`.
+3. A prior is integrated, which tells `bayesian` from `improper`, and a temperature other than 1
+   makes it `tempered`. A refusal is `not-bayesian`, and gets a repair.
+
+If the search raises `Undecided` or runs out of time, the verdict is `undecided`.
+"""
 
 import contextlib
 import dataclasses
@@ -29,10 +44,10 @@ from priorwise.calculus.formula.symbols import (
     SIGMA,
     THETA,
     constants_of,
-    indexed,
     indices,
     is_block,
     variables_of,
+    vector,
     without_constant,
 )
 from priorwise.calculus.theorems.divergence import block_kl, kl
@@ -78,12 +93,19 @@ def analyse(
 ) -> Analysis:
     """Whether a penalty is a KL divergence to some prior, and to which.
 
+    It looks for a prior, a temperature T and a constant K such that, for every q in the family,
+
+        penalty(mu, sigma) + K = T * KL(q, prior).
+
     The family is Gaussian unless given, or carried by a `Divergence`. A `sigma` fixes the scale.
-    Names without a value in `constants` stay symbolic. After `time_limit` seconds, whatever is
-    not settled is undecided.
+    Names without a value in `constants` stay symbolic. After `time_limit` seconds, whatever is not
+    settled is undecided.
 
     >>> analyse("mu**4", sigma=1).log_prior
     -theta**4 + 6*theta**2
+    >>> found = analyse("abs(mu)")
+    >>> found.verdict, found.reason
+    ('not-bayesian', 'too-rough')
     """
     given = penalty if isinstance(penalty, Divergence) else Divergence(penalty)
     family = get_family(family or given.family or "gaussian")
@@ -121,21 +143,25 @@ def analyse_kl(
         block = blocks.coordinates(sympy.Tuple(prior, closed, remainder), dimension)
         entropy = block_entropy(family, block, blocks.has_covariance(closed))
     question = pose(closed - factor * entropy, remainder - factor * prior, family, sigma, dimension)
-    written = kl(
+    divergence = kl(
         prior, family, sigma=sigma, dimension=dimension, full_covariance=question.full_covariance
     )
     return dataclasses.replace(
         _analyse(question, time_limit),
-        penalty=closed + factor * written.closed,
-        remainder=remainder + factor * written.remainder,
+        penalty=closed + factor * divergence.closed,
+        remainder=remainder + factor * divergence.remainder,
     )
 
 
 def _analyse(question: Question, time_limit: float) -> Analysis:
+    """Answers the question within the time limit, and adds what was assumed of its constants."""
     time_limit = checked_time_limit(time_limit) * max(1, len(question.block) / _WEIGHTS_PER_LIMIT)
     end = time.monotonic() + time_limit
-    penalty, remainder = question.working(question.penalty), question.working(question.remainder)
-    blank = Analysis(
+    penalty, remainder = (
+        question.internal_form(question.penalty),
+        question.internal_form(question.remainder),
+    )
+    undecided = Analysis(
         question.penalty,
         question.family,
         question.sigma if question.family.has_scale else None,
@@ -147,22 +173,24 @@ def _analyse(question: Question, time_limit: float) -> Analysis:
         try:
             finding = _find_in_time(question, penalty, time_limit * _SYMBOLIC_SHARE, end)
             if isinstance(finding, Refusal):
-                result = _analysis_of_refusal(blank, question, finding, end)
+                result = _analysis_of_refusal(undecided, question, finding, end)
             else:
                 finish = functools.partial(
-                    _analysis_of_prior, blank, question, finding, remainder, end
+                    _analysis_of_prior, undecided, question, finding, remainder, end
                 )
                 result = within(end + _GRACE - time.monotonic(), finish)
         except Undecided as doubt:
             checks = checks_of_doubt(question, str(doubt))
-            return dataclasses.replace(blank, exact=False, checks=checks)
+            return dataclasses.replace(undecided, exact=False, checks=checks)
     return dataclasses.replace(result, conditions=question.conditions(assumptions))
 
 
 def _find_in_time(question: Question, penalty: sympy.Expr, seconds: float, end: float) -> Finding:
+    """`_find` within `seconds`, with the time until `end` for a last attempt to refute."""
     try:
         return within(seconds, lambda: _find(question, penalty))
     except OutOfTime:
+        # The heat equation is quick, and may still refute it.
         if question.family.is_gaussian and question.sigma is None and not question.block:
             left = end - time.monotonic()
             if refusal := within(left, lambda: by_heat_equation(penalty, question.family)):
@@ -171,6 +199,7 @@ def _find_in_time(question: Question, penalty: sympy.Expr, seconds: float, end: 
 
 
 def _find(question: Question, penalty: sympy.Expr) -> Finding:
+    """Applies the theorem that fits the question, to its penalty in internal form."""
     family, sigma = question.family, question.sigma
     if question.block:
         if question.full_covariance and sigma is None:
@@ -195,6 +224,7 @@ def _find(question: Question, penalty: sympy.Expr) -> Finding:
 def _confirmed_candidate(
     penalty: sympy.Expr, shape: sympy.Expr, question: Question
 ) -> Finding | None:
+    """The candidate that `shape` names, compared at the fixed scale, if the comparison is exact."""
     family, one = question.family, sympy.S.One
     log_prior = candidate_log_prior(shape, one, family)
     if constants_of(penalty) or not has_expectation(log_prior, family, question.sigma):
@@ -204,31 +234,30 @@ def _confirmed_candidate(
 
 
 def _analysis_of_prior(
-    blank: Analysis, question: Question, finding: FoundPrior, remainder: sympy.Expr, end: float
+    undecided: Analysis, question: Question, finding: FoundPrior, remainder: sympy.Expr, end: float
 ) -> Analysis:
+    """Completes the analysis of a penalty that has a prior: its integral, K and the verdict."""
     temperature = finding.temperature
     exact_log_prior = tidy(finding.log_prior - remainder / temperature)
     log_prior = without_constant(exact_log_prior)
     integral = _normalisation(log_prior, question, end)
     proper = None if integral is None else integral.proper
-    tempered = sympy.expand(temperature - 1) != 0 and (
-        not temperature.is_number or sign(temperature - 1)
-    )
+    tempered = _differs_from_one(temperature)
     if tempered:
         require(sympy.Ne(temperature, 1))
     log_normaliser = constant = None
     if integral and integral.log_integral is not None:
-        log_normaliser = question.shown(sympy.expand_log(integral.log_integral))
+        log_normaliser = question.user_form(sympy.expand_log(integral.log_integral))
         offset = exact_log_prior - log_prior
-        constant = question.shown(sympy.expand(temperature * (offset + integral.log_integral)))
+        constant = question.user_form(sympy.expand(temperature * (offset + integral.log_integral)))
         constant = constant.evalf() if constant.has(sympy.Float) else _with_logs_joined(constant)
     return dataclasses.replace(
-        blank,
-        **verdict_fields(proper, bool(tempered)),
-        log_prior=question.shown(log_prior),
-        temperature=question.shown(temperature) if tempered else sympy.S.One,
+        undecided,
+        **verdict_fields(proper, tempered),
+        log_prior=question.user_form(log_prior),
+        temperature=question.user_form(temperature) if tempered else sympy.S.One,
         exact=finding.residual is None and integral is not None and integral.exact,
-        unique=question.sigma is None or question.family.invertible,
+        unique=True if question.sigma is None else question.family.invertible,
         residual=finding.residual,
         proper=proper,
         log_normaliser=log_normaliser,
@@ -237,8 +266,15 @@ def _analysis_of_prior(
     )
 
 
+def _differs_from_one(temperature: sympy.Expr) -> bool:
+    """Whether the temperature is not 1. A symbolic one is taken not to be."""
+    if sympy.expand(temperature - 1) == 0:
+        return False
+    return not temperature.is_number or sign(temperature - 1) != 0
+
+
 def _with_logs_joined(constant: sympy.Expr) -> sympy.Expr:
-    """So that log(10) - log(2)/2 - log(50)/2 is 0."""
+    """The constant with its logarithms combined, so that log(10) - log(2)/2 - log(50)/2 is 0."""
     of_primes = {
         call: sum(k * sympy.log(p) for p, k in sympy.factorint(call.args[0]).items())
         for call in constant.atoms(sympy.log)
@@ -248,7 +284,7 @@ def _with_logs_joined(constant: sympy.Expr) -> sympy.Expr:
 
 
 def _normalisation(log_prior: sympy.Expr, question: Question, end: float) -> Normalisation | None:
-    """With the normaliser if there is time for it, since the verdict needs only its finiteness."""
+    """Whether the prior is proper, with its normaliser if there is time. None if undecided."""
     work = functools.partial(
         normalise_over, log_prior, question.block, question.family.multiplicative
     )
@@ -261,19 +297,20 @@ def _normalisation(log_prior: sympy.Expr, question: Question, end: float) -> Nor
 
 
 def _analysis_of_refusal(
-    blank: Analysis, question: Question, refusal: Refusal, end: float
+    undecided: Analysis, question: Question, refusal: Refusal, end: float
 ) -> Analysis:
-    repair, penalty = None, question.working(question.penalty)
+    """Completes the analysis of a penalty that has no prior, with a repair if there is time."""
+    repair, penalty = None, question.internal_form(question.penalty)
     with contextlib.suppress(Undecided):
         within(end - time.monotonic(), lambda: record_conditions(penalty, refusal))
     with contextlib.suppress(Undecided, ObjectiveError):
         repair = within(end - time.monotonic(), lambda: repair_of(question))
     return dataclasses.replace(
-        blank,
+        undecided,
         verdict="not-bayesian",
         reason=refusal.reason,
         repair=repair,
-        repair_log_prior=repair and repair.log_prior,
+        repair_log_prior=repair.log_prior if repair else None,
         exact=refusal.residual is None,
         residual=refusal.residual,
         checks=checks_of_refusal(question, refusal),
@@ -281,11 +318,15 @@ def _analysis_of_refusal(
 
 
 def repair_of(question: Question) -> Divergence | None:
-    """The KL whose dependence on mu tends to the penalty's as sigma tends to 0."""
+    """The KL that stands in for a penalty that has no prior, if there is one.
+
+    Its dependence on mu tends to the penalty's as sigma tends to 0. So weight decay, mu**2/2, is
+    repaired to the KL to a standard Gaussian.
+    """
     family, block, one = question.family, question.block, sympy.S.One
-    penalty = question.working(question.penalty)
+    penalty = question.internal_form(question.penalty)
     if block:
-        means = [indexed(MU, index) for index in block]
+        means = vector(MU, block)
         with_means = blocks.diagonal(penalty, block).as_independent(*means, as_Add=True)[1]
         limits = coordinate_limits(with_means, family, block)
         if any(limit.shape is None for limit in limits.values()):
@@ -295,20 +336,22 @@ def repair_of(question: Question) -> Divergence | None:
         return None
     else:
         log_prior = candidate_log_prior(shape, one, family)
-    log_prior = without_constant(tidy(log_prior - question.working(question.remainder)))
+    log_prior = without_constant(tidy(log_prior - question.internal_form(question.remainder)))
     full = question.full_covariance
     found = block_kl(log_prior, family, block, full) if block else kl(log_prior, family)
-    closed, rest, log_prior = map(question.shown, (found.closed, found.remainder, log_prior))
+    closed, rest, log_prior = map(question.user_form, (found.closed, found.remainder, log_prior))
     return Divergence(closed, rest, log_prior, family)
 
 
 def tidy(log_prior: sympy.Expr) -> sympy.Expr:
-    """With like terms gathered, and the polynomial part expanded where that is shorter."""
-    sizes: dict[sympy.Expr, list[sympy.Expr]] = {}
+    """The log-prior with like terms collected, and its polynomial expanded if that is shorter."""
+    by_term: dict[sympy.Expr, list[sympy.Expr]] = {}
     for summand in sympy.Add.make_args(log_prior):
-        for size, term in terms(summand, *(variables_of(summand) or [THETA])):
-            sizes.setdefault(term, []).append(size)
-    parts = [sympy.expand(sympy.Add(*summed)) * term for term, summed in sizes.items()]
+        for coefficient, term in terms(summand, *(variables_of(summand) or [THETA])):
+            by_term.setdefault(term, []).append(coefficient)
+    parts = [
+        sympy.expand(sympy.Add(*coefficients)) * term for term, coefficients in by_term.items()
+    ]
     polynomial = sympy.Add(*(part for part in parts if part.is_polynomial()))
     others = sympy.Add(*(part for part in parts if not part.is_polynomial()))
     if len(polynomial.args) > 1 and not indices(polynomial):
