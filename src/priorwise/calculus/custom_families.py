@@ -113,10 +113,10 @@ def _integral(function: sympy.Expr, support: _Support) -> sympy.Rational:
     def integrand(z: float) -> float:
         return 0.0 if math.isnan(height := value(z)) else height  # where the density underflows
 
-    total, error = integrate(integrand, landmarks(function, Z), *map(float, support))
-    magnitude = integrate(
-        lambda z: abs(integrand(z)), landmarks(function, Z), *map(float, support)
-    )[0]
+    anchors = landmarks(function, Z)
+    low, high = map(float, support)
+    total, error = integrate(integrand, anchors, low, high)
+    magnitude, _ = integrate(lambda z: abs(integrand(z)), anchors, low, high)
     if not error <= 1e-10 * magnitude < math.inf:
         raise Undecided("one of its integrals does not settle")
     simple = Fraction(total).limit_denominator(1000)
@@ -171,7 +171,7 @@ def _from_characteristic(function: sympy.Expr, name: str) -> Family:
         if not np.isfinite(row).all() or np.linalg.eigvalsh(matrix)[0] < -1e-8:
             raise Undecided("it is not positive definite, so no distribution has it")
     asymptotics = Asymptotics()
-    tail = asymptotics.leading(asymptotics.beyond_kinks(function.xreplace({_T: X})))
+    tail = asymptotics.tail(function.xreplace({_T: X}))
     if asymptotics.compare(tail) >= 0:
         raise Undecided("it does not tend to 0, so there is no density and no finite entropy")
     try:

@@ -74,6 +74,9 @@ class Family:
         return self.name
 
 
+# The moments E[Z**k] of each family's standard noise.
+
+
 def gaussian_moment(k: int) -> sympy.Expr:
     return sympy.Integer(0 if k % 2 else math.prod(range(1, k, 2)))
 
@@ -95,9 +98,8 @@ def gumbel_moment(k: int) -> sympy.Expr:
     """E[Z**k] for a centred Gumbel, from its cumulants (j - 1)! zeta(j) for j > 1."""
     if k == 0:
         return _1
-    summands = (
-        math.perm(k - 1, j - 1) * sympy.zeta(j) * gumbel_moment(k - j) for j in range(2, k + 1)
-    )
+    orders = range(2, k + 1)
+    summands = (math.perm(k - 1, j - 1) * sympy.zeta(j) * gumbel_moment(k - j) for j in orders)
     return sympy.expand(sympy.Add(*summands))
 
 

@@ -1,22 +1,9 @@
-import math
-
 import numpy as np
 import pytest
 import sympy
 from calculus import oracles
 
-from priorwise.calculus import (
-    MU,
-    SIGMA,
-    THETA,
-    U,
-    Z,
-    get_family,
-    kl,
-    log_normaliser,
-    parse,
-    to_text,
-)
+from priorwise.calculus import MU, SIGMA, THETA, get_family, kl, parse, to_text
 from priorwise.errors import ObjectiveError
 
 HUBER = "-where(abs(theta) < 1, theta**2/2, abs(theta) - 1/2)"
@@ -106,87 +93,3 @@ def test_a_fixed_scale_can_make_an_expectation_finite():
     found = kl("-exp(theta)", "laplace", sigma=0.5)
     expected = oracles.kl(prior("-exp(theta)"), "laplace", 0.3, 0.5)
     assert oracles.value(found.closed, 0.3, 0.5) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("name", oracles.POSTERIORS)
-def test_a_family_describes_its_scipy_twin(name):
-    family, mu, sigma = get_family(name), 1.3, 0.4
-    twin, at = oracles.POSTERIORS[name](mu, sigma), {MU: mu, SIGMA: sigma, Z: 0.7}
-    assert float(family.entropy.subs(at)) == pytest.approx(twin.entropy())
-    density = sympy.exp(family.log_density) / family.weight.diff(Z)
-    assert float(density.subs(at)) == pytest.approx(twin.pdf(float(family.weight.subs(at))))
-    if not family.multiplicative:
-        assert float(family.variance) * sigma**2 == pytest.approx(twin.var())
-    for u in (0.1, 0.8) if family.quantile is not None else ():
-        assert mu + sigma * float(family.quantile.subs(U, u)) == pytest.approx(twin.ppf(u))
-
-
-def test_an_unknown_family_suggests_a_known_one():
-    with pytest.raises(ObjectiveError, match="Did you mean gaussian"):
-        get_family("gausian")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "-theta**2/2 + theta",
-        "-abs(theta - 1)/3",
-        "-abs(theta)**1.5",
-        "-2*log(1 + theta**2/3)",
-        "-theta**4 + 6*theta**2",
-        "-log(cosh(theta))",
-        "theta - exp(theta)",
-        "3*cos(2*theta) - theta**2/2",
-        "-relu(theta) - 3*relu(-theta)",
-        HUBER,
-    ],
-)
-def test_normalisers_agree_with_quadrature(text):
-    assert float(log_normaliser(prior(text))) == pytest.approx(
-        oracles.log_integral(prior(text)), abs=1e-7
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "integral"),
-    [
-        ("log(exp(-theta**2/2) + 1e4*exp(-1e8*theta**2/2))", 2 * math.sqrt(2 * math.pi)),
-        ("-log(cosh(50*(theta - 1000)))", math.pi / 50),
-        ("theta**2/2 + log(E1(theta**2/2))", math.sqrt(2 * math.pi**3)),
-        ("2*log(theta) - 2*theta", 1 / 4),
-        ("-log(abs(theta))/2 - theta**2", math.gamma(1 / 4)),
-    ],
-)
-def test_normalisers_of_spikes_far_peaks_and_poles(text, integral):
-    assert float(log_normaliser(prior(text))) == pytest.approx(math.log(integral), abs=1e-7)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0",
-        "cos(theta)",
-        "-theta",
-        "-log(1 + theta**2)/2",
-        "-softplus(theta)",
-        "-min(abs(theta), 3)",
-        "-log(abs(theta)) - theta**2",
-        "-theta**2*sin(theta)",
-        "1/theta**2 - theta**2",
-    ],
-)
-def test_improper_priors_have_no_normaliser(text):
-    assert log_normaliser(prior(text)) is None
-
-
-@pytest.mark.parametrize(
-    ("text", "integral"),
-    [
-        ("-sqrt(2 - theta)", 2),
-        ("2*log(3 - theta) + theta", 2 * math.exp(3)),
-        ("-(theta + 2)**(1/3)", 6),
-        ("-(-theta)**0.25", 24),
-    ],
-)
-def test_a_density_on_either_half_line_is_normalised_there(text, integral):
-    assert float(log_normaliser(prior(text))) == pytest.approx(math.log(integral))

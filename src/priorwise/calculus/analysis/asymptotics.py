@@ -83,6 +83,10 @@ class Asymptotics:
             self._known[expression] = self._leading(expression)
         return self._known[expression]
 
+    def tail(self, expression: sympy.Expr) -> LeadingTerm:
+        """`leading`, for an expression that may have kinks."""
+        return self.leading(self.beyond_kinks(expression))
+
     def sign(self, lead: LeadingTerm) -> int:
         """The sign that a leading term keeps for all large X."""
         if not lead.coefficient.has(X):
@@ -149,13 +153,9 @@ class Asymptotics:
         """The largest of the terms. Where those cancel, it expands, and then takes limits."""
         leads = [self.leading(term) for term in node.args]
         top = max(leads, key=functools.cmp_to_key(self.compare))
-        coefficient = sympy.Add(
-            *(term.coefficient for term in leads if self.compare(term, top) == 0)
-        )
-        if sympy.expand(coefficient) != 0 and not (
-            coefficient.is_number and sign(coefficient) == 0
-        ):
-            return replace(top, coefficient=coefficient)
+        total = sympy.Add(*(lead.coefficient for lead in leads if self.compare(lead, top) == 0))
+        if sympy.expand(total) != 0 and not (total.is_number and sign(total) == 0):
+            return replace(top, coefficient=total)
         if (expanded := sympy.expand(node)) != node:
             return self.leading(expanded)
         if node.free_symbols != {X} or any(w.has(X) for w in node.atoms(sympy.sin, sympy.cos)):
@@ -198,11 +198,9 @@ class Asymptotics:
             return LeadingTerm(b, powers=(_0, _0, _1))
         if c != 0:
             raise Undecided("three logarithms deep")
-        return (
-            self.leading(argument - 1)
-            if lead.coefficient == 1
-            else LeadingTerm(sympy.log(lead.coefficient))
-        )
+        if lead.coefficient == 1:  # log(1 + u) is asymptotic to u
+            return self.leading(argument - 1)
+        return LeadingTerm(sympy.log(lead.coefficient))
 
     def _call(self, node: sympy.Expr) -> LeadingTerm:
         """For any other function, by whether its argument tends to 0, a constant or infinity."""

@@ -33,7 +33,7 @@ from priorwise.calculus.formula.symbols import (
     vector,
 )
 
-LOG_WEIGHT = sympy.Dummy("w", real=True)
+_LOG_WEIGHT = sympy.Dummy("w", real=True)
 _MOST_AXES = 4
 
 
@@ -54,13 +54,13 @@ def from_additive(expression: sympy.Expr, x: sympy.Symbol, family: Family) -> sy
 
     def split(argument: sympy.Expr) -> sympy.Expr:
         argument = sympy.expand_mul(argument)
-        power = argument.coeff(LOG_WEIGHT)
-        if power.has(LOG_WEIGHT):
+        power = argument.coeff(_LOG_WEIGHT)
+        if power.has(_LOG_WEIGHT):
             return sympy.exp(argument)
-        return x**power * sympy.exp(sympy.expand_mul(argument - power * LOG_WEIGHT))
+        return x**power * sympy.exp(sympy.expand_mul(argument - power * _LOG_WEIGHT))
 
-    in_logs = expression.xreplace({x: LOG_WEIGHT}).replace(sympy.exp, split)
-    return in_logs.xreplace({LOG_WEIGHT: sympy.log(x)})
+    in_logs = expression.xreplace({x: _LOG_WEIGHT}).replace(sympy.exp, split)
+    return in_logs.xreplace({_LOG_WEIGHT: sympy.log(x)})
 
 
 def expectation(
@@ -99,9 +99,8 @@ def _term_expectation(
         parts += [((b.formula - a.formula) / 2, b.low, STEP) for a, b in itertools.pairwise(cut)]
     total = []
     for formula, origin, edge in parts:
-        for monomial, coefficient in as_exp_polynomial(
-            formula.xreplace({THETA: Y + origin})
-        ).items():
+        monomials = as_exp_polynomial(formula.xreplace({THETA: Y + origin}))
+        for monomial, coefficient in monomials.items():
             if edge != 1 and (monomial.edge != 1 or (stable and monomial.rate != 0)):
                 raise Undecided("no stable closed form")
             value = smooth(monomial._replace(edge=monomial.edge * edge), family, sigma)
@@ -143,9 +142,8 @@ def block_expectation(
         weights = vector(THETA, block)
         for coefficient, term in terms(group, *weights) if block else [(group, sympy.S.One)]:
             try:
-                closed.append(
-                    coefficient * _block_term_expectation(term, block, family, full, stable)
-                )
+                value = _block_term_expectation(term, block, family, full, stable)
+                closed.append(coefficient * value)
             except Undecided:
                 rest.append(coefficient * term)
     return sympy.Add(*closed), sympy.Add(*rest)
@@ -216,9 +214,7 @@ def is_real_everywhere(function: sympy.Expr, family: Family) -> bool:
     function = to_additive(function, THETA, family)
     if function.has(sympy.tan, sympy.gamma):  # real wherever they are finite
         parts = terms(function, THETA)
-        function = sympy.Add(
-            *(c * term for c, term in parts if not _has_infinitely_many_poles(term))
-        )
+        function = sympy.Add(*(c * f for c, f in parts if not _has_infinitely_many_poles(f)))
     return all(real for _, _, real in intervals(function, THETA))
 
 
@@ -263,10 +259,8 @@ def sections(
     if function.is_polynomial(*weights) and family.is_gaussian:
         return set()
     radius = sympy.Dummy(positive=True)
-    if (
-        not family.multiplicative
-        and (radial := blocks.as_radial(function, weights, radius)) is not None
-    ):
+    radial = None if family.multiplicative else blocks.as_radial(function, weights, radius)
+    if radial is not None:
         return {radial_section(radial, radius, len(block))}
     held = {weight: sympy.Rational(3 + 2 * k, 7 + 4 * k) for k, weight in enumerate(weights)}
     lines = [held | {weight: THETA} for weight in weights[:_MOST_AXES]]
@@ -302,8 +296,7 @@ def _is_finite(function: sympy.Expr, family: Family, sigma: sympy.Expr) -> bool:
 
 def _rate_and_power(expression: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """The rate and the power of X in the expression's leading term."""
-    asymptotics = Asymptotics()
-    lead = asymptotics.leading(asymptotics.beyond_kinks(expression))
+    lead = Asymptotics().tail(expression)
     return (lead.rate, lead.powers[0]) if lead.coefficient != 0 else (-X, sympy.S.Zero)
 
 

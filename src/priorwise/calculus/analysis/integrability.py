@@ -114,9 +114,7 @@ def converges(exponent: sympy.Expr) -> bool:
     asymptotics = Asymptotics()
     parts = terms(asymptotics.beyond_kinks(exponent), X)
     parts = (part for part in parts if not _tends_to_zero(part[1], asymptotics))
-    exponent = sympy.Add(
-        *(coefficient * _simplified_log(term, asymptotics) for coefficient, term in parts)
-    )
+    exponent = sympy.Add(*(c * _simplified_log(term, asymptotics) for c, term in parts))
     try:
         lead = asymptotics.leading(exponent)
     except Undecided:
@@ -158,9 +156,7 @@ def _stays_negative(oscillation: sympy.Expr) -> bool:
         return side < 0
     sinusoids = oscillation.atoms(sympy.sin, sympy.cos)
     # Sinusoids of constant frequency come back to every value that they take.
-    if oscillation.free_symbols == {X} and not any(
-        call.args[0].diff(X).has(X) for call in sinusoids
-    ):
+    if oscillation.free_symbols == {X} and not any(s.args[0].diff(X).has(X) for s in sinusoids):
         value = real_function(oscillation, X)
         if any(value(math.exp(k / 20)) > 1e-9 for k in range(300)):
             return False

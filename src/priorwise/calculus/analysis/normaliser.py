@@ -40,7 +40,7 @@ from priorwise.calculus.formula.symbols import (
 )
 from priorwise.errors import ObjectiveError
 
-POSITIVE_THETA = sympy.Symbol("theta", positive=True)
+_POSITIVE_THETA = sympy.Symbol("theta", positive=True)
 _MOST_MODES = 6
 _SECONDS = 20.0
 
@@ -107,7 +107,7 @@ def normalise_over(
 
 
 def _of_one_weight(log_density: sympy.Expr, positive: bool, value: bool = True) -> Normalisation:
-    x = POSITIVE_THETA if positive else THETA
+    x = _POSITIVE_THETA if positive else THETA
     log_density, exact = log_density.xreplace({THETA: x}), True
     try:
         proper = is_integrable(log_density, x)
@@ -123,10 +123,10 @@ def _of_block(log_density: sympy.Expr, block: tuple[int, ...], positive: bool) -
     if positive:
         raise Undecided("coupled priors on positive weights are not covered")
     weights = vector(THETA, block)
-    if (radial := blocks.as_radial(log_density, weights, POSITIVE_THETA)) is not None:
+    if (radial := blocks.as_radial(log_density, weights, _POSITIVE_THETA)) is not None:
         half = sympy.Rational(len(block), 2)
         sphere = sympy.log(2) + half * sympy.log(sympy.pi) - loggamma(half)
-        shell = radial + sphere + (len(block) - 1) * sympy.log(POSITIVE_THETA)
+        shell = radial + sphere + (len(block) - 1) * sympy.log(_POSITIVE_THETA)
         return _of_one_weight(shell, positive=True)
     return _of_coupled_weights(log_density, weights)
 
@@ -140,11 +140,9 @@ def log_integral(log_density: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
         closed = None
     if closed is not None:
         return constant + closed
-    return (
-        constant + sympy.Float(_log_integral_by_quadrature(shape, x))
-        if shape.free_symbols == {x}
-        else None
-    )
+    if shape.free_symbols != {x}:
+        return None
+    return constant + sympy.Float(_log_integral_by_quadrature(shape, x))
 
 
 def _closed_form(shape: sympy.Expr, x: sympy.Symbol) -> sympy.Expr | None:
@@ -254,10 +252,8 @@ def _of_coupled_weights(log_density: sympy.Expr, weights: list[sympy.Symbol]) ->
     """Whether exp(log_density) has a finite integral over several weights that it couples."""
     parts = [c * term for c, term in terms(log_density, *weights) if not is_bounded(term, weights)]
     core = sympy.Add(*parts)  # bounded terms change the integral, but not whether it is finite
-    if not _have_full_rank(
-        _linear_forms(core, weights), weights
-    ):  # it is flat along some direction
-        return Normalisation(proper=False)
+    if not _have_full_rank(_linear_forms(core, weights), weights):
+        return Normalisation(proper=False)  # it is flat along some direction
     if core.is_polynomial(*weights):
         polynomial = sympy.Poly(core, *weights)
         if polynomial.total_degree() <= 2:

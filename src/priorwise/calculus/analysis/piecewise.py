@@ -167,9 +167,8 @@ def zeros_and_poles(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]
         return _real_roots(sympy.Poly(expression, x))
     if has_kinks(expression, x):
         parts = pieces(expression, x)
-        return [p.low for p in parts[1:]] + [
-            c for p in parts for c in zeros_and_poles(p.formula, x)
-        ]
+        cuts = [part.low for part in parts[1:]]
+        return cuts + [point for part in parts for point in zeros_and_poles(part.formula, x)]
     if expression.is_rational_function(x):
         return [c for part in expression.as_numer_denom() for c in zeros_and_poles(part, x)]
     if sign_of_range(expression, x):
@@ -185,9 +184,8 @@ def _by_inverse(expression: sympy.Expr, x: sympy.Symbol) -> list[sympy.Expr]:
     if call.func is sympy.exp:
         return zeros_and_poles(call.args[0] - sympy.log(level), x) if sign(level) > 0 else []
     if call.func is sympy.log:
-        return zeros_and_poles(call.args[0], x) + zeros_and_poles(
-            call.args[0] - sympy.exp(level), x
-        )
+        u = call.args[0]
+        return zeros_and_poles(u, x) + zeros_and_poles(u - sympy.exp(level), x)
     if call.is_Pow and not call.exp.has(x) and level != 0:
         root = abs(level) ** (1 / call.exp)
         return [c for shift in (-root, 0, root) for c in zeros_and_poles(call.base - shift, x)]
@@ -202,11 +200,9 @@ def _real_roots(polynomial: sympy.Poly) -> list[sympy.Expr]:
             return [algebra.cancel(-b / a)]
         case [a, b, c]:
             discriminant = sympy.factor_terms(sympy.expand((b**2 - 4 * a * c) / (4 * a**2)))
-            return (
-                []
-                if sign(discriminant) < 0
-                else [-b / (2 * a) + s * sympy.sqrt(discriminant) for s in (-1, 1)]
-            )
+            if sign(discriminant) < 0:
+                return []
+            return [-b / (2 * a) + s * sympy.sqrt(discriminant) for s in (-1, 1)]
     if polynomial.domain.is_ZZ or polynomial.domain.is_QQ:
         return list(polynomial.real_roots())
     raise Undecided(f"the roots of {polynomial.as_expr()} are unknown")

@@ -93,9 +93,7 @@ def _expansion(
     constant, divergent = sympy.expand_mul(easy).as_independent(X, as_Add=True)
     if divergent.has(mu):  # unless the dependence is only apparent
         coefficients = collect_terms(divergent, X)
-        divergent = sympy.Add(
-            *(algebra.simplify(coefficient) * term for term, coefficient in coefficients.items())
-        )
+        divergent = sympy.Add(*(algebra.simplify(c) * term for term, c in coefficients.items()))
     return constant, divergent
 
 

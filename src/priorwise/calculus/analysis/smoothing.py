@@ -103,9 +103,8 @@ def as_exp_polynomial(node: sympy.Expr) -> ExpPolynomial:
             return {ExpMonomial(edge=sympy.erf(line, evaluate=False)): _1}
         if node.func is sympy.erfc:
             return {ExpMonomial(): _1, ExpMonomial(edge=sympy.erf(line, evaluate=False)): -_1}
-        return dict(
-            [_with_phase(ExpMonomial(), line - (sympy.pi / 2 if node.func is sympy.sin else 0), _1)]
-        )
+        phase = line - sympy.pi / 2 if node.func is sympy.sin else line
+        return dict([_with_phase(ExpMonomial(), phase, _1)])
     raise Undecided("not an exponential polynomial")
 
 
@@ -145,11 +144,8 @@ def _collected(pairs: Iterator[tuple[ExpMonomial, sympy.Expr]]) -> ExpPolynomial
         sums[monomial].append(coefficient)
     if len(sums) > _MOST_MONOMIALS:
         raise Undecided("too many terms")
-    return {
-        monomial: total
-        for monomial, coefficients in sums.items()
-        if (total := sympy.Add(*coefficients)) != 0
-    }
+    totals = {monomial: sympy.Add(*coefficients) for monomial, coefficients in sums.items()}
+    return {monomial: total for monomial, total in totals.items() if total != 0}
 
 
 def smooth(monomial: ExpMonomial, family: Family, sigma: sympy.Expr) -> sympy.Expr:
@@ -178,10 +174,8 @@ def heat_flow(monomial: ExpMonomial, variance: sympy.Expr) -> sympy.Expr:
 
     The factor exp(rate) tilts the Gaussian, which gives it another mean and variance.
     """
-    (c, b, a), (shift, frequency) = (
-        coefficients_in_y(monomial.rate, 2),
-        coefficients_in_y(monomial.phase, 1),
-    )
+    c, b, a = coefficients_in_y(monomial.rate, 2)
+    shift, frequency = coefficients_in_y(monomial.phase, 1)
     spread = sympy.expand(1 - 2 * a * variance)
     exponent = (a * Y**2 + b * Y + (b**2 - frequency**2) * variance / 2) / spread + c
     envelope = sympy.exp(exponent) / sympy.sqrt(spread)
@@ -200,9 +194,7 @@ def heat_flow(monomial: ExpMonomial, variance: sympy.Expr) -> sympy.Expr:
             term = moment * math.comb(n, i) * mean ** (n - i) * (frequency * variance) ** i
             (imaginary if i % 2 else real).append(term * (-1) ** (i // 2))
     phase = frequency * mean + shift
-    return envelope * (
-        sympy.Add(*real) * sympy.cos(phase) - sympy.Add(*imaginary) * sympy.sin(phase)
-    )
+    return envelope * _real_part(real, imaginary, phase)
 
 
 def _heat_flow_of_step(monomial: ExpMonomial, variance: sympy.Expr) -> sympy.Expr:
@@ -243,7 +235,7 @@ def _signed_power(k: int, family: Family, sigma: sympy.Expr) -> sympy.Expr:
 def _mgf_derivatives(
     monomial: ExpMonomial, order: int, family: Family, sigma: sympy.Expr
 ) -> list[sympy.Expr]:
-    """E[N**j * exp(s*N)] for j up to `order`, at the wave's complex frequency s."""
+    """E[N**j * exp(s*N)] for j up to `order`, at the monomial's complex frequency s."""
     if monomial.edge != 1:
         raise Undecided("an edge has no closed form in this family")
     rate, frequency = coefficients_in_y(monomial.rate, 1)[1], monomial.phase.diff(Y)
@@ -316,8 +308,14 @@ def _apply_multiplier(
         a, b = _real_and_imaginary(derivative)
         real.append(a * power_of_y)
         imaginary.append(b * power_of_y)
-    cosine, sine = sympy.cos(monomial.phase), sympy.sin(monomial.phase)
-    return sympy.exp(monomial.rate) * (sympy.Add(*real) * cosine - sympy.Add(*imaginary) * sine)
+    return sympy.exp(monomial.rate) * _real_part(real, imaginary, monomial.phase)
+
+
+def _real_part(
+    real: list[sympy.Expr], imaginary: list[sympy.Expr], phase: sympy.Expr
+) -> sympy.Expr:
+    """The real part of (sum(real) + i*sum(imaginary)) * exp(i*phase)."""
+    return sympy.Add(*real) * sympy.cos(phase) - sympy.Add(*imaginary) * sympy.sin(phase)
 
 
 def _real_and_imaginary(value: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:

@@ -123,9 +123,8 @@ def by_indices(expression: sympy.Expr) -> dict[tuple[int, ...], sympy.Expr]:
     groups = collections.defaultdict(list)
     for summand in sympy.Add.make_args(expression):
         variables = variables_of(summand)
-        for coefficient, term in (
-            terms(summand, *variables) if variables else [(summand, sympy.S.One)]
-        ):
+        parts = terms(summand, *variables) if variables else [(summand, sympy.S.One)]
+        for coefficient, term in parts:
             groups[tuple(indices(term))].append(coefficient * term)
     return {block: sympy.Add(*parts) for block, parts in groups.items()}
 

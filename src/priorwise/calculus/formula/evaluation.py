@@ -45,7 +45,6 @@ _EXACT: dict[Any, Callable[..., Any]] = {
     sympy.Not: operator.not_,
     sympy.ITE: lambda condition, this, that: this if condition else that,
 }
-_local = threading.local()
 _FLOAT: dict[str, Callable[..., Any]] = {
     **{name: getattr(math, name) for name in ("exp", "log", "erf", "erfc", *_TRIGONOMETRIC)},
     "Add": lambda *terms: _float_sum(terms),
@@ -54,6 +53,7 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "loggamma": math.lgamma,
     "gamma": math.gamma,
 }
+_local = threading.local()
 
 
 def mp_context(digits: int) -> Any:
@@ -177,8 +177,8 @@ def real_function(expression: sympy.Expr, *variables: sympy.Symbol) -> Callable[
         except FAILURES:
             pass
         try:  # an intermediate value may have left the range of floats, or large ones cancelled
-            size = math.log10(1 + max(map(abs, values), default=0))
-            return float(slow(20 + 20 * int(size / 4))(point))
+            magnitude = math.log10(1 + max(map(abs, values), default=0))
+            return float(slow(20 + 20 * int(magnitude / 4))(point))
         except FAILURES:
             return math.nan
 

@@ -190,9 +190,9 @@ NON_REAL_ATOMS = (sympy.I, sympy.nan, sympy.zoo, sympy.oo, -sympy.oo)
 
 def is_writable(expression: sympy.Expr) -> bool:
     """Whether the expression is real and uses only what a formula may."""
-    return not expression.has(*NON_REAL_ATOMS, sympy.CRootOf, sympy.Derivative) and all(
-        call.func in _WRITABLE for call in expression.atoms(sympy.Function)
-    )
+    if expression.has(*NON_REAL_ATOMS, sympy.CRootOf, sympy.Derivative):
+        return False
+    return all(call.func in _WRITABLE for call in expression.atoms(sympy.Function))
 
 
 def is_complex(formula: sympy.Expr) -> bool:

@@ -55,11 +55,7 @@ _COMPARISONS = {
     ast.NotEq: sympy.Ne,
 }
 _LOGIC = {ast.And: sympy.And, ast.BitAnd: sympy.And, ast.Or: sympy.Or, ast.BitOr: sympy.Or}
-_OF_COVARIANCE = {
-    "det": DETERMINANT,
-    "logdet": sympy.log(DETERMINANT),
-    "trace": TRACE,
-}
+_OF_COVARIANCE = {"det": DETERMINANT, "logdet": sympy.log(DETERMINANT), "trace": TRACE}
 _RESERVED = {"mu", "sigma", "theta", "Sigma"}
 _NO_FUNCTION = "The manual lists the functions. Write products with *."
 _DECIMAL = re.compile(r"[\d_.]+(?:[eE]([-+]?\d+))?")

@@ -55,7 +55,7 @@ class Derivation(Displayable):
         constant = None
         if self.log_normaliser is not None and self.family.entropy_is_known:
             constant = sympy.expand(self.penalty.closed - shown.closed + self.log_normaliser)
-            if constant.has(sympy.Float):
+            if constant and constant.has(sympy.Float):
                 constant = constant.evalf()
         note = "E[...] is an expectation under the posterior, computed by quadrature in training"
         return [
@@ -146,12 +146,11 @@ def derive(
             proper, log_normaliser, _ = within(
                 TIME_LIMIT, lambda: normalise_over(prior, question.block, family.multiplicative)
             )
+    closed, remainder = question.user_form(found.closed), question.user_form(found.remainder)
     return Derivation(
         given,
         family,
-        Divergence(
-            question.user_form(found.closed), question.user_form(found.remainder), given, family
-        ),
+        Divergence(closed, remainder, given, family),
         proper,
         None if log_normaliser is None else question.user_form(log_normaliser),
         question.conditions(assumptions),
@@ -217,13 +216,7 @@ def _cancels(total: sympy.Expr, part: sympy.Expr) -> bool:
     """Whether the part and the rest of the total have opposite leading terms."""
     asymptotics = Asymptotics()
     try:
-        leads = [
-            asymptotics.leading(asymptotics.beyond_kinks(f.xreplace({THETA: X})))
-            for f in (part, total - part)
-        ]
-        return (
-            asymptotics.compare(*leads) == 0
-            and sympy.expand(leads[0].coefficient + leads[1].coefficient) == 0
-        )
+        a, b = (asymptotics.tail(f.xreplace({THETA: X})) for f in (part, total - part))
+        return asymptotics.compare(a, b) == 0 and sympy.expand(a.coefficient + b.coefficient) == 0
     except Undecided:
         return False

@@ -41,6 +41,8 @@ class Refusal:
 
 
 Finding = FoundPrior | Refusal
+
+# Refusals that several theorems share.
 DIVERGES = Refusal("grows-too-fast", "the only candidate for a log-prior has no expectation")
 NO_ENTROPY = Refusal(
     "depends-on-scale",
@@ -64,9 +66,8 @@ def record_conditions(penalty: sympy.Expr, refusal: Refusal) -> None:
     if faulty_part != 0:
         _require_variation(faulty_part)
         return
-    for term, coefficient in collect_terms(
-        penalty, *variables_of(penalty)
-    ).items():  # any may be at fault
+    # No part was singled out, so any term may be at fault.
+    for term, coefficient in collect_terms(penalty, *variables_of(penalty)).items():
         if term != 1 and (refusal.reason != "depends-on-scale" or has_scale(term)):
             require(_nonzero(coefficient))
 

@@ -112,15 +112,11 @@ def invert_exactly(
         try:
             origin = centre(term, MU)
             monomials = as_exp_polynomial(term.xreplace({MU: Y + origin}))
-            if family.is_gaussian and any(
-                _compare_width(monomial, sigma) <= 0 for monomial in monomials
-            ):
+            if family.is_gaussian and any(_compare_width(m, sigma) <= 0 for m in monomials):
                 raise Undecided("too narrow for the formula")
             if not family.is_gaussian and _diverges(term, family, sigma):
                 raise Undecided("beyond the family's moments")
-            value = sympy.Add(
-                *(c * unsmooth(monomial, family, sigma) for monomial, c in monomials.items())
-            )
+            value = sympy.Add(*(c * unsmooth(m, family, sigma) for m, c in monomials.items()))
             inverse.append(coefficient * value.xreplace({Y: MU - origin}))
         except Undecided:
             rest.append(coefficient * term)
@@ -159,11 +155,8 @@ def _compare_width(monomial: ExpMonomial, sigma: sympy.Expr) -> int:
     """1, 0 or -1 as the monomial's features are wider than the Gaussian, as wide, or narrower."""
     steepness = monomial.edge.args[0].diff(Y) ** 2 if monomial.edge != 1 else 0
     margin = algebra.factor(1 + 2 * (coefficients_in_y(monomial.rate, 2)[2] - steepness) * sigma**2)
-    if (
-        margin.is_number
-        and looks_rounded(margin + monomial.rate + steepness)
-        and 0 < abs(margin) < 1e-9
-    ):
+    rounded = margin.is_number and looks_rounded(margin + monomial.rate + steepness)
+    if rounded and 0 < abs(margin) < 1e-9:
         raise NotImplementedError("rounding decides the verdict")
     return sign(margin)
 
@@ -175,18 +168,11 @@ def _inverse_of_narrow(rest: sympy.Expr, sigma: sympy.Expr) -> sympy.Expr | Refu
     smoothing but a part that then tends to 0.
     """
     monomials: ExpPolynomial = as_exp_polynomial(rest.xreplace({MU: Y}))
-    narrow = sympy.Add(
-        *(
-            c * heat_flow(w, sympy.S.Zero)
-            for w, c in monomials.items()
-            if _compare_width(w, sigma) < 0
-        )
-    )
+    narrower = {m: c for m, c in monomials.items() if _compare_width(m, sigma) < 0}
+    narrow = sympy.Add(*(c * heat_flow(m, sympy.S.Zero) for m, c in narrower.items()))
     if constant_value(narrow.xreplace({Y: MU})) is None:
         return dataclasses.replace(_NARROW, faulty_part=narrow.xreplace({Y: MU}))
-    nearly = sympy.Add(
-        *(c * heat_flow(monomial, SIGMA**2 - sigma**2) for monomial, c in monomials.items())
-    )
+    nearly = sympy.Add(*(c * heat_flow(m, SIGMA**2 - sigma**2) for m, c in monomials.items()))
     limit = small_scale_limit(nearly.xreplace({Y: MU}))
     if limit.shape is None or limit.temperature != 0:
         return _POINT_MASS
@@ -218,9 +204,7 @@ def _second_derivative(formula: sympy.Expr) -> sympy.Expr:
         hyperbolic = derivative.has(sympy.sinh, sympy.cosh)
         return algebra.simplify(derivative) if hyperbolic else algebra.factor(derivative)
 
-    return sympy.Add(
-        *(coefficient * simplified(term.diff(MU, 2)) for coefficient, term in terms(formula, MU))
-    )
+    return sympy.Add(*(c * simplified(term.diff(MU, 2)) for c, term in terms(formula, MU)))
 
 
 def _require_continuous(parts: list[Piece], orders: int) -> None:
@@ -295,9 +279,8 @@ def invert_numerically(
         # Relative to what smoothing changes, so that doing nothing cannot pass.
         change = np.abs(held_out_design[:, n] - value(held_out))
         typical = np.quantile(change, 0.75)
-        residual = float(
-            np.max(np.abs(held_out_design @ weights - value(held_out)) / (change + typical))
-        )
+        mismatch = np.abs(held_out_design @ weights - value(held_out))
+        residual = float(np.max(mismatch / (change + typical)))
         if residual < _TOLERANCE:
             exact = {k: rational(w) for k, w in enumerate(weights.round(12), -n) if k}
             exact[0] = 1 - sum(exact.values())

@@ -56,9 +56,9 @@ def at_free_scale(penalty: sympy.Expr, family: Family) -> Finding:
     """The prior whose KL is the penalty at every scale, or the first condition that fails."""
     try:
         shape, temperature = small_scale_limit(penalty, family.multiplicative)
-        finding = (
-            NO_ENTROPY if shape is None else _test_candidate(penalty, shape, temperature, family)
-        )
+        finding: Finding = NO_ENTROPY
+        if shape is not None:
+            finding = _test_candidate(penalty, shape, temperature, family)
     except Undecided:  # with no candidate to compare, the penalty can still be refuted
         by_heat = by_heat_equation(penalty, family) if family.is_gaussian else None
         if refusal := rough_at_some_scale(penalty, family) or by_heat:
@@ -205,12 +205,11 @@ def _constant_by_quadrature(
         magnitude = max(magnitude, abs(value))
     spread = max(values) - min(values)
     if all(map(math.isfinite, values)) and magnitude:
+        variation = spread / magnitude
         if spread > 1e-7 * magnitude + 1e3 * max(errors):
-            return None, spread / magnitude
+            return None, variation
         if spread + max(errors) < 1e-9 * magnitude:
-            return ConstantValue(
-                sympy.Float(values[0]), max(spread / magnitude, 1e-16)
-            ), spread / magnitude
+            return ConstantValue(sympy.Float(values[0]), max(variation, 1e-16)), variation
     raise Undecided("quadrature cannot tell the penalty from the candidate's KL")
 
 
@@ -246,9 +245,8 @@ def rough_at_some_scale(penalty: sympy.Expr, family: Family) -> Refusal | None:
             return None
     special = []
     if any(switch.has(SIGMA) for switch in switches(line)):  # a kink may show only at some scales
-        special = [
-            point[SIGMA] for point in branch_probes(line.xreplace(witness()), positive=False)
-        ]
+        probes = branch_probes(line.xreplace(witness()), positive=False)
+        special = [point[SIGMA] for point in probes]
     for sigma in itertools.chain(_PROBED_SCALES, (s for s in special if 1e-6 < s < 1e6)):
         with contextlib.suppress(Undecided, NotImplementedError, *FAILURES):
             if is_complex(penalty.xreplace({SIGMA: sigma})):  # beyond the scales that it allows

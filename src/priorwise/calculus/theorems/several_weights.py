@@ -238,9 +238,8 @@ def block_candidate(
     parts = []
     for group, limit in limits.items():
         if len(group) == 1:
-            parts.append(
-                at_coordinate(candidate_log_prior(limit.shape, temperature, family), *group)
-            )
+            log_prior = candidate_log_prior(limit.shape, temperature, family)
+            parts.append(at_coordinate(log_prior, *group))
         else:
             parts.append(-blocks.at_weights(limit.shape, group) / temperature)
     return sympy.Add(*parts)
@@ -299,12 +298,11 @@ def _coupled_at_fixed_scale(
         for group, part in _term_groups(penalty, block).items():
             if len(group) > 1:
                 parts.append(FoundPrior(-block_inverse(part, family, lambda _: sigma)))
-            elif isinstance(
-                found := at_fixed_scale(as_scalar(part, *group), family, sigma), FoundPrior
-            ):
-                parts.append(_at_index(found, *group))
-            else:
+                continue
+            found = at_fixed_scale(as_scalar(part, *group), family, sigma)
+            if isinstance(found, Refusal):
                 raise Undecided("one weight's own terms have no inverse")
+            parts.append(_at_index(found, *group))
     except Undecided:
         if refusal := on_some_axis(penalty, block, family, rough):
             return refusal

@@ -75,9 +75,8 @@ def _on_the_real_line(penalty: sympy.Expr, numeric: sympy.Expr, family: Family) 
     """A jump, a kink or a change of formula. `numeric` is the penalty at a witness."""
     orders = _continuous_orders(family)
     for join in _breakpoints(numeric):
-        defect = next(
-            (_DEFECTS[min(k, 2)] for k in range(orders) if _is_discontinuous(join, k)), None
-        )
+        defects = (_DEFECTS[min(k, 2)] for k in range(orders) if _is_discontinuous(join, k))
+        defect = next(defects, None)
         if not defect and family.analytic_width != 0 and _changes_formula(join):
             defect = "a change of formula"
         if defect:
@@ -201,9 +200,8 @@ def _breakpoints(penalty: sympy.Expr) -> Iterator[Breakpoint]:
     with contextlib.suppress(Undecided):
         points += singular_points(penalty, MU)
     for point in dict.fromkeys(points):
-        yield Breakpoint(
-            point, _branch_at(penalty, point - _NEAR[2]), _branch_at(penalty, point + _NEAR[2])
-        )
+        left, right = _branch_at(penalty, point - _NEAR[2]), _branch_at(penalty, point + _NEAR[2])
+        yield Breakpoint(point, left, right)
 
 
 def _branch_at(penalty: sympy.Expr, point: sympy.Expr) -> sympy.Expr:

@@ -201,9 +201,8 @@ def _solve_at(
     if any(has_scale(term) or term.has(*unknowns.values()) for term in coefficients):
         raise Undecided("the shape of the prior changes with the scale")
     order = sorted(coefficients, key=lambda term: (-_degree(term, weights), term == 1, str(term)))
-    equations = _Equations(
-        list(unknowns.values()), {s.name for s in undecided.template.free_symbols}
-    )
+    taken = {symbol.name for symbol in undecided.template.free_symbols}
+    equations = _Equations(list(unknowns.values()), taken)
     if log_prior.has(_TEMPERATURE):
         equations.constants.append(_TEMPERATURE)
     for coefficient, otherwise in vanishing:
@@ -223,9 +222,8 @@ def _solve_at(
             return blocks.with_variances(expression, question.block)
         return expression
 
-    prior = sympy.Add(
-        *(equations.reduced(coefficients[t] / temperature) * t for t in order if t != 1)
-    )
+    shapes = (term for term in order if term != 1)
+    prior = sympy.Add(*(equations.reduced(coefficients[f] / temperature) * f for f in shapes))
     solved = dataclasses.replace(
         undecided,
         functions={c.name: user_form(equations.values.get(u, u)) for c, u in unknowns.items()},
@@ -235,12 +233,8 @@ def _solve_at(
         temperature=user_form(temperature),
         detail="whether the prior has a finite integral is unknown",
     )
-    with (
-        contextlib.suppress(Undecided),
-        assuming(
-            constants_of(sympy.Tuple(prior, temperature)), signed=equations.constants
-        ) as found,
-    ):
+    constants = constants_of(sympy.Tuple(prior, temperature))
+    with contextlib.suppress(Undecided), assuming(constants, signed=equations.constants) as found:
         if sign(temperature) <= 0:
             raise _Impossible(NO_ENTROPY)
         if temperature != 1:
@@ -412,10 +406,7 @@ def _vanishing_terms(
         shapes[coefficient] += fixed * term
     if len(shapes) > 1 and not _are_independent(list(shapes.values()), family):
         raise Undecided("the terms that have no closed inverse may cancel each other")
-    return [
-        _Vanishing(coefficient, _refusal_of_shape(shape, family))
-        for coefficient, shape in shapes.items()
-    ]
+    return [_Vanishing(c, _refusal_of_shape(shape, family)) for c, shape in shapes.items()]
 
 
 def _are_independent(shapes: list[sympy.Expr], family: Family) -> bool:

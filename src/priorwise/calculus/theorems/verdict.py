@@ -79,7 +79,7 @@ from priorwise.errors import ObjectiveError
 
 _GRACE = 0.3  # seconds, to write down a prior whose integral used up the limit
 _WEIGHTS_PER_LIMIT = 50  # a larger block gets more time in proportion
-_SYMBOLIC_SHARE = 0.7  # of the time limit. The rest is for the numerical route and the repair.
+_SYMBOLIC_SHARE = 0.7  # of the time limit. The rest is for the heat equation and the repair.
 
 
 def analyse(
@@ -157,10 +157,8 @@ def _analyse(question: Question, time_limit: float) -> Analysis:
     """Answers the question within the time limit, and adds what was assumed of its constants."""
     time_limit = checked_time_limit(time_limit) * max(1, len(question.block) / _WEIGHTS_PER_LIMIT)
     end = time.monotonic() + time_limit
-    penalty, remainder = (
-        question.internal_form(question.penalty),
-        question.internal_form(question.remainder),
-    )
+    penalty = question.internal_form(question.penalty)
+    remainder = question.internal_form(question.remainder)
     undecided = Analysis(
         question.penalty,
         question.family,
@@ -210,27 +208,28 @@ def _find(question: Question, penalty: sympy.Expr) -> Finding:
     fixed = penalty.xreplace({SIGMA: sigma})
     if fixed.has(sympy.zoo, sympy.nan, sympy.oo) or is_complex(fixed):
         raise ObjectiveError(f"The penalty has no finite real value at sigma = {float(sigma):g}.")
-    # A formula for every scale may name the prior without deconvolution.
     if penalty.has(SIGMA) and not isolated_jump(to_additive(fixed, MU, family)):
         with contextlib.suppress(Undecided):
-            shape = small_scale_limit(penalty, family.multiplicative).shape
-            if shape is not None and isinstance(
-                found := _confirmed_candidate(fixed, shape, question), FoundPrior
-            ):
+            if found := _prior_from_limit(penalty, fixed, family, sigma):
                 return found
     return at_fixed_scale(fixed, family, sigma)
 
 
-def _confirmed_candidate(
-    penalty: sympy.Expr, shape: sympy.Expr, question: Question
-) -> Finding | None:
-    """The candidate that `shape` names, compared at the fixed scale, if the comparison is exact."""
-    family, one = question.family, sympy.S.One
-    log_prior = candidate_log_prior(shape, one, family)
-    if constants_of(penalty) or not has_expectation(log_prior, family, question.sigma):
+def _prior_from_limit(
+    penalty: sympy.Expr, fixed: sympy.Expr, family: Family, sigma: sympy.Expr
+) -> FoundPrior | None:
+    """The prior that the penalty's small-scale limit names, if its KL is exactly `fixed`.
+
+    A penalty written for every scale may so give its prior at `sigma` without a deconvolution.
+    """
+    shape = small_scale_limit(penalty, family.multiplicative).shape
+    if shape is None:
         return None
-    found = compare_with_kl(penalty, log_prior, one, family, question.sigma)
-    return found if found.residual is None else None
+    log_prior = candidate_log_prior(shape, sympy.S.One, family)
+    if constants_of(fixed) or not has_expectation(log_prior, family, sigma):
+        return None
+    found = compare_with_kl(fixed, log_prior, sympy.S.One, family, sigma)
+    return found if isinstance(found, FoundPrior) and found.residual is None else None
 
 
 def _analysis_of_prior(
@@ -238,7 +237,7 @@ def _analysis_of_prior(
 ) -> Analysis:
     """Completes the analysis of a penalty that has a prior: its integral, K and the verdict."""
     temperature = finding.temperature
-    exact_log_prior = tidy(finding.log_prior - remainder / temperature)
+    exact_log_prior = _tidied(finding.log_prior - remainder / temperature)
     log_prior = without_constant(exact_log_prior)
     integral = _normalisation(log_prior, question, end)
     proper = None if integral is None else integral.proper
@@ -304,7 +303,7 @@ def _analysis_of_refusal(
     with contextlib.suppress(Undecided):
         within(end - time.monotonic(), lambda: record_conditions(penalty, refusal))
     with contextlib.suppress(Undecided, ObjectiveError):
-        repair = within(end - time.monotonic(), lambda: repair_of(question))
+        repair = within(end - time.monotonic(), lambda: _repair(question))
     return dataclasses.replace(
         undecided,
         verdict="not-bayesian",
@@ -317,7 +316,7 @@ def _analysis_of_refusal(
     )
 
 
-def repair_of(question: Question) -> Divergence | None:
+def _repair(question: Question) -> Divergence | None:
     """The KL that stands in for a penalty that has no prior, if there is one.
 
     Its dependence on mu tends to the penalty's as sigma tends to 0. So weight decay, mu**2/2, is
@@ -336,22 +335,20 @@ def repair_of(question: Question) -> Divergence | None:
         return None
     else:
         log_prior = candidate_log_prior(shape, one, family)
-    log_prior = without_constant(tidy(log_prior - question.internal_form(question.remainder)))
+    log_prior = without_constant(_tidied(log_prior - question.internal_form(question.remainder)))
     full = question.full_covariance
     found = block_kl(log_prior, family, block, full) if block else kl(log_prior, family)
     closed, rest, log_prior = map(question.user_form, (found.closed, found.remainder, log_prior))
     return Divergence(closed, rest, log_prior, family)
 
 
-def tidy(log_prior: sympy.Expr) -> sympy.Expr:
+def _tidied(log_prior: sympy.Expr) -> sympy.Expr:
     """The log-prior with like terms collected, and its polynomial expanded if that is shorter."""
     by_term: dict[sympy.Expr, list[sympy.Expr]] = {}
     for summand in sympy.Add.make_args(log_prior):
         for coefficient, term in terms(summand, *(variables_of(summand) or [THETA])):
             by_term.setdefault(term, []).append(coefficient)
-    parts = [
-        sympy.expand(sympy.Add(*coefficients)) * term for term, coefficients in by_term.items()
-    ]
+    parts = [sympy.expand(sympy.Add(*factors)) * term for term, factors in by_term.items()]
     polynomial = sympy.Add(*(part for part in parts if part.is_polynomial()))
     others = sympy.Add(*(part for part in parts if not part.is_polynomial()))
     if len(polynomial.args) > 1 and not indices(polynomial):
