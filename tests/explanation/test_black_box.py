@@ -162,12 +162,12 @@ def test_a_repair_without_a_formula_has_the_right_value_and_gradient():
     mu = torch.tensor([0.0, 0.31, 2.0], dtype=torch.float64, requires_grad=True)
     found, expected = (p(mu, 0.1) for p in (repair, pw.KL("-abs(theta - 0.3)")))
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
-    slopes = (torch.autograd.grad(value.sum(), mu)[0] for value in (found, expected))
-    torch.testing.assert_close(*slopes, atol=1e-6, rtol=0)
+    grads = (torch.autograd.grad(value.sum(), mu)[0] for value in (found, expected))
+    torch.testing.assert_close(*grads, atol=1e-6, rtol=0)
 
 
 def test_penalty_objects_modules_and_options():
-    class Own(pw.Penalty):
+    class Custom(pw.Penalty):
         def value(self, q):
             return kl(q.mu, q.sigma).sum()
 
@@ -175,7 +175,7 @@ def test_penalty_objects_modules_and_options():
         def forward(self, mu, strength=2.0):
             return strength * mu**2
 
-    assert pw.explain(Own()).verdict == pw.explain(pw.Penalty(kl)).verdict == "bayesian"
+    assert pw.explain(Custom()).verdict == pw.explain(pw.Penalty(kl)).verdict == "bayesian"
     assert pw.explain(pw.Penalty(kl) + pw.KL("-theta**2")).temperature == 2
     assert repr(pw.explain(Module()).repair) == "KL(Normal(0, 0.5))"
     assert repr(pw.explain(torch.abs).repair) == "KL(Laplace(0, 1))"

@@ -10,7 +10,7 @@ from torch import distributions as td
 
 import priorwise as pw
 from priorwise import calculus
-from priorwise.calculus.numerics import real_function
+from priorwise.calculus.formula.evaluation import real_function
 from priorwise.errors import FormulaError, ObjectiveError
 from priorwise.objective.penalties import Form
 
@@ -63,7 +63,7 @@ def test_the_account_as_text_latex_and_json():
         ("-log(4 + theta**2)", td.HalfCauchy),
     ],
 )
-def test_the_prior_is_torchs_own_where_it_has_one(log_prior, kind):
+def test_the_prior_is_a_torch_distribution_where_one_matches(log_prior, kind):
     positive = kind.support is not td.constraints.real and kind is not pw.priors.LogDensity
     prior = pw.explain(pw.KL(log_prior), "lognormal" if positive else "gaussian").prior
     assert type(prior) is kind
@@ -92,8 +92,8 @@ def test_the_prior_is_torchs_own_where_it_has_one(log_prior, kind):
     ids=str,
 )
 def test_a_kl_gives_its_prior_back_and_a_multiple_is_tempered(prior, family):
-    plain, tempered = (pw.explain(weight * pw.KL(prior), family) for weight in (1, 0.1))
-    assert (plain.verdict, plain.prior) == ("bayesian", prior)
+    untempered, tempered = (pw.explain(weight * pw.KL(prior), family) for weight in (1, 0.1))
+    assert (untempered.verdict, untempered.prior) == ("bayesian", prior)
     assert (tempered.verdict, tempered.prior) == ("tempered", prior)
     assert tempered.temperature == sympy.Rational(1, 10)
 

@@ -1,37 +1,30 @@
-"""`explain` and `solve`: the calculus, for everything that `fit` takes as a penalty."""
+"""`explain` and `solve`, which choose how each kind of penalty is analysed."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal
+from torch.distributions import Distribution
 
 from priorwise import calculus
 from priorwise._util.checks import number
-from priorwise.calculus.explain import checked_time_limit
+from priorwise.calculus.formula.deadline import checked_time_limit
 from priorwise.errors import ObjectiveError
-from priorwise.explanation import results
-from priorwise.explanation.black_box import audit, audit_divergence, audit_kls
-from priorwise.explanation.results import Explanation
-from priorwise.explanation.setting import read_setting, trainable
-from priorwise.explanation.symbolic import analyse_penalty
+from priorwise.explanation.black_box import audit_divergence, audit_function, audit_kls
+from priorwise.explanation.results import Explanation, Solution
+from priorwise.explanation.setting import analyse_penalty, read_setting, trainable
 from priorwise.objective.block import Block, Site
-from priorwise.objective.divergences.base import Divergence
 from priorwise.objective.families import Family
-from priorwise.objective.penalties import KL, Penalty
-from priorwise.objective.penalties.base import Function, Sum
+from priorwise.objective.penalties import Penalty
+from priorwise.objective.penalties.base import Sum
 from priorwise.objective.penalties.blocks import Grouped
-from priorwise.objective.priors import FanIn, Prior
-from priorwise.objective.priors.distribution import DistributionPrior
-from priorwise.objective.priors.joint import JointNormal
+from priorwise.objective.priors import Prior
 
-_FOR_VALUES = 30.0  # seconds, where there is no formula
-_USUAL_FAN_IN = 100
+_AUDIT_TIME_LIMIT = 30.0  # seconds
+_DEFAULT_FAN_IN = 100
 
 
 def explain(
@@ -43,7 +36,10 @@ def explain(
     dimension: int | None = None,
     time_limit: float | None = None,
 ) -> Explanation:
-    """Whether a penalty is a KL divergence to some prior; if so to which, and if not, a repair.
+    """Tells whether a penalty is a KL divergence to some prior: if so which, and if not, a repair.
+
+    It looks for a prior, a temperature T and a constant K with r(q) + K = T * KL(q, prior) for
+    every q in the family. The penalty is Bayesian if T is 1.
 
     `penalty` is a formula in `mu` and `sigma`, a `Penalty`, or a torch function `r(mu, sigma)`.
     A `sigma` fixes the scale. Names without a value in `constants` stay symbolic. `dimension` is
@@ -57,6 +53,7 @@ def explain(
     """
     family, sigma = read_setting(family, sigma)
     seconds = calculus.TIME_LIMIT if time_limit is None else checked_time_limit(time_limit)
+    audit_seconds = time_limit or _AUDIT_TIME_LIMIT
     options: dict[str, Any] = {
         "constants": constants,
         "dimension": dimension,
@@ -71,72 +68,26 @@ def explain(
             f"{penalty!r} is not a penalty. Give a formula such as 'mu**2/2', a function of mu "
             "and sigma, or pw.KL(prior)."
         )
-    if isinstance(penalty, Function):
-        penalty = penalty.function
-    if not isinstance(penalty, Penalty):
-        return audit(penalty, family, sigma, time_limit or _FOR_VALUES)
-    if isinstance(penalty, Grouped):
-        return _of_groups(penalty, family, sigma, options)
-    if any(isinstance(getattr(term, "prior", None), FanIn) for _, term in penalty.terms):
-        return _of_one_layer(penalty, family, sigma, options | {"time_limit": time_limit})
-    if found := analyse_penalty(penalty, family, sigma, **options):
-        return Explanation(found, _given_prior(penalty, found))
-    kls = [(weight, term) for weight, term in penalty.terms if isinstance(term, KL)]
-    if len(kls) == len(penalty.terms):
-        product = audit_kls(kls, family, sigma)
+    function = penalty.given_function if isinstance(penalty, Penalty) else penalty
+    if function is not None:
+        return audit_function(function, family, sigma, audit_seconds)
+    if penalty.grouping:
+        return _explain_one_group(penalty, family, sigma, options)
+    terms = [term for _, term in penalty.terms]
+    if any(map(_depends_on_fan_in, terms)):
+        return _explain_one_layer(penalty, family, sigma, options | {"time_limit": time_limit})
+    if analysis := analyse_penalty(penalty, family, sigma, **options):
+        return Explanation(analysis, _given_prior(penalty, analysis))
+
+    # Some term has no formula.
+    if all(term.kl_prior is not None for term in terms):
+        product = audit_kls(penalty.terms, family, sigma)
         prior = _given_prior(penalty, product.analysis) or product.prior
         each = functools.partial(penalty.each, family=trainable(family))
         return Explanation(product.analysis, prior, function=each)
-    costly = next((term for _, term in penalty.terms if isinstance(term, Divergence)), None)
-    if costly and family.has_scale:
-        return audit_divergence(penalty, costly, family, sigma, time_limit or _FOR_VALUES)
-    return audit(_as_function(penalty, trainable(family)), family, sigma, time_limit or _FOR_VALUES)
-
-
-def _of_one_layer(
-    penalty: Penalty, family: calculus.Family, sigma: float | None, options: dict[str, Any]
-) -> Explanation:
-    """The fan-in prior differs from layer to layer, so one layer stands for all."""
-    constants = dict(options["constants"] or {})
-    inputs = number("fan_in", constants.pop("fan_in", _USUAL_FAN_IN), above=0)
-    terms = []
-    for weight, term in penalty.terms:
-        if isinstance(term, KL | Divergence) and isinstance(term.prior, FanIn):
-            scale = torch.tensor(term.prior.gain / inputs**0.5, dtype=torch.float64)
-            term = copy.copy(term)
-            term.prior = DistributionPrior(Normal(0 * scale, scale))
-        terms.append((weight, term))
-    options = {**options, "constants": constants}
-    found = explain(Sum(*terms), family, sigma, **options)
-    detail = f"this is for a weight of fan-in {inputs:g}; constants={{'fan_in': ...}} picks another"
-    checks = (calculus.Check("one layer", True, detail), *found.checks)
-    found.analysis = dataclasses.replace(found.analysis, checks=checks)
-    return found
-
-
-def _of_groups(
-    penalty: Grouped, family: calculus.Family, sigma: float | None, options: dict[str, Any]
-) -> Explanation:
-    """The analysis of one group, with a repair that is grouped in the same way."""
-    if isinstance(penalty.groups, int) and options["dimension"] is None:
-        options = options | {"dimension": penalty.groups}
-    found = explain(penalty.penalty, family, sigma, **options)
-    return Explanation(
-        found.analysis, repair=found.repair and Grouped(found.repair, penalty.groups)
-    )
-
-
-def _as_function(penalty: Penalty, family: Family) -> Callable[[Tensor, Tensor], Tensor]:
-    """Each weight's penalty if it can give them, and otherwise their sum."""
-    if all(
-        type(term).each is not Penalty.each or term.form(family, None) for _, term in penalty.terms
-    ):
-        return functools.partial(penalty.each, family=family)
-
-    def function(mu: Tensor, sigma: Tensor) -> Tensor:
-        return penalty.value(Block(family, (Site("weights", tuple(mu.shape)),), mu, sigma))
-
-    return function
+    if family.has_scale and any(term.is_divergence for term in terms):
+        return audit_divergence(penalty, family, sigma, audit_seconds)
+    return audit_function(_as_function(penalty, trainable(family)), family, sigma, audit_seconds)
 
 
 def solve(
@@ -146,8 +97,8 @@ def solve(
     *,
     dimension: int | None = None,
     time_limit: float = calculus.TIME_LIMIT,
-) -> results.Solution:
-    """What the unknown functions of `sigma` in a penalty must be for it to be a KL.
+) -> Solution:
+    """Finds what the unknown functions of `sigma` in a penalty must be for it to be a KL.
 
     >>> solution = solve("a(sigma) + b(sigma)*mu**2/2")
     >>> solution.functions["b"], solution.at(b0=4).prior
@@ -156,20 +107,70 @@ def solve(
     marginal, sigma = read_setting(family, None)
     if sigma:
         raise ObjectiveError(f"{family!r} fixes sigma, so no function of it is left to solve for.")
-    found = calculus.solve(
+    solved = calculus.solve(
         template, marginal, constants, dimension=dimension, time_limit=time_limit
     )
-    return results.Solution(found, dimension)
+    return Solution(solved, dimension)
 
 
-def _given_prior(penalty: Penalty, found: calculus.Analysis) -> Distribution | None:
-    """The user's own distribution, if the penalty is a KL to it and that is the answer."""
+def _explain_one_group(
+    penalty: Any, family: calculus.Family, sigma: float | None, options: dict[str, Any]
+) -> Explanation:
+    """Explains a grouped penalty by one of its groups. The repair is grouped in the same way."""
+    on_one_group, groups = penalty.grouping
+    if isinstance(groups, int) and options["dimension"] is None:
+        options = options | {"dimension": groups}
+    one = explain(on_one_group, family, sigma, **options)
+    repair = None if one.repair is None else Grouped(one.repair, groups)
+    return Explanation(one.analysis, repair=repair)
+
+
+def _depends_on_fan_in(term: Penalty) -> bool:
+    return term.named_prior is not None and term.named_prior.depends_on_fan_in
+
+
+def _explain_one_layer(
+    penalty: Penalty, family: calculus.Family, sigma: float | None, options: dict[str, Any]
+) -> Explanation:
+    """Explains a penalty whose prior differs from layer to layer, at one stated fan-in."""
+    constants = dict(options["constants"] or {})
+    fan_in = number("fan_in", constants.pop("fan_in", _DEFAULT_FAN_IN), above=0)
+    terms = []
+    for weight, term in penalty.terms:
+        if term.named_prior is not None and term.named_prior.depends_on_fan_in:
+            term = term.with_prior(term.named_prior.for_fan_in(fan_in))
+        terms.append((weight, term))
+    options = options | {"constants": constants}
+    explanation = explain(Sum(*terms), family, sigma, **options)
+    detail = f"this is for a weight of fan-in {fan_in:g}; constants={{'fan_in': ...}} picks another"
+    checks = (calculus.Check("one layer", True, detail), *explanation.checks)
+    explanation.analysis = dataclasses.replace(explanation.analysis, checks=checks)
+    return explanation
+
+
+def _given_prior(penalty: Penalty, analysis: calculus.Analysis) -> Distribution | None:
+    """The user's torch distribution, if the penalty is a KL to it and that is also the answer."""
     (weight, term), *others = penalty.terms
-    if others or not found.proper or not isinstance(term, KL) or found.temperature is None:
+    prior = term.kl_prior
+    if others or prior is None or prior.given_distribution is None or not analysis.proper:
         return None
-    if not isinstance(term.prior, DistributionPrior | JointNormal):
+    if analysis.temperature is None or float(analysis.temperature) != weight:
         return None
-    if float(found.temperature) != weight:
-        return None
-    halved = found.family.multiplicative and term.prior.at(None).support[0] < 0
-    return None if halved else term.prior.distribution
+    # Positive weights see only half of a prior on the whole line.
+    is_truncated = analysis.family.multiplicative and prior.at(None).support[0] < 0
+    return None if is_truncated else prior.given_distribution
+
+
+def _as_function(penalty: Penalty, family: Family) -> Callable[[Tensor, Tensor], Tensor]:
+    """The penalty as r(mu, sigma): each weight's value if it can give them, or else their sum."""
+
+    def gives_each(term: Penalty) -> bool:
+        return type(term).each is not Penalty.each or term.form(family, None) is not None
+
+    if all(gives_each(term) for _, term in penalty.terms):
+        return functools.partial(penalty.each, family=family)
+
+    def total(mu: Tensor, sigma: Tensor) -> Tensor:
+        return penalty.value(Block(family, (Site("weights", tuple(mu.shape)),), mu, sigma))
+
+    return total

@@ -1,28 +1,32 @@
-"""What `explain` and `solve` return."""
+"""What `explain` and `solve` return: the calculus's results, with torch objects beside them."""
 
 import functools
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import sympy
+import torch
+from torch import Tensor
 from torch.distributions import Distribution
 
 from priorwise import calculus
-from priorwise.calculus import report, symbols
+from priorwise.calculus.formula import symbols
+from priorwise.calculus.theorems.results import Displayable, Row
 from priorwise.errors import ObjectiveError
-from priorwise.explanation.distributions import as_distribution
-from priorwise.explanation.recognise import recognise
+from priorwise.explanation.distributions import as_distribution, recognise
 from priorwise.explanation.repair import Repair
-from priorwise.objective.penalties import Penalty
+from priorwise.explanation.setting import trainable
+from priorwise.objective.penalties import KL, Penalty
 from priorwise.objective.priors.distribution import describe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class _Dressed(report.Report):
-    """A result of the calculus, whose fields show through."""
+class _AnalysisWrapper(Displayable):
+    """A wrapper that has every field of the calculus's result, `analysis`, as an attribute."""
 
     analysis: Any
 
@@ -34,7 +38,7 @@ class _Dressed(report.Report):
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *dir(self.analysis)})
 
-    def rows(self) -> list[report.Row]:
+    def rows(self) -> list[Row]:
         return self.analysis.rows()
 
     def to_dict(self) -> dict[str, Any]:
@@ -45,12 +49,16 @@ class _Dressed(report.Report):
         return json.dumps(self.to_dict(), indent=indent)
 
 
-class Explanation(_Dressed):
-    """Whether a penalty is a KL divergence, and to which prior. `print` gives the account.
+class Explanation(_AnalysisWrapper):
+    """The verdict on whether a penalty is a KL divergence, and to which prior. `print` shows it.
 
     Besides `prior` and `repair`, it has every field of its `analysis`: `verdict`, `reason`,
     `log_prior`, `temperature`, `exact`, `unique`, `residual`, `conditions`, `normaliser`,
     `constant` and `checks`.
+
+    >>> explanation = Explanation(calculus.analyse("(mu**2 + sigma**2)/8 - log(sigma)"))
+    >>> explanation.verdict, explanation.prior
+    ('bayesian', Normal(loc: 0.0, scale: 2.0))
     """
 
     def __init__(
@@ -60,26 +68,28 @@ class Explanation(_Dressed):
         repair: Penalty | None = None,
         function: Callable[..., Any] | None = None,
     ) -> None:
-        """The arguments after the first are for what the analysis has no formula for."""
+        """`prior`, `repair` and the penalty's `function` stand in where there is no formula."""
         self.analysis = analysis
         self._prior, self._repair, self._function = prior, repair, function
 
     @functools.cached_property
     def prior(self) -> Distribution | None:
         """The prior as a torch distribution, if it is proper and its constants have values."""
-        found = self.analysis
-        if self._prior or not found.proper or found.log_prior is None:
+        analysis = self.analysis
+        if self._prior or not analysis.proper or analysis.log_prior is None:
             return self._prior
-        return as_distribution(found.log_prior, found.family.multiplicative, found.block)
+        return as_distribution(analysis.log_prior, analysis.family.multiplicative, analysis.block)
 
     @functools.cached_property
     def repair(self) -> Penalty | None:
         """For a penalty that is not Bayesian, the KL that agrees with it as sigma tends to 0."""
-        found = self.analysis
-        return self._repair or (found.repair and Repair(found.repair, found.family))
+        if self._repair is not None or self.analysis.repair is None:
+            return self._repair
+        return Repair(self.analysis.repair, self.analysis.family)
 
-    def rows(self) -> list[report.Row]:
-        rows: list[report.Row] = []
+    def rows(self) -> list[Row]:
+        """The analysis's rows, with the prior and the repair named as the user would write them."""
+        rows: list[Row] = []
         for label, value in self.analysis.rows():
             if label == "log prior":
                 rows.append(("prior", self._prior_name()))
@@ -91,45 +101,58 @@ class Explanation(_Dressed):
         return rows
 
     def _prior_name(self) -> str | None:
-        found = self.analysis
+        analysis = self.analysis
         known = self._prior
-        if not known and found.proper and found.log_prior is not None:
-            known = recognise(found.log_prior, found.family.multiplicative)
+        if not known and analysis.proper and analysis.log_prior is not None:
+            known = recognise(analysis.log_prior, analysis.family.multiplicative)
         return describe(known) if known else None
 
     def to_dict(self) -> dict[str, Any]:
         return self.analysis.to_dict() | {"prior": self._prior_name()}
 
     def plot(self) -> "Figure":
-        """The penalty, its repair and the prior, as a Matplotlib figure."""
-        from priorwise.explanation.curves import curves
+        """Draws the penalty, its repair and the prior, and returns the Matplotlib figure."""
         from priorwise.plots import plot_analysis
 
-        return plot_analysis(
-            self.analysis, **curves(self._function, self._prior, self._repair, self.analysis.family)
-        )
+        curves = {} if self._function is None else {"penalty": self._function}
+        prior: Any = self._prior
+        if self._repair is not None and self._repair.kl_prior is not None:
+            family = trainable(self.analysis.family)
+            curves["repair"] = functools.partial(self._repair.each, family=family)
+            prior = self._repair.kl_prior
+        if prior is not None:
+            kl = KL(prior)
+            curves["log_prior"] = lambda theta: -kl(theta, family="dirac")
+        on_arrays = {name: _on_arrays(curve) for name, curve in curves.items()}
+        return plot_analysis(self.analysis, **on_arrays)
 
 
-class Solution(_Dressed):
-    """What a template's unknown functions must be. It has every field of its `analysis`:
-    `verdict`, `functions`, `constants`, `conditions`, `penalty` and `log_prior`."""
+class Solution(_AnalysisWrapper):
+    """What the unknown functions in a penalty's template must be for it to be a KL divergence.
+
+    It has every field of its `analysis`: `verdict`, `functions`, `constants`, `conditions`,
+    `penalty` and `log_prior`.
+    """
 
     def __init__(self, analysis: calculus.Solution, dimension: int | None = None) -> None:
         self.analysis, self._dimension = analysis, dimension
 
     def at(self, **values: float) -> Explanation:
         """The explanation of the solved penalty, once these constants have these values."""
-        found = self.analysis
-        if found.penalty is None:
-            raise ObjectiveError(f"The template is {found.verdict}, so it has no penalty to use.")
-        names = [constant.name for constant in symbols.constants_of(found.penalty)]
+        analysis = self.analysis
+        if analysis.penalty is None:
+            raise ObjectiveError(
+                f"The template is {analysis.verdict}, so it has no penalty to use."
+            )
+        names = [constant.name for constant in symbols.constants_of(analysis.penalty)]
         if unknown := sorted(set(values) - set(names)):
             raise ObjectiveError(
                 f"The solution has no constant {unknown[0]!r}. It has {', '.join(names) or 'none'}."
             )
-        dimension = self._dimension
         return Explanation(
-            calculus.analyse(found.penalty, found.family, None, values, dimension=dimension)
+            calculus.analyse(
+                analysis.penalty, analysis.family, constants=values, dimension=self._dimension
+            )
         )
 
     @functools.cached_property
@@ -137,3 +160,14 @@ class Solution(_Dressed):
         """The prior, if it is proper and no constant is left in it. Otherwise, use `at`."""
         log_prior: sympy.Expr | None = self.analysis.log_prior
         return None if log_prior is None or symbols.constants_of(log_prior) else self.at().prior
+
+
+def _on_arrays(function: Callable[..., Tensor]) -> Callable[..., np.ndarray]:
+    """A torch function as one of NumPy arrays that broadcast, which is what a plot takes."""
+
+    @torch.no_grad()
+    def on_arrays(*arguments: Any) -> np.ndarray:
+        tensors = (torch.as_tensor(x, dtype=torch.float64) for x in arguments)
+        return function(*torch.broadcast_tensors(*tensors)).numpy()
+
+    return on_arrays

@@ -1,178 +1,245 @@
-"""The verdict that a black box's values support."""
+"""The verdict that a function's values support, with the prior or the repair that goes with it."""
 
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import sympy
 import torch
-from torch import Tensor
 
 from priorwise import calculus
-from priorwise.calculus import MU, THETA, Analysis
-from priorwise.calculus.finding import Refusal
-from priorwise.calculus.free_scale import NO_ENTROPY
-from priorwise.calculus.rationals import rational
-from priorwise.calculus.roughness import LONE_POINT
-from priorwise.calculus.signs import Undecided
+from priorwise.calculus import MU, SIGMA, THETA, Analysis
+from priorwise.calculus.formula.algebra import rational
+from priorwise.calculus.formula.deadline import Undecided
+from priorwise.calculus.theorems import results
+from priorwise.calculus.theorems.findings import ISOLATED_JUMP, NO_ENTROPY, Refusal
+from priorwise.calculus.theorems.question import Question, pose
 from priorwise.errors import PriorwiseError
-from priorwise.explanation.black_box import points, shape
-from priorwise.explanation.black_box.case import UNWRITTEN, Case, Found
-from priorwise.explanation.black_box.commutation import Outcome, commutation_test
-from priorwise.explanation.black_box.limit import Limit, limits
-from priorwise.explanation.black_box.probe import Probe
-from priorwise.objective.penalties import KL
+from priorwise.explanation.black_box.commutation import CommutationResult, commutation_test
+from priorwise.explanation.black_box.limit import (
+    Curve,
+    Limit,
+    converged_limits,
+    find_kink,
+    fit_formula,
+    grows_too_fast,
+)
+from priorwise.explanation.black_box.probe import Probe, ordinary_points, weight_grid
+from priorwise.explanation.repair import with_repair
+from priorwise.explanation.setting import log_jacobian
+from priorwise.objective.penalties import KL, Penalty
 from priorwise.objective.priors import LogDensity
 from priorwise.objective.priors.function import FunctionPrior
 
 ILL_POSED = "at one scale, values alone cannot show that an inverse exists"
+_UNKNOWN_PENALTY = sympy.Function("r")(MU, SIGMA)  # what the account shows in place of a formula
 
 
-def by_values(probe: Probe, case: Case) -> Found:
-    """Raises Undecided if they support none."""
+class AuditResult(NamedTuple):
+    """An analysis, with the prior or the repair for which it has no formula."""
+
+    analysis: Analysis
+    prior: LogDensity | None = None
+    repair: Penalty | None = None
+
+
+@dataclass(frozen=True)
+class AuditCase:
+    """The family and scale of an audit. Its methods write up each verdict as the calculus would.
+
+    `limit_hint` is a guess, in theta, at the penalty's limit as sigma tends to 0.
+    """
+
+    family: calculus.Family
+    sigma: float | None
+    limit_hint: sympy.Expr | None = None
+
+    @property
+    def _question(self) -> Question:
+        return pose(sympy.S.Zero, sympy.S.Zero, self.family, self.sigma, None)
+
+    def undecided(self, doubt: Exception | str) -> Analysis:
+        question = self._question
+        sigma = question.sigma if self.family.has_scale else None
+        checks = results.checks_of_doubt(question, str(doubt))
+        return Analysis(
+            _UNKNOWN_PENALTY, self.family, sigma, "undecided", exact=False, checks=checks
+        )
+
+    def refused(self, refusal: Refusal) -> Analysis:
+        return dataclasses.replace(
+            self.undecided(""),
+            verdict="not-bayesian",
+            reason=refusal.reason,
+            residual=refusal.residual,
+            checks=results.checks_of_refusal(self._question, refusal),
+        )
+
+    def accepted(
+        self, log_prior: Curve, temperature: float, residual: float, proper: bool | None
+    ) -> AuditResult:
+        """The result for a KL to a prior that is known only as a function."""
+        analysis = dataclasses.replace(
+            self.undecided(""),
+            **results.verdict_fields(proper, tempered=temperature != 1),
+            temperature=rational(temperature),
+            unique=self.sigma is None or self.family.invertible,
+            residual=residual,
+            proper=proper,
+            checks=results.checks_of_prior(self._question, False, proper),
+        )
+        prior = LogDensity(log_prior, positive=self.family.multiplicative) if proper else None
+        return AuditResult(analysis, prior)
+
+
+def judge_by_values(probe: Probe, case: AuditCase) -> AuditResult:
+    """The verdict that the function's values support. Raises Undecided if they support none."""
+    if case.family.is_point:
+        return _judge_for_points(probe, case)
     if not case.family.has_scale:
-        return _without_scale(probe, case)
+        return _judge_as_polynomial(probe, case, sigma=1.0)
     if not case.family.multiplicative and _jumps_at_zero(probe, case.sigma or 1.0):
-        return _refusal(probe, case, dataclasses.replace(LONE_POINT, residual=1.0))
+        return _refuse(probe, case, dataclasses.replace(ISOLATED_JUMP, residual=1.0))
     if case.sigma is None:
-        return _at_free_scale(probe, case)
-    return _at_fixed_scale(probe, case, case.sigma)
+        return _judge_at_free_scale(probe, case)
+    return _judge_at_fixed_scale(probe, case, case.sigma)
 
 
-def _jumps_at_zero(probe: Probe, sigma: float) -> bool:
-    """As a count of the weights that are not 0 does. No integral would show it."""
-    mu = sigma * torch.tensor([0.0, -1e-30, 1e-30, -1e-15, 1e-15], dtype=torch.float64)
-    values = probe(mu, sigma)
-    gaps, error = (values[1:] - values[0]).abs(), probe.error(mu, torch.full_like(mu, sigma))
-    return bool(gaps.min() > 0.999 * gaps.max() + 100 * error.max())
-
-
-def _without_scale(probe: Probe, case: Case) -> Found:
-    if not case.family.is_point:
-        return _by_polynomial(probe, case, 1.0)
-    limit = Limit(probe, case.family, 0.0, 1.0)
-    if limit(points.ordinary(case.family, 64)[0]).isnan().any():
+def _judge_for_points(probe: Probe, case: AuditCase) -> AuditResult:
+    """For point estimates, any penalty is minus a log-prior."""
+    limit = Limit(probe, case.family, sigma=0.0, temperature=1.0)
+    if limit(ordinary_points(case.family, 64)[0]).isnan().any():
         raise Undecided("the function has no value at some ordinary weights")
-    return _accepted(limit, case, probe.precision)
+    return _accept(limit, case, probe.precision)
 
 
-def _at_free_scale(probe: Probe, case: Case) -> Found:
-    outcome = commutation_test(probe, case.family)
-    temperature = outcome.temperature
-    if temperature is None:
-        mu, sigma = outcome.where
+def _judge_at_free_scale(probe: Probe, case: AuditCase) -> AuditResult:
+    """It is a multiple of a KL if every point measures the same positive temperature."""
+    test = commutation_test(probe, case.family)
+    if test.temperature is None:
+        mu, sigma = test.worst_point
         detail = f"no one prior fits; the test fails most at mu = {mu:.3g}, sigma = {sigma:.3g}"
-        return _refused(probe, case, detail, outcome.residual, [sigma, 1.0, 0.1])
-    if outcome.is_kl:
-        return _accepted(_confirmed(probe, case, _rounded(outcome)), case, outcome.residual)
-    values = probe(*points.ordinary(case.family, 64))
-    varies = float((values - values.nanmedian()).abs().nanmedian())
-    if not outcome.is_resolved and values.any() and outcome.uncertainty > min(1e-5 * varies, 1e-3):
+        return _refuse(
+            probe, case, _diagnose(probe, case, detail, test.residual, [sigma, 1.0, 0.1])
+        )
+    if test.is_kl:
+        return _accept(_verified_limit(probe, case, test), case, test.residual)
+    values = probe(*ordinary_points(case.family, 64))
+    spread = float((values - values.nanmedian()).abs().nanmedian())
+    if not test.is_nonzero and values.any() and test.uncertainty > min(1e-5 * spread, 1e-3):
         raise Undecided("any term in log(sigma) is lost in the function's rounding error")
-    return _refused(probe, case, NO_ENTROPY.detail, 1.0, [1.0])
+    return _refuse(probe, case, _diagnose(probe, case, NO_ENTROPY.detail, 1.0, [1.0]))
 
 
-def _at_fixed_scale(probe: Probe, case: Case, sigma: float) -> Found:
-    """Deconvolution is ill-posed, so a small residual alone never settles it."""
-    if refusal := _obstacle(probe, case, [sigma]):
-        return _refusal(probe, case, refusal)
+def _judge_at_fixed_scale(probe: Probe, case: AuditCase, sigma: float) -> AuditResult:
+    """It takes a kink, a polynomial, or a function that is a KL at every scale to decide.
+
+    Deconvolution is ill-posed, so a small residual at one scale never settles it.
+    """
+    if refusal := _too_rough(probe, case, [sigma]):
+        return _refuse(probe, case, refusal)
     with contextlib.suppress(Undecided):
-        return _by_polynomial(probe, case, sigma)
-    outcome = commutation_test(probe, case.family)
-    if not outcome.is_kl:
+        return _judge_as_polynomial(probe, case, sigma)
+    test = commutation_test(probe, case.family)
+    if not test.is_kl:
         raise Undecided(ILL_POSED)
-    limit = dataclasses.replace(_confirmed(probe, case, _rounded(outcome)), temperature=1.0)
-    return _accepted(limit, case, outcome.residual)
+    limit = dataclasses.replace(_verified_limit(probe, case, test), temperature=1.0)
+    return _accept(limit, case, test.residual)
 
 
-def _by_polynomial(probe: Probe, case: Case, sigma: float) -> Found:
-    theta = points.line(case.family)
-    error = probe.error(theta, torch.full_like(theta, sigma))
-    formula = shape.as_formula(theta, probe(theta, sigma), error)
+def _judge_as_polynomial(probe: Probe, case: AuditCase, sigma: float) -> AuditResult:
+    """The calculus's verdict on a polynomial that has the function's values at this scale."""
+    theta = weight_grid(case.family)
+    error = probe.error(theta, sigma)
+    formula = fit_formula(theta, probe(theta, sigma), error)
     if formula is None:
         raise Undecided(ILL_POSED)
-    found = calculus.analyse(formula.xreplace({THETA: MU}), case.family, case.sigma)
-    return Found(_as_evidence(found, probe.precision))
+    analysis = calculus.analyse(formula.xreplace({THETA: MU}), case.family, case.sigma)
+    return _as_evidence(analysis, probe.precision)
 
 
-def _rounded(outcome: Outcome) -> float:
-    """The temperature, in the fewest digits that the measurement allows."""
-    measured = outcome.temperature or 0.0
-    if 3 * outcome.uncertainty > max(abs(measured - 1), 0.01):
-        raise Undecided("rounding error hides whether the temperature is 1")
-    allowed = 3 * outcome.uncertainty + 1e-7 * measured
-    shortest = (float(f"{measured:.{digits}g}") for digits in range(1, 18))
-    return next(short for short in shortest if abs(short - measured) <= allowed)
+def _accept(limit: Limit, case: AuditCase, residual: float) -> AuditResult:
+    """The result for a KL to this limit: by its formula if one fits, or else by its values."""
+    if (log_prior := _limit_formula(limit, case)) is not None:
+        with contextlib.suppress(PriorwiseError):
+            analysis = calculus.analyse_kl(
+                log_prior, case.family, case.sigma, temperature=limit.temperature
+            )
+            return _as_evidence(analysis, residual)
+    return case.accepted(limit, limit.temperature, residual, limit.is_proper())
 
 
-def _confirmed(probe: Probe, case: Case, temperature: float) -> Limit:
-    for limit in limits(probe, case.family, temperature):
-        if limit.gives_the_penalty_back():
+def _refuse(probe: Probe, case: AuditCase, refusal: Refusal) -> AuditResult:
+    """The result for a function that is no KL, with a repair if it has a limit."""
+    analysis = case.refused(refusal)
+    limit = next(converged_limits(probe, case.family, temperature=1.0), None)
+    if limit is None or refusal.reason == "grows-too-fast":
+        return AuditResult(analysis)
+    if repaired := with_repair(analysis, _limit_formula(limit, case)):
+        return AuditResult(repaired)
+    positive = case.family.multiplicative
+    if limit.is_proper():
+        return AuditResult(analysis, repair=KL(LogDensity(limit, positive=positive)))
+    return AuditResult(analysis, repair=KL(FunctionPrior(limit, positive)))
+
+
+def _as_evidence(analysis: Analysis, residual: float) -> AuditResult:
+    """The analysis of a fitted formula, less what it cannot claim for the function itself."""
+    return AuditResult(
+        dataclasses.replace(
+            analysis,
+            penalty=_UNKNOWN_PENALTY,
+            remainder=sympy.S.Zero,
+            constant=None,
+            exact=False,
+            residual=residual,
+        )
+    )
+
+
+def _verified_limit(probe: Probe, case: AuditCase, test: CommutationResult) -> Limit:
+    """A log-prior whose KL, at the measured temperature, gives the function back."""
+    for limit in converged_limits(probe, case.family, test.rounded_temperature()):
+        if limit.reproduces_penalty():
             return limit
     raise Undecided("its scales agree, but it tends to no log-prior as sigma tends to 0")
 
 
-def _formula_of(limit: Limit, case: Case) -> sympy.Expr | None:
-    theta = points.line(case.family)
-    log_weight = sympy.log(THETA) if case.family.multiplicative else 0
-    hints = [-hint / rational(limit.temperature) - log_weight for hint in case.hints]
-    values = limit(theta)
-    rounding = 1e-7 * (values - values[len(theta) // 2]).abs() * bool(hints)
-    return shape.as_formula(theta, values, limit.error(theta) + rounding, hints)
+def _limit_formula(limit: Limit, case: AuditCase) -> sympy.Expr | None:
+    """A formula for the limit: the case's hint, or a polynomial."""
+    theta = weight_grid(case.family)
+    values, error = limit(theta), limit.error(theta)
+    if case.limit_hint is None:
+        return fit_formula(theta, values, error)
+    guess = -case.limit_hint / rational(limit.temperature) - log_jacobian(case.family)
+    rounding = 1e-7 * (values - values[len(theta) // 2]).abs()  # of the hint's constants
+    return fit_formula(theta, values, error + rounding, guess)
 
 
-def _accepted(limit: Limit, case: Case, residual: float) -> Found:
-    if (log_prior := _formula_of(limit, case)) is not None:
-        with contextlib.suppress(PriorwiseError):
-            found = calculus.analyse_kl(
-                log_prior, case.family, case.sigma, temperature=limit.temperature
-            )
-            return Found(_as_evidence(found, residual))
-    proper = limit.is_proper()
-    return case.with_prior(limit, limit.temperature, residual, proper)
+def _jumps_at_zero(probe: Probe, sigma: float) -> bool:
+    """Whether it jumps at mu = 0 alone, as a count of nonzero weights does. No integral shows it."""
+    mu = sigma * torch.tensor([0.0, -1e-30, 1e-30, -1e-15, 1e-15], dtype=torch.float64)
+    values = probe(mu, sigma)
+    jumps = (values[1:] - values[0]).abs()
+    return bool(jumps.min() > 0.999 * jumps.max() + 100 * probe.error(mu, sigma).max())
 
 
-def _as_evidence(found: Analysis, residual: float) -> Analysis:
-    return dataclasses.replace(
-        found,
-        penalty=UNWRITTEN,
-        remainder=sympy.S.Zero,
-        constant=None,
-        exact=False,
-        residual=residual,
-    )
-
-
-def _obstacle(probe: Probe, case: Case, scales: list[float]) -> Refusal | None:
+def _too_rough(probe: Probe, case: AuditCase, scales: Sequence[float]) -> Refusal | None:
+    """The refusal of a function that has a kink or a jump at one of these scales."""
     for sigma in scales:
-        curve = functools.partial(probe, sigma=sigma)
-
-        def error(theta: Tensor, sigma: float = sigma) -> Tensor:
-            return probe.error(theta, torch.full_like(theta, sigma))
-
-        if (place := shape.roughness(curve, error, sigma, case.family)) is not None:
-            return Refusal("too-rough", f"it has a kink or a jump at mu = {place:.6g}", 1.0)
+        if (mu := find_kink(probe, sigma, case.family)) is not None:
+            return Refusal("too-rough", f"it has a kink or a jump at mu = {mu:.6g}", 1.0)
     return None
 
 
-def _refused(probe: Probe, case: Case, detail: str, residual: float, scales: list[float]) -> Found:
-    """The verdict is settled. This looks for the first reason that holds."""
-    refusal = _obstacle(probe, case, scales) or Refusal("depends-on-scale", detail)
-    if shape.outgrows(functools.partial(probe, sigma=1e-3), case.family):
+def _diagnose(
+    probe: Probe, case: AuditCase, detail: str, residual: float, scales: Sequence[float]
+) -> Refusal:
+    """The first of the theorem's conditions that fails, for a function known to be no KL."""
+    refusal = _too_rough(probe, case, scales) or Refusal("depends-on-scale", detail)
+    if grows_too_fast(functools.partial(probe, sigma=1e-3), case.family):
         refusal = Refusal("grows-too-fast", "its limit as sigma tends to 0 has no expectation")
-    return _refusal(probe, case, dataclasses.replace(refusal, residual=residual))
-
-
-def _refusal(probe: Probe, case: Case, refusal: Refusal) -> Found:
-    analysis = case.refused(refusal)
-    limit = next(limits(probe, case.family, 1.0), None)
-    if limit is None or refusal.reason == "grows-too-fast":
-        return Found(analysis)
-    if (log_prior := _formula_of(limit, case)) is not None:
-        with contextlib.suppress(PriorwiseError):
-            repair = calculus.kl(log_prior, case.family)
-            return Found(dataclasses.replace(analysis, repair=repair, repair_log_prior=log_prior))
-    positive = case.family.multiplicative
-    if limit.is_proper():
-        return Found(analysis, repair=KL(LogDensity(limit, positive=positive)))
-    return Found(analysis, repair=KL(FunctionPrior(limit, positive)))
+    return dataclasses.replace(refusal, residual=residual)

@@ -15,16 +15,45 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from priorwise import calculus
-from priorwise.calculus import FUNCTIONS, MU, SIGMA, limits
-from priorwise.calculus.functions import SPELLINGS, is_writable
-from priorwise.calculus.rationals import rational
+from priorwise._util.trees import tensors_in
+from priorwise.calculus import FUNCTIONS, MU, SIGMA
+from priorwise.calculus.formula.algebra import rational
+from priorwise.calculus.formula.grammar import SPELLINGS, checked_power, is_writable
 from priorwise.errors import PriorwiseError
-from priorwise.explanation.black_box import points
-from priorwise.explanation.black_box.probe import Probe
-from priorwise.explanation.symbolic import as_typed
+from priorwise.explanation.black_box.probe import Probe, ordinary_points, wide_points
+from priorwise.explanation.setting import as_rational
 from priorwise.formulas import evaluate
 
 _MOST_STEPS = 300
+
+
+def trace_formula(probe: Probe, family: calculus.Family) -> tuple[sympy.Expr, float] | None:
+    """The function's formula and its relative residual, or None unless the two agree everywhere."""
+    mu, sigma = ordinary_points(family, 60 if probe.is_slow else 400)
+    arguments = probe.arguments(mu[:1], sigma[:1])
+    recorder = _FormulaRecorder()
+    for tensor, symbol in zip(arguments, (MU, SIGMA), strict=True):
+        recorder.follow(tensor, symbol)
+    with recorder:
+        result = probe.function(*arguments)
+    formula = _as_number(recorder.formulas.get(id(result)))
+    if recorder.escaped or not isinstance(formula, sympy.Expr) or not is_writable(formula):
+        return None
+
+    wide_mu, wide_sigma = wide_points(family, len(mu))
+    mu, sigma = torch.cat([mu, wide_mu]), torch.cat([sigma, wide_sigma])
+    try:
+        predicted = evaluate(formula, {"mu": mu, "sigma": sigma}, mu)
+    except PriorwiseError:
+        return None
+    values = probe(mu, sigma)
+    size, residual = values.abs() + probe.size, (predicted - values).abs()
+    finite = residual.isfinite()
+    if finite.sum() < len(mu) / 4:
+        return None
+    if (residual > 1e-6 * size + 10 * probe.error(mu, sigma))[finite].any():
+        return None
+    return formula, float((residual / size)[finite].median())
 
 
 def _clamp(x: sympy.Expr, min: Any = None, max: Any = None) -> sympy.Expr:
@@ -42,18 +71,19 @@ def _huber(x: sympy.Expr, target: sympy.Expr, delta: Any = sympy.S.One) -> sympy
 
 
 def _as_number(formula: Any) -> Any:
-    """A mask counts as 0 or 1."""
+    """The formula, but a mask as the number 0 or 1."""
     is_mask = isinstance(formula, Boolean) and not isinstance(formula, sympy.Expr)
     return sympy.Piecewise((1, formula), (0, True)) if is_mask else formula
 
 
-_UNCHANGED = (
+# On a tensor of one element, these change nothing.
+_IDENTITIES = (
     "sum mean all is_all_true reshape view view_as flatten squeeze unsqueeze expand expand_as "
     "contiguous clone detach to float double type_as cpu as_tensor pos"
 )
-_OF_ONE = "exp log log1p expm1 sqrt abs sign sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid"
+_UNARY = "exp log log1p expm1 sqrt abs sign sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid"
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{name: FUNCTIONS[name].build for name in _OF_ONE.split()},
+    **{name: FUNCTIONS[name].build for name in _UNARY.split()},
     **{name: SPELLINGS[name].build for name in ("pow", "square", "logaddexp", "lgamma", "digamma")},
     **{
         name: getattr(operator, name)
@@ -68,7 +98,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "radd": operator.add,
     "rmul": operator.mul,
     "rsub": lambda a, b: b - a,
-    "rpow": lambda a, b: limits.power(b, a),
+    "rpow": lambda a, b: checked_power(b, a),
     "rsqrt": lambda x: 1 / sympy.sqrt(x),
     "reciprocal": lambda x: 1 / x,
     "eq": sympy.Eq,
@@ -82,11 +112,16 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "smooth_l1_loss": lambda x, target, beta=sympy.S.One: _huber(x, target, beta) / beta,
     "where": lambda condition, a, b: sympy.Piecewise((a, condition), (b, True)),
 }
-_ESCAPES = {"item", "tolist", "numpy", "array", "int", "bool"}
+_IN_PLACE = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow"}
+_TO_PYTHON = {"item", "tolist", "numpy", "array", "int", "bool"}
 
 
-class _Recorder(TorchFunctionMode):
-    """Follows tensors of one element. What an unknown operation makes has the formula None."""
+class _FormulaRecorder(TorchFunctionMode):
+    """A mode that keeps a formula for each tensor of one element that comes from mu or sigma.
+
+    `formulas` has them by the tensor's id, and None for the result of an unknown operation.
+    `escaped` says that a value has left torch, so that the formula may hold on one branch alone.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -95,6 +130,7 @@ class _Recorder(TorchFunctionMode):
         self._alive: list[Tensor] = []  # so that no id is used twice
 
     def follow(self, tensor: Any, formula: sympy.Basic | None) -> None:
+        """Notes that this tensor has this formula."""
         if isinstance(tensor, Tensor):
             self._alive.append(tensor)
             usable = tensor.numel() == 1 and len(self._alive) < _MOST_STEPS
@@ -102,17 +138,14 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [
-            x
-            for a in (*args, *kwargs.values())
-            for x in (a if isinstance(a, list | tuple) else [a])
-        ]
+        inputs = tensors_in((args, kwargs))
         full_name = getattr(func, "__name__", "")
         name = full_name.strip("_").removeprefix("special_")
-        name = name[1:] if name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow") else name
-        if not any(id(x) in self.formulas for x in given) or name.endswith("_like"):
+        if name in _IN_PLACE:
+            name = name.removeprefix("i")
+        if not any(id(x) in self.formulas for x in inputs) or name.endswith("_like"):
             return func(*args, **kwargs)
-        if name in _ESCAPES or full_name == "__float__":
+        if name in _TO_PYTHON or full_name == "__float__":
             # Python may now branch on the value, unless it is a check that always passes.
             self.escaped |= self.formulas.get(id(args[0])) is not sympy.true
             return func(*args, **kwargs)
@@ -125,57 +158,35 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _translate(self, name: str, args: Any, kwargs: Any) -> list[sympy.Basic]:
+        """The formula of each result of an operation. Raises LookupError for an unknown one."""
         if name == "broadcast_tensors":
             return [self._formula(x) for x in args]
-        if name in _UNCHANGED.split():
+        if name in _IDENTITIES.split():
             return [self._formula(args[0])]
         if name.endswith("norm"):
             args, kwargs = args[:1], {}
-        given = {key: x for key, x in kwargs.items() if x is not None and key != "reduction"}
         operands = [x if x is None else self._formula(x) for x in args]
         if name != "where":
-            operands = [*map(_as_number, operands)]
-        return [_OPERATIONS[name](*operands, **{k: self._formula(x) for k, x in given.items()})]
+            operands = [_as_number(x) for x in operands]
+        options = {
+            key: self._formula(x)
+            for key, x in kwargs.items()
+            if x is not None and key != "reduction"
+        }
+        return [_OPERATIONS[name](*operands, **options)]
 
     def _formula(self, x: Any) -> sympy.Basic:
         if id(x) not in self.formulas:
-            return _number(x)
+            return _constant(x)
         if (formula := self.formulas[id(x)]) is None:
             raise LookupError
         return formula
 
 
-def _number(x: Any) -> sympy.Expr:
-    """1 / (2 * 0.1**2) is 50, whatever its last digits say."""
+def _constant(x: Any) -> sympy.Expr:
+    """The simplest fraction within rounding error of a constant: 50 for 1 / (2 * 0.1**2)."""
     if isinstance(x, Tensor) and x.numel() != 1:
         raise LookupError
-    exact = as_typed(x)
+    exact = as_rational(x)
     nearby = (exact.limit_denominator(10**4), rational(f"{float(exact):.14g}"), exact)
     return min((x for x in nearby if abs(x - exact) <= 1e-14 * abs(exact)), key=lambda x: x.q)
-
-
-def trace(probe: Probe, family: calculus.Family) -> tuple[sympy.Expr, float] | None:
-    """The formula and its relative distance from the function, if the two agree everywhere."""
-    mu, sigma = points.ordinary(family, 60 if probe.is_slow else 400)
-    arguments, recorder = probe.arguments(mu[:1], sigma[:1]), _Recorder()
-    for tensor, symbol in zip(arguments, (MU, SIGMA), strict=True):
-        recorder.follow(tensor, symbol)
-    with recorder:
-        result = probe.function(*arguments)
-    formula = _as_number(recorder.formulas.get(id(result)))
-    if recorder.escaped or not isinstance(formula, sympy.Expr) or not is_writable(formula):
-        return None
-    mu, sigma = map(torch.cat, zip((mu, sigma), points.wide(family, len(mu)), strict=True))
-    try:
-        claimed = evaluate(formula, {"mu": mu, "sigma": sigma}, mu)
-    except PriorwiseError:
-        return None
-    values = probe(mu, sigma)
-    size, miss = values.abs() + probe.size, (claimed - values).abs()
-    comparable = miss.isfinite()
-    if (
-        comparable.sum() < len(mu) / 4
-        or (miss > 1e-6 * size + 10 * probe.error(mu, sigma))[comparable].any()
-    ):
-        return None
-    return formula, float((miss / size)[comparable].median())
