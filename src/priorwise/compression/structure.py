@@ -263,7 +263,7 @@ class _Dataflow:
     def _norm_after(self, node: fx.Node) -> str | None:
         """The name of a resizable batch norm that is the only user of this layer's output."""
         users = graphs.value_users(node)
-        norm = self._module(users[0]) if len(users) == 1 else None
+        norm: Any = self._module(users[0]) if len(users) == 1 else None
         if type(norm) not in BATCH_NORMS or not self._can_resize(users[0]):
             return None
         fits = norm.num_features == len(self._module(node).weight) and norm.track_running_stats

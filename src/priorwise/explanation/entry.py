@@ -68,9 +68,10 @@ def explain(
             f"{penalty!r} is not a penalty. Give a formula such as 'mu**2/2', a function of mu "
             "and sigma, or pw.KL(prior)."
         )
-    function = penalty.given_function if isinstance(penalty, Penalty) else penalty
-    if function is not None:
-        return audit_function(function, family, sigma, audit_seconds)
+    if isinstance(penalty, Penalty) and penalty.given_function is not None:
+        penalty = penalty.given_function
+    if not isinstance(penalty, Penalty):
+        return audit_function(penalty, family, sigma, audit_seconds)
     if penalty.grouping:
         return _explain_one_group(penalty, family, sigma, options)
     terms = [term for _, term in penalty.terms]

@@ -65,7 +65,7 @@ def repair_log_prior(penalty: Penalty, family: calculus.Family) -> sympy.Expr | 
         limit = (1, 1) if term.kl_prior is not None else getattr(term, "sharp_limit", None)
         if limit is None or term.named_prior is None:
             return None
-        log_prior = log_prior_formula(term.named_prior, family)
+        log_prior = log_prior_formula(KL(term.named_prior), family)
         if log_prior is None:
             return None
         power, order = limit

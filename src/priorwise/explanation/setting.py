@@ -18,8 +18,7 @@ from priorwise.calculus.formula.algebra import rational
 from priorwise.errors import ObjectiveError
 from priorwise.objective.families import Family, MeanField
 from priorwise.objective.families.choice import as_family
-from priorwise.objective.penalties import KL, Penalty
-from priorwise.objective.priors import Prior
+from priorwise.objective.penalties import Penalty
 
 _MOST_COUPLED = 16  # weights of a multivariate normal that is written out as a formula
 
@@ -82,7 +81,7 @@ def analyse_penalty(
     for given_weight, term in penalty.terms:
         weight = rational(given_weight)
         if term.kl_prior is not None:
-            log_prior = log_prior_formula(term.kl_prior, family)
+            log_prior = log_prior_formula(term, family)
             if log_prior is None:
                 return None
             log_priors += weight * log_prior
@@ -102,16 +101,16 @@ def analyse_penalty(
     )
 
 
-def log_prior_formula(prior: Prior, family: calculus.Family) -> sympy.Expr | None:
-    """A prior's log-density in theta, with numbers for its parameters. None if it is only code."""
+def log_prior_formula(kl: Any, family: calculus.Family) -> sympy.Expr | None:
+    """A KL's log-prior in theta, with numbers for its parameters. None if it is only code."""
+    prior = kl.kl_prior
     if (written := prior.given_formula) is not None:
         if symbols.is_block(written) or symbols.constants_of(written):
             return written
-        if family.is_point and not getattr(prior, "positive", False):
+        if family.is_point and not prior.positive:
             return prior.at(None).log_density  # where it is not real, the density is 0
     if prior.joint_size is not None and prior.joint_size <= _MOST_COUPLED:
         return _quadratic_form(prior.given_distribution)
-    kl = KL(prior)
     density = kl.density(family, None)
     if density.function:
         return None

@@ -208,7 +208,7 @@ def grows_too_fast(curve: Curve, family: calculus.Family) -> bool:
 
 
 def is_integrable(log_density: Curve, positive: bool, farthest: float = 1e14) -> bool | None:
-    """Whether a density's mass falls off towards infinity and towards each pole. None if unclear."""
+    """Whether a density's mass falls off towards infinity and each pole. None if unclear."""
     distances = torch.logspace(0, math.log10(farthest), 1400, dtype=torch.float64)
     approaches = [(0.0, side * distances) for side in ((1,) if positive else (1, -1))]
     for pole in features(log_density, {}):

@@ -220,7 +220,7 @@ def _limit_formula(limit: Limit, case: AuditCase) -> sympy.Expr | None:
 
 
 def _jumps_at_zero(probe: Probe, sigma: float) -> bool:
-    """Whether it jumps at mu = 0 alone, as a count of nonzero weights does. No integral shows it."""
+    """Whether it jumps at mu = 0 alone, as a count of nonzeros does. No integral shows that."""
     mu = sigma * torch.tensor([0.0, -1e-30, 1e-30, -1e-15, 1e-15], dtype=torch.float64)
     values = probe(mu, sigma)
     jumps = (values[1:] - values[0]).abs()
