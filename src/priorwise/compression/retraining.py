@@ -27,7 +27,7 @@ from priorwise.models.replica import aliases, call
 from priorwise.objective.block import Site
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Form, Penalty
-from priorwise.objective.penalties.base import as_penalty
+from priorwise.objective.penalties.penalty import as_penalty
 from priorwise.objective.priors import FanIn, Pretrained
 from priorwise.training.fit import fit
 

@@ -18,9 +18,8 @@ from priorwise.explanation.results import Explanation, Solution
 from priorwise.explanation.setting import analyse_penalty, read_setting, trainable
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Family
-from priorwise.objective.penalties import Penalty
-from priorwise.objective.penalties.base import Sum
-from priorwise.objective.penalties.blocks import Grouped
+from priorwise.objective.penalties import Grouped, Penalty
+from priorwise.objective.penalties.penalty import Sum
 from priorwise.objective.priors import Prior
 
 _AUDIT_TIME_LIMIT = 30.0  # seconds

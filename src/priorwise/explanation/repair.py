@@ -12,8 +12,8 @@ from priorwise.errors import PriorwiseError
 from priorwise.explanation.distributions import recognise
 from priorwise.explanation.setting import log_jacobian, log_prior_formula
 from priorwise.objective.penalties import KL, Penalty
-from priorwise.objective.priors.distribution import describe
-from priorwise.objective.priors.formula import FormulaPrior
+from priorwise.objective.priors.from_torch import describe_distribution
+from priorwise.objective.priors.prior import FormulaPrior
 
 
 class Repair(KL):
@@ -26,7 +26,7 @@ class Repair(KL):
     def __init__(self, divergence: calculus.Divergence, family: calculus.Family) -> None:
         log_prior, positive = divergence.log_prior, family.multiplicative
         known = recognise(log_prior, positive)
-        name = describe(known) if known else None
+        name = describe_distribution(known) if known else None
         super().__init__(FormulaPrior(log_prior, positive=positive, name=name))
         self.divergence = divergence
 

@@ -19,7 +19,7 @@ from priorwise.explanation.distributions import as_distribution, recognise
 from priorwise.explanation.repair import Repair
 from priorwise.explanation.setting import trainable
 from priorwise.objective.penalties import KL, Penalty
-from priorwise.objective.priors.distribution import describe
+from priorwise.objective.priors.from_torch import describe_distribution
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -105,7 +105,7 @@ class Explanation(_AnalysisWrapper):
         known = self._prior
         if not known and analysis.proper and analysis.log_prior is not None:
             known = recognise(analysis.log_prior, analysis.family.multiplicative)
-        return describe(known) if known else None
+        return describe_distribution(known) if known else None
 
     def to_dict(self) -> dict[str, Any]:
         return self.analysis.to_dict() | {"prior": self._prior_name()}

@@ -16,8 +16,7 @@ from priorwise.calculus import THETA
 from priorwise.calculus.formula import symbols
 from priorwise.calculus.formula.algebra import rational
 from priorwise.errors import ObjectiveError
-from priorwise.objective.families import Family, MeanField
-from priorwise.objective.families.choice import as_family
+from priorwise.objective.families import Family, MeanField, as_family
 from priorwise.objective.penalties import Penalty
 
 _MOST_COUPLED = 16  # weights of a multivariate normal that is written out as a formula

@@ -32,7 +32,7 @@ from priorwise.explanation.repair import with_repair
 from priorwise.explanation.setting import log_jacobian
 from priorwise.objective.penalties import KL, Penalty
 from priorwise.objective.priors import LogDensity
-from priorwise.objective.priors.function import FunctionPrior
+from priorwise.objective.priors.prior import FunctionPrior
 
 ILL_POSED = "at one scale, values alone cannot show that an inverse exists"
 _UNKNOWN_PENALTY = sympy.Function("r")(MU, SIGMA)  # what the account shows in place of a formula

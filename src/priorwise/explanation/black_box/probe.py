@@ -16,7 +16,7 @@ from priorwise import calculus
 from priorwise.calculus import SIGMA
 from priorwise.calculus.formula.deadline import Undecided
 from priorwise.errors import ObjectiveError
-from priorwise.objective.penalties.arguments import of_mu_and_sigma
+from priorwise.objective.penalties.penalty import of_mu_and_sigma
 
 FLOAT32_EPS, FLOAT64_EPS = 2.0**-23, 2.0**-52
 _GROUP = 6  # weights in one call, where a sum is told from a mean
