@@ -51,8 +51,8 @@ def test_a_pickle_names_no_private_module(name):
     posterior.note = "mine"
     unpickler = NameRecorder((posterior, pw.Positive(2.0)))
     twin, positive = unpickler.load()
-    private = ("priorwise.models", "priorwise.posterior", "priorwise.results")
-    assert not [module for module in unpickler.modules if module.startswith(private)]
+    ours = {module for module in unpickler.modules if module.startswith("priorwise")}
+    assert ours <= {"priorwise", "priorwise._util.pickling"}
     assert torch.equal(twin.predict(X).std, expected)
     assert (twin.record, twin.note, positive) == (posterior.record, "mine", pw.Positive(2.0))
 

@@ -54,14 +54,15 @@ class SampledModel:
 
     def stream(self, batch: Batch, output_fn: OutputFn | None = None) -> Iterator[Tensor]:
         """The same, a bounded number of draws at a time."""
-        device = self.sampler.device
-        with without_autograd(device):
-            chunks = self._runner.stream(batch, output_fn or self._output, self.sampler.rounds())
-            chunk = next(chunks, None)
-        while chunk is not None:
+        chunks, done = None, 0
+        while done < self.sampler.draws:
+            with without_autograd(self.sampler.device):  # not across a yield, into the caller
+                if chunks is None:
+                    rounds = self.sampler.rounds()
+                    chunks = self._runner.stream(batch, output_fn or self._output, rounds)
+                chunk = next(chunks)
+            done += len(chunk)
             yield chunk.detach()  # TorchScript can give it a graph regardless
-            with without_autograd(device):  # entered anew, so as not to change the caller's modes
-                chunk = next(chunks, None)
 
     def _output(self, output: Any, loss_params: dict[str, Tensor]) -> Tensor:
         return single_tensor(output, self.posterior.loss)

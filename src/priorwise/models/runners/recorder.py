@@ -1,7 +1,7 @@
 """Records a tape: the calls of one forward pass that depend on the random weights.
 
 It follows memory rather than modules, so views, in-place operations, hooks and weights that a
-parent reads directly need no rules of their own. What it cannot follow, it declines to record.
+parent reads directly need no special rules. What it cannot follow, it declines to record.
 """
 
 import itertools

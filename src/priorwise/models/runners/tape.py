@@ -62,7 +62,7 @@ class Tape:
             for place, call in enumerate(self._calls)
             for index in _placeholders((call.args, call.kwargs, call.result))
         }
-        self._last_used: list[list[int]] = [[] for _ in calls]
+        self._last_used: list[list[int]] = [[] for _ in calls]  # what each call leaves to be freed
         for index in last_use.keys() - _placeholders(output):
             self._last_used[last_use[index]].append(index)
         self._affine = {
@@ -91,12 +91,12 @@ class Tape:
                     result = call.function(*args, **kwargs)
             elif draw is None:
                 result = call.function(*args, **kwargs)
-            elif place in self._affine:
-                result = self._affine[place](
-                    draw, REPLACEMENTS.get(call.function, call.function), args
-                )
             else:
-                result = REPLACEMENTS.get(call.function, call.function)(*args, **kwargs)
+                function = REPLACEMENTS.get(call.function, call.function)
+                if place in self._affine:
+                    result = self._affine[place](draw, function, args)
+                else:
+                    result = function(*args, **kwargs)
             for found, expected in zip(tree_leaves(result), tree_leaves(call.result), strict=True):
                 if type(expected) is Placeholder:
                     if found.shape != expected.shape:

@@ -217,7 +217,7 @@ class Prediction:
     def metrics(self, y: Any, level: float = 0.9) -> dict[str, float]:
         """NLL, with accuracy and calibration error or with RMSE and the coverage at `level`.
 
-        A loss that is not a likelihood has only its own mean.
+        A loss that is not a likelihood gives only its mean.
         """
         return summarise([self.scores(y, number("level", level, above=0, below=1))])
 
