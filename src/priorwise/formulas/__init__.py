@@ -1,7 +1,19 @@
-"""The one translator from a SymPy formula to arithmetic on tensors or on CPU vector lanes."""
+"""The one translator from a SymPy formula to arithmetic on tensors or on SIMD vectors.
+
+Start with `program.py`, which turns a formula into a list of steps that any back end can run.
+`tensors.py` is the torch back end, and `stable.py` rewrites a formula so that it cannot overflow.
+"""
 
 from priorwise.formulas.program import Operations, Program, program
 from priorwise.formulas.stable import stabilise
-from priorwise.formulas.tensors import TensorOperations, evaluate
+from priorwise.formulas.tensors import TensorOperations, evaluate, widest_dtype
 
-__all__ = ["Operations", "Program", "TensorOperations", "evaluate", "program", "stabilise"]
+__all__ = [
+    "Operations",
+    "Program",
+    "TensorOperations",
+    "evaluate",
+    "program",
+    "stabilise",
+    "widest_dtype",
+]

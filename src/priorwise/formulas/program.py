@@ -8,10 +8,10 @@ from typing import Any
 import sympy
 
 from priorwise.errors import FormulaError
-from priorwise.formulas import special
+from priorwise.formulas import stable
 
-# An object with one method per function below, plus `where`, `guard` and `sqrt`, over values
-# that support Python's operators. There are two: for tensors, and for CPU vector lanes.
+# A back end: an object with a method for each step's name, over values that support Python's
+# operators. `TensorOperations` is the one for tensors, and `kernels` has one for SIMD vectors.
 Operations = Any
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -28,7 +28,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "|": operator.or_,
     "~": operator.invert,
 }
-_FOLDED = {
+# Functions of any number of arguments, which become chains of binary steps.
+_VARIADIC = {
     sympy.Add: "+",
     sympy.And: "&",
     sympy.Or: "|",
@@ -54,12 +55,12 @@ _FUNCTIONS = {
     sympy.loggamma: "loggamma",
     sympy.polygamma: "polygamma",
     sympy.Not: "~",
-    special.LogAddExp: "logaddexp",
-    special.Sigmoid: "sigmoid",
-    special.ScaledExpint: "scaled_expint",
-    special.LogErfc: "log_erfc",
+    stable.LogAddExp: "logaddexp",
+    stable.Sigmoid: "sigmoid",
+    stable.ScaledExpint: "scaled_expint",
+    stable.LogErfc: "log_erfc",
 }
-# What SymPy turns a user's function into, such as tan(x + pi/2), by its reciprocal.
+# SymPy introduces these itself, as when it turns tan(x + pi/2) into -cot(x).
 _RECIPROCALS = {sympy.cot: "tan", sympy.coth: "tanh", sympy.sec: "cos", sympy.csc: "sin"}
 _LARGEST_MULTIPLIED_POWER = 64
 
@@ -68,7 +69,12 @@ _Argument = int | float
 
 
 class Program:
-    """Computes several formulas at once, sharing their common parts."""
+    """Several formulas as one list of steps, in which their common parts are computed once.
+
+    >>> x = sympy.Symbol("x")
+    >>> Program(x**2 + 1, 2 * x)(None, {"x": 3.0})  # arithmetic alone needs no back end
+    [10.0, 6.0]
+    """
 
     def __init__(self, *outputs: sympy.Expr) -> None:
         self.inputs = sorted({symbol.name for output in outputs for symbol in output.free_symbols})
@@ -77,10 +83,12 @@ class Program:
         self._outputs = [scope.emit(output) for output in outputs]
 
     def _append(self, name: str, *arguments: _Argument) -> int:
+        """Adds a step, and returns the index of its result."""
         self._steps.append((name, arguments))
         return len(self.inputs) + len(self._steps) - 1
 
     def runs_on(self, operations: type) -> bool:
+        """Whether this class of back end has every function that the formulas call."""
         needed = {name for name, _ in self._steps} - _OPERATORS.keys()
         return all(hasattr(operations, name) for name in needed)
 
@@ -95,11 +103,12 @@ class Program:
 
 @functools.lru_cache(maxsize=512)
 def program(*outputs: sympy.Expr) -> Program:
+    """The `Program` for these formulas, which is translated only the first time."""
     return Program(*outputs)
 
 
 class _Scope:
-    """Emits steps for one branch of a formula, each subexpression once."""
+    """The translator of one branch of a formula, which emits each subexpression's steps once."""
 
     def __init__(self, append: Callable[..., int], inputs: dict[str, int]) -> None:
         self._append = append
@@ -114,7 +123,7 @@ class _Scope:
     def _translate(self, node: Any) -> _Argument:
         if node.is_Symbol:
             return self._inputs[node.name]
-        if node.is_number and not node.has(special.Special):
+        if node.is_number and not node.has(stable.Special):
             return _real(node)
         if node.is_Mul:
             return self._product(node)
@@ -126,25 +135,23 @@ class _Scope:
             return self._append("log1p", self.emit(node.args[0] - 1))
         if node.is_Add and len(node.args) == 2:
             constant, rest = node.as_coeff_Add()
-            if constant and (call := -rest / constant).func is sympy.exp:
-                return self._append(
-                    "*", _real(-constant), self._append("expm1", self.emit(call.exp))
-                )
-        if node.func in _FOLDED:
-            return self._fold(_FOLDED[node.func], [self.emit(a) for a in node.args])
+            if constant and (call := -rest / constant).func is sympy.exp:  # c - c * exp(x)
+                multiple = _real(-constant)
+                return self._append("*", multiple, self._append("expm1", self.emit(call.exp)))
+        if node.func in _VARIADIC:
+            return self._fold(_VARIADIC[node.func], [self.emit(a) for a in node.args])
         if node.func in _FUNCTIONS:
             return self._append(_FUNCTIONS[node.func], *map(self.emit, node.args))
         if node.func in _RECIPROCALS:
-            return self._append(
-                "/", 1.0, self._append(_RECIPROCALS[node.func], self.emit(*node.args))
-            )
-        if node.func is special.Real:
+            denominator = self._append(_RECIPROCALS[node.func], self.emit(*node.args))
+            return self._append("/", 1.0, denominator)
+        if node.func is stable.Real:
             return self.emit(*node.args)
         if node.func is sympy.Piecewise:
             return self._branches(node.args)
         if node.func is sympy.Heaviside:
             return self.emit((sympy.sign(node.args[0], evaluate=False) + 1) / 2)
-        if node.func is sympy.DiracDelta:  # a jump's slope, which is 0 wherever it exists
+        if node.func is sympy.DiracDelta:  # a jump's derivative, which is 0 wherever it exists
             return 0.0
         if node.func is sympy.ITE:
             return self.emit(node.to_nnf())
@@ -162,6 +169,7 @@ class _Scope:
         return self._fold("*", factors if number == 1 else [self.emit(number), *factors])
 
     def _power(self, base: sympy.Expr, exponent: sympy.Expr) -> _Argument:
+        """Small whole and half powers become products, which are far cheaper than `pow`."""
         if exponent == sympy.S.Half:
             return self._append("sqrt", self.emit(base))
         if exponent == 1:
@@ -178,6 +186,7 @@ class _Scope:
         return self._append("*", self._power(base, first), self._power(base, exponent - first))
 
     def _branches(self, pieces: tuple[Any, ...]) -> _Argument:
+        """A piecewise formula as nested `where` steps. It is NaN where no condition holds."""
         if not pieces:
             return float("nan")
         (value, condition), rest = pieces[0], pieces[1:]

@@ -1,4 +1,4 @@
-"""The mass of an unnormalised density, in panels that resolve it at every scale."""
+"""The normaliser, distribution function and moments of one unnormalised density."""
 
 import functools
 import math
@@ -11,25 +11,36 @@ from priorwise import calculus
 from priorwise.calculus.quadrature import landmarks
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import evaluate
-from priorwise.quadrature.rule import ORDER, lobatto, unresolved, unresolved_mass
+from priorwise.quadrature.lobatto import ORDER, integration_error, interpolation_error, lobatto
 
 _FARTHEST = 1e150  # its square fits float64
 _MOST_MODES = 24
-_MOST_ACTIVE = 40_000
+_MOST_ROUNDS = 50
+_MOST_ACTIVE = 40_000  # panels that are split in one round
 _TOLERANCE = 1e-11
 
 
-class Table:
-    """`log_density` takes float64 tensors. Where it is NaN there is no mass."""
+class DensityTable:
+    """A density's mass above `lowest`, tabulated on panels that resolve it at every scale.
+
+    `log_density` takes float64 tensors and need not be normalised. Where it is NaN there is no
+    mass. `marks` are places at which it may be sharp. Nothing here is differentiable.
+
+    >>> laplace = DensityTable(lambda theta: -theta.abs(), [], -math.inf)
+    >>> round(math.exp(laplace.log_normaliser), 9), round(laplace.moment(2), 9)
+    (2.0, 2.0)
+    """
 
     def __init__(
         self, log_density: Callable[[Tensor], Tensor], marks: list[float], lowest: float
     ) -> None:
         self._log_density, self._lowest = log_density, max(lowest, -_FARTHEST)
         anchors = torch.tensor([0.0, *marks], dtype=torch.float64)
-        modes = self._modes(lobatto(*_panels(self._edges(anchors)))[0].flatten())
-        self.edges, self.log_normaliser = self._refined(self._edges(torch.cat([anchors, modes])))
-        self._nodes, weights = lobatto(*_panels(self.edges))
+        coarse = self._edges_around(anchors)
+        modes = self._modes(lobatto(coarse[:-1], coarse[1:])[0].flatten())
+        anchors = torch.cat([anchors, modes])
+        self.edges, self.log_normaliser = self._refined(self._edges_around(anchors))
+        self._nodes, weights = lobatto(self.edges[:-1], self.edges[1:])
         self._log_masses = self._log(self._nodes) + weights.log() - self.log_normaliser
         masses = self._log_masses.exp().sum(1)
         self._below = torch.cat([masses.new_zeros(1), masses.cumsum(0)]) / masses.sum()
@@ -38,10 +49,11 @@ class Table:
         # A node exactly on a pole carries no mass either.
         return self._log_density(theta).nan_to_num(-math.inf, -math.inf, -math.inf)
 
-    def _edges(self, anchors: Tensor) -> Tensor:
+    def _edges_around(self, anchors: Tensor) -> Tensor:
+        """Edges at geometrically growing distances from 0 and from each anchor."""
         steps = 4.0 ** torch.arange(-248, 250, dtype=torch.float64)
-        own = [a + side * steps[steps < 2 * abs(a)] for a in anchors for side in (1, -1)]
-        edges = torch.cat([anchors, steps, -steps, *own])
+        nearby = [a + side * steps[steps < 2 * abs(a)] for a in anchors for side in (1, -1)]
+        edges = torch.cat([anchors, steps, -steps, *nearby])
         return edges.clamp(self._lowest, _FARTHEST).unique()
 
     def _modes(self, grid: Tensor) -> Tensor:
@@ -59,22 +71,23 @@ class Table:
         return best[(self._log(best) + best.abs().log()).argsort(descending=True)[:_MOST_MODES]]
 
     def _refined(self, edges: Tensor) -> tuple[Tensor, float]:
-        low, high = _panels(edges)
+        """Halves panels until each is resolved. Returns their edges and the log of their mass."""
+        low, high = edges[:-1], edges[1:]
         settled, found = edges.new_tensor(-math.inf), [edges]
-        for round_ in range(50):
+        for round_ in range(_MOST_ROUNDS):
             theta, weights = lobatto(low, high)
             heights = self._log(theta)
             log_masses = heights + weights.log()
             total = torch.logaddexp(settled, log_masses.logsumexp((0, 1)))
             if not total.isfinite():
                 raise ObjectiveError("The log-density has no finite value. Check its signs.")
-            split = unresolved_mass((log_masses - total).exp()) > _TOLERANCE
+            split = integration_error((log_masses - total).exp()) > _TOLERANCE
             # A peak may hide between nodes for as long as the logarithm is not resolved either.
-            doubt = unresolved(heights).nan_to_num(0, 0) - 1e-13 * heights.amax(1).abs()
+            doubt = interpolation_error(heights).nan_to_num(0, 0) - 1e-13 * heights.amax(1).abs()
             bound = heights.amax(1) + doubt.clamp(max=20) + (high - low).log() - total
             split |= (doubt > 0.1) & (bound > math.log(_TOLERANCE))
             split &= high - low > 1e-14 * high.abs()
-            if not 0 < split.sum() <= _MOST_ACTIVE or round_ == 49:
+            if not 0 < split.sum() <= _MOST_ACTIVE or round_ == _MOST_ROUNDS - 1:
                 break
             settled = torch.logaddexp(settled, log_masses[~split].flatten().logsumexp(0))
             middle = (low + high)[split] / 2
@@ -95,7 +108,7 @@ class Table:
         return (self._below[panel] + self._mass(self.edges[panel], theta)).clamp(0, 1)
 
     def icdf(self, level: Tensor) -> Tensor:
-        """Newton's method within the panel, falling back on bisection."""
+        """The quantiles, by Newton's method within their panels, falling back on bisection."""
         level = level.clamp(1e-300, float(self._below[-1]))
         panel = (torch.searchsorted(self._below, level) - 1).clamp(0, len(self.edges) - 2)
         start, wanted = self.edges[panel], level - self._below[panel]
@@ -115,7 +128,7 @@ class Table:
         return theta
 
     def moment(self, order: int, centre: float = 0.0) -> float:
-        """Infinite or NaN where the tails are too heavy."""
+        """E[(theta - centre)**order], which is infinite or NaN if the tails are too heavy."""
         gap = self._nodes - centre
         terms = (self._log_masses + order * gap.abs().log()).exp()
         sides = []
@@ -130,7 +143,7 @@ class Table:
 
 
 @functools.lru_cache(maxsize=32)
-def noise_table(family: calculus.Family) -> Table:
+def noise_table(family: calculus.Family) -> DensityTable:
     """The distribution of a family's standard noise."""
     low, high = map(float, family.support)
 
@@ -139,8 +152,7 @@ def noise_table(family: calculus.Family) -> Table:
         return inside.masked_fill((z < low) | (z > high), -math.inf)
 
     ends = filter(math.isfinite, (low, high))
-    return Table(log_density, [*ends, *landmarks(family.log_density, calculus.Z)], low)
+    return DensityTable(log_density, [*ends, *landmarks(family.log_density, calculus.Z)], low)
 
 
-def _panels(edges: Tensor) -> tuple[Tensor, Tensor]:
-    return edges[:-1], edges[1:]
+Table = DensityTable  # TEMPORARY-SHIM

@@ -35,10 +35,12 @@ def block(family, spread=1.0, positive=False):
 
 def log_overlap(q, a, b):
     """By completing the square in the precisions."""
-    laws = ((a, q), (b, PRIOR))
-    precision = sum(power * law.precision_matrix for power, law in laws)
-    peak = precision.inverse() @ sum(k * law.precision_matrix @ law.mean for k, law in laws)
-    height = sum(power * law.log_prob(peak) for power, law in laws)
+    densities = ((a, q), (b, PRIOR))
+    precision = sum(power * density.precision_matrix for power, density in densities)
+    peak = precision.inverse() @ sum(
+        k * density.precision_matrix @ density.mean for k, density in densities
+    )
+    height = sum(power * density.log_prob(peak) for power, density in densities)
     return height + 1.5 * math.log(2 * math.pi) - precision.logdet() / 2
 
 
@@ -48,15 +50,15 @@ def by_dense_algebra(name, q):
     if kind == "renyi":
         return log_overlap(q, k, 1 - k) / (k * (k - 1))
     if kind == "gamma":
-        own, prior, cross = (log_overlap(q, *ab) for ab in ((k, 0), (0, k), (1, k - 1)))
-        return own / (k * (k - 1)) + prior / k - cross / (k - 1)
-    gap, own = q.mean - LOC, q.covariance_matrix
+        of_q, of_prior, cross = (log_overlap(q, *ab) for ab in ((k, 0), (0, k), (1, k - 1)))
+        return of_q / (k * (k - 1)) + of_prior / k - cross / (k - 1)
+    gap, cov = q.mean - LOC, q.covariance_matrix
     if kind == "fisher":
-        slope = q.precision_matrix - PRIOR.precision_matrix
-        return (gap / SCALE**2).square().sum() + (slope @ own @ slope).trace()
+        difference = q.precision_matrix - PRIOR.precision_matrix
+        return (gap / SCALE**2).square().sum() + (difference @ cov @ difference).trace()
     if kind == "wasserstein":
-        root = np.trace(linalg.sqrtm((SCALE[:, None] * own * SCALE).numpy()))
-        return gap @ gap + own.trace() + SCALE @ SCALE - 2 * root
+        root = np.trace(linalg.sqrtm((SCALE[:, None] * cov * SCALE).numpy()))
+        return gap @ gap + cov.trace() + SCALE @ SCALE - 2 * root
     return kl_divergence(PRIOR, q) + (kind == "jeffreys") * kl_divergence(q, PRIOR)
 
 
@@ -122,8 +124,8 @@ def test_reverse_kl_and_fisher_take_any_prior(positive):
     reverse = -log_ratio(prior.expand((3,)).sample((200_000,))).mean()
     assert_close(pw.ReverseKL(prior).value(q), reverse, rtol=0.02, atol=0)
     theta = q.from_location(gaussian.sample((200_000,))).requires_grad_()
-    (slopes,) = torch.autograd.grad(log_ratio(theta).sum(), theta)
-    assert_close(pw.Fisher(prior).value(q), slopes.square().sum(1).mean(), rtol=0.02, atol=0)
+    (gradients,) = torch.autograd.grad(log_ratio(theta).sum(), theta)
+    assert_close(pw.Fisher(prior).value(q), gradients.square().sum(1).mean(), rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize("name", JOINT)

@@ -123,24 +123,24 @@ def test_the_best_sigma_for_an_unused_weight_is_near_the_priors(name, scale):
 
 
 @every
-def test_the_fused_slopes_are_accurate_in_float32(name):
+def test_the_fused_gradients_are_accurate_in_float32(name):
     scale = 0.03
     form = CATALOGUE[name][0](Normal(0.0, scale)).form(as_family("gaussian"), None)
     closed = stabilise(form.closed)
-    along_log_sigma = sum(SIGMA * term for term in sympy.Add.make_args(closed.diff(SIGMA)))
+    grad_log_sigma = sum(SIGMA * term for term in sympy.Add.make_args(closed.diff(SIGMA)))
     highest = min(100 * scale, 0.9 * float(form.sigma_limit.subs(_numbers(form))))
     mu, sigma = torch.cartesian_prod(
         scale * torch.tensor([0.0, 0.1, -3.0]),
         torch.logspace(math.log10(1e-6 * scale), math.log10(highest), 12),
     ).T
 
-    def slopes(dtype):
+    def gradients(dtype):
         at = {**form.values, "mu": mu, "sigma": sigma}
         at = {key: torch.as_tensor(value, dtype=dtype) for key, value in at.items()}
-        found = program(closed.diff(MU), along_log_sigma)(TensorOperations(dtype, mu.device), at)
+        found = program(closed.diff(MU), grad_log_sigma)(TensorOperations(dtype, mu.device), at)
         return torch.stack([scale * found[0], found[1]]).double()
 
-    assert_close(slopes(torch.float32), slopes(torch.float64), rtol=1e-4, atol=1e-5)
+    assert_close(gradients(torch.float32), gradients(torch.float64), rtol=1e-4, atol=1e-5)
 
 
 def _numbers(form):

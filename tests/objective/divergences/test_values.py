@@ -63,7 +63,7 @@ def test_value_is_the_definition_and_gradient_is_its_slope(name, prior, family):
         ("gamma", "gamma", 1.5, 3**-0.5),
     ],
 )
-def test_it_is_zero_and_level_at_the_prior(name, prior, family, mu, sigma):
+def test_it_is_zero_and_stationary_at_the_prior(name, prior, family, mu, sigma):
     point = [x.requires_grad_() for x in wide(mu, sigma)]
     value = CATALOGUE[name][0](PRIORS[prior][0])(*point, family)
     assert value.item() == pytest.approx(0, abs=1e-8)
@@ -91,12 +91,12 @@ def test_quadrature_meets_the_closed_form_at_extreme_means_and_scales(name):
     unrecognised = make(pw.priors.LogDensity(lambda theta: -200 * theta**2))
     grid = torch.cartesian_prod(*wide([0.0, 0.01, -0.4, 2.0], [5e-8, 1e-4, 0.06, 5.0]))
 
-    def value_and_slopes(divergence):
+    def value_and_gradients(divergence):
         mu, log_sigma = grid[:, 0].clone().requires_grad_(), grid[:, 1].log().requires_grad_()
         value = divergence(mu, log_sigma.exp())
         return torch.stack([value, *torch.autograd.grad(value.sum(), (mu, log_sigma))], 1).detach()
 
-    found, expected = value_and_slopes(unrecognised), value_and_slopes(closed)
+    found, expected = value_and_gradients(unrecognised), value_and_gradients(closed)
     finite = expected[:, 0] < 1e100
     assert (found[~finite, 0] >= 1e100).all()
     size = 1 + expected[finite].abs().amax(1, keepdim=True)

@@ -39,14 +39,14 @@ PRIORS = {
 BANDWIDTH = 0.8
 
 
-def _cuts(*laws):
-    places = {float(x) for law in laws for x in law.ppf([0, 1e-4, 0.5, 1 - 1e-4, 1])}
+def _cuts(*densities):
+    places = {float(x) for density in densities for x in density.ppf([0, 1e-4, 0.5, 1 - 1e-4, 1])}
     return sorted(places)
 
 
-def integral(function, *laws):
-    """Over the supports of `laws`, cut at their medians, where any kink is."""
-    cuts = np.array(_cuts(*laws))
+def integral(function, *densities):
+    """Over the supports of `densities`, cut at their medians, where any kink is."""
+    cuts = np.array(_cuts(*densities))
 
     def safe(x):
         with np.errstate(all="ignore"):
@@ -57,7 +57,9 @@ def integral(function, *laws):
 
 def overlap(q, p, a, b):
     def product(x):
-        return np.exp(sum(power * law.logpdf(x) for power, law in ((a, q), (b, p)) if power))
+        return np.exp(
+            sum(power * density.logpdf(x) for power, density in ((a, q), (b, p)) if power)
+        )
 
     return integral(product, q, p)
 
@@ -75,8 +77,8 @@ def alpha(q, p, a):
 
 
 def beta(q, p, b, change=float):
-    own, prior, cross = (change(overlap(q, p, *ab)) for ab in ((b, 0), (0, b), (1, b - 1)))
-    return own / (b * (b - 1)) + prior / b - cross / (b - 1)
+    of_q, of_prior, cross = (change(overlap(q, p, *ab)) for ab in ((b, 0), (0, b), (1, b - 1)))
+    return of_q / (b * (b - 1)) + of_prior / b - cross / (b - 1)
 
 
 def fisher(q, p):
@@ -98,7 +100,7 @@ def wasserstein(q, p):
 
 
 def mmd(q, p, width=BANDWIDTH):
-    """The kernel is a bump convolved with itself, so this is a squared norm of smoothed laws."""
+    """The kernel is a bump convolved with itself, so this is a smoothed q - p, squared."""
     nodes, weights = np.polynomial.legendre.leggauss(12)
     ends = [x for x in _cuts(q, p) if abs(x) < 100]
     edges = np.unique([*np.linspace(-100, 100, 401), *np.geomspace(1e-9, 0.5, 20), *ends])

@@ -1,4 +1,8 @@
-"""Divergences to a prior other than the KL. Each is a `Penalty`."""
+"""The divergences to a prior other than the KL. Each is a `Penalty`.
+
+Start with `base.py`, which chooses between a closed form and quadrature for each parameter.
+`target.py` answers questions about the prior, and every other file holds one kind of divergence.
+"""
 
 from priorwise.objective.divergences.fisher import Fisher
 from priorwise.objective.divergences.mmd import MMD

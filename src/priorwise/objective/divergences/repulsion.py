@@ -1,2 +1,2 @@
 # TEMPORARY-SHIM
-from priorwise.objective.divergences.mmd import Repulsion as Repulsion  # noqa
+from priorwise.objective.divergences.mmd import Repulsion as Repulsion

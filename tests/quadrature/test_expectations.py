@@ -131,10 +131,10 @@ def test_float32_stays_finite_over_the_whole_range(family, name):
         assert part.isfinite().all()
 
 
-def test_a_tiny_scale_keeps_the_digits_of_the_slope():
+def test_a_tiny_scale_keeps_the_digits_of_the_gradient():
     mu = torch.tensor([1e-9, 0.5, 1e3], dtype=torch.float64)
-    _, slope, _ = with_gradient(formula("log(1 + theta**2)"), mu, torch.full_like(mu, 1e-8))
-    torch.testing.assert_close(slope, 2 * mu / (1 + mu**2), rtol=1e-9, atol=0)
+    _, gradient, _ = with_gradient(formula("log(1 + theta**2)"), mu, torch.full_like(mu, 1e-8))
+    torch.testing.assert_close(gradient, 2 * mu / (1 + mu**2), rtol=1e-9, atol=0)
 
 
 @pytest.mark.parametrize("sigma", [0.4, 3.0, 40.0, 1e3])
@@ -167,14 +167,14 @@ def test_each_weight_may_have_its_own_constants_and_their_gradients():
     found = expectation(formula("abs(theta - c)"), {"c": centre}, mu, sigma, GAUSSIAN)
     gap = (mu - centre).detach().numpy()
     np.testing.assert_allclose(found.detach(), stats.foldnorm(abs(gap) / 0.5, scale=0.5).mean())
-    for slope, sign in zip(torch.autograd.grad(found.sum(), (mu, centre)), (1, -1), strict=True):
-        np.testing.assert_allclose(slope, sign * special.erf(gap / 0.5 / 2**0.5), atol=1e-8)
+    for gradient, sign in zip(torch.autograd.grad(found.sum(), (mu, centre)), (1, -1), strict=True):
+        np.testing.assert_allclose(gradient, sign * special.erf(gap / 0.5 / 2**0.5), atol=1e-8)
 
 
 def test_a_callable_with_a_kink_at_an_odd_place():
-    value, slope, _ = with_gradient(lambda t: (t - 1.2345).abs(), 1.0, 0.5)
+    value, gradient, _ = with_gradient(lambda t: (t - 1.2345).abs(), 1.0, 0.5)
     assert float(value) == pytest.approx(stats.foldnorm(0.2345 / 0.5, scale=0.5).mean(), rel=1e-9)
-    assert float(slope) == pytest.approx(float(mpmath.erf(-0.2345 / 0.5 / 2**0.5)), rel=1e-8)
+    assert float(gradient) == pytest.approx(float(mpmath.erf(-0.2345 / 0.5 / 2**0.5)), rel=1e-8)
 
 
 def test_second_derivatives_solve_the_heat_equation():
@@ -194,8 +194,8 @@ def test_memory_kept_for_backward_is_a_few_numbers_per_weight():
     with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
         value = expectation(formula("sqrt(abs(theta))"), {}, mu, torch.tensor(0.1), GAUSSIAN)
     assert 0 < sum(saved.tensor.numel() for saved in alive) <= 4 * len(mu)
-    (slope,) = torch.autograd.grad(value.sum(), mu)
-    torch.testing.assert_close(slope, -slope.flip(0))
+    (gradient,) = torch.autograd.grad(value.sum(), mu)
+    torch.testing.assert_close(gradient, -gradient.flip(0))
 
 
 def test_points_zero_scales_and_empty_tensors():

@@ -10,7 +10,7 @@ from priorwise.calculus import FUNCTIONS, MU
 from priorwise.calculus.numerics import precise
 from priorwise.errors import FormulaError
 from priorwise.formulas import TensorOperations, evaluate, program, stabilise
-from priorwise.formulas.expint import scaled_expint
+from priorwise.formulas.tensors import scaled_expint
 
 CALLS = {
     "min": "min(mu, 1, mu**2)",
@@ -34,14 +34,14 @@ OTHERS = [
 ]
 
 
-def value_and_slopes(expression, x):
-    """The value, its slope by autograd, and the slope that the fused path derives."""
+def value_and_gradients(expression, x):
+    """The value, its gradient by autograd, and the gradient that the fused path derives."""
     mu = torch.tensor(x, dtype=torch.float64, requires_grad=True)
     value = evaluate(expression, {"mu": mu}, mu)
-    (slope,) = torch.autograd.grad(value + 0 * mu, mu)
+    (gradient,) = torch.autograd.grad(value + 0 * mu, mu)
     ops = TensorOperations(mu.dtype, mu.device)
     (derived,) = program(stabilise(expression).diff(MU))(ops, {"mu": mu.detach()})
-    return [value.item(), slope.item(), float(derived)]
+    return [value.item(), gradient.item(), float(derived)]
 
 
 def by_mpmath(expression, x):
@@ -56,7 +56,7 @@ def by_mpmath(expression, x):
 def test_everything_that_the_parser_reads_matches_mpmath(text):
     expression = calculus.parse(text)
     for x in (0.3, 0.8, 1.7, 4.2):
-        assert value_and_slopes(expression, x) == pytest.approx(
+        assert value_and_gradients(expression, x) == pytest.approx(
             by_mpmath(expression, x), rel=1e-8, abs=1e-12
         )
 
@@ -81,7 +81,7 @@ def test_everything_that_the_parser_reads_matches_mpmath(text):
 )
 def test_tails_neither_overflow_nor_cancel(text, x):
     expression = calculus.parse(text)
-    assert value_and_slopes(expression, x) == pytest.approx(
+    assert value_and_gradients(expression, x) == pytest.approx(
         by_mpmath(expression, x), rel=1e-8, abs=1e-40
     )
 
@@ -99,7 +99,9 @@ def test_random_formulas_match_mpmath():
 
     for _ in range(25):
         expression, x = calculus.parse(grown(2)), draw.uniform(-3, 3)
-        assert value_and_slopes(expression, x) == pytest.approx(by_mpmath(expression, x), abs=1e-9)
+        assert value_and_gradients(expression, x) == pytest.approx(
+            by_mpmath(expression, x), abs=1e-9
+        )
 
 
 @pytest.mark.parametrize("order", [1, 2])
