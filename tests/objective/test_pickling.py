@@ -175,6 +175,18 @@ def test_a_users_subclass_is_pickled_in_the_usual_way(duplicate):
     assert_close(other.value(Q), penalty.value(Q))
 
 
+def test_a_users_subclass_pickled_by_0_3_0_gets_todays_attributes():
+    class Quartic(priors.LogDensity):
+        pass
+
+    old = Quartic.__new__(Quartic)
+    old.__setstate__(
+        {**vars(distributions.Distribution(validate_args=False)), "_table": None}
+        | {"_given": quartic, "_name": None, "_positive": False}
+    )
+    assert_close(old.log_prob(MU), Quartic(quartic).log_prob(MU))
+
+
 def test_a_pickle_from_a_later_release_is_refused():
     with pytest.raises(FileError, match="Upgrade"):
         Site.__new__(Site).__setstate__({"version": 2, "arguments": {}})

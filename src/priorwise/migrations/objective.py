@@ -95,3 +95,16 @@ def current_arguments(state: Mapping[str, Any]) -> dict[str, Any]:
     if "_homes" in state:  # a FittedPrior held its block under each parameter's name
         arguments["blocks"] = list({id(q): q for q in state["_homes"].values()}.values())
     return arguments
+
+
+def current_attributes(kind: type, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of a user's subclass, with today's names for those that it inherits."""
+    ancestors = {c.__name__ for c in kind.__mro__ if c.__module__.startswith("priorwise.")}
+    current = dict(attributes)
+    if "LogDensity" in ancestors and "log_density" not in current:
+        current.pop("_table", None)  # a cache, of a class that is gone
+        for old in ("_given", "_name", "_positive"):
+            current[_ARGUMENT_NAMES[old]] = current.pop(old)
+    if "Pretrained" in ancestors and "weights" not in current:
+        current["weights"] = current.pop("_weights")
+    return current

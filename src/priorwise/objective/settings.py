@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 from priorwise._util.pickling import reduced
 from priorwise.errors import FileError
-from priorwise.migrations.objective import current_arguments
+from priorwise.migrations.objective import current_arguments, current_attributes
 
 _PICKLE_VERSION = 1
 # Not saved, since constants have been substituted into the formula that they came with.
@@ -36,7 +36,8 @@ class PickledByArguments:
     def __setstate__(self, state: Any) -> None:
         if _exporting_package(type(self)) is None:
             attributes, slots = state if isinstance(state, tuple) else (state, {})
-            for name, value in {**(attributes or {}), **slots}.items():
+            attributes = current_attributes(type(self), attributes or {})
+            for name, value in (attributes | slots).items():
                 object.__setattr__(self, name, value)  # it may be a frozen dataclass
             return
         if state.get("version", 0) > _PICKLE_VERSION:

@@ -20,9 +20,8 @@ class FunctionLoss(Loss):
     """The loss function(output, target), summed over each row. It has no likelihood."""
 
     def __init__(self, function: Callable[[Any, Tensor], Tensor]) -> None:
-        if isinstance(function, torch.nn.Module) and any(
-            p.requires_grad for p in function.parameters()
-        ):
+        parameters = function.parameters() if isinstance(function, torch.nn.Module) else ()
+        if any(parameter.requires_grad for parameter in parameters):
             raise ObjectiveError(
                 f"{_name_of(function)} has parameters of its own, which fit would not train. Move "
                 "them into the model, or subclass pw.losses.Loss and return them from `start`."
@@ -34,9 +33,8 @@ class FunctionLoss(Loss):
         # Torch's losses would broadcast (n, 1) against (n,). A user's function may expect either.
         if self._from_torch and same_when_squeezed(output.shape, target.shape):
             takes_indices = isinstance(self.function, torch.nn.MultiLabelMarginLoss)
-            target = target.reshape(output.shape).to(
-                target.dtype if takes_indices else output.dtype
-            )
+            dtype = target.dtype if takes_indices else output.dtype
+            target = target.reshape(output.shape).to(dtype)
         return self.function(output, target)
 
     def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
