@@ -32,7 +32,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import DistilBertConfig, DistilBertForSequenceClassification
 
 import priorwise as pw
-from priorwise.models.runners.quick_layers import use_fast_layers
+from priorwise.models.fast_cpu import use_fast_layers
 
 ROWS, LR, WARM_UP = 10_000, 2e-5, 2
 SMALL = {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2, "vocab_size": 100}

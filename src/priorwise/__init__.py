@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from priorwise.objective.divergences import Wasserstein as Wasserstein
     from priorwise.objective.families import Particles as Particles
     from priorwise.objective.penalties import KL as KL
+    from priorwise.objective.penalties import Grouped as Grouped
     from priorwise.objective.penalties import Penalty as Penalty
-    from priorwise.objective.penalties.blocks import Grouped as Grouped
     from priorwise.objective.priors import FanIn as FanIn
     from priorwise.results import Posterior as Posterior
     from priorwise.results import load as load

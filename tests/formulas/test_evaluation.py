@@ -7,7 +7,7 @@ import torch
 
 from priorwise import calculus
 from priorwise.calculus import FUNCTIONS, MU
-from priorwise.calculus.numerics import precise
+from priorwise.calculus.formula.evaluation import precise
 from priorwise.errors import FormulaError
 from priorwise.formulas import TensorOperations, evaluate, program, stabilise
 from priorwise.formulas.tensors import scaled_expint

@@ -18,7 +18,7 @@ from priorwise.data.batches import Batch
 from priorwise.models import fast_cpu
 from priorwise.models.runners import RowLoss, choose_runner, purity
 from priorwise.models.runners.mlp import as_mlp
-from priorwise.objective.losses.choice import as_loss
+from priorwise.objective.losses import as_loss
 
 
 def compare(model, x, y, loss, rows, weight=None):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from priorwise import losses
 from priorwise.errors import DataError, ObjectiveError
-from priorwise.objective.losses.choice import as_loss
+from priorwise.objective.losses import as_loss
 from priorwise.posterior.prediction import prediction
 
 DRAWS = 3

@@ -12,7 +12,7 @@ import priorwise as pw
 from priorwise.errors import ObjectiveError
 from priorwise.models.runners import members
 from priorwise.objective.block import Site
-from priorwise.objective.divergences.repulsion import Repulsion
+from priorwise.objective.divergences.mmd import Repulsion
 
 STANDARD = Normal(0.0, 1.0)
 

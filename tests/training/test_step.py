@@ -14,7 +14,7 @@ from priorwise.data.sources import as_source
 from priorwise.engine.job import Job, Options
 from priorwise.engine.update.fused import FusedState
 from priorwise.kernels.lanes import Kernel
-from priorwise.objective.families.choice import as_family
+from priorwise.objective.families import as_family
 
 PRIOR = Normal(0.1, 0.7)
 PENALTIES = {

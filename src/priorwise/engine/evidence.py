@@ -12,10 +12,10 @@ from priorwise.engine.job import Job
 from priorwise.engine.snapshot import LEARNED, Snapshot
 from priorwise.formulas import evaluate
 from priorwise.formulas.tensors import widest_dtype
-from priorwise.models.runners.row_loss import RowLoss
+from priorwise.models.runners import RowLoss
 from priorwise.objective.block import Block
 from priorwise.objective.penalties import Form
-from priorwise.posterior.draws import Draws
+from priorwise.posterior.outputs import SampledModel
 from priorwise.results import Posterior
 
 _BATCH_SIZE = 1024
@@ -56,7 +56,7 @@ def _expected_loss(job: Job, posterior: Posterior) -> float:
     wanted = math.inf if job.data.in_memory is None else passes * rows
     if job.recipe.plain:
         count, wanted = max(2, min(_MOST_DRAWS, _PLAIN_WORK // (rows * job.work_per_row))), math.inf
-    draws = Draws(posterior.contents, count, job.seed, fresh=True)
+    draws = SampledModel(posterior.contents, count, job.seed, fresh=True)
 
     def row_losses(output: Tensor, target: Tensor, others: object) -> Tensor:
         return job.loss(output, target, **posterior.learned)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from priorwise.engine.snapshot import LEARNED
 from priorwise.objective.block import Site
-from priorwise.objective.priors.pretrained import is_filters, typical_size, unit_sizes
+from priorwise.objective.priors.per_parameter import is_filters, typical_size, unit_sizes
 
 BATCH_SIZE = 32
 LEAST_FACTOR = 5e-4

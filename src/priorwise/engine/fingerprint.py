@@ -15,7 +15,7 @@ from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.job import Job
 from priorwise.engine.snapshot import LEARNED
 from priorwise.objective.block import Block
-from priorwise.posterior import identity
+from priorwise.posterior.files import model_difference, model_identity
 
 
 def fingerprint(job: Job, validation: DataSource | None) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def fingerprint(job: Job, validation: DataSource | None) -> dict[str, Any]:
     }
     # A function's repr holds its address, which differs from run to run.
     facts = json.loads(re.sub(r" at 0x[0-9a-f]+", "", json.dumps(facts, default=repr)))
-    return {"model": identity.identity(job.model, set(job.weights)), **facts}
+    return {"model": model_identity(job.model, set(job.weights)), **facts}
 
 
 def difference(other: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
@@ -62,7 +62,7 @@ def difference(other: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
     if other["model"]["shapes"] == own["model"]["shapes"]:
         for name in sorted(other["model"]["frozen"].keys() ^ own["model"]["frozen"].keys()):
             return f"{name!r} is frozen in one model and not in the other"
-    if problem := identity.difference(other["model"], own["model"]):
+    if problem := model_difference(other["model"], own["model"]):
         return f"the model differs: {problem}"
     for name, value in own.items():
         if name != "model" and other.get(name, value) != value:

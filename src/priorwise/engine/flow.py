@@ -15,8 +15,8 @@ from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
 from priorwise.objective.divergences import MMD
 from priorwise.objective.divergences.base import Divergence
-from priorwise.objective.divergences.repulsion import Repulsion
-from priorwise.objective.penalties.base import Formula, Penalty, Sum
+from priorwise.objective.divergences.mmd import Repulsion
+from priorwise.objective.penalties.penalty import FormulaPenalty, Penalty, Sum
 
 if TYPE_CHECKING:
     pass
@@ -41,7 +41,7 @@ def flow_of(penalty: Penalty) -> Flow:
             )
         else:
             potentials.append((weight, term))
-    potential = Sum(*potentials) if potentials else Formula("0")
+    potential = Sum(*potentials) if potentials else FormulaPenalty("0")
     return Flow(potential, potential.entropy_weight, tuple(repulsions))
 
 

@@ -18,12 +18,10 @@ from priorwise.errors import ObjectiveError
 from priorwise.formulas import evaluate
 from priorwise.objective.block import Site
 from priorwise.objective.divergences import MMD
-from priorwise.objective.families import Correlated, Dirac, Family, Gaussian, Particles
-from priorwise.objective.families.choice import as_family
-from priorwise.objective.penalties import KL, Form, Penalty
-from priorwise.objective.penalties.base import Formula, as_penalty
-from priorwise.objective.penalties.by_name import ByName
+from priorwise.objective.families import Correlated, Dirac, Family, Gaussian, Particles, as_family
+from priorwise.objective.penalties import KL, ByName, Form, Penalty
 from priorwise.objective.penalties.optimum import check_function, preferred_sigma
+from priorwise.objective.penalties.penalty import FormulaPenalty, as_penalty
 from priorwise.objective.priors import FanIn, Pretrained
 
 T = TypeVar("T")
@@ -193,7 +191,7 @@ def _part(family: Family, pairings: list[_Pairing]) -> ParameterGroup:
 
 def unpenalised(sites: Sequence[Site], shared: bool) -> ParameterGroup:
     """Points fitted to the data alone, such as a loss's noise."""
-    nothing = Formula("0")
+    nothing = FormulaPenalty("0")
     return ParameterGroup(
         Dirac(),
         nothing,

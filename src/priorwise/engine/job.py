@@ -32,11 +32,9 @@ from priorwise.models.precision import at_least_float32
 from priorwise.models.replica import aliases, replicate, trainable
 from priorwise.objective.block import Site
 from priorwise.objective.families import Particles
-from priorwise.objective.losses import Loss
-from priorwise.objective.losses.choice import as_loss, default_loss
+from priorwise.objective.losses import Loss, as_loss, default_loss
 from priorwise.objective.losses.location_scale import LocationScale
-from priorwise.posterior.contents import Contents
-from priorwise.posterior.record import Record
+from priorwise.posterior.contents import Contents, Record
 from priorwise.results import Posterior
 
 _HEURISTICS = {"heuristic": Heuristic(), "heuristic-rescaled": Heuristic(rescale=True)}

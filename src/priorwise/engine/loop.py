@@ -28,7 +28,7 @@ from priorwise.engine.threads import fewest_threads
 from priorwise.engine.trace import Trace
 from priorwise.engine.validation import row_scores
 from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError
-from priorwise.posterior.record import Epoch
+from priorwise.posterior.contents import Epoch
 from priorwise.results import Posterior
 
 _MOST_SCORED_EPOCHS = 100  # beyond this many epochs, only every few are scored

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from priorwise.engine.recipe import Recipe
 from priorwise.engine.snapshot import Snapshot
-from priorwise.posterior.record import Epoch
+from priorwise.posterior.contents import Epoch
 
 # Standard errors by which an earlier epoch must beat the last. A plain model's last is the exact
 # one, and under a steered factor the earlier ones had not settled on it or seen every row.

@@ -25,11 +25,10 @@ from priorwise.engine.update.group import GroupBuffers, GroupState, Variant
 from priorwise.engine.update.rule import Rates
 from priorwise.kernels.layout import Layout
 from priorwise.models.inspection.padding import Padding
+from priorwise.models.runners import RowLoss
 from priorwise.models.runners.members import Members
-from priorwise.models.runners.row_loss import RowLoss
 from priorwise.objective.block import Block
 from priorwise.objective.losses import Loss
-from priorwise.objective.losses.gradients import slopes_of
 
 FEWEST_COMPILED_STEPS = 30_000  # compiling takes seconds, and saves under a millisecond a step
 _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
@@ -96,7 +95,7 @@ class Step:
         self._shared = [group.buffers.gradients for group in self.groups if group.part.shared]
         self._draw_afresh()
         self.members = self._members()
-        self._slopes, self._average = slopes_of(setup.loss), Average()
+        self._slopes, self._average = setup.loss.value_and_grad, Average()
         self._replayed = None
         fused = all(isinstance(group, FusedState) for group in self.groups)
         if fused and self.replayable and (recorder := RECORDERS.get(like.device.type)):

@@ -11,8 +11,8 @@ from priorwise.data.batches import Batch
 from priorwise.data.sources import DataSource
 from priorwise.engine.step import Measure, Step
 from priorwise.objective.block import Block
-from priorwise.posterior import gaussian
 from priorwise.posterior.metrics import validation_scores
+from priorwise.posterior.sampler import is_large_gaussian, normal_noise
 
 _DRAWS = 4
 _BYTES_HELD = 2**26
@@ -77,8 +77,8 @@ def _draws(q: Block, generator: torch.Generator) -> Iterator[Tensor]:
     """Weights as (member, weight), in mirrored pairs."""
     while not q.family.marginal.has_scale:
         yield q.mu
-    while gaussian.is_large(q):
-        noise = gaussian.normal_noise(q.mu, generator)(q.size)
+    while is_large_gaussian(q):
+        noise = normal_noise(q.mu, generator)(q.size)
         yield from (q.mu.addcmul(q.sigma, noise, value=sign) for sign in (1, -1))
     members = [q.member(index) for index in range(len(q.mu))]
     while True:

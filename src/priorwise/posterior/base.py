@@ -17,7 +17,7 @@ from priorwise.errors import ObjectiveError
 from priorwise.models.replica import replicate, reset_to_eval
 from priorwise.objective.block import Block
 from priorwise.objective.priors import Prior
-from priorwise.objective.priors.fitted import FittedPrior
+from priorwise.objective.priors.per_parameter import FittedPrior
 from priorwise.posterior import files, moments
 from priorwise.posterior.contents import Contents, Epoch
 from priorwise.posterior.diagnostics import Diagnostics

@@ -22,8 +22,8 @@ from priorwise.models.precision import at_least_float32
 from priorwise.models.replica import replicate
 from priorwise.objective import families, losses
 from priorwise.objective.block import Block, Site
-from priorwise.objective.families.choice import as_family
-from priorwise.objective.losses.choice import as_loss
+from priorwise.objective.families import as_family
+from priorwise.objective.losses import as_loss
 from priorwise.objective.settings import Unavailable, describe, rebuild
 from priorwise.posterior.contents import Contents, Record
 

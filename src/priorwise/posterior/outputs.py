@@ -18,7 +18,7 @@ from priorwise.data.sources import DataSource
 from priorwise.errors import DataError
 from priorwise.models.precision import without_autograd
 from priorwise.models.runners import FixedRunner, ForwardRunner, OutputFn, TapeRunner
-from priorwise.objective.losses.base import single_tensor
+from priorwise.objective.losses.loss import single_tensor
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.sampler import WeightSampler
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
-from priorwise.calculus.quadrature import landmarks
+from priorwise.calculus.analysis.quadrature import landmarks
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import evaluate
 from priorwise.quadrature.integrand import (

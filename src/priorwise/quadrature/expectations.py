@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
-from priorwise.calculus import SIGMA, THETA, Z, symbols
+from priorwise.calculus import SIGMA, THETA, Z
+from priorwise.calculus.formula import symbols
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import TensorOperations, evaluate, program
 from priorwise.quadrature.adaptive import adaptive_mean

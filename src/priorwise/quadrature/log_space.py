@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
-from priorwise.calculus.quadrature import landmarks
+from priorwise.calculus.analysis.quadrature import landmarks
 from priorwise.formulas import evaluate
 from priorwise.quadrature.adaptive import is_gamma, require_density
 from priorwise.quadrature.lobatto import ORDER, TOLERANCE, integration_error, lobatto, running_sums

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
-from priorwise.calculus.quadrature import landmarks
+from priorwise.calculus.analysis.quadrature import landmarks
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import evaluate
 from priorwise.quadrature.lobatto import ORDER, integration_error, interpolation_error, lobatto

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from priorwise.data.batches import as_tensor
-from priorwise.posterior.prediction.quantities import Quantities
+from priorwise.posterior.prediction.mixtures import RegressionPrediction
 
 _FEWEST_ROWS = 30  # a new row like them is beyond them all once in 31 times at most
 _FEWEST_PILED, _LEAST_PILED_SHARE = 10, 0.02
@@ -43,7 +43,7 @@ def row_bounds(bounds: list[float | None], mean: Tensor, outside: Tensor) -> tup
     return own(bounds[0], -1), own(bounds[1], 1)
 
 
-class Bounded(Quantities):
+class Bounded(RegressionPrediction):
     """Means and quantiles that would pass a row's bound lie on it instead.
 
     The density is left as it is, so that a value past a bound keeps a finite score. So are the

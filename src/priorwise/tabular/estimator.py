@@ -15,10 +15,8 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from priorwise._util.checks import count
 from priorwise.errors import DataError, ObjectiveError
-from priorwise.objective.families import Dirac, Particles
-from priorwise.objective.families.choice import as_family
-from priorwise.objective.losses import Loss
-from priorwise.objective.losses.choice import as_loss
+from priorwise.objective.families import Dirac, Particles, as_family
+from priorwise.objective.losses import Loss, as_loss
 from priorwise.posterior.prediction import Prediction
 from priorwise.results import Posterior
 from priorwise.tables import Encoded, Schema

@@ -15,7 +15,7 @@ from priorwise.models.replica import aliases
 from priorwise.models.runners.dense import DenseStack
 from priorwise.objective.families import Particles
 from priorwise.objective.penalties import KL
-from priorwise.posterior.mixture import draw_weights
+from priorwise.posterior.sampler import draw_weights
 from priorwise.results import Posterior
 from priorwise.tabular.ensemble import Ensemble
 from priorwise.tabular.features import Features

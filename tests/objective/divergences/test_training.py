@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import priorwise as pw
 from priorwise.calculus import MU, SIGMA
 from priorwise.formulas import TensorOperations, program, stabilise
-from priorwise.objective.families.choice import as_family
+from priorwise.objective.families import as_family
 from priorwise.objective.penalties.optimum import preferred_sigma
 
 every = pytest.mark.parametrize("name", CATALOGUE)

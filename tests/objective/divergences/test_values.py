@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import priorwise as pw
 from priorwise.objective.block import Block, Site
 from priorwise.objective.divergences.target import Target
-from priorwise.objective.families.choice import as_family
+from priorwise.objective.families import as_family
 
 every = pytest.mark.parametrize("name", CATALOGUE)
 

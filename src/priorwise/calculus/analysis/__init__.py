@@ -11,5 +11,3 @@ Nothing here knows of verdicts. A function either answers or raises `Undecided`.
   its value.
 - `identity.py`: whether a formula is constant.
 """
-
-from priorwise.calculus.theorems.results import verdict_fields as on_prior  # noqa  # TEMPORARY-SHIM

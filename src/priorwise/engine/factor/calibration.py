@@ -11,8 +11,8 @@ from priorwise.data.batches import Batch
 from priorwise.engine.step import Step
 from priorwise.engine.validation import at_draws
 from priorwise.objective.losses import Bernoulli, Categorical, Loss
-from priorwise.objective.losses.base import Likelihood
 from priorwise.objective.losses.location_scale import LocationScale
+from priorwise.objective.losses.loss import Likelihood
 
 _DRAWS = 8
 _WORST_SURPRISE = 12.5  # nats, as of a residual of 5 sd, so that no one row decides

@@ -23,8 +23,7 @@ from priorwise.models.inspection.gains import activation_gain
 from priorwise.objective.block import Site
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Penalty
-from priorwise.objective.priors.base import LOC, SCALE, Density, Prior, normal
-from priorwise.objective.priors.formula import FormulaPrior
+from priorwise.objective.priors.prior import LOC, SCALE, Density, FormulaPrior, Prior, normal
 from priorwise.quadrature import features
 from priorwise.quadrature.integrand import value_at
 from priorwise.quadrature.table import Table

@@ -14,9 +14,9 @@ from priorwise.calculus import THETA
 from priorwise.engine.groups import ParameterGroup
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.penalties.base import Penalty, Sum
-from priorwise.objective.penalties.by_name import ByName
-from priorwise.objective.priors.base import LOC, SCALE, Density, Prior, normal
+from priorwise.objective.penalties import ByName
+from priorwise.objective.penalties.penalty import Penalty, Sum
+from priorwise.objective.priors.prior import LOC, SCALE, Density, Prior, normal
 
 _STRETCH = sympy.Symbol("prior scale", positive=True)
 

@@ -28,7 +28,7 @@ from priorwise.engine.update.group import Variant
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.models.precision import Precision
 from priorwise.models.replica import forward, replicate
-from priorwise.models.runners.row_loss import OutputFn, RowLoss
+from priorwise.models.runners import OutputFn, RowLoss
 from priorwise.objective.block import Block, Site
 
 

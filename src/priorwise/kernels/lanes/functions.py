@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
-from priorwise.formulas.expint import scaled_expint_on
+from priorwise.formulas.tensors import scaled_expint_on
 from priorwise.kernels.lanes.values import WIDTH, Lanes, vector
 
 INT32 = ir.IntType(32)

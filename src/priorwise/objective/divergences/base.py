@@ -19,7 +19,7 @@ from priorwise.objective.families import Correlated, Family
 from priorwise.objective.penalties import Form, Penalty
 from priorwise.objective.penalties.form import check_shapes
 from priorwise.objective.priors import Density, as_prior
-from priorwise.objective.priors.base import LOC, SCALE, density_under
+from priorwise.objective.priors.prior import LOC, SCALE, density_under
 from priorwise.quadrature.chunks import in_chunks
 from priorwise.quadrature.log_space import Univariate
 

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, THETA
-from priorwise.calculus.convergence import has_expectation
-from priorwise.calculus.expectation import expectation
+from priorwise.calculus.analysis.expectation import expectation, has_expectation
 from priorwise.objective.block import Block, per_weight
 from priorwise.objective.divergences.base import DivergencePenalty
 from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import Form
-from priorwise.objective.priors.base import LINE, LOC, SCALE
+from priorwise.objective.priors.prior import LINE, LOC, SCALE
 from priorwise.quadrature.log_space import Univariate, in_same_variable
 
 

@@ -16,7 +16,7 @@ from priorwise.objective.divergences.base import DivergencePenalty
 from priorwise.objective.divergences.target import Target, Value
 from priorwise.objective.families import Dirac, Family
 from priorwise.objective.penalties import Form
-from priorwise.objective.priors.base import LOC, SCALE
+from priorwise.objective.priors.prior import LOC, SCALE
 from priorwise.quadrature.chunks import in_chunks
 from priorwise.quadrature.log_space import Univariate, quantiles
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from priorwise import calculus
 from priorwise._util.checks import number
 from priorwise.calculus import SIGMA
-from priorwise.calculus.rationals import rational
+from priorwise.calculus.formula.algebra import rational
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block
 from priorwise.objective.covariance import Covariance
@@ -26,7 +26,7 @@ from priorwise.objective.divergences.base import DivergencePenalty, normal_symbo
 from priorwise.objective.divergences.target import Target
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import Form
-from priorwise.objective.priors.base import SCALE
+from priorwise.objective.priors.prior import SCALE
 from priorwise.quadrature.log_space import Univariate, in_same_variable
 
 _ZERO, _ONE = sympy.S.Zero, sympy.S.One

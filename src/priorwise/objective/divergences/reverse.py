@@ -12,7 +12,7 @@ from priorwise.objective.divergences.base import FLOOR, DivergencePenalty, norma
 from priorwise.objective.divergences.target import Target, is_finite
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Form
-from priorwise.objective.priors.base import SCALE
+from priorwise.objective.priors.prior import SCALE
 from priorwise.quadrature.log_space import Univariate, in_same_variable
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from priorwise.calculus import THETA
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import evaluate, stabilise
-from priorwise.objective.priors.base import LINE, LOC, NORMAL, POSITIVES, SCALE, Density
+from priorwise.objective.priors.prior import LINE, LOC, NORMAL, POSITIVES, SCALE, Density
 from priorwise.quadrature.chunks import CHUNK
 from priorwise.quadrature.integrand import Integrand, features_by_weight, rows_of, value_at
 from priorwise.quadrature.log_space import FAR, Univariate, quantiles

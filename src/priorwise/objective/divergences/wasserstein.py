@@ -16,7 +16,7 @@ from priorwise.objective.divergences.base import FLOOR, DivergencePenalty
 from priorwise.objective.divergences.target import Target, is_finite
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import Form
-from priorwise.objective.priors.base import LOC, SCALE
+from priorwise.objective.priors.prior import LOC, SCALE
 from priorwise.quadrature.adaptive import is_gamma
 from priorwise.quadrature.log_space import FAR, Univariate, normal_scores
 

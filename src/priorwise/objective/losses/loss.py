@@ -266,6 +266,3 @@ def check_length(name: str, values: Any, wanted: int, things: str) -> None:
             f"{name} has {len(values)} values, but the model has {wanted} {things}. "
             "Give one for each."
         )
-
-
-slopes_of = lambda loss: loss.value_and_grad  # noqa  # TEMPORARY-SHIM

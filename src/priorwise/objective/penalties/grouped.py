@@ -21,7 +21,7 @@ from priorwise.formulas import evaluate
 from priorwise.objective.block import Block, Family, Site
 from priorwise.objective.penalties.form import Form, require_scale
 from priorwise.objective.penalties.penalty import FormulaPenalty, Penalty, as_penalty
-from priorwise.quadrature.groups import group_expectation, named_entries
+from priorwise.quadrature.expectations import group_expectation, named_entries
 
 
 class Grouped(Penalty):

@@ -20,7 +20,7 @@ from priorwise.errors import DataError, ObjectiveError
 from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.distributions import support_of
 from priorwise.objective.losses import Likelihood, Loss
-from priorwise.objective.losses.base import per_row
+from priorwise.objective.losses.loss import per_row
 from priorwise.posterior.outputs import Outputs
 from priorwise.posterior.prediction.averages import RunningLogMean, RunningMean
 from priorwise.posterior.prediction.base import Prediction, Summaries, UndefinedSummary

@@ -13,9 +13,8 @@ from priorwise.engine.options import Options
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.models.inspection.padding import Padding
 from priorwise.models.replica import replicate, trainable
-from priorwise.objective.losses.choice import as_loss
-from priorwise.posterior.contents import Contents
-from priorwise.posterior.record import Record
+from priorwise.objective.losses import as_loss
+from priorwise.posterior.contents import Contents, Record
 from priorwise.results import Posterior
 from priorwise.training.variational.blueprint import Blueprint, stop_sharing
 from priorwise.training.variational.draws import Draws

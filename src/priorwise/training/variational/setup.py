@@ -5,8 +5,8 @@ from torch import nn
 
 from priorwise.engine.groups import Start
 from priorwise.errors import ModelError
+from priorwise.models.fast_cpu import use_fast_layers
 from priorwise.models.replica import replicate
-from priorwise.models.runners.quick_layers import use_fast_layers
 from priorwise.objective.families import MeanField
 from priorwise.training.variational.group import Group, Settings
 from priorwise.training.variational.independent import Independent

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.analysis.expectation import block_entropy as block_entropy  # noqa

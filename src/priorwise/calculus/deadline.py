@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.formula.deadline import within as within  # noqa

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.analysis.expectation import expectation as expectation  # noqa

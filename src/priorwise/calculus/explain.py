@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.formula.deadline import checked_time_limit as checked_time_limit  # noqa

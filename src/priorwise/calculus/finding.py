@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.theorems.findings import Refusal as Refusal  # noqa

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.analysis.integrability import intervals as intervals  # noqa

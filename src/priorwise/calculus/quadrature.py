@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.analysis.quadrature import landmarks as landmarks  # noqa

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.formula.algebra import rational as rational  # noqa

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.theorems.findings import ISOLATED_JUMP as LONE_POINT  # noqa

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.calculus.formula.deadline import Undecided as Undecided  # noqa

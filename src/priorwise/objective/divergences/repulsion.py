@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.objective.divergences.mmd import Repulsion as Repulsion

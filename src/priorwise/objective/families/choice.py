@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.objective.families import as_family as as_family  # noqa

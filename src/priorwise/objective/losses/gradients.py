@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.objective.losses.loss import slopes_of as slopes_of  # noqa

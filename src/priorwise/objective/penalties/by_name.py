@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.objective.penalties import ByName as ByName  # noqa

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.objective.priors.per_parameter import FittedPrior as FittedPrior  # noqa

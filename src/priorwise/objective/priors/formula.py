@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.objective.priors.prior import FormulaPrior as FormulaPrior  # noqa

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.objective.priors.prior import FunctionPrior as FunctionPrior  # noqa

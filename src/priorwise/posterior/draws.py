@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.posterior.outputs import SampledModel as Draws  # noqa

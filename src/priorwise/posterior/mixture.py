@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.posterior.sampler import draw_weights as draw_weights

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.posterior.prediction.mixtures import RegressionPrediction as Quantities  # noqa
