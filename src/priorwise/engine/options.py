@@ -1,20 +1,31 @@
-"""The arguments of a fit that say what to minimise and how, checked once."""
+"""The keyword arguments of `fit`, checked once and passed on as one object."""
 
-from collections.abc import Mapping
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from priorwise._util.checks import count, number
+from priorwise.engine.callbacks import Callback, as_callbacks
 from priorwise.errors import ObjectiveError
 
-SCHEDULES = ("cosine", "constant")
+_SCHEDULES = ("cosine", "constant")
+_LEAST_COUNTS = {
+    "epochs": 0,
+    "batch_size": 1,
+    "draws": 1,
+    "members": 1,
+    "seed": 0,
+    "checkpoint_every": 1,
+}
 
 
 @dataclass(frozen=True)
 class Options:
-    """None stands for a default that depends on the job. `fit` describes each."""
+    """What the user asked for. `fit` describes each, and None leaves the choice to a later stage."""
 
     loss: Any = None
     penalty: Any = None
@@ -22,6 +33,10 @@ class Options:
     factor: Any = None
     pretrained: Any = None
     random: Any = None
+    members: int | None = None
+    start: Any = None
+    validation: Any = None
+    sample_weight: Any = None
     epochs: int | None = None
     batch_size: int | None = None
     lr: float | None = None
@@ -30,24 +45,42 @@ class Options:
     draws: int | None = None
     antithetic: bool = True
     autocast: torch.dtype | None = None
-    seed: int = 0
-    members: int | None = None
-    start: Any = None
-    columns: tuple[str, ...] = ()
+    callbacks: Sequence[Callback] = ()
+    checkpoint: str | os.PathLike | None = None
+    checkpoint_every: int | None = None
+    resume: bool = False
+    distributed: str | bool | None = None
+    seed: int | None = None
+    progress: bool = True
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """The options among a call's arguments."""
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:
-        least = {"epochs": 0, "batch_size": 1, "draws": 1, "members": 1, "seed": 0}
-        for name in least:
+        self._set("callbacks", as_callbacks(self.callbacks))
+        wants_checkpoints = self.resume or self.checkpoint_every is not None
+        if not isinstance(self.resume, bool) or (wants_checkpoints and self.checkpoint is None):
+            raise ObjectiveError(
+                "To write or resume checkpoints, pass checkpoint=path, resume=True."
+            )
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise ObjectiveError(f"checkpoint must be the path of a file, not {self.checkpoint!r}.")
+        for name, least in _LEAST_COUNTS.items():
             if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, count(name, value, least=least[name]))
+                self._set(name, count(name, value, least=least))
         if self.lr is not None:
-            object.__setattr__(self, "lr", number("lr", self.lr, above=0))
+            self._set("lr", number("lr", self.lr, above=0))
         if self.init_sigma is not None and not isinstance(self.init_sigma, Mapping):
-            object.__setattr__(self, "init_sigma", number("init_sigma", self.init_sigma, above=0))
-        if self.schedule not in SCHEDULES:
-            raise ObjectiveError(f"schedule must be one of {SCHEDULES}, not {self.schedule!r}.")
+            self._set("init_sigma", number("init_sigma", self.init_sigma, above=0))
+        if self.schedule not in _SCHEDULES:
+            raise ObjectiveError(f"schedule must be one of {_SCHEDULES}, not {self.schedule!r}.")
         if self.autocast not in (None, torch.bfloat16):
             raise ObjectiveError(
                 f"autocast must be torch.bfloat16 or None, not {self.autocast!r}. Gradients "
                 "would underflow in float16."
             )
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)

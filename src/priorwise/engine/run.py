@@ -1,106 +1,86 @@
-"""What `fit` and `sweep` both do with their arguments, before and after training."""
+"""The surroundings of one call of `fit` or `sweep`: its seed, processes, checkpoint and data."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from priorwise._util.checks import count
 from priorwise._util.randomness import forked_rng
 from priorwise.data.batches import check_columns, column_names
-from priorwise.data.sources import as_source
-from priorwise.engine.callbacks import as_callbacks
-from priorwise.engine.checkpoints import Checkpoints
-from priorwise.engine.evidence import evidence_bound
-from priorwise.engine.job import Job, Rival
-from priorwise.engine.loop import Loop
+from priorwise.data.sources import DataSource, as_source
+from priorwise.engine.checkpoints import CheckpointFile
+from priorwise.engine.distributed.data import sharded
+from priorwise.engine.distributed.processes import Processes
 from priorwise.engine.options import Options
-from priorwise.engine.processes.shares import share_of
-from priorwise.engine.processes.team import Team
-from priorwise.errors import DataError, ObjectiveError
 from priorwise.models.precision import at_least_float32, no_autocast
-from priorwise.models.replica import call, replicate, trainable
-from priorwise.results import Posterior
+from priorwise.models.replica import trainable
 
 
+class Data(NamedTuple):
+    """The rows to train on, those to validate on if any, and a data frame's column names."""
+
+    training: DataSource
+    validation: DataSource | None = None
+    columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Run:
-    """`options` holds every keyword of `fit`. With `apart`, ranks do not share their jobs."""
+    """One call of `fit` or `sweep`, with what all its processes have agreed on.
 
-    def __init__(
-        self, model: nn.Module, data: Any, options: Mapping[str, Any], apart: bool = False
-    ) -> None:
-        like = at_least_float32(next(iter(trainable(model).values())).detach())
-        self._device = like.device
-        self.team = Team.join(options["distributed"], like.device, "members" if apart else "ddp")
-        self._crew = Team() if apart and self.team.mode == "members" else self.team
-        self.ranks_apart = self.team.size // self._crew.size
-        self.progress = options["progress"] and self.team.rank == 0
-        self.callbacks = as_callbacks(options["callbacks"])
-        self.checkpoints = _checkpoints(options)
-        names = {field.name for field in dataclasses.fields(Options)} & options.keys()
-        given: dict[str, Any] = {name: options[name] for name in names} | {
-            "seed": self._seed(options["seed"])
-        }
-        self.choices = Options(**given, columns=column_names(data))
-        self.validation, self.interrupted = None, False
-        with self.isolated():
-            self._model = self.team.first_model(model)
-            whole = as_source(data, like, "the data", weight=options["sample_weight"])
-            self._data = share_of(whole, self._crew)
-            if options["validation"] is not None:
-                check_columns(options["validation"], self.choices.columns)
-                held_out = as_source(options["validation"], like, "the validation data")
-                self.validation = share_of(held_out, self._crew)
-        if self.ranks_apart > 1:
-            share_of(whole, self.team)  # refuses data that are already split
+    `model` is the user's, or under torchrun a copy with the first rank's weights.
+    """
 
-    def _seed(self, given: Any) -> int:
-        if given is not None:
-            return count("seed", given, least=0)
-        header = self.checkpoints and self.checkpoints.header()
-        return self.team.agreed(lambda: header["seed"] if header else int(torch.randint(2**31, ())))
+    model: nn.Module
+    options: Options
+    seed: int
+    processes: Processes
+    checkpoint: CheckpointFile | None
+    shows_progress: bool
+
+    @classmethod
+    def begin(cls, model: nn.Module, options: Options, default_mode: str = "ddp") -> Self:
+        """Joins the other processes, if there are any, and settles the seed."""
+        processes = Processes.join(options.distributed, _like(model).device, default_mode)
+        checkpoint = None
+        if options.checkpoint is not None:
+            checkpoint = CheckpointFile(options.checkpoint, options.resume)
+        seed = options.seed
+        if seed is None:
+            header = checkpoint.header() if checkpoint else None
+            seed = processes.agree_on(header["seed"] if header else int(torch.randint(2**31, ())))
+        with torch.inference_mode(False):
+            model = processes.synchronised(model)
+        shows_progress = options.progress and processes.rank == 0
+        return cls(model, options, seed, processes, checkpoint, shows_progress)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """Whatever mode the caller is in, and without a trace in the caller's generators."""
+        """Seeds torch, and ignores the caller's grad mode and autocast. All return afterwards."""
+        device = _like(self.model).device
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
-            no_autocast(self._device),
-            forked_rng(self.choices.seed, self._device),
+            no_autocast(device),
+            forked_rng(self.seed, device),
         ):
             yield
 
-    def job(self, rivals: Sequence[Rival] = ()) -> Job:
-        job = Job(self._model, self._data, self.choices, rivals, self._crew, self.validation)
-        if self.validation:
-            job.vet(self.validation)
-            with torch.no_grad():  # explains inputs that do not suit the model
-                call(replicate(job.model, {}).eval(), next(self.validation.batches(job.batch_size)))
-        weight = job.first.weight
-        if weight is not None and weight.ndim == 2 and weight.shape[1] != job.members:
-            raise DataError(
-                f"sample_weight has a row for each of {weight.shape[1]} members, but the fit has "
-                f"{job.members or 1}. Set `members`, or give one number per example."
-            )
-        return job
-
-    def result(self, job: Job, loop: Loop, index: int = 0) -> Posterior:
-        best, elbo = loop.best[index], None
-        self.interrupted |= best.ending == "interrupted"
-        if best.ending in ("completed", "stopped") and not self.interrupted:
-            try:
-                elbo = evidence_bound(job, best.snapshot, index)
-            except KeyboardInterrupt:
-                self.interrupted = True
-        return loop.posterior(index, elbo)
+    def read(self, data: Any) -> Data:
+        """The user's data and validation data as sources of this process's batches."""
+        options, like, columns = self.options, _like(self.model), column_names(data)
+        training = as_source(data, like, "the data", weight=options.sample_weight)
+        training = sharded(training, self.processes)
+        if options.validation is None:
+            return Data(training, None, columns)
+        check_columns(options.validation, columns)
+        validation = as_source(options.validation, like, "the validation data")
+        return Data(training, sharded(validation, self.processes), columns)
 
 
-def _checkpoints(options: Mapping[str, Any]) -> Checkpoints | None:
-    path, every, resume = (options[name] for name in ("checkpoint", "checkpoint_every", "resume"))
-    if not isinstance(resume, bool) or (path is None and (resume or every is not None)):
-        raise ObjectiveError("To write or resume checkpoints, pass checkpoint=path, resume=True.")
-    return None if path is None else Checkpoints(path, every, resume)
+def _like(model: nn.Module) -> Tensor:
+    """An empty tensor with the dtype and device that training will use."""
+    return at_least_float32(next(iter(trainable(model).values())).detach().new_empty(0))

@@ -1,4 +1,4 @@
-"""What each parameter is for, as the centre and sd of a prior that could initialise it."""
+"""The fan-in prior of each parameter: the centre and sd that would suit its initialisation."""
 
 import math
 

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 
 class Padding:
+    """A model's padding rows. `rows` holds each one's parameter name, index and value."""
+
     def __init__(self, model: nn.Module) -> None:
         names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
         # An output layer that is tied to the embedding trains that row like any other.
@@ -19,7 +21,7 @@ class Padding:
         ]
 
     def restore(self, weights: Mapping[str, Tensor], scale: float = 1.0) -> None:
-        """Writes the model's own rows, times `scale`, into each of these that has one."""
+        """Writes the original rows, times `scale`, into those of `weights` that have one."""
         for name, index, row in self.rows:
             if name in weights:
                 weights[name][..., index, :] = scale * row

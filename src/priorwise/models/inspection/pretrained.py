@@ -23,7 +23,7 @@ _EQUAL_LENGTHS = 1e-3
 _SMOOTH = 0.5  # the cosine between neighbouring rows
 
 
-class Origin(NamedTuple):
+class Pretraining(NamedTuple):
     """The names of the `pretrained` parameters, frozen ones included, and whether they make up
     so much of the network that a fit only has to adjust it."""
 
@@ -31,8 +31,8 @@ class Origin(NamedTuple):
     fine_tuning: bool = False
 
 
-def detect_pretrained(model: nn.Module, given: Any = None) -> Origin:
-    """`given` is `pretrained` as `fit` takes it: None to look, a boolean, or name patterns."""
+def detect_pretrained(model: nn.Module, given: Any = None) -> Pretraining:
+    """Finds the pretrained parameters. `given` is None to look, a boolean, or name patterns."""
     weights = {name: p.detach() for name, p in model.named_parameters() if p.numel()}
     if given is None:
         names = _trained({name: w for name, w in weights.items() if w.is_floating_point()})
@@ -45,7 +45,22 @@ def detect_pretrained(model: nn.Module, given: Any = None) -> Origin:
     matrices = {name for name, weight in weights.items() if _is_matrix(weight)}
     layers = len(matrices if matrices <= names else matrices & names - _held_by(model, _is_table))
     share = sum(weights[name].numel() for name in names) / sum(map(Tensor.numel, weights.values()))
-    return Origin(frozenset(names), layers > 1 and share >= 0.5)
+    return Pretraining(frozenset(names), layers > 1 and share >= 0.5)
+
+
+def is_freshly_initialised(weight: Tensor) -> bool:
+    """Whether a matrix just fills one of the ranges that torch's layers start in.
+
+    A few steps of training take some entry outside, long before `detect_pretrained` could tell.
+    """
+    if weight.ndim < 2:
+        return False
+    inputs, outputs = weight[0].numel(), weight[:, 0].numel()
+    squared_bounds = [1 / inputs]
+    if weight.numel() > 400:  # attention's and recurrent layers'; fewer entries could fit by chance
+        squared_bounds += [6 / (inputs + outputs), *(gates / outputs for gates in (1, 3, 4))]
+    shares = (float(weight.abs().max()) / math.sqrt(bound) for bound in squared_bounds)
+    return any(1 - 8 / weight.numel() <= share <= 1 + 1e-6 for share in shares)
 
 
 def _is_table(layer: nn.Module) -> bool:
@@ -53,8 +68,10 @@ def _is_table(layer: nn.Module) -> bool:
 
 
 def _is_single_unit(layer: nn.Module) -> bool:
-    """A layer with one output or input, such as a head for regression, has no rows to compare.
-    Unlike a normalisation, it starts at random, so its values say nothing."""
+    """Whether a dense layer has one output or input, as a head for regression has.
+
+    It has no rows to compare. Unlike a normalisation it starts at random, so its values say nothing.
+    """
     dense = isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
     return dense and not any(map(_is_matrix, layer.parameters()))
 
@@ -73,6 +90,7 @@ def _aliases(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, list[str
 
 
 def _trained(weights: dict[str, Tensor]) -> set[str]:
+    """The parameters whose values show training, if the model as a whole does."""
     matrices = [name for name, weight in weights.items() if _is_matrix(weight)]
     size = sum(map(Tensor.numel, weights.values()))
     if len(matrices) < _FEWEST_MATRICES and size < _FEWEST_WEIGHTS:
@@ -91,8 +109,11 @@ def _is_matrix(weight: Tensor) -> bool:
 
 
 def _vectors(weights: dict[str, Tensor], verdicts: dict[str, bool]) -> set[str]:
-    """A vector follows its layer's matrices. In a layer with none, such as a normalisation, it is
-    pretrained if it has left its constant start and a neighbouring matrix is pretrained."""
+    """The pretrained vectors, given the verdict on each matrix.
+
+    A vector follows its layer's matrices. In a layer with none, such as a normalisation, it is
+    pretrained if it has left its constant start and a neighbouring matrix is pretrained.
+    """
     layers: dict[str, bool] = {}
     for name, verdict in verdicts.items():
         layers[_layer(name)] = verdict or layers.get(_layer(name), False)
@@ -115,13 +136,15 @@ def _layer(name: str) -> str:
 
 
 class _Evidence(NamedTuple):
+    """What one matrix shows of having been trained."""
+
     p_value: float = 1.0  # of rows as correlated as these, were the signs independent
     heavy_tails: bool = False
     designed: bool = False  # whether a formula could explain the correlations as well
 
 
 def _examine(weight: Tensor) -> _Evidence:
-    """Looks at evenly spaced rows and columns, so that a large matrix costs no more."""
+    """Tests a matrix on evenly spaced rows and columns, so that a large one costs no more."""
     rows = _spaced(weight.squeeze(), _SAMPLE_ROWS).flatten(1).cpu().double()
     rows = rows[rows.any(1)]  # without padding
     if len(rows) < 2 or not rows.isfinite().all():
@@ -141,8 +164,10 @@ def _has_equal_lengths(rows: Tensor) -> bool:
 
 
 def _looks_designed(rows: Tensor) -> bool:
-    """Like a mask, a graph, a table of distances or a bank of filters. A trained matrix has both
-    signs, and along at least one axis its units come in no order."""
+    """Whether it looks like a mask, a graph, a table of distances or a bank of filters.
+
+    A trained matrix has both signs, and along at least one axis its units come in no order.
+    """
     one_sign = bool(rows.min() >= 0 or rows.max() <= 0)
     return one_sign or _has_equal_lengths(rows.T) or (_is_smooth(rows) and _is_smooth(rows.T))
 
@@ -163,7 +188,7 @@ def _distinct(rows: Tensor) -> Tensor:
 
 
 def _correlation_p_value(signs: Tensor) -> float:
-    """Each pair of rows adds a chi-squared term."""
+    """The p-value of a chi-squared test that the rows' signs are independent, pair by pair."""
     signs = signs.T if len(signs) > signs.shape[1] else signs
     products, overlaps = (signs @ signs.T).triu(1), (signs.abs() @ signs.abs().T).triu(1)
     pairs = int(overlaps.count_nonzero())
@@ -172,7 +197,7 @@ def _correlation_p_value(signs: Tensor) -> float:
 
 
 def _has_heavy_tails(centred: Tensor) -> bool:
-    """No usual scheme has heavier ones than a Gaussian."""
+    """Whether its tails are heavier than a Gaussian's, as no usual initialisation's are."""
     squares = centred[centred != 0] ** 2
     if len(squares) < _FEWEST_FOR_TAILS:
         return False

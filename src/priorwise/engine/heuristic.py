@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from priorwise._util.checks import number
-from priorwise.data.batches import Batch
-from priorwise.engine.factor.reshaped import is_normal, penalties_of
-from priorwise.engine.groups import ParameterGroup
+from priorwise.engine.prior_scaling import is_normal
+from priorwise.engine.groups import ParameterGroup, penalties_of
+from priorwise.calculus import THETA
 from priorwise.errors import ObjectiveError
-from priorwise.models.inspection.gains import activation_gain
+from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Penalty
@@ -34,7 +34,10 @@ _POWER, _LOG_MASS = sympy.Symbol("power", positive=True), sympy.Symbol("log mass
 
 
 class Match(NamedTuple):
-    """`factor` times the penalty implies the `power` of `density`, whose integral is given."""
+    """One layer's answer: `factor` times its penalty implies `density` to this `power`.
+
+    `log_mass` is the logarithm of that power's integral.
+    """
 
     factor: float
     density: Density
@@ -49,6 +52,8 @@ class Heuristic:
     For the default prior it is 1 / gain**2. Without a `gain`, it is that of the model's
     activation. Eq. 15 has two readings, which differ in the entropy term: the penalty is
     multiplied by the factor, or with `rescale` it becomes a KL to the matched prior, at factor 1.
+
+    Pass one to `fit`, as in `factor=pw.Heuristic(gain=2**0.5)`.
     """
 
     gain: float | None = None
@@ -58,34 +63,35 @@ class Heuristic:
         if self.gain is not None:
             object.__setattr__(self, "gain", number("gain", self.gain, above=0))
 
-    def factor(self, model: nn.Module, batch: Batch, parts: Sequence[ParameterGroup]) -> float:
-        return _overall(self._matches(model, batch, parts))
+    def factor(self, info: ModelInfo, groups: Sequence[ParameterGroup]) -> float:
+        """The one factor that comes nearest to matching all the layers."""
+        return _overall(self._matches(info, groups))
 
-    def objective(
-        self, model: nn.Module, batch: Batch, parts: Sequence[ParameterGroup]
+    def apply(
+        self, info: ModelInfo, groups: Sequence[ParameterGroup]
     ) -> tuple[float, dict[str, Penalty]]:
         """The factor, and the penalties by name. Layers that need other factors have weights."""
-        matches, given = self._matches(model, batch, parts), penalties_of(parts)
+        matches, given = self._matches(info, groups), penalties_of(groups)
         if self.rescale:
-            matched = KL(_Matched({site.name: match for site, match in matches.items()}))
-            return 1.0, {s.name: matched if s in matches else own for s, own in given.items()}
+            matched = KL(_MatchedPrior({site.name: match for site, match in matches.items()}))
+            return 1.0, {s.name: matched if s in matches else p for s, p in given.items()}
         factor = _overall(matches)
-        weighted = functools.cache(lambda weight, own: own if weight == 1 else weight * own)
+        weighted = functools.cache(lambda weight, p: p if weight == 1 else weight * p)
         return factor, {
             site.name: weighted(
-                _rounded(matches[site].factor / factor if site in matches else 1), own
+                _rounded(matches[site].factor / factor if site in matches else 1), penalty
             )
-            for site, own in given.items()
+            for site, penalty in given.items()
         }
 
     def _matches(
-        self, model: nn.Module, batch: Batch, parts: Sequence[ParameterGroup]
+        self, info: ModelInfo, groups: Sequence[ParameterGroup]
     ) -> dict[Site, Match]:
-        gain = self.gain or activation_gain(model, batch)
-        families = {site: part.family.at(site) for part in parts for site in part.sites}
+        gain = self.gain or info.activation_gain
+        families = {site: group.family.at(site) for group in groups for site in group.sites}
         found: dict[Any, Match] = {}
         matches = {}
-        for site, penalty in penalties_of(parts).items():
+        for site, penalty in penalties_of(groups).items():
             if not site.positive:  # no initialisation says how wide those should be
                 temperature, density = _implied(penalty, families[site], site)
                 width = gain * site.spread
@@ -104,17 +110,18 @@ def _rounded(value: float) -> float:
 
 
 def _overall(matches: dict[Site, Match]) -> float:
-    """The geometric mean over the weights."""
+    """The geometric mean of the factors, over all the weights."""
     logs = sum(site.size * math.log(match.factor) for site, match in matches.items())
     return _rounded(math.exp(logs / sum(site.size for site in matches)))
 
 
 def _implied(penalty: Penalty, family: Family, site: Site) -> tuple[float, Density]:
-    """T and the prior, where the penalty is T times a KL, or else is repaired to one."""
+    """The temperature T and the prior, if the penalty is T times a KL, or else of its repair."""
     (weight, term), *others = penalty.terms
-    if isinstance(term, KL) and not others and not term.prior.is_coupled(site):
-        return weight, term.prior.at(site)
-    fan_in = any(type(getattr(t, "prior", None)).__name__ == "FanIn" for _, t in penalty.terms)
+    if (prior := term.kl_prior) is not None and not others and not prior.is_coupled(site):
+        return weight, prior.at(site)
+    priors = (term.named_prior for _, term in penalty.terms)
+    fan_in = any(prior is not None and prior.depends_on_fan_in for prior in priors)
     return _explained(penalty, family, site.spread**-2 if fan_in else None)
 
 
@@ -123,12 +130,10 @@ def _explained(penalty: Penalty, family: Family, fan_in: float | None) -> tuple[
     from priorwise.explanation import explain  # most fits never need it
 
     found = explain(penalty, family, constants={"fan_in": fan_in} if fan_in else None)
-    if found.log_prior is not None and found.log_prior.free_symbols <= {
-        sympy.Symbol("theta", real=True)
-    }:
+    if found.log_prior is not None and found.log_prior.free_symbols <= {THETA}:
         return float(found.temperature or 1), FormulaPrior(found.log_prior, None).at(None)
-    if isinstance(found.repair, KL):
-        return 1.0, found.repair.prior.at(None)
+    if found.repair is not None and (prior := found.repair.kl_prior) is not None:
+        return 1.0, prior.at(None)
     raise ObjectiveError(
         f"The heuristic matches a penalty's prior to the initialisation, and {penalty!r} implies "
         f"none for a single weight (it is {found.verdict}). Give a factor, or use factor='auto'."
@@ -163,9 +168,9 @@ def _match(density: Density, temperature: float, width: float, penalty: Penalty)
     by_quartiles = density.proper and not math.isfinite(_sd(table(1.0)))
 
     def excess(log_power: float) -> float:
-        own = table(math.exp(log_power))
-        quartiles = own.icdf(torch.tensor([0.25, 0.75], dtype=torch.float64))
-        spread = float(quartiles.diff()) / _NORMAL_QUARTILES if by_quartiles else _sd(own)
+        narrowed = table(math.exp(log_power))
+        quartiles = narrowed.icdf(torch.tensor([0.25, 0.75], dtype=torch.float64))
+        spread = float(quartiles.diff()) / _NORMAL_QUARTILES if by_quartiles else _sd(narrowed)
         return math.log(min(max(spread / width, 1e-9), 1e9))
 
     log_power = _root(excess)
@@ -184,7 +189,7 @@ def _sd(table: Table) -> float:
 
 
 def _root(excess: Callable[[float], float]) -> float | None:
-    """Of a falling function, if it passes through 0 rather than jumps over it."""
+    """The root of a falling function, if it passes through 0 rather than jumps over it."""
     from scipy.optimize import brentq
 
     excess = functools.cache(excess)
@@ -196,7 +201,7 @@ def _root(excess: Callable[[float], float]) -> float | None:
     return None
 
 
-class _Matched(Prior):
+class _MatchedPrior(Prior):
     """Each parameter's implied prior, raised to its power and normalised."""
 
     def __init__(self, matches: dict[str, Match]) -> None:
@@ -205,17 +210,17 @@ class _Matched(Prior):
     def at(self, site: Site | None) -> Density:
         if site is None:
             raise ObjectiveError("The heuristic's prior differs by layer, so it needs a model.")
-        _, own, power, log_mass = self._matches[site.name]
-        if is_normal(own):
-            return normal(own.values[LOC.name], own.values[SCALE.name] / math.sqrt(power))
-        if function := own.function:
+        _, density, power, log_mass = self._matches[site.name]
+        if is_normal(density):
+            return normal(density.values[LOC.name], density.values[SCALE.name] / math.sqrt(power))
+        if function := density.function:
             return Density(
-                own.log_density,
-                own.values,
+                density.log_density,
+                density.values,
                 function=lambda theta, **values: power * function(theta, **values) - log_mass,
             )
-        values = {**own.values, _POWER.name: power, _LOG_MASS.name: log_mass}
-        return Density(_POWER * own.log_density - _LOG_MASS, values)
+        values = {**density.values, _POWER.name: power, _LOG_MASS.name: log_mass}
+        return Density(_POWER * density.log_density - _LOG_MASS, values)
 
     def __repr__(self) -> str:
         return "the prior matched to the initialisation"

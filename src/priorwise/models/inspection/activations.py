@@ -25,7 +25,7 @@ _UNKNOWN = (
 _REMEDY = "Give it yourself, as in factor=pw.Heuristic(gain=2**0.5), or use factor='auto'."
 
 
-class _Watcher(TorchFunctionMode):
+class _ActivationCounter(TorchFunctionMode):
     """Counts the numbers that pass through each activation, by its name and gain."""
 
     def __init__(self) -> None:
@@ -53,10 +53,10 @@ def _gain(name: str, args: tuple, kwargs: dict[str, Any]) -> float | None:
 
 
 def activation_gain(model: nn.Module, batch: Batch) -> float:
-    """Of the activation that most numbers pass through."""
+    """The gain of the activation function that most numbers pass through on this batch."""
     # With gradients on, attention layers take the path that shows their activation.
     replica = replicate(model, dict(model.named_parameters())).eval()
-    with _Watcher() as watcher:
+    with _ActivationCounter() as watcher:
         call(replica, batch.map(Tensor.clone))
     if not watcher.counts:
         if sum(parameter.ndim > 1 for parameter in model.parameters()) > 1:

@@ -1,4 +1,4 @@
-"""Priors made wider or narrower: by stretching the weight, or by a power of the density."""
+"""Priors made wider or narrower about their centres, for a sweep's `prior_scales`."""
 
 import copy
 import dataclasses
@@ -21,17 +21,8 @@ from priorwise.objective.priors.prior import LOC, SCALE, Density, Prior, normal
 _STRETCH = sympy.Symbol("prior scale", positive=True)
 
 
-def penalties_of(parts: Sequence[ParameterGroup]) -> dict[Site, Penalty]:
-    """Each parameter's whole penalty, with the defaults filled in."""
-    found = {}
-    for part in parts:
-        whole = Sum(*part.penalty.terms, *part.repulsions) if part.repulsions else part.penalty
-        for site in part.sites:
-            found[site] = whole.penalties[site.name] if isinstance(whole, ByName) else whole
-    return found
-
-
 def is_normal(density: Density) -> bool:
+    """Whether it is a Gaussian, for which the divergences have closed forms."""
     return density.log_density == normal(0.0, 1.0).log_density
 
 
@@ -48,12 +39,12 @@ class Stretched(Prior):
                 f"{self.prior!r} correlates the weights, so prior_scales cannot widen it. "
                 "Sweep the factor alone."
             )
-        own = self.prior.at(site)
-        if is_normal(own):  # which divergences have closed forms for
-            return normal(own.values[LOC.name], self.scale * own.values[SCALE.name])
-        centre = LOC if LOC.name in own.values else sympy.S.Zero
-        values = {**own.values, _STRETCH.name: self.scale}
-        if function := own.function:
+        density = self.prior.at(site)
+        if is_normal(density):
+            return normal(density.values[LOC.name], self.scale * density.values[SCALE.name])
+        centre = LOC if LOC.name in density.values else sympy.S.Zero
+        values = {**density.values, _STRETCH.name: self.scale}
+        if function := density.function:
 
             def stretched(theta: Tensor, **given: Any) -> Tensor:
                 del given[_STRETCH.name]
@@ -62,32 +53,33 @@ class Stretched(Prior):
                     self.scale
                 )
 
-            return dataclasses.replace(own, values=values, function=stretched)
-        formula = own.log_density.xreplace({THETA: centre + (THETA - centre) / _STRETCH})
-        return dataclasses.replace(own, values=values, log_density=formula - sympy.log(_STRETCH))
+            return dataclasses.replace(density, values=values, function=stretched)
+        formula = density.log_density.xreplace({THETA: centre + (THETA - centre) / _STRETCH})
+        return dataclasses.replace(density, values=values, log_density=formula - sympy.log(_STRETCH))
 
     def for_positive_weights(self, site: Site | None) -> Density:
         return self.prior.for_positive_weights(site)
 
     def __repr__(self) -> str:
-        return f"{self.prior!r}{f' widened {self.scale:.4g} times' * (self.scale != 1)}"
+        if self.scale == 1:
+            return repr(self.prior)
+        return f"{self.prior!r} widened {self.scale:.4g} times"
 
 
-def stretched(penalties: Mapping[Site, Penalty], scale: float) -> dict[str, Penalty]:
-    """By name, each with its prior `scale` times as wide."""
+def with_wider_priors(penalties: Mapping[Site, Penalty], scale: float) -> dict[str, Penalty]:
+    """The penalties by parameter name, each with its prior `scale` times as wide."""
     made: dict[Penalty, Penalty] = {}  # parameters that shared a penalty still do
     for penalty in dict.fromkeys(penalties.values()):
         terms = [(weight, _with_wider_prior(term, scale)) for weight, term in penalty.terms]
-        made[penalty] = terms[0][1] if terms[0][0] == len(terms) == 1 else Sum(*terms)
+        is_single = len(terms) == 1 and terms[0][0] == 1
+        made[penalty] = terms[0][1] if is_single else Sum(*terms)
     return {site.name: made[penalty] for site, penalty in penalties.items()}
 
 
-def _with_wider_prior(term: Any, scale: float) -> Penalty:
-    if not isinstance(getattr(term, "prior", None), Prior):
+def _with_wider_prior(term: Penalty, scale: float) -> Penalty:
+    if term.named_prior is None:
         raise ObjectiveError(
             f"{term!r} names no prior for prior_scales to widen. Write it as pw.KL(prior), which "
             "pw.explain finds, or sweep the factor alone."
         )
-    term = copy.copy(term)
-    term.prior = Stretched(term.prior, scale)
-    return term
+    return term.with_prior(Stretched(term.named_prior, scale))
