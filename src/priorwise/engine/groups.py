@@ -12,11 +12,9 @@ from priorwise._util.patterns import assign
 from priorwise.errors import ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
-from priorwise.objective.families import Dirac, Family, Gaussian
-from priorwise.objective.families.choice import as_family
-from priorwise.objective.penalties import KL, Form, Penalty
-from priorwise.objective.penalties.base import Formula, Sum, as_penalty
-from priorwise.objective.penalties.by_name import ByName
+from priorwise.objective.families import Dirac, Family, Gaussian, as_family
+from priorwise.objective.penalties import KL, ByName, Form, Penalty
+from priorwise.objective.penalties.penalty import FormulaPenalty, Sum, as_penalty
 from priorwise.objective.priors import FanIn, Pretrained
 
 T = TypeVar("T")
@@ -108,7 +106,7 @@ def group_parameters(
 
 def unpenalised_points(sites: Sequence[Site], shared: bool) -> ParameterGroup:
     """A group of points that are fitted to the data alone, such as a loss's noise."""
-    nothing = Formula("0")
+    nothing = FormulaPenalty("0")
     forms = tuple(nothing.form(Dirac(), site) for site in sites)
     return ParameterGroup(Dirac(), nothing, tuple(sites), forms, shared=shared)
 

@@ -1,6 +1,6 @@
 """Binds the user's choices to a model, and fills in those that were left out.
 
-    minimise   sum over the rows of E_q[loss]  +  factor * penalty(q)     over q in a family
+minimise   sum over the rows of E_q[loss]  +  factor * penalty(q)     over q in a family
 """
 
 import dataclasses
@@ -13,7 +13,12 @@ from torch import Tensor
 
 from priorwise._util.checks import number
 from priorwise.data.sources import DataSource
-from priorwise.engine.groups import ParameterGroup, group_parameters, penalties_of, unpenalised_points
+from priorwise.engine.groups import (
+    ParameterGroup,
+    group_parameters,
+    penalties_of,
+    unpenalised_points,
+)
 from priorwise.engine.heuristic import Heuristic
 from priorwise.engine.options import Options
 from priorwise.engine.prior_scaling import with_wider_priors
@@ -22,8 +27,7 @@ from priorwise.engine.target_scale import check_prior_predictive, sites_for_targ
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
-from priorwise.objective.losses import Loss
-from priorwise.objective.losses.choice import as_loss, default_loss
+from priorwise.objective.losses import Loss, as_loss, default_loss
 
 LOSS_PREFIX = "loss:"  # marks the loss's parameters among the model's
 _HEURISTICS = {"heuristic": Heuristic(), "heuristic-rescaled": Heuristic(rescale=True)}

@@ -20,7 +20,7 @@ from priorwise.models.inspection.info import BATCH_SIZE, FINE_TUNING_BATCH_SIZE,
 from priorwise.models.inspection.pretrained import is_freshly_initialised
 from priorwise.models.inspection.trial import InputSize
 from priorwise.objective.block import Site
-from priorwise.objective.priors.pretrained import is_filters, typical_size, unit_sizes
+from priorwise.objective.priors.per_parameter import is_filters, typical_size, unit_sizes
 
 _DEFAULT_STEPS, _FEWEST_EPOCHS = 4_000, 20
 _SEARCHING_SHARE, _ADAPTING_SHARE = 0.3, 0.5  # of the steps
@@ -212,7 +212,9 @@ class Schedule(ABC):
 class NetworkSchedule(Schedule):
     """Adam on a cosine schedule, with steps and starting scales that suit each layer."""
 
-    _LOOK_AHEAD = 0.15  # for labels only: on few rows, a closer fit makes a learned noise too narrow
+    _LOOK_AHEAD = (
+        0.15  # for labels only: on few rows, a closer fit makes a learned noise too narrow
+    )
     _LEAST_STEP_SHARE = 0.2  # weights that start too large for their input must still get away
 
     def __init__(
@@ -289,7 +291,9 @@ class FineTuningSchedule(Schedule):
             return 0.1 * site.gain
         if self._info.depth <= 1 or weight.ndim < 2:
             return 1e-2 * site.gain
-        if not weight.any():  # an adapter's second matrix has too few inputs for its fan-in to guide
+        if (
+            not weight.any()
+        ):  # an adapter's second matrix has too few inputs for its fan-in to guide
             return 1e-3 * site.gain
         # A head's wide hidden layer, moved as fast as its last, would make it overconfident.
         last = self._info.last_matrix

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from priorwise.errors import ModelError
-from priorwise.models.inspection.probe import refuse_borrowed
+from priorwise.models.inspection.trial import refuse_borrowed
 from priorwise.models.replica import replicate, trainable
 from priorwise.training.variational import shards
 from priorwise.training.variational.graph import nodes_between, results

@@ -1,2 +1,0 @@
-# TEMPORARY-SHIM
-from priorwise.models.inspection.trial import refuse_borrowed  # noqa
