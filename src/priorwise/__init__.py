@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from priorwise import errors as errors
     from priorwise import plots as plots
     from priorwise.engine import callbacks as callbacks
-    from priorwise.engine.factor.heuristic import Heuristic as Heuristic
+    from priorwise.engine.heuristic import Heuristic as Heuristic
     from priorwise.explanation import explain as explain
     from priorwise.explanation import solve as solve
     from priorwise.models.statistical import Model as Model
@@ -58,8 +58,8 @@ _HOMES = {
     "ReverseKL": "priorwise.objective.divergences",
     "Wasserstein": "priorwise.objective.divergences",
     "FanIn": "priorwise.objective.priors",
-    "Grouped": "priorwise.objective.penalties.blocks",
-    "Heuristic": "priorwise.engine.factor.heuristic",
+    "Grouped": "priorwise.objective.penalties",
+    "Heuristic": "priorwise.engine.heuristic",
     "KL": "priorwise.objective.penalties",
     "Model": "priorwise.models.statistical",
     "Positive": "priorwise.models.statistical",

@@ -1,5 +1,7 @@
 """The errors that priorwise raises. Each message names the cause and the remedy."""
 
+import inspect
+import warnings
 from typing import Any
 
 
@@ -33,3 +35,11 @@ class DivergenceError(PriorwiseError, FloatingPointError):
     def __init__(self, message: str, posterior: Any = None) -> None:
         super().__init__(message)
         self.posterior = posterior
+
+
+def warn(message: str) -> None:
+    """Issues a warning that points at the user's line, however deep in priorwise it arose."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("priorwise.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

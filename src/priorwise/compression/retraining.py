@@ -20,7 +20,15 @@ from priorwise.calculus import MU, SIGMA, THETA
 from priorwise.calculus.analysis.expectation import expectation
 from priorwise.compression.structure import BATCH_NORMS
 from priorwise.compression.working_copy import ParameterState, WorkingCopy
-from priorwise.engine.recipe import BATCH_SIZE
+from priorwise.engine.hooks import default_hooks
+from priorwise.engine.job import Job
+from priorwise.engine.loop import Loop
+from priorwise.engine.objective import bind
+from priorwise.engine.options import Options
+from priorwise.engine.run import Run
+from priorwise.engine.schedules import choose_schedule
+from priorwise.engine.step import Step
+from priorwise.models.inspection.info import BATCH_SIZE
 from priorwise.errors import ObjectiveError
 from priorwise.models.inspection.pretrained import detect_pretrained
 from priorwise.models.replica import aliases, call
@@ -29,7 +37,7 @@ from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Form, Penalty
 from priorwise.objective.penalties.penalty import as_penalty
 from priorwise.objective.priors import FanIn, Pretrained
-from priorwise.training.fit import fit
+from priorwise.posterior import BasePosterior
 
 _FEWEST_EPOCHS = 10
 _FEWEST_STEPS = 500
@@ -106,9 +114,7 @@ class Retraining:
         for norm in _batch_norms(model, frozen=True):
             norm.eval()
         factor = self._factor or 1.0  # at 0 the base penalty is dropped, but the springs must act
-        fitted = fit(
-            model,
-            self._data,
+        options = Options(
             loss=work.posterior.loss,
             penalty=self._penalties(compressed, factor, strength),
             family={pattern: state.family for pattern, state in states.items()},
@@ -119,6 +125,7 @@ class Retraining:
             seed=next(self._seeds),
             **self._fit_options,
         )
+        fitted = _train(model, self._data, options)
         if fitted.record.ending == "interrupted":  # half a compression is no result
             raise KeyboardInterrupt
         work.update(fitted)
@@ -155,6 +162,17 @@ class Retraining:
             fine_tuning=self._fit_options["pretrained"] is not False,
         )
         return defaults | assign(given, aliases(work.template))
+
+
+def _train(model: nn.Module, data: Any, options: Options) -> BasePosterior:
+    """The stages of `fit`, in one process."""
+    run = Run.begin(model, options)
+    with run.isolated():
+        info = run.inspect(rows := run.read(data))
+        objective = bind(info, options, rows)
+        schedule = choose_schedule(info, objective, options, rows.training)
+        step = Step(Job(run, rows, info, [objective], schedule))
+        return Loop(step, default_hooks(step), BasePosterior).run()[0]
 
 
 class CompressionPenalty(Penalty):

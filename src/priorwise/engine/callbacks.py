@@ -4,13 +4,11 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from priorwise._util.checks import count
 from priorwise.errors import ObjectiveError
-
-if TYPE_CHECKING:
-    from priorwise.results import Posterior
+from priorwise.posterior import BasePosterior
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,10 @@ class State:
     scores_since_best: int
     factor: float
     rank: int
-    _posterior: Callable[[], "Posterior"] = field(repr=False)
+    _posterior: Callable[[], BasePosterior] = field(repr=False)
 
     @functools.cached_property
-    def posterior(self) -> "Posterior":
+    def posterior(self) -> BasePosterior:
         """The posterior as it was after this epoch."""
         return self._posterior()
 
@@ -38,6 +36,7 @@ Callback = Callable[[State], Any]
 
 
 def as_callbacks(given: Any) -> list[Callback]:
+    """A checked list, from None, one callback or several."""
     listed = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
     if not all(map(callable, listed)):
         raise ObjectiveError(f"callbacks must be functions of a fit's state, not {given!r}.")
@@ -45,7 +44,10 @@ def as_callbacks(given: Any) -> list[Callback]:
 
 
 def asks_to_stop(answer: Any) -> bool:
-    """Only a truth value does, so that `lambda state: file.write(...)` does not."""
+    """Whether a callback's answer stops the fit.
+
+    Only a truth value does, so that `lambda state: file.write(...)` does not.
+    """
     return answer is True or ("bool" in str(getattr(answer, "dtype", "")) and bool(answer))
 
 

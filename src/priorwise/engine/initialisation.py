@@ -1,7 +1,8 @@
 """Where the search starts: each parameter's location and scale, for every member."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,15 +56,24 @@ class Initialiser:
             return weight.log() + _LOG_SPREAD * noise
         return self._schedule.start_members(site, weight, noise)
 
-    def starts(self, group: ParameterGroup) -> list[Start]:
-        """One for each of the group's sites. A penalty that has no optimum is refused."""
+    def starts(
+        self, group: ParameterGroup, members: Callable[[Tensor], Tensor] = lambda all_: all_
+    ) -> list[Start]:
+        """One for each of the group's sites, and for the `members` that this function picks.
+
+        A penalty that has no optimum is refused.
+        """
         if group.forms is None:
             mu = torch.cat([self.weights[site.name].flatten() for site in group.sites])
             check_function(group.penalty, group.family, group.sites, mu)
         forms = group.forms or [None] * len(group.sites)
         preferences: dict[Any, float] = {}  # layers of one fan-in share an answer
         pairs = zip(group.sites, forms, strict=True)
-        return [self._start(group, site, form, preferences) for site, form in pairs]
+        starts = {site.name: self._start(group, site, form, preferences) for site, form in pairs}
+        for name in starts.keys() & self.member_locations.keys():
+            location = members(self.member_locations[name])
+            starts[name] = dataclasses.replace(starts[name], location=location)
+        return [*starts.values()]
 
     def _start(
         self, group: ParameterGroup, site: Site, form: Form | None, preferences: dict[Any, float]
@@ -97,7 +107,7 @@ class Initialiser:
             sigma = self._schedule.start_sigma(site, location, preferred)
         sigma = torch.as_tensor(sigma, dtype=weight.dtype).to(weight.device)
         return Start(
-            location=self.member_locations.get(site.name, location[None]),
+            location=location[None],
             log_sigma=sigma.clamp(lowest, highest).log(),
             lowest=lowest.log(),
             highest=highest.log(),

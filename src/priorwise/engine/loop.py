@@ -1,357 +1,339 @@
-"""Epochs: validation, callbacks, checkpoints, divergence and signals."""
+"""The training loop: epochs of steps, validation, and the `Hook`s that do everything else."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
-import signal
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from priorwise._util.randomness import Generators, derive_seed, forked_rng
+from priorwise._util.randomness import Generators
 from priorwise._util.trees import to_device
 from priorwise.data.batches import Batch
-from priorwise.data.sources import DataSource
-from priorwise.engine.callbacks import Callback, State, asks_to_stop
-from priorwise.engine.checkpoints import Checkpoints
-from priorwise.engine.fingerprint import difference, fingerprint
-from priorwise.engine.job import Job
-from priorwise.engine.leap import leap
-from priorwise.engine.progress import Report
-from priorwise.engine.selection import Best
+from priorwise.engine.objective import without_prefix
 from priorwise.engine.snapshot import Snapshot
-from priorwise.engine.threads import fewest_threads
-from priorwise.engine.trace import Trace
-from priorwise.engine.validation import row_scores
-from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError
-from priorwise.posterior.contents import Epoch
-from priorwise.results import Posterior
+from priorwise.engine.step import Step
+from priorwise.engine.validation import Best, row_scores
+from priorwise.errors import DataError, DivergenceError, warn
+from priorwise.models.replica import call, replicate
+from priorwise.posterior.contents import Contents, Epoch
 
+P = TypeVar("P")
+STEPS_BETWEEN_READINGS = 32  # reading the loss makes an accelerator wait
 _MOST_SCORED_EPOCHS = 100  # beyond this many epochs, only every few are scored
-_STEPS_BETWEEN_LOOKS = 32  # looking at the loss makes an accelerator wait
-_SETTLING_BATCHES = 50
 
 
-class Loop:
-    """Trains a job, and keeps in `best` one entry for its posterior or for each of its rivals."""
+class Hook:
+    """Something that only some fits do. A subclass overrides the moments that it needs.
 
-    def __init__(
-        self,
-        job: Job,
-        validation: DataSource | None,
-        callbacks: Sequence[Callback] = (),
-        checkpoints: Checkpoints | None = None,
-    ) -> None:
-        self._job, self._validation = job, validation
-        self._callbacks, self._checkpoints = callbacks, checkpoints
-        self._generators = Generators(job.step.factors.device, job.data.generators)
-        self._trace, self._note = Trace(), ""
-        self._epoch, self._batches_done = 0, 0  # whole epochs, and batches of the next
-        self._total: Any = 0.0  # of this epoch's losses
+    The loop calls its hooks in their order. To add one, list it in `hooks.default_hooks`.
+    """
+
+    name = ""  # under which a checkpoint holds its `state`; without one, it has none
+
+    def start(self, loop: "Loop") -> None:
+        """Called once, before the first step and before a checkpoint is restored."""
+
+    def running(self, loop: "Loop") -> contextlib.AbstractContextManager:
+        """A context around all the epochs. Later hooks' contexts enclose earlier ones'."""
+        return contextlib.nullcontext()
+
+    def next_step(self, count: int) -> float:
+        """The first step after `count` at which `after_step` is wanted.
+
+        A small model's step takes microseconds, so hooks are scheduled rather than polled.
+        """
+        return math.inf
+
+    def after_step(self, loop: "Loop") -> None:
+        """Called after each step that `next_step` has asked for."""
+
+    def after_epoch(self, loop: "Loop") -> None:
+        """Called after each epoch, before it is scored."""
+
+    def after_score(self, loop: "Loop", snapshot: Snapshot) -> None:
+        """Called after each scored epoch, which is the last entry of each `loop.best`'s history."""
+
+    def finalise(self, loop: "Loop", index: int, contents: Contents) -> Contents:
+        """Returns what the fit returns in place of posterior number `index`."""
+        return contents
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What sets this job apart from one without the hook, when a checkpoint is compared."""
+        return {}
+
+    def state(self) -> Any:
+        """Nested lists and dicts of numbers and tensors, for a checkpoint."""
+
+    def restore(self, loop: "Loop", state: Any) -> None:
+        """The inverse of `state`."""
+
+
+def next_multiple(count: int, of: int) -> int:
+    """The `next_step` of a hook that wants every so many steps."""
+    return (count // of + 1) * of
+
+
+class Loop(Generic[P]):
+    """Runs a step over the epochs. `wrap` turns a posterior's contents into what the user gets.
+
+    Attributes:
+        data: the rows to train on. A hook may replace them in `start`.
+        counted_share: the share of those rows that have any weight.
+        factors: the present factor of each of the job's posteriors.
+        best: the history and best state of each.
+        epoch: the number of finished epochs.
+    """
+
+    def __init__(self, step: Step, hooks: Sequence[Hook], wrap: Callable[[Contents], P]) -> None:
+        job = self.job = step.job
+        self.step, self.hooks, self.wrap = step, hooks, wrap
+        self.data, self.counted_share = job.data.training, 1.0
+        self.factors = [objective.factor for objective in job.objectives]
+        self.epoch, self.epochs = 0, job.schedule.budget.epochs
+        self.interrupted = False
+        self._batches_done = 0  # in the present epoch
+        self._total: Any = 0.0  # of its losses
         self._rows = 0.0
+        self._last_batch: tuple[Any, float] = (0.0, 1.0)  # its loss and rows
+        self._samples_per_row = job.schedule.budget.draws * (job.objective.members or 1)
+        self._generators = Generators(step.factors.device, self.data.generators)
         self._epoch_start: dict[str, Any] | None = None  # the generators' state
-        if checkpoints or job.team.size > 1:
-            self._fingerprint = fingerprint(job, validation)
-            self._require_one_job()
-        start = job.step.snapshot()
+        start = step.snapshot()
         self.best = [
-            Best(job.recipe, self._own(start, index), record.factor, steered=bool(job.tuner))
-            for index, record in enumerate(job.records)
+            Best(job.schedule, self._part(start, index), factor)
+            for index, factor in enumerate(self.factors)
         ]
-        if not self._resume():
-            self._vet_validation()
-            self._save()  # a path that cannot be written is found before any training
 
-    def _own(self, snapshot: Snapshot, index: int) -> Snapshot:
-        return snapshot.member(index) if len(self._job.records) > 1 else snapshot
+    def run(self) -> list[P]:
+        """Trains, and returns a posterior for each of the job's objectives."""
+        for hook in self.hooks:
+            hook.start(self)
+        self._check_validation()
+        with contextlib.ExitStack() as stack:
+            for hook in reversed(self.hooks):
+                stack.enter_context(hook.running(self))
+            try:
+                self._train()
+            except KeyboardInterrupt:
+                self._on_interrupt()
+        return [self.result(index) for index in range(len(self.best))]
 
-    def _require_one_job(self) -> None:
-        first, *others = self._job.team.gather(self._fingerprint)
-        for rank, other in enumerate(others, 1):
-            if problem := difference(first, other):
-                raise ObjectiveError(
-                    f"Rank {rank} was given another job than rank 0: {problem}. Give every rank "
-                    "the same arguments and all the data, or a DataLoader with a "
-                    "DistributedSampler. For separate fits, pass distributed=False."
-                )
-
-    def _vet_validation(self) -> None:
-        scores = self._scores()
-        if scores is not None and not (finite := scores.isfinite().any(0)).all():
-            raise DataError(
-                f"The loss on row {int((~finite).nonzero()[0])} of the validation data "
-                "is NaN or infinite before any training. Drop that row, or mend the model."
-            )
-
-    def run(self, report: Report) -> None:
-        job, checkpoints = self._job, self._checkpoints
-        stride = math.ceil(job.epochs / _MOST_SCORED_EPOCHS)
+    def _train(self) -> None:
+        stride = math.ceil(self.epochs / _MOST_SCORED_EPOCHS)
+        self._due = [hook.next_step(self.step.count) for hook in self.hooks]
+        self._next_due = min(self._due, default=math.inf)
         try:
-            signals = checkpoints.deferring_signals() if checkpoints else contextlib.nullcontext()
-            with signals, fewest_threads(job):
-                while self._epoch < job.epochs and any(not best.ending for best in self.best):
-                    loss = self._train_epoch(report)
-                    self._between_epochs()
-                    if (job.epochs - self._epoch) % stride == 0:
-                        self._score(loss)
-                        report(job.step.count, self._note)
-                self._end("completed")
-                self._save()
-        except KeyboardInterrupt:
-            self._interrupted()
+            while self.epoch < self.epochs and not all(best.ending for best in self.best):
+                losses = self._train_epoch()
+                for hook in self.hooks:
+                    hook.after_epoch(self)
+                if (self.epochs - self.epoch) % stride == 0:
+                    self._score(losses)
         except ValueError as error:
             # Torch's distributions raise at a NaN, rather than pass it on.
             if "to satisfy the constraint" not in str(error):
                 raise
-            raise self._diverged(self._epoch + 1) from error
-        finally:
-            self._release_rows()
-            for callback in self._callbacks:
-                getattr(callback, "close", int)()
-            if checkpoints and checkpoints.signal == signal.SIGTERM:
-                signal.raise_signal(signal.SIGTERM)  # to whichever handler was there before
+            raise self._divergence(self.epoch + 1) from error
+        self.end("completed")
 
-    def _release_rows(self) -> None:
-        tuner = self._job.tuner
-        if tuner and tuner.rows_left_out:
-            if self.best[0].ending in ("stopped", "interrupted"):
-                warnings.warn(
-                    f"The fit ended before it had trained on the {tuner.rows_left_out} rows that "
-                    "factor='auto' holds out at first. Pass `validation`, or a number as `factor`.",
-                    stacklevel=4,
-                )
-            tuner.release()  # for the evidence bound
-
-    def _end(self, ending: str) -> None:
-        for best in self.best:
-            best.ending = best.ending or ending
-
-    def _batches(self) -> Iterator[Batch]:
-        """The rest of the epoch. A resumed one shuffles as it did, and skips what was done."""
-        job, generators = self._job, self._generators
-        job.data.set_epoch(self._epoch)
-        batches = job.data.batches(job.batch_size, shuffle=True)
-        if self._batches_done and self._epoch_start:
-            now = generators.state()
-            generators.restore(self._epoch_start)
-            for _ in itertools.islice(batches, self._batches_done):
-                pass
-            generators.restore(now)
-        elif self._checkpoints:
-            self._epoch_start = generators.state()
-        return batches
-
-    def _train_epoch(self, report: Report) -> Tensor:
-        """Returns the mean loss, of each rival."""
-        job, step = self._job, self._job.step
-        per_row = job.recipe.draws * (job.members or 1)
-        for batch in self._batches():
+    def _train_epoch(self) -> Tensor:
+        """Returns each posterior's mean loss."""
+        step, data, may_diverge_alone = self.step, self.data, self.job.is_sweep
+        for batch in self._remaining_batches():
             try:
                 loss = step(batch)
             except ValueError as error:
                 if batch.rows == 1:
                     error.add_note("This batch has one row. Try a DataLoader with drop_last=True.")
                 raise
-            rows: float = job.data.rows_of_all_processes(batch)
-            rows *= 1 - job.tuner.rows_left_out / job.data.rows if job.tuner else 1
+            rows = data.rows_of_all_processes(batch) * self.counted_share
             self._total, self._rows = self._total + loss, self._rows + rows
             self._batches_done += 1
-            look = step.count % _STEPS_BETWEEN_LOOKS == 0
-            if (look or isinstance(loss, float)) and not (job.rivals or math.isfinite(self._total)):
-                raise self._diverged(self._epoch + 1)
-            if look:
-                report(step.count, self._note)
-                for callback in self._callbacks if job.team.rank == 0 else ():
-                    if hasattr(callback, "after_steps"):
-                        with forked_rng(derive_seed(job.seed, step.count), step.factors.device):
-                            callback.after_steps(step.count, float(loss) / (rows * per_row))
-            if job.tuner:
-                job.tuner.after_step(step)
-            if self._checkpoints:
-                self._save_if_due(self._checkpoints)
-        mean = torch.as_tensor(self._total / (self._rows * per_row), dtype=torch.float64)
-        self._epoch, self._batches_done, self._total, self._rows = self._epoch + 1, 0, 0.0, 0
-        return mean.view(-1)
+            readable = isinstance(loss, float) or step.count % STEPS_BETWEEN_READINGS == 0
+            if readable and not (may_diverge_alone or math.isfinite(self._total)):
+                raise self._divergence(self.epoch + 1)
+            if step.count >= self._next_due:
+                self._last_batch = loss, rows
+                self._call_due_hooks()
+        mean = self._total / (self._rows * self._samples_per_row)
+        self.epoch, self._batches_done, self._total, self._rows = self.epoch + 1, 0, 0.0, 0
+        return torch.as_tensor(mean, dtype=torch.float64).view(-1)
 
-    def _between_epochs(self) -> None:
-        job = self._job
-        if self._epoch == job.leap_epoch:
-            leap(job)
-        if self._epoch == job.epochs and job.recipe.sampled_weights and list(job.model.buffers()):
-            # Langevin particles never come to rest, so a batch norm's statistics lag behind them.
-            passes = (job.data.batches(job.batch_size, shuffle=True) for _ in itertools.count())
-            for batch in itertools.islice(itertools.chain.from_iterable(passes), _SETTLING_BATCHES):
-                job.step.backward(batch)
-            job.step.clear_gradients()
+    def _remaining_batches(self) -> Iterator[Batch]:
+        """The rest of the epoch. A resumed one shuffles as it did, and skips what was done."""
+        self.data.set_epoch(self.epoch)
+        batches = self.data.batches(self.job.schedule.budget.batch_size, shuffle=True)
+        if self._batches_done and self._epoch_start:
+            now = self._generators.state()
+            self._generators.restore(self._epoch_start)
+            for _ in itertools.islice(batches, self._batches_done):
+                pass
+            self._generators.restore(now)
+        elif self.job.run.checkpoint:
+            self._epoch_start = self._generators.state()
+        return batches
 
-    def _scores(self) -> Tensor | None:
-        job = self._job
-        if self._validation is None:
-            return None
-        return row_scores(job.step, self._validation, bool(job.members))
+    def _call_due_hooks(self) -> None:
+        count = self.step.count
+        for index, hook in enumerate(self.hooks):
+            if count >= self._due[index]:
+                hook.after_step(self)
+                self._due[index] = hook.next_step(count)
+        self._next_due = min(self._due)
+
+    @property
+    def batch_loss(self) -> float:
+        """In `after_step`, the last batch's mean loss. Reading it makes an accelerator wait."""
+        loss, rows = self._last_batch
+        return float(loss) / (rows * self._samples_per_row)
+
+    def end(self, ending: str) -> None:
+        """Stops the training of every posterior that has no other ending yet."""
+        for best in self.best:
+            best.ending = best.ending or ending
+
+    # Validation.
+
+    def _check_validation(self) -> None:
+        """Finds what is wrong with the validation data before any training."""
+        job, source = self.job, self.job.data.validation
+        if source is None:
+            return
+        loss = job.objective.loss
+        source.check_targets(lambda target: loss.check_targets(job.info.output, target))
+        if self.step.count:  # a resumed fit has checked the rest
+            return
+        with torch.no_grad():  # explains inputs that do not suit the model
+            batch = next(source.batches(job.schedule.budget.batch_size))
+            call(replicate(self.step.model, {}).eval(), batch)
+        finite = row_scores(self.step, source).isfinite().any(0)
+        if not finite.all():
+            raise DataError(
+                f"The loss on row {int((~finite).nonzero()[0])} of the validation data "
+                "is NaN or infinite before any training. Drop that row, or mend the model."
+            )
 
     def _score(self, losses: Tensor) -> None:
-        job, snapshot = self._job, self._job.step.snapshot()
-        sound = (snapshot.is_finite().cpu() & losses.isfinite().cpu()).tolist()
-        if not (job.rivals or all(sound)):
-            raise self._diverged(self._epoch)
-        scores = self._scores()
-        factors = [job.tuner.factor] if job.tuner else [record.factor for record in job.records]
+        snapshot, source = self.step.snapshot(), self.job.data.validation
+        is_finite = (snapshot.is_finite().cpu() & losses.isfinite().cpu()).tolist()
+        if not (self.job.is_sweep or all(is_finite)):
+            raise self._divergence(self.epoch)
+        all_scores = None if source is None else row_scores(self.step, source)
         for index, best in enumerate(self.best):
-            best.ending = best.ending or (None if sound[index] else "diverged")
+            best.ending = best.ending or (None if is_finite[index] else "diverged")
             if not best.ending:
-                own = None if scores is None else scores[index]
-                score = None if own is None else float(own.mean())
-                epoch = Epoch(self._epoch, float(losses[index]), score)
-                best.consider(
-                    epoch, own, factors[index], functools.partial(self._own, snapshot, index)
-                )
-        if job.recipe.is_sampling(job.step.count):
-            self._trace.add(job.posterior(snapshot).particles)
-        self._note = f"epoch {self._epoch}/{job.epochs}"
-        if not job.rivals:
-            self._announce(epoch, snapshot, factors[0])
+                scores = None if all_scores is None else all_scores[index]
+                score = None if scores is None else float(scores.mean())
+                epoch = Epoch(self.epoch, float(losses[index]), score)
+                part = functools.partial(self._part, snapshot, index)
+                best.consider(epoch, scores, self.factors[index], part)
+        for hook in self.hooks:
+            hook.after_score(self, snapshot)
 
-    def _announce(self, epoch: Epoch, snapshot: Snapshot, factor: float) -> None:
-        job, best = self._job, self.best[0]
-        self._note += f"  loss {epoch.loss:.4f}"
-        self._note += "" if epoch.validation is None else f"  validation {epoch.validation:.4f}"
-        if not self._callbacks:
-            return
-        state = State(
-            *(epoch.epoch, job.epochs, job.step.count, epoch.loss, epoch.validation),
-            *(
-                best.epoch,
-                sum(past.epoch > best.epoch for past in best.history),
-                factor,
-                job.team.rank,
-            ),
-            functools.partial(job.posterior, snapshot, factor=factor, best_epoch=epoch.epoch),
-        )
-        # Watching must not change the fit.
-        with forked_rng(derive_seed(job.seed, epoch.epoch), job.step.factors.device):
-            answers = [callback(state) for callback in self._callbacks]
-        if job.team.largest(any(map(asks_to_stop, answers)))[0] and self._epoch < job.epochs:
-            self._end("stopped")
+    def _part(self, snapshot: Snapshot, index: int) -> Snapshot:
+        """The members that make up one of the job's posteriors."""
+        return snapshot.member(index) if self.job.is_sweep else snapshot
 
-    def _save_if_due(self, checkpoints: Checkpoints) -> None:
-        job = self._job
-        due, arrived = job.team.largest(checkpoints.is_due(job.step.count), checkpoints.signal)
-        if due or arrived:
-            self._save()
-        if arrived == signal.SIGINT:
-            raise KeyboardInterrupt
-        if arrived:
-            checkpoints.signal = arrived
-            raise SystemExit(128 + arrived)
+    # Results.
 
-    def _save(self) -> None:
-        if not self._checkpoints:
-            return
-        job = self._job
-        own = {
-            "step": job.step.state(),
-            "now": self._generators.state(),
-            "start": self._epoch_start,
-        }
-        state = {
-            "ranks": job.team.gather_at_first(own, alike=["step"] * job.step.is_replicated),
-            "position": [self._epoch, self._batches_done, self._total, self._rows],
-            "best": [best.state() for best in self.best],
-            "trace": self._trace.records,
-            "tuner": job.tuner and job.tuner.state(),
-        }
-        with job.team.first_only() as first:
-            if first:
-                self._checkpoints.write(job.seed, self._fingerprint, state)
-
-    def _resume(self) -> bool:
-        job, checkpoints = self._job, self._checkpoints
-        header = checkpoints and checkpoints.header()
-        if len(set(job.team.gather(header is None))) > 1:
-            raise FileError(
-                "Only some ranks see the checkpoint. Put it in a folder that all share."
-            )
-        if not (checkpoints and header):
-            return False
-        if problem := difference(header["fingerprint"], self._fingerprint):
-            raise FileError(
-                f"{checkpoints.path} is the checkpoint of another job: {problem}. Give the "
-                "arguments that it was started with, or another path."
-            )
-        with checkpoints.reading():
-            self._restore(checkpoints.state(header))
-        return True
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        job, device = self._job, self._job.step.factors.device
-        own = state["ranks"][0] | state["ranks"][job.team.rank % len(state["ranks"])]
-        job.step.restore(own["step"])
-        self._generators.restore(own["now"])
-        self._epoch_start = own["start"]
-        self._epoch, self._batches_done, self._total, self._rows = to_device(
-            state["position"], device
-        )
-        for best, saved in zip(self.best, state["best"], strict=True):
-            best.restore(saved)
-            if best.ending == "stopped":  # this run's callbacks decide afresh
-                best.ending = None
-        self._trace.records = to_device(state["trace"], device)
-        if job.tuner:
-            job.tuner.restore(state["tuner"], job.step)
-
-    def _diverged(self, epoch: int) -> DivergenceError:
-        names = self._job.step.snapshot().not_finite()
-        cause = (
-            f"the gradient of {', '.join(map(repr, names[:3]))}"
-            f"{f' and {len(names) - 3} more' if len(names) > 3 else ''} was not finite"
-            if names
-            else "the loss was not finite"
-        )
-        self._end("diverged")
-        return DivergenceError(
-            f"Training diverged in epoch {epoch}, by step {self._job.step.count}: {cause}. "
-            "Standardise the data, lower `lr`, or check the model and the penalty for a log, root "
-            "or division that can fail. This error's `posterior` holds the last good state, "
-            f"from epoch {self.best[0].epoch}.",
-            self.posterior(),
-        )
-
-    def _interrupted(self) -> None:
-        job, best = self._job, self.best[0]
-        epoch = min(job.epochs, self._epoch + 1)
-        nothing_scored = self._validation is None or not best.history
-        # Other processes may be anywhere in their step, so nothing is asked of them.
-        if nothing_scored and not job.rivals and job.team.size == 1:
-            snapshot = job.step.snapshot()
-            if snapshot.is_finite().all():
-                best.snapshot, best.epoch = snapshot, epoch
-        returned = (
-            "each best posterior so far" if job.rivals else f"the posterior from epoch {best.epoch}"
-        )
-        warnings.warn(
-            f"Interrupted in epoch {epoch} of {job.epochs}. Returning {returned}.", stacklevel=4
-        )
-        self._end("interrupted")
-
-    def posterior(self, index: int = 0, elbo: float | None = None) -> Posterior:
+    def result(self, index: int) -> P:
+        """One of the job's posteriors, at its best epoch."""
         best = self.best[index]
-        posterior = self._job.posterior(
+        contents = self.contents(
             best.snapshot,
             index,
-            self._trace.paths(),
             factor=best.factor,
             best_epoch=best.epoch,
             history=tuple(best.history),
             ending=best.ending,
-            elbo=elbo,
         )
-        diagnostics = posterior.diagnostics
-        # A network's particles never mix, and are not meant to; its summary says so.
-        if self._job.recipe.plain and diagnostics and not diagnostics.mixed:
-            warnings.warn(f"The particles are {diagnostics}. Raise `epochs`.", stacklevel=3)
-        return posterior
+        for hook in self.hooks:
+            contents = hook.finalise(self, index, contents)
+        return self.wrap(contents)
+
+    def contents(self, snapshot: Snapshot, index: int = 0, **facts: Any) -> Contents:
+        """A posterior from its snapshot. `facts` go into its record."""
+        objective, padding = self.job.objective, self.job.info.padding
+        blocks, loss_params = list(snapshot.blocks), {}
+        if objective.loss_params:
+            last = blocks.pop().member(0)
+            loss_params = without_prefix(last.split(last.mu))
+        for q in blocks:
+            padding.restore(q.split(q.mu))
+            padding.restore(q.split(q.sigma), scale=0.0)
+        return Contents(
+            model=replicate(self.step.trained_model(), snapshot.buffers[0]),
+            blocks=blocks if objective.members else [q.member(0) for q in blocks],
+            loss=objective.loss,
+            learned=loss_params,
+            record=dataclasses.replace(self.job.record(index), **facts),
+            member_buffers=snapshot.differing_buffers(),
+        )
+
+    def _divergence(self, epoch: int) -> DivergenceError:
+        names = self.step.snapshot().not_finite()
+        cause = "the loss was not finite"
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            cause = f"the gradient of {', '.join(map(repr, names[:3]))}{more} was not finite"
+        self.end("diverged")
+        return DivergenceError(
+            f"Training diverged in epoch {epoch}, by step {self.step.count}: {cause}. "
+            "Standardise the data, lower `lr`, or check the model and the penalty for a log, root "
+            "or division that can fail. This error's `posterior` holds the last good state, "
+            f"from epoch {self.best[0].epoch}.",
+            self.result(0),
+        )
+
+    def _on_interrupt(self) -> None:
+        job, best, epoch = self.job, self.best[0], min(self.epochs, self.epoch + 1)
+        nothing_scored = job.data.validation is None or not best.history
+        # Other processes may be anywhere in their step, so nothing is asked of them.
+        if nothing_scored and not job.is_sweep and job.run.processes.size == 1:
+            snapshot = self.step.snapshot()
+            if snapshot.is_finite().all():
+                best.snapshot, best.epoch = snapshot, epoch
+        kept = f"the posterior from epoch {best.epoch}"
+        kept = "each best posterior so far" if job.is_sweep else kept
+        warn(f"Interrupted in epoch {epoch} of {self.epochs}. Returning {kept}.")
+        self.interrupted = True
+        self.end("interrupted")
+
+    # Checkpoints.
+
+    def state(self) -> dict[str, Any]:
+        """All that it takes to resume. Every process must call it, and the first gets it all."""
+        local = {
+            "step": self.step.state(),
+            "hooks": {hook.name: hook.state() for hook in self.hooks if hook.name},
+            "now": self._generators.state(),
+            "start": self._epoch_start,
+        }
+        alike = ["step", "hooks"] if self.step.is_replicated else []
+        return {
+            "ranks": self.job.run.processes.gather_at_first(local, alike),
+            "position": [self.epoch, self._batches_done, self._total, self._rows],
+            "best": [best.state() for best in self.best],
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """The inverse of `state`."""
+        ranks, device = state["ranks"], self.step.factors.device
+        local = ranks[0] | ranks[self.job.run.processes.rank % len(ranks)]
+        self.step.restore(local["step"])
+        self._generators.restore(local["now"])
+        self._epoch_start = local["start"]
+        position = to_device(state["position"], device)
+        self.epoch, self._batches_done, self._total, self._rows = position
+        for best, saved in zip(self.best, state["best"], strict=True):
+            best.restore(saved)
+            if best.ending == "stopped":  # this run's callbacks decide afresh
+                best.ending = None
+        for hook in self.hooks:
+            if hook.name:
+                hook.restore(self, to_device(local["hooks"][hook.name], device))

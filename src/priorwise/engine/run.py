@@ -15,6 +15,7 @@ from priorwise.engine.checkpoints import CheckpointFile
 from priorwise.engine.distributed.data import sharded
 from priorwise.engine.distributed.processes import Processes
 from priorwise.engine.options import Options
+from priorwise.models.inspection.info import ModelInfo, inspect_model
 from priorwise.models.precision import at_least_float32, no_autocast
 from priorwise.models.replica import trainable
 
@@ -79,6 +80,17 @@ class Run:
         check_columns(options.validation, columns)
         validation = as_source(options.validation, like, "the validation data")
         return Data(training, sharded(validation, self.processes), columns)
+
+    def inspect(self, data: Data) -> ModelInfo:
+        """What the model is, from its layers and from a pass on one batch."""
+        options = self.options
+        return inspect_model(
+            self.model,
+            data.training,
+            batch_size=options.batch_size,
+            pretrained=options.pretrained,
+            random=options.random,
+        )
 
 
 def _like(model: nn.Module) -> Tensor:

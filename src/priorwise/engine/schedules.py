@@ -58,7 +58,7 @@ _OPEN_ENDED = Budget(epochs=0, batches=1, batch_size=BATCH_SIZE, loss_scale=1.0)
 
 
 class Langevin:
-    """The schedule of Langevin dynamics: Adam's search fades out, the steps adapt, and then it samples."""
+    """Langevin dynamics: Adam's search fades out, the steps adapt, and then it samples."""
 
     HEATING = 0.2  # the noise of batches raises the temperature by at most half of this
     # A network's particles give each weight a different role, so theirs cannot be pooled.
@@ -204,9 +204,14 @@ class Schedule(ABC):
         return weight + 0.1 * (weight - site.centre).abs().mean() * noise
 
     @property
-    def uses_control_variates(self) -> bool:
-        """Whether each step also runs at reference weights, to cancel the noise of its batch."""
-        return False
+    def reference_samples(self) -> int:
+        """How many fixed weights each step also runs at, to cancel the noise of its batch."""
+        return 0
+
+    @property
+    def refinement_epoch(self) -> int | None:
+        """The epoch after which L-BFGS moves the locations to their optimum, if any."""
+        return None
 
 
 class NetworkSchedule(Schedule):
@@ -344,13 +349,13 @@ class PreciseSchedule(Schedule):
         return weight + torch.where(weight == 0, site.spread, 0.5 * weight.abs()) * noise
 
     @property
-    def uses_control_variates(self) -> bool:
+    def reference_samples(self) -> int:
         is_cheap = self._work <= self._FREE_WORK
-        return is_cheap and self.budget.batches > 1 and not self._objective.members
+        return 2 if is_cheap and self.budget.batches > 1 and not self._objective.members else 0
 
     @property
     def refinement_epoch(self) -> int | None:
-        """When L-BFGS runs: before the scales settle around the means, or last for points."""
+        # Before the scales settle around the means, or last for points.
         if self._lr or self._objective.members:
             return None
         epochs = self.budget.epochs

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from priorwise._util.trees import to_device
+from priorwise._util.trees import map_tensors, to_device
 from priorwise.objective.block import Block
-
-LEARNED = "loss:"  # marks the loss's own parameters among the model's
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`blocks` have an axis for the members, and the loss's own parameters come last.
+    """A copy of the posterior of every member.
 
+    `blocks` have an axis for the members, and the loss's parameters come last.
     `buffers` holds the model's, for each member or once for them all.
     """
 
@@ -27,25 +26,24 @@ class Snapshot:
     def member(self, index: int) -> "Snapshot":
         """A copy of one, which keeps none of the others in memory."""
 
-        def own(tensor: Tensor) -> Tensor:
+        def cut(tensor: Tensor) -> Tensor:
             return tensor[index : index + 1].clone()
 
         blocks = [
-            Block(
-                q.family, q.sites, own(q.mu), own(q.sigma), {n: own(t) for n, t in q.extras.items()}
-            )
+            Block(q.family, q.sites, cut(q.mu), cut(q.sigma), map_tensors(cut, dict(q.extras)))
             for q in self.blocks
         ]
         return Snapshot(blocks, [self.buffers[index % len(self.buffers)]])
 
     def is_finite(self) -> Tensor:
-        """For each member."""
+        """Whether all of a member's numbers are finite, for each member."""
         sums = [
             t.flatten(1).sum(1) for q in self.blocks for t in (q.mu, q.sigma, *q.extras.values())
         ]
         return torch.stack(sums).isfinite().all(0)
 
     def not_finite(self) -> list[str]:
+        """The names of the parameters that hold a NaN or an infinity."""
         return [
             site.name
             for block in self.blocks
@@ -54,14 +52,15 @@ class Snapshot:
         ]
 
     def differing_buffers(self) -> dict[str, Tensor]:
-        """Those that differ between members, such as a batch norm's statistics, stacked."""
+        """The buffers that differ between members, such as a batch norm's statistics, stacked."""
         return {
-            name: torch.stack([own[name] for own in self.buffers])
+            name: torch.stack([each[name] for each in self.buffers])
             for name, first in self.buffers[0].items()
-            if not all(torch.equal(own[name], first) for own in self.buffers[1:])
+            if not all(torch.equal(each[name], first) for each in self.buffers[1:])
         }
 
     def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
         blocks = [{"mu": q.mu, "sigma": q.sigma, "extras": dict(q.extras)} for q in self.blocks]
         return {"blocks": blocks, "buffers": [*map(dict, self.buffers)]}
 
@@ -69,4 +68,4 @@ class Snapshot:
         """A snapshot of the same job, with these values."""
         state = to_device(state, self.blocks[0].mu.device)
         pairs = zip(self.blocks, state["blocks"], strict=True)
-        return Snapshot([dataclasses.replace(q, **own) for q, own in pairs], state["buffers"])
+        return Snapshot([dataclasses.replace(q, **each) for q, each in pairs], state["buffers"])

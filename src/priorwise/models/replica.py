@@ -21,7 +21,6 @@ from priorwise.models.fast_cpu import remove_fast_layers
 from priorwise.models.precision import Precision, at_least_float32
 
 _TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
-_STANCE = threading.RLock()  # the compiler has one for the whole process
 # Calling it returns None. Unlike a function of ours, it leaves no private name in a pickle.
 do_nothing = types.NoneType
 
@@ -119,19 +118,6 @@ def allow_backward(replica: nn.Module) -> nn.Module:
         if isinstance(layer, nn.RNNBase) and not layer.training:
             layer.training, layer.dropout = True, 0.0
     return replica
-
-
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    """A context that turns `torch.compile` off, for a pass that is traced.
-
-    The compiler would hide the calls, and compile the tracer.
-    """
-    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes seconds
-        yield
-        return
-    with _STANCE, torch.compiler.set_stance("force_eager"):
-        yield
 
 
 def unwrap(output: Any, batch: Batch) -> Any:

@@ -1,4 +1,4 @@
-"""The one way in to training."""
+"""`fit`, the way in to training. Each line of its body is a stage, from `engine`."""
 
 import os
 from collections.abc import Mapping
@@ -7,9 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from priorwise.engine.distributed.choice import choose_step
+from priorwise.engine.hooks import default_hooks
+from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
-from priorwise.engine.progress import progress_report
+from priorwise.engine.objective import bind
+from priorwise.engine.options import Options
 from priorwise.engine.run import Run
+from priorwise.engine.schedules import choose_schedule
 from priorwise.results import Posterior
 
 
@@ -64,14 +69,14 @@ def fit(
         validation: data like `data`. The epoch that predicts them best is returned.
         sample_weight: how many times each example counts, or a row of that for each member.
         epochs: passes over the data. By default at least 20, and enough for 4,000 steps.
-        batch_size: the most rows in a batch, by default 128, or 1% of a plain model's data if
+        batch_size: the most rows in a batch, by default 128, or 1% of a shallow model's data if
             that is more. A DataLoader keeps its own.
         lr: Adam's largest step, for the means and a network's log-scales. By default each
             layer gets its own.
         schedule: "cosine", or "constant" for steps that keep their size.
         init_sigma: the starting scale, or a dict of numbers or tensors by name pattern. By
             default it suits each layer.
-        draws: draws of the weights per step: 1 for a network, up to 16 for a plain model.
+        draws: draws of the weights per step: 1 for a network, up to 16 for a shallow model.
         antithetic: whether an even number of draws comes in mirrored pairs.
         autocast: `torch.bfloat16` runs a float32 model's products in that format.
         callbacks: functions of a `pw.callbacks.State`, called after each scored epoch. One that
@@ -83,10 +88,13 @@ def fit(
         seed: fixes the result. By default it is drawn from torch's global generator.
         progress: whether to show progress on standard error.
     """
-    run = Run(model, data, locals())
+    options = Options.among(locals())
+    run = Run.begin(model, options)
     with run.isolated():
-        job = run.job()
-        loop = Loop(job, run.validation, run.callbacks, run.checkpoints)
-        with progress_report(job.recipe.steps, run.progress and job.epochs > 0) as report:
-            loop.run(report)
-        return run.result(job, loop)
+        rows = run.read(data)
+        info = run.inspect(rows)
+        objective = bind(info, options, rows)
+        search = choose_schedule(info, objective, options, rows.training)
+        step = choose_step(Job(run, rows, info, [objective], search))
+        (posterior,) = Loop(step, default_hooks(step), Posterior).run()
+    return posterior

@@ -1,26 +1,33 @@
 """Many factors and prior scales as the members of one run."""
 
+import dataclasses
 import inspect
 import itertools
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from priorwise._util.checks import number
-from priorwise.engine.checkpoints import Checkpoints
-from priorwise.engine.factor.heuristic import Heuristic
-from priorwise.engine.job import Job, Rival
+from priorwise.engine.checkpoints import CheckpointFile
+from priorwise.engine.distributed.choice import choose_step
+from priorwise.engine.distributed.data import sharded
+from priorwise.engine.distributed.processes import Processes
+from priorwise.engine.heuristic import Heuristic
+from priorwise.engine.hooks import default_hooks
+from priorwise.engine.hooks.reporting import Progress, Report, progress_report
+from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
-from priorwise.engine.progress import Report, progress_report
-from priorwise.engine.run import Run
-from priorwise.engine.selection import Best
-from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError
+from priorwise.engine.objective import bind, with_prior_scale
+from priorwise.engine.options import Options
+from priorwise.engine.run import Data, Run
+from priorwise.engine.schedules import choose_schedule
+from priorwise.engine.validation import Best
+from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError, warn
 from priorwise.results import Posterior
 from priorwise.training.fit import fit
-from priorwise.training.swept import Sweep
+from priorwise.training.swept import Candidate, Sweep
 
 _MOST_MEMBERS = 4_096
 _LARGEST_WORK_IN_CACHE = 2**21  # weights times examples; above it, a CPU is faster one by one
@@ -31,6 +38,7 @@ _USUAL_FACTORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 class _Trained(NamedTuple):
     posterior: Posterior
     best: Best
+    interrupted: bool = False
 
 
 def sweep(
@@ -47,7 +55,7 @@ def sweep(
     A prior scale multiplies the prior's width. Each member starts from the model's weights, sees
     the same batches and keeps its own best epoch. The other options are those of `fit`.
     """
-    rivals = _rivals(factors, prior_scales)
+    candidates = _candidates(factors, prior_scales)
     if validation is None:
         raise DataError(
             "A sweep compares its members on held-out rows. Pass validation=(x, y), or let "
@@ -58,44 +66,38 @@ def sweep(
             raise ObjectiveError(f"A sweep takes no `{name}`. {remedy}.")
     bound = inspect.signature(fit).bind(model, data, validation=validation, **options)
     bound.apply_defaults()
-    run = Run(model, data, bound.arguments, apart=True)
+    run = Run.begin(model, Options.among(bound.arguments | {"factor": 1.0}), "members")
+    # Ranks that do not split the data take whole groups of members, and work apart until the end.
+    apart = run.processes if run.processes.mode == "members" else Processes()
+    local = dataclasses.replace(run, processes=Processes()) if apart.size > 1 else run
     with run.isolated():
-        single = run.job(rivals[:1])
-        heuristic, steps = _heuristic(single), single.recipe.steps
-        size = min(_together(single), math.ceil(len(rivals) / run.ranks_apart))
-        if run.checkpoints:
-            _claim(run, run.checkpoints)
-        del single
-    groups = [rivals[start : start + size] for start in range(0, len(rivals), size)]
-    own = range(run.team.rank % run.ranks_apart, len(groups), run.ranks_apart)
-    meeting = run.team.patient_group() if run.ranks_apart > 1 else None
-    results: dict[int, list[_Trained]] = {}
-    try:
-        with progress_report(steps * len(own), run.progress and steps > 0) as report:
-            for turn, index in enumerate(own):
-                checkpoints = run.checkpoints and run.checkpoints.named(str(index))
-                results[index] = _train(
-                    run, groups[index], checkpoints, _later(report, turn * steps)
-                )
-                if run.interrupted:
-                    break
-    except KeyboardInterrupt:
-        if not results:
-            raise
-    if len(results) < len(own):
-        warnings.warn("Interrupted. The sweep holds only the members that began.", stacklevel=2)
+        rows = local.read(data)
+        sharded(rows.training, apart)  # refuses data that are already split
+        job = _job(local, rows, [Candidate(1.0)])
+        heuristic, steps = _heuristic(job), job.schedule.budget.steps
+    size = min(_most_together(job), math.ceil(len(candidates) / apart.size))
+    groups = [candidates[start : start + size] for start in range(0, len(candidates), size)]
+    if run.checkpoint:
+        _claim(run, run.checkpoint)
+    meeting = apart.patient_group() if apart.size > 1 else None
+    indices = range(apart.rank, len(groups), apart.size)
+    results = _train_groups(local, rows, {index: groups[index] for index in indices}, steps)
     if meeting:
-        results |= _of_other_ranks(run, groups, results, meeting)
+        # Only numbers are sent, since a model may not pickle.
+        sent = {i: [(m.best.state(), m.posterior.elbo) for m in results[i]] for i in results}
+        for theirs in apart.gather(sent, meeting):
+            for index in theirs.keys() - results.keys():
+                results[index] = _rebuilt(local, rows, groups[index], theirs[index])
     trained = [
-        (rival, member.posterior)
+        (candidate, member.posterior)
         for index in sorted(results)
-        for rival, member in zip(groups[index], results[index], strict=True)
+        for candidate, member in zip(groups[index], results[index], strict=True)
     ]
     with run.isolated():
         return Sweep(trained, validation, heuristic)
 
 
-def _rivals(factors: Any, prior_scales: Any) -> list[Rival]:
+def _candidates(factors: Any, prior_scales: Any) -> list[Candidate]:
     lists = []
     for name, given in (("factors", factors), ("prior_scales", prior_scales)):
         listed = isinstance(given, Iterable) and not isinstance(given, str)
@@ -106,70 +108,101 @@ def _rivals(factors: Any, prior_scales: Any) -> list[Rival]:
     if len(lists[0]) * len(lists[1]) > _MOST_MEMBERS:
         raise ObjectiveError(f"A sweep has at most {_MOST_MEMBERS:,} members. Use a coarser grid.")
     scales: list = [None] if [*lists[1]] == [1.0] else [*lists[1]]
-    return [Rival(factor, scale) for scale in scales for factor in lists[0]]
+    return [Candidate(factor, scale) for scale in scales for factor in lists[0]]
 
 
-def _claim(run: Run, checkpoints: Checkpoints) -> None:
-    """The given path keeps only the seed. Each group of members has a file beside it."""
-    header = checkpoints.header()
+def _job(run: Run, rows: Data, candidates: Sequence[Candidate]) -> Job:
+    """The stages of `fit`, with one objective for each candidate."""
+    info = run.inspect(rows)
+    given, objectives = bind(info, run.options, rows), []
+    for factor, scale in candidates:
+        scaled = given if scale is None else with_prior_scale(given, info, run.options, scale)
+        objectives.append(dataclasses.replace(scaled, factor=factor))
+    schedule = choose_schedule(info, objectives[0], run.options, rows.training)
+    return Job(run, rows, info, objectives, schedule)
+
+
+def _claim(run: Run, checkpoint: CheckpointFile) -> None:
+    """Keeps only the seed at the given path. Each group of members has a file beside it."""
+    header = checkpoint.header()
     if header and header["fingerprint"]:
-        raise FileError(f"{checkpoints.path} is the checkpoint of a fit. Give another path.")
-    with run.team.first_only() as first:
-        if first and not header:
-            checkpoints.write(run.choices.seed, {}, None)
+        raise FileError(f"{checkpoint.path} is the checkpoint of a fit. Give another path.")
+    with run.processes.first_only() as is_first:
+        if is_first and not header:
+            checkpoint.write(run.seed, {}, None)
 
 
 def _heuristic(job: Job) -> float | None:
-    """Only for marking, so a model that has none can still be swept."""
+    """The heuristic's factor. It only marks the plot, so a model without one can be swept."""
     try:
-        return Heuristic().factor(job.model, job.first, job.given_parts)
+        return Heuristic().factor(job.info, job.objective.groups)
     except ObjectiveError:
         return None
 
 
-def _together(job: Job) -> int:
-    """An ensemble has members of its own, and a plain model's exact search takes one at a time."""
-    large = job.step.factors.is_cpu and job.size * job.batch_size > _LARGEST_WORK_IN_CACHE
-    if job.members or job.recipe.plain or large or job.team.mode == "fsdp":
-        return 1
-    return max(1, _MOST_WEIGHTS_AT_ONCE // job.size)
+def _most_together(job: Job) -> int:
+    """How many candidates may share a step."""
+    info, work = job.info, job.info.size * job.schedule.budget.batch_size
+    is_large = job.data.training.like.is_cpu and work > _LARGEST_WORK_IN_CACHE
+    # An ensemble has members of its own, and the precise search takes one posterior at a time.
+    is_alone = job.objective.members or job.schedule.is_precise or job.run.processes.mode == "fsdp"
+    return 1 if is_large or is_alone else max(1, _MOST_WEIGHTS_AT_ONCE // info.size)
 
 
-def _later(report: Report, steps: int) -> Report:
+def _train_groups(
+    run: Run, rows: Data, groups: dict[int, list[Candidate]], steps: int
+) -> dict[int, list[_Trained]]:
+    """Trains one group after another, under one progress bar, until the user interrupts."""
+    results: dict[int, list[_Trained]] = {}
+    try:
+        with progress_report(steps * len(groups), run.shows_progress and steps > 0) as report:
+            for index, candidates in groups.items():
+                later = _offset(report, steps * len(results))
+                results[index] = _train(_numbered(run, index), rows, candidates, later)
+                if results[index][-1].interrupted:
+                    break
+    except KeyboardInterrupt:
+        if not results:
+            raise
+    if len(results) < len(groups):
+        warn("Interrupted. The sweep holds only the members that began.")
+    return results
+
+
+def _offset(report: Report, steps: int) -> Report:
     return lambda done, note: report(steps + done, note)
 
 
-def _train(
-    run: Run, rivals: Sequence[Rival], checkpoints: Checkpoints | None, report: Report
-) -> list[_Trained]:
+def _numbered(run: Run, index: int) -> Run:
+    """The run of one group among several, which has its own checkpoint and no progress bar."""
+    checkpoint = run.checkpoint and run.checkpoint.sibling(index)
+    return dataclasses.replace(run, checkpoint=checkpoint, shows_progress=False)
+
+
+def _train(run: Run, rows: Data, candidates: Sequence[Candidate], report: Report) -> list[_Trained]:
     with run.isolated():
-        job = run.job(rivals)
-        loop = Loop(job, run.validation, checkpoints=checkpoints)
+        step = choose_step(_job(run, rows, candidates))
+        loop = Loop(step, [Progress(report), *default_hooks(step)], Posterior)
         try:
-            loop.run(report)
+            pairs = zip(loop.run(), loop.best, strict=True)
+            return [_Trained(posterior, best, loop.interrupted) for posterior, best in pairs]
         except DivergenceError as error:
-            if len(rivals) == 1:
+            if len(candidates) == 1:
                 return [_Trained(error.posterior, loop.best[0])]
-            # A loss that raises at one member's NaN stops them all, so each goes alone.
-            return [
-                _train(run, [rival], checkpoints and checkpoints.named(str(index)), report)[0]
-                for index, rival in enumerate(rivals)
-            ]
-        return [_Trained(run.result(job, loop, i), best) for i, best in enumerate(loop.best)]
+    # A loss that raises at one member's NaN stops them all, so each goes alone.
+    return [_train(_numbered(run, i), rows, [c], report)[0] for i, c in enumerate(candidates)]
 
 
-def _of_other_ranks(
-    run: Run, groups: Sequence[Sequence[Rival]], own: dict[int, list[_Trained]], meeting: Any
-) -> dict[int, list[_Trained]]:
-    """Only numbers are sent, since a model may not pickle."""
-    sent = {index: [[m.best.state(), m.posterior.elbo] for m in own[index]] for index in own}
-    results: dict[int, list[_Trained]] = {}
-    for theirs in run.team.gather(sent, meeting):
-        for index in theirs.keys() - own.keys():
-            with run.isolated():
-                loop = Loop(run.job(groups[index]), None)
-            results[index] = []
-            for place, (state, elbo) in enumerate(theirs[index]):
-                loop.best[place].restore(state)
-                results[index].append(_Trained(loop.posterior(place, elbo), loop.best[place]))
-    return results
+def _rebuilt(
+    run: Run, rows: Data, candidates: Sequence[Candidate], sent: Sequence[Any]
+) -> list[_Trained]:
+    """The posteriors that another rank trained, from each one's best state and evidence bound."""
+    with run.isolated():
+        loop = Loop(choose_step(_job(run, rows, candidates)), [], lambda contents: contents)
+    rebuilt = []
+    for index, (best, (state, elbo)) in enumerate(zip(loop.best, sent, strict=True)):
+        best.restore(state)
+        contents = loop.result(index)
+        record = dataclasses.replace(contents.record, elbo=elbo)
+        rebuilt.append(_Trained(Posterior(dataclasses.replace(contents, record=record)), best))
+    return rebuilt

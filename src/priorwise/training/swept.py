@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from priorwise.data.sources import as_source
-from priorwise.engine.job import Rival
 from priorwise.errors import DivergenceError
 from priorwise.results import Posterior
 
@@ -15,19 +14,25 @@ if TYPE_CHECKING:
 _DRAWS = 32
 
 
-class Sweep:
-    """`posteriors` are in the order of `table`'s rows. `heuristic` is the paper's factor, if any.
+class Candidate(NamedTuple):
+    """One member of a sweep. `prior_scale` is None if the sweep leaves the priors alone."""
 
+    factor: float
+    prior_scale: float | None = None
+
+
+class Sweep:
+    """The posteriors of a sweep, compared.
+
+    `posteriors` are in the order of `table`'s rows. `heuristic` is the paper's factor, if any.
     The members are compared with more draws than their epochs were, and all with the same noise.
     """
 
     def __init__(
-        self, trained: Sequence[tuple[Rival, Posterior]], validation: Any, heuristic: float | None
+        self, trained: Sequence[tuple[Candidate, Posterior]], validation: Any, heuristic: float | None
     ) -> None:
-        self._rivals, self.posteriors = (
-            [(f, s or 1.0) for (f, s), _ in trained],
-            [p for _, p in trained],
-        )
+        self._candidates = [(factor, scale or 1.0) for (factor, scale), _ in trained]
+        self.posteriors = [posterior for _, posterior in trained]
         self.heuristic = heuristic
         self._scores = self.scores(validation)
         sound = [index for index, score in enumerate(self._scores) if math.isfinite(score)]
@@ -64,8 +69,8 @@ class Sweep:
 
         return pandas.DataFrame(
             {
-                "factor": [factor for factor, _ in self._rivals],
-                "prior_scale": [scale for _, scale in self._rivals],
+                "factor": [factor for factor, _ in self._candidates],
+                "prior_scale": [scale for _, scale in self._candidates],
                 "validation": self._scores,
                 "best_epoch": [posterior.record.best_epoch for posterior in self.posteriors],
                 "ending": [posterior.record.ending for posterior in self.posteriors],
@@ -82,10 +87,10 @@ class Sweep:
         from priorwise.plots import plot_sweep
 
         scores = self._scores if test is None else self.scores(test)
-        scales = {scale for _, scale in self._rivals}
-        rescaled = len(scales) == len(self._rivals) > 1
+        scales = {scale for _, scale in self._candidates}
+        rescaled = len(scales) == len(self._candidates) > 1
         curves: dict[str, tuple[list[float], list[float]]] = {}
-        for (factor, scale), score in sorted(zip(self._rivals, scores, strict=True)):
+        for (factor, scale), score in sorted(zip(self._candidates, scores, strict=True)):
             label = "tempered" if scales == {1.0} else f"prior scale {scale:g}"
             places, heights = curves.setdefault("prior rescaled" if rescaled else label, ([], []))
             places.append(factor / scale**2 if rescaled else factor)

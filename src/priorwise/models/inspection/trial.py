@@ -14,7 +14,8 @@ from priorwise._util.trees import map_tensors, tensors_in
 from priorwise.data.batches import Batch
 from priorwise.errors import DataError, ModelError
 from priorwise.models.precision import Precision
-from priorwise.models.replica import allow_backward, call, replicate, reset_to_eval, trainable, uncompiled
+from priorwise._util.runtime import uncompiled
+from priorwise.models.replica import allow_backward, call, replicate, reset_to_eval, trainable
 
 _FEW_ROWS, _MUCH_WORK = 4, 2**24  # weights times rows
 _MOST_ROWS, _POWER_ITERATIONS = 256, 4  # for an input's strongest direction

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.runtime import warnings_as_errors
 from priorwise.data.batches import Batch
 from priorwise.models.fast_cpu import channels_last, prefers_channels_last
 from priorwise.models.precision import Precision
@@ -75,8 +76,7 @@ def _spans_to_batch(model: nn.Module, mlp: MLP | None, weights: Weights, rows: i
 def _passes(trial: Callable[[], bool]) -> bool:
     """A trial's verdict. An error or a warning fails it, since the loop can do anything."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")  # vmap warns where it falls back to a slow loop
+        with warnings_as_errors():  # vmap warns where it falls back to a slow loop
             return trial()
     except Exception:
         return False

@@ -18,7 +18,8 @@ from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 from priorwise._util.trees import tree_leaves
 from priorwise.data.batches import Batch
 from priorwise.models.precision import Precision
-from priorwise.models.replica import call, replicate, uncompiled
+from priorwise._util.runtime import uncompiled
+from priorwise.models.replica import call, replicate
 from priorwise.models.runners.base import ForwardRunner, OutputFn, Weights, count_samples, select
 from priorwise.models.runners.recorder import TapeRecorder, memory_of
 from priorwise.models.runners.tape import Tape

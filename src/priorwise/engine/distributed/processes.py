@@ -22,8 +22,11 @@ _HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Team:
-    """Every rank must make the same calls in the same order. Alone, each returns at once."""
+class Processes:
+    """The ranks that share a fit, and their collectives, which return at once in a lone process.
+
+    Every rank must make the same calls in the same order.
+    """
 
     mode: str | None = None
     rank: int = 0
@@ -31,8 +34,8 @@ class Team:
     device: torch.device = _HOST
 
     @classmethod
-    def join(cls, mode: Any, device: torch.device, default: str = "ddp") -> "Team":
-        """For `distributed` as `fit` takes it, and a model on `device`."""
+    def join(cls, mode: Any, device: torch.device, default: str = "ddp") -> "Processes":
+        """Joins the other ranks, for `distributed` as `fit` takes it, and a model on `device`."""
         if not (mode is None or isinstance(mode, bool) or mode in MODES):
             raise ObjectiveError(f"distributed must be False or one of {MODES}, not {mode!r}.")
         launched = dist.is_available() and (
@@ -62,12 +65,13 @@ class Team:
         return "unsharded" if self.mode in (None, "ddp") else f"{self.size} ranks ({self.mode})"
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Adds up a tensor over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def largest(self, *numbers: int) -> Sequence[int]:
+        """The largest of each number over the ranks."""
         if self.size == 1:
             return numbers
         tensor = torch.tensor(numbers, dtype=torch.long, device=self.device)
@@ -75,7 +79,7 @@ class Team:
         return tensor.tolist()
 
     def from_first(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Gives every rank the first one's tensor, in place."""
         if self.size > 1:
             dist.broadcast(tensor, 0)
         return tensor
@@ -95,7 +99,7 @@ class Team:
         return each
 
     def patient_group(self) -> Any:
-        """For ranks that work apart and then meet. A rank's death still ends the wait."""
+        """A process group for ranks that work apart and then meet. A death still ends the wait."""
         return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=20))
 
     def gather_at_first(self, value: Mapping[str, Any], alike: Sequence[str]) -> list[Any]:
@@ -103,13 +107,13 @@ class Team:
         if self.size == 1:
             return [value]
         each: list[Any] = [None] * self.size
-        sent = {key: own for key, own in value.items() if self.rank and key not in alike}
+        sent = {key: local for key, local in value.items() if self.rank and key not in alike}
         dist.gather_object(to_device(sent, _HOST), None if self.rank else each)
         return [value, *each[1:]]
 
     @contextlib.contextmanager
     def first_only(self) -> Iterator[bool]:
-        """For writing a file. The others wait for rank 0, and fail if it does."""
+        """A context in which rank 0 writes a file. The others wait for it, and fail if it does."""
         problem = None
         try:
             yield self.rank == 0
@@ -118,11 +122,11 @@ class Team:
         if message := self.gather(problem and str(problem))[0]:
             raise problem or FileError(message)
 
-    def agreed(self, choose: Callable[[], Any]) -> Any:
-        """Rank 0's choice."""
-        return self.gather(choose())[0]
+    def agree_on(self, value: Any) -> Any:
+        """Rank 0's value."""
+        return self.gather(value)[0]
 
-    def first_model(self, model: nn.Module) -> nn.Module:
+    def synchronised(self, model: nn.Module) -> nn.Module:
         """The model, or else a copy with rank 0's weights and buffers."""
         if self.size == 1:
             return model
@@ -133,8 +137,8 @@ class Team:
                 "The ranks were given different models. Build the same one in each, or pass "
                 "distributed=False for separate fits."
             )
-        for name, own in values.items():
-            sent = own.detach().to(self.device, copy=True).contiguous()
-            first = self.from_first(sent).to(own.device)
-            values[name] = own if torch.equal(first, own) else first
+        for name, local in values.items():
+            sent = local.detach().to(self.device, copy=True).contiguous()
+            first = self.from_first(sent).to(local.device)
+            values[name] = local if torch.equal(first, local) else first
         return replicate(model, values)

@@ -1,4 +1,4 @@
-"""How much more a posterior is surprised by held-out rows than it expects to be."""
+"""The calibration gap: the NLL that a posterior meets on held-out rows, against what it expects."""
 
 import functools
 import math
@@ -9,17 +9,15 @@ from torch import Tensor
 
 from priorwise.data.batches import Batch
 from priorwise.engine.step import Step
-from priorwise.engine.validation import at_draws
-from priorwise.objective.losses import Bernoulli, Categorical, Loss
-from priorwise.objective.losses.location_scale import LocationScale
+from priorwise.engine.validation import measure_at_draws
 from priorwise.objective.losses.loss import Likelihood
 
 _DRAWS = 8
-_WORST_SURPRISE = 12.5  # nats, as of a residual of 5 sd, so that no one row decides
+_WORST_NLL = 12.5  # nats, as of a residual of 5 sd, so that no one row decides
 
 
-class Surprise(NamedTuple):
-    """In nats, summed over the targets. They are equal if the predictions are calibrated."""
+class Calibration(NamedTuple):
+    """The NLL `met` and `expected`, summed over the targets. Calibrated, they are equal."""
 
     met: float
     expected: float
@@ -27,24 +25,17 @@ class Surprise(NamedTuple):
     targets: int
 
 
-def is_measurable(loss: Loss) -> bool:
-    """A noise that is fixed, or a loss that bends it, can be miscalibrated at any factor."""
-    learns_noise = isinstance(loss, LocationScale) and loss.noise in (None, "input")
-    return loss.is_log_loss and (learns_noise or isinstance(loss, Categorical | Bernoulli))
-
-
-def surprise(step: Step, batches: list[Batch], output: Tensor) -> Surprise:
-    """For labels, the NLL and the entropy. For quantities, half the squared standardised
-    residual, and a half. `output` is any batch's, for its shape."""
-    likelihood = step.setup.loss
-    assert isinstance(likelihood, Likelihood)
+def calibration(step: Step, batches: list[Batch]) -> Calibration:
+    """For labels, the NLL and the entropy. For numbers, half the squared z-score, and a half."""
+    likelihood = step.job.objective.loss.likelihood
+    assert likelihood is not None
     draws = math.ceil(_DRAWS / len(step.factors))
     measure = _probabilities if likelihood.predicts_labels else _residuals
-    found = at_draws(
+    found = measure_at_draws(
         step, batches, functools.partial(measure, likelihood), draws, step.count
     ).flatten(0, 1)
     if likelihood.predicts_labels:
-        classes = output.shape[likelihood.dim] if isinstance(likelihood, Categorical) else 2
+        classes = likelihood.class_count(step.job.info.output)
         probs = found.mean(0).view(-1, 1 + classes)
         met, expected = -probs[:, 0].log(), torch.special.entr(probs[:, 1:]).sum(1)
     else:
@@ -53,9 +44,9 @@ def surprise(step: Step, batches: list[Batch], output: Tensor) -> Surprise:
         # Part of a squared residual is only the error of a mean of so few draws.
         met = (residuals.mean(0).square() - spread / len(found)) / (noise.mean(0) + spread) / 2
         expected = torch.full_like(met, 0.5)
-    met = met.clamp(max=_WORST_SURPRISE)
+    met = met.clamp(max=_WORST_NLL)
     excess = met - expected * met.sum() / expected.sum().clamp(min=1e-12)
-    return Surprise(
+    return Calibration(
         float(met.sum()), float(expected.sum()), float(excess.square().sum()), met.numel()
     )
 
@@ -63,18 +54,17 @@ def surprise(step: Step, batches: list[Batch], output: Tensor) -> Surprise:
 def _probabilities(
     likelihood: Likelihood, output: Any, target: Tensor, **learned: Tensor
 ) -> Tensor:
-    """Each label's own, and then every class's. Padding is certain, and has no classes."""
+    """The probability of each label, then of every class. Padding is certain, and has no classes."""
     distribution: Any
     distribution, observed = likelihood.read(output, target, **learned)
-    probs, counted = distribution.probs, likelihood.counted(observed)
-    probs = torch.stack([1 - probs, probs], -1) if isinstance(likelihood, Bernoulli) else probs
+    probs, counted = likelihood.class_probs(distribution), likelihood.counted(observed)
     probs = probs if counted is None else probs * counted[..., None]
-    own = likelihood.log_densities(distribution, observed).exp()
-    return torch.cat([own[..., None], probs], -1).flatten()
+    of_label = likelihood.log_densities(distribution, observed).exp()
+    return torch.cat([of_label[..., None], probs], -1).flatten()
 
 
 def _residuals(likelihood: Likelihood, output: Any, target: Tensor, **learned: Tensor) -> Tensor:
-    """And the noise's variance."""
+    """Each target's residual, and its noise's variance."""
     distribution: Any
     distribution, observed = likelihood.read(output, target, **learned)
     return torch.stack([observed - distribution.loc, distribution.variance], -1).flatten()

@@ -1,1 +1,0 @@
-"""Ways to choose the penalty's factor, or its prior's scale."""

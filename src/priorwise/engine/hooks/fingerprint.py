@@ -1,0 +1,134 @@
+"""Tells whether two runs are the same job: before one resumes the other, or they work together."""
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from priorwise._util.randomness import forked_rng
+from priorwise.data.sources import DataSource
+from priorwise.engine.groups import ParameterGroup
+from priorwise.engine.job import Job
+from priorwise.engine.loop import Loop
+from priorwise.engine.objective import without_prefix
+from priorwise.objective.block import Block
+from priorwise.posterior.files import model_difference, model_identity
+
+
+def fingerprint(loop: Loop) -> dict[str, Any]:
+    """A job, as plain data. The starting weights are left out, since resuming replaces them."""
+    job, step, start = loop.job, loop.step, loop.step.initialiser
+    options, budget, validation = job.run.options, job.schedule.budget, job.data.validation
+    groups = job.objective.all_groups
+    facts = {
+        "loss": repr(job.objective.loss),
+        "family": list(dict.fromkeys(repr(group.family) for group in groups)),
+        "penalty": [objective.description for objective in job.objectives],
+        "factor": [objective.factor for objective in job.objectives],
+        "members": job.objective.members,
+        "layers": {
+            name: layer.extra_repr()
+            for name, layer in step.model.named_modules()
+            if type(layer).__module__.startswith("torch.nn.modules.")
+        },
+        "loss's values": _loss_sample(job),
+        "penalty's values": [_penalty_sample(group, step.factors) for group in groups],
+        "starting scales": _checksum(start.given_sigmas.values()),
+        "starting points": options.start
+        and _checksum(start.member_locations[name] for name in options.start),
+        "prior's values": [[*map(_prior_checksum, o.all_groups)] for o in job.distinct_priors],
+        "number of rows": loop.data.rows,
+        "data": _data_checksum(loop.data),
+        "validation data": validation and [validation.rows, _data_checksum(validation)],
+        "dtype": [str(step.factors.dtype), str(options.autocast)],
+        "seed": job.run.seed,
+        "processes": job.run.processes.description,
+        "batch_size": budget.batch_size,
+        "batches": budget.batches,
+        "epochs": budget.epochs,
+        "lr": options.lr,
+        "draws": budget.draws,
+        "antithetic": budget.antithetic,
+        "schedule": options.schedule,
+    }
+    for hook in loop.hooks:
+        facts |= hook.fingerprint()
+    # A function's repr holds its address, which differs from run to run.
+    facts = json.loads(re.sub(r" at 0x[0-9a-f]+", "", json.dumps(facts, default=repr)))
+    return {"model": model_identity(step.model, set(start.weights)), **facts}
+
+
+def difference(other: Mapping[str, Any], this: Mapping[str, Any]) -> str | None:
+    """The first way in which this job differs from the other."""
+    if not other:
+        return "it is a sweep's"
+    if other["model"]["shapes"] == this["model"]["shapes"]:
+        for name in sorted(other["model"]["frozen"].keys() ^ this["model"]["frozen"].keys()):
+            return f"{name!r} is frozen in one model and not in the other"
+    if problem := model_difference(other["model"], this["model"]):
+        return f"the model differs: {problem}"
+    for name, value in this.items():
+        if name != "model" and other.get(name, value) != value:
+            if name == "layers":
+                layer = next(
+                    n for n in {**value, **other[name]} if value.get(n) != other[name].get(n)
+                )
+                there, here = other[name].get(layer), value.get(layer)
+                return f"layer {layer!r} has ({there}) there and ({here}) here"
+            if name.endswith(("values", "data", "scales", "points")):
+                return f"the {name} differ"
+            return f"the {name} is {_shown(other.get(name))} there and {_shown(value)} here"
+    return None
+
+
+def _shown(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _checksum(values: Any) -> int:
+    total = 0
+    for value in values:
+        tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
+        total = zlib.crc32(raw.numpy().data, total)
+    return total
+
+
+@torch.no_grad()
+def _loss_sample(job: Job) -> str | None:
+    """The loss at fixed numbers, which tells two functions of one name apart."""
+    like, objective = job.info.output, job.objective
+    if not isinstance(like, Tensor):
+        return None
+    output = torch.linspace(0.1, 0.9, like.numel()).view(like.shape).to(like)
+    zeros = {name: 0 * value for name, value in without_prefix(objective.loss_params).items()}
+    try:
+        return f"{objective.loss(output, torch.ones_like(job.info.batch.target), **zeros).sum():.4g}"
+    except (ValueError, RuntimeError):  # such numbers need not be possible outputs
+        return None
+
+
+@torch.no_grad()
+def _penalty_sample(group: ParameterGroup, like: Tensor) -> str | None:
+    """Likewise, for a penalty that has no formula."""
+    if group.forms is not None:
+        return None
+    mu = torch.linspace(0.01, 0.1, sum(site.size for site in group.sites)).to(like)
+    with forked_rng(0, like.device):
+        q = Block(group.family, group.sites, mu, mu / 2, group.family.start_extras(mu))
+        return f"{group.penalty.value(q):.4g}"
+
+
+def _prior_checksum(group: ParameterGroup) -> int:
+    """In 32 bits, since a normaliser's last digits differ between machines."""
+    values = (value for form in group.forms or () for value in form.values.values())
+    return _checksum(torch.as_tensor(value, dtype=torch.float32) for value in values)
+
+
+def _data_checksum(source: DataSource) -> int | None:
+    """A loader's rows are not read for this."""
+    return source.in_memory and _checksum(tensor for _, tensor in source.in_memory.named())

@@ -1,1 +1,0 @@
-"""One fit across several processes, on torch.distributed."""

@@ -1,0 +1,31 @@
+"""Earlier releases' checkpoints.
+
+Version 1 lacks the step sizes' units. Versions 1 and 2 keep the state of what are now hooks in
+places of their own.
+"""
+
+from typing import Any
+
+
+def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
+    """A header of any version, with today's fingerprint and layout of the state."""
+    version, state = header["version"], header["state"]
+    if version == 1:  # its checksum took in the last bits, which quadrature can move
+        header["fingerprint"].pop("prior's values", None)
+    if version <= 2 and state is not None:
+        shared = {"trace": state.pop("trace"), "automatic_factor": state.pop("tuner")}
+        for rank in state["ranks"]:
+            if "step" in rank:
+                rank["hooks"] = _hooks_within(rank["step"]) | shared
+                for group in rank["step"]["groups"] if version == 1 else ():
+                    if isinstance(group, dict):
+                        group["unit"] = None  # today's are kept
+    return header
+
+
+def _hooks_within(step: dict[str, Any]) -> dict[str, Any]:
+    """Takes the hooks' states out of a step's."""
+    groups = len(step["groups"])
+    step["factors"], *tensors = step.pop("tensors")
+    step["weights"] = tensors[:groups]
+    return {"control_variates": tensors[groups:], "averaging": step.pop("average")}
