@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import priorwise as pw
-from priorwise.engine.fine_tuning import BATCH_SIZE
+from priorwise.models.inspection.info import FINE_TUNING_BATCH_SIZE as BATCH_SIZE
 
 DISTILBERT, RESNET = "distilbert/distilbert-base-uncased", "microsoft/resnet-18"
 TOKENS, PIXELS = 24, 64

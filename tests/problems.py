@@ -7,6 +7,11 @@ from torch import nn
 from torch.distributions import MultivariateNormal, Normal
 
 import priorwise as pw
+from priorwise.engine.job import Job
+from priorwise.engine.objective import bind
+from priorwise.engine.options import Options
+from priorwise.engine.run import Run
+from priorwise.engine.schedules import choose_schedule
 
 
 def fit(*arguments, **options):
@@ -77,3 +82,12 @@ class LinearProblem:
 
     def sd_error(self, posterior):
         return (flat(posterior.std) / self.mean_field_sd - 1).abs().max()
+
+
+def job_of(model, data, **options):
+    """What `fit` would hand to its step."""
+    run = Run.begin(model, options := Options(**{"seed": 0, **options}))
+    info = run.inspect(rows := run.read(data))
+    objective = bind(info, options, rows)
+    schedule = choose_schedule(info, objective, options, rows.training)
+    return Job(run, rows, info, [objective], schedule)

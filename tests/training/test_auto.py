@@ -4,15 +4,14 @@ import warnings
 
 import pytest
 import torch
-from problems import blobs, fit, flat, mlp
+from problems import blobs, fit, flat, job_of, mlp
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
-from priorwise.data.sources import as_source
-from priorwise.engine.factor.calibration import surprise
-from priorwise.engine.job import Job
-from priorwise.engine.options import Options
+from priorwise.engine.hooks.calibration import calibration
+from priorwise.engine.objective import without_prefix
+from priorwise.engine.step import Step
 
 
 def noisy_labels(rows, seed):
@@ -123,13 +122,12 @@ def test_it_tunes_a_given_penalty_only_if_asked():
     ],
     ids=["classes", "padded", "binary", "gaussian", "laplace"],
 )
-def test_surprise_agrees_with_torchs_distributions(loss, shape, targets):
+def test_the_calibration_gap_agrees_with_torchs_distributions(loss, shape, targets):
     model = nn.Sequential(*mlp(4, 8, torch.Size(shape).numel()), nn.Unflatten(1, shape))
     x, y = torch.randn(50, 4), targets()
-    source = as_source((x, y), model[0].weight, "the data")
-    job = Job(model, source, Options(loss=loss, family="dirac", factor=1))
-    found = surprise(job.step, list(source.batches(20)), model(x))
-    law = loss.distribution(model(x), **job.posterior(job.step.snapshot()).learned)
+    job = job_of(model, (x, y), loss=loss, family="dirac", factor=1)
+    found = calibration(Step(job), list(job.data.training.batches(20)))
+    law = loss.distribution(model(x), **without_prefix(job.objective.loss_params))
     if loss.predicts_labels:
         counted = (y != 2) | (len(shape) == 1)
         met = -law.log_prob(y.where(counted, 0).float())[counted]

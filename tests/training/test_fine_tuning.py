@@ -16,13 +16,12 @@ from torch.distributions import Normal, kl_divergence
 
 import priorwise as pw
 from priorwise.data.batches import Batch
-from priorwise.engine.groups import split_into_parts
+from priorwise.data.sources import as_source
+from priorwise.engine.groups import group_parameters
 from priorwise.engine.update.fused import can_fuse
 from priorwise.errors import ObjectiveError
-from priorwise.models.inspection.pretrained import detect_pretrained
-from priorwise.models.inspection.sites import sites_of
-from priorwise.models.inspection.subset import random_parameters
-from priorwise.models.replica import aliases, trainable
+from priorwise.models.inspection.info import inspect_model
+from priorwise.models.replica import trainable
 from priorwise.objective.block import Block
 from priorwise.objective.families import Gaussian
 
@@ -180,6 +179,11 @@ class TwoHeads(HeadFirst):
         return super().forward(x), self.scale(self.body(x).tanh()).exp()
 
 
+def random_parameters(model, random, batch):
+    data = batch and as_source((*batch.args, batch.target), torch.empty(0), "the data")
+    return inspect_model(model, data, random=random).random
+
+
 def test_last_is_found_from_several_outputs():
     batch = Batch((torch.randn(5, 4),), {}, torch.randn(5, 3))
     assert random_parameters(TwoHeads(), "last", batch) == {"head.weight", "head.bias"}
@@ -248,7 +252,7 @@ def test_the_prior_gives_the_conjugate_posterior():
 def test_the_prior_is_relative_to_the_weights_size():
     layer = nn.Linear(4, 3, bias=False)
     layer.weight.data = torch.tensor([[0.0], [0.5], [-0.5]]) * torch.ones(4)
-    q = Block(Gaussian(), (*sites_of(layer, (), None),), torch.randn(12), torch.rand(12) + 0.1)
+    q = Block(Gaussian(), inspect_model(layer).sites, torch.randn(12), torch.rand(12) + 0.1)
     wanted = kl_divergence(Normal(q.mu, q.sigma), Normal(layer.weight.flatten(), 0.035)).sum()
     for weights in (layer, layer.state_dict()):
         found = pw.KL(pw.priors.Pretrained(weights, gain=2)).value(q)
@@ -261,18 +265,19 @@ def test_the_prior_is_relative_to_the_weights_size():
 def test_any_divergence_is_fused_and_copies_nothing(divergence):
     model = mlp(4, 8, 3)
     penalty = divergence(pw.priors.Pretrained(model))
-    (part,) = split_into_parts(sites_of(model, (), None), aliases(model), penalty, None)
-    assert can_fuse(part)
-    for form, weight in zip(part.forms, model.parameters(), strict=True):
+    info = inspect_model(model)
+    (group,) = group_parameters(info, info.sites, penalty, None)
+    assert can_fuse(group)
+    for form, weight in zip(group.forms, model.parameters(), strict=True):
         large = [v for v in form.values.values() if torch.as_tensor(v).numel() > 1]
         assert [value.data_ptr() for value in large] == [weight.data_ptr()]
 
 
 def test_each_parameter_gets_its_own_default():
     model = mlp(4, 8, 3)
-    sites = sites_of(model, (), None, detect_pretrained(model, "0"))
-    parts = split_into_parts(sites, aliases(model), None, None, trainable(model))
-    assert {repr(part.penalty): [site.name for site in part.sites] for part in parts} == {
+    info = inspect_model(model, pretrained="0")
+    groups = group_parameters(info, info.sites, None, None)
+    assert {repr(group.penalty): [site.name for site in group.sites] for group in groups} == {
         "KL(Pretrained())": ["0.weight", "0.bias"],
         "KL(FanIn())": ["2.weight", "2.bias"],
     }

@@ -13,7 +13,7 @@ from torch.distributions import Normal
 from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
-from priorwise.engine import progress
+from priorwise.engine.hooks import reporting
 from priorwise.engine.step import Step
 from priorwise.errors import DataError, DivergenceError, FormulaError, ObjectiveError
 
@@ -106,8 +106,8 @@ def test_ctrl_c_keeps_the_best_posterior_so_far(monkeypatch, validation):
 
 
 def poison_gradient(step, batch):
-    group = step.groups[0]
-    group.buffers.layout.views(group.wiring.gradients)["2.bias"].fill_(torch.inf)
+    group = step.states[0]
+    group.buffers.layout.views(group.buffers.gradients)["2.bias"].fill_(torch.inf)
     return batch
 
 
@@ -128,7 +128,7 @@ def test_divergence_says_where_and_keeps_the_last_good_state(monkeypatch, action
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_shows_an_eta_on_standard_error(monkeypatch, capsys, terminal):
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(reporting, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     fit(mlp(4, 3), blobs(), epochs=2, progress=True)
     shown = capsys.readouterr()

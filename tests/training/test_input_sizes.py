@@ -7,7 +7,7 @@ from sklearn.datasets import load_breast_cancer, load_wine
 from torch import nn
 from torch.testing import assert_close
 
-from priorwise.models.inspection.input_sizes import watching_inputs
+from priorwise.models.inspection.trial import watching_inputs
 
 
 @pytest.mark.parametrize("shift", [0.0, 0.5, 300.0])

@@ -12,7 +12,7 @@ from problems import mlp
 from torch import nn
 
 from priorwise.errors import ObjectiveError
-from priorwise.models.inspection.pretrained import Origin, detect_pretrained
+from priorwise.models.inspection.pretrained import Pretraining, detect_pretrained
 
 
 def sinusoids(weight):
@@ -69,8 +69,8 @@ def test_no_initialisation_is_taken_for_training(scheme, widths):
     with torch.no_grad():
         for layer in model[::2]:
             SCHEMES[scheme](layer.weight)
-    assert detect_pretrained(model) == Origin()
-    assert detect_pretrained(model.bfloat16()) == Origin()
+    assert detect_pretrained(model) == Pretraining()
+    assert detect_pretrained(model.bfloat16()) == Pretraining()
 
 
 FRESH = {
@@ -93,7 +93,7 @@ FRESH = {
 @pytest.mark.parametrize("name", FRESH)
 def test_new_models_are_fresh(name):
     torch.manual_seed(0)
-    assert detect_pretrained(FRESH[name]()) == Origin()
+    assert detect_pretrained(FRESH[name]()) == Pretraining()
 
 
 def test_real_training_is_recognised_but_not_a_new_head():
@@ -123,7 +123,7 @@ def test_a_norm_is_pretrained_once_it_has_moved():
 
 
 def test_small_networks_are_simply_refitted():
-    assert detect_pretrained(trained(mlp(784, 200, 100, 10))) == Origin()
+    assert detect_pretrained(trained(mlp(784, 200, 100, 10))) == Pretraining()
     assert detect_pretrained(trained(mlp(784, 1200, 100, 10))).fine_tuning
 
 
@@ -163,7 +163,9 @@ def _fixed_matrices():
 @pytest.mark.parametrize("name", _fixed_matrices())
 def test_fixed_matrices_do_not_make_a_model_pretrained(name):
     fixed = [nn.Parameter(_fixed_matrices()[name], requires_grad=False) for _ in range(2)]
-    assert detect_pretrained(nn.Sequential(nn.ParameterList(fixed), mlp(*[16] * 9))) == Origin()
+    assert (
+        detect_pretrained(nn.Sequential(nn.ParameterList(fixed), mlp(*[16] * 9))) == Pretraining()
+    )
 
 
 def test_the_user_has_the_last_word():
@@ -172,7 +174,7 @@ def test_the_user_has_the_last_word():
     assert detect_pretrained(model, True) == (set(model.state_dict()), True)
     assert detect_pretrained(model, ["0", "2.w*"]) == ({"0.weight", "0.bias", "2.weight"}, True)
     assert detect_pretrained(model, "4") == ({"4.weight", "4.bias"}, False)
-    assert detect_pretrained(trained(mlp(*[64] * 9)), False) == Origin()
+    assert detect_pretrained(trained(mlp(*[64] * 9)), False) == Pretraining()
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,20 @@
 """The fused step against plain autograd, and its members against each other."""
 
 import copy
+import dataclasses
 import shutil
 
 import pytest
 import torch
-from problems import blobs, mlp
+from problems import blobs, job_of, mlp
 from torch import nn
 from torch.distributions import Laplace, LogNormal, Normal
 
 import priorwise as pw
-from priorwise.data.sources import as_source
-from priorwise.engine.job import Job, Options
+from priorwise.engine.step import Step
 from priorwise.engine.update.fused import FusedState
 from priorwise.kernels.lanes import Kernel
+from priorwise.models.runners import StackedDenseRunner
 from priorwise.objective.families import as_family
 
 PRIOR = Normal(0.1, 0.7)
@@ -47,13 +48,20 @@ FAMILIES = [
 
 def job_for(model, dtype=torch.float64, **choices):
     torch.manual_seed(0)
-    model = model.to(dtype)
-    data = as_source(blobs(32), next(model.parameters()), "the data")
-    return Job(model, data, Options(epochs=40, **choices))
+    return job_of(model.to(dtype), blobs(32), epochs=40, **choices)
+
+
+def step_for(job, factors, backend=None):
+    objectives = [dataclasses.replace(job.objective, factor=factor) for factor in factors]
+    return Step(dataclasses.replace(job, objectives=objectives), backend)
+
+
+def blocks_of(step, member):
+    return [q.member(member) for q in step.blocks()]
 
 
 def give_same_noise(fused, reference):
-    for source, target in zip(fused.groups, reference.groups, strict=True):
+    for source, target in zip(fused.states, reference.states, strict=True):
         assert isinstance(source, FusedState)
         draws = source.buffers.weights.shape[1]
         zeros = torch.zeros_like(source.tensors["location"])
@@ -64,16 +72,18 @@ def give_same_noise(fused, reference):
 
 
 def assert_same_steps(job, backend, tolerance, factors=(0.3,), steps=6):
-    fused, reference = (job.new_step(list(factors), kind) for kind in (backend, "autograd"))
-    start = fused.blocks(0)[0].mu
+    fused, reference = (step_for(job, list(factors), kind) for kind in (backend, "autograd"))
+    start = blocks_of(fused, 0)[0].mu
     for _ in range(steps):
         give_same_noise(fused, reference)
-        assert fused(job.first) == pytest.approx(reference(job.first), rel=tolerance)
+        torch.testing.assert_close(
+            fused(job.info.batch), reference(job.info.batch), rtol=tolerance, atol=0
+        )
     for member in range(len(factors)):
-        for own, exact in zip(fused.blocks(member), reference.blocks(member), strict=True):
+        for own, exact in zip(blocks_of(fused, member), blocks_of(reference, member), strict=True):
             torch.testing.assert_close(own.mu, exact.mu, rtol=tolerance, atol=tolerance)
             torch.testing.assert_close(own.sigma, exact.sigma, rtol=tolerance, atol=0)
-    assert (fused.blocks(0)[0].mu - start).abs().max() > 0.01
+    assert (blocks_of(fused, 0)[0].mu - start).abs().max() > 0.01
     return fused
 
 
@@ -82,7 +92,7 @@ def assert_same_steps(job, backend, tolerance, factors=(0.3,), steps=6):
 def test_penalties_match_autograd(penalty, backend):
     job = job_for(mlp(4, 5, 3), penalty=PENALTIES[penalty]())
     fused = assert_same_steps(job, backend, 1e-8)
-    assert all(isinstance(group.kernel, Kernel) == (backend == "lanes") for group in fused.groups)
+    assert all(isinstance(group.kernel, Kernel) == (backend == "lanes") for group in fused.states)
 
 
 @pytest.mark.parametrize("penalty", PENALTIES)
@@ -107,22 +117,23 @@ def test_positive_parameters_match_autograd(family):
 @pytest.mark.parametrize(("draws", "antithetic"), [(1, True), (3, True), (4, True), (4, False)])
 def test_members_and_draws_match_autograd(draws, antithetic):
     job = job_for(mlp(4, 5, 3), draws=draws, antithetic=antithetic)
-    assert assert_same_steps(job, "lanes", 1e-8, factors=(0.01, 1.0, 30.0)).members.batched
+    fused = assert_same_steps(job, "lanes", 1e-8, factors=(0.01, 1.0, 30.0))
+    assert isinstance(fused.runner, StackedDenseRunner)
 
 
 def test_the_reference_descends_the_objective_as_written():
     """Adam's first step has the sign of the gradient, which is taken here from scratch."""
     model = mlp(4, 5, 3).double()
     job = job_for(model, penalty=pw.KL(PRIOR))
-    step = job.new_step([7.0], "autograd")
-    (q,), noise = step.blocks(0), torch.randn(1, 43, dtype=torch.float64)
-    step.groups[0].members[0].draw(noise)
+    step = step_for(job, [7.0], "autograd")
+    (q,), noise = blocks_of(step, 0), torch.randn(1, 43, dtype=torch.float64)
+    step.states[0].members[0].draw(noise)
     mu, sigma = q.mu.requires_grad_(), q.sigma.requires_grad_()
-    output = torch.func.functional_call(model, q.split(mu + sigma * noise[0]), job.first.args)
-    objective = nn.functional.cross_entropy(output, job.first.target, reduction="sum")
+    output = torch.func.functional_call(model, q.split(mu + sigma * noise[0]), job.info.batch.args)
+    objective = nn.functional.cross_entropy(output, job.info.batch.target, reduction="sum")
     (objective + 7 * torch.distributions.kl_divergence(Normal(mu, sigma), PRIOR).sum()).backward()
-    step(job.first)
-    (moved,) = step.blocks(0)
+    step(job.info.batch)
+    (moved,) = blocks_of(step, 0)
     assert torch.equal((moved.mu - mu).sign(), -mu.grad.sign())
     assert torch.equal((moved.sigma - sigma).sign(), -sigma.grad.sign())
 
@@ -130,20 +141,20 @@ def test_the_reference_descends_the_objective_as_written():
 def test_a_member_trains_as_it_would_alone():
     model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 3))
     job = job_for(model, family="dirac")
-    together, alone = job.new_step([0.1, 5.0, 50.0]), job.new_step([5.0])
+    together, alone = step_for(job, [0.1, 5.0, 50.0]), step_for(job, [5.0])
     for _ in range(5):
-        together(job.first), alone(job.first)
-    assert not together.members.batched
-    torch.testing.assert_close(together.blocks(1)[0].mu, alone.blocks(0)[0].mu)
+        together(job.info.batch), alone(job.info.batch)
+    assert len(together.runner.replicas()) == 3
+    torch.testing.assert_close(blocks_of(together, 1)[0].mu, blocks_of(alone, 0)[0].mu)
     torch.testing.assert_close(
-        together.replica(1)[1].running_mean, alone.replica(0)[1].running_mean
+        together.runner.replica(1)[1].running_mean, alone.runner.replica(0)[1].running_mean
     )
 
 
 def test_the_compiled_pass_matches_autograd():
     job = job_for(mlp(4, 5, 3), torch.float32)
     compiler = shutil.which("g++") or shutil.which("clang++")
-    assert assert_same_steps(job, "compiled", 2e-4).groups[0].kernel.compiled or not compiler
+    assert assert_same_steps(job, "compiled", 2e-4).states[0].kernel.compiled or not compiler
 
 
 def test_training_goes_on_when_compiling_fails(monkeypatch):
@@ -152,12 +163,12 @@ def test_training_goes_on_when_compiling_fails(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda *arguments, **options: no_compiler)
     fused = assert_same_steps(job_for(mlp(4, 5, 3)), "compiled", 1e-8)
-    assert not fused.groups[0].kernel.compiled
+    assert not fused.states[0].kernel.compiled
 
 
 def test_a_function_that_lanes_lack_still_trains():
     job = job_for(mlp(4, 5, 3), penalty="loggamma(2 + mu**2 + sigma) - log(sigma)")
-    assert not isinstance(assert_same_steps(job, "lanes", 1e-8).groups[0].kernel, Kernel)
+    assert not isinstance(assert_same_steps(job, "lanes", 1e-8).states[0].kernel, Kernel)
 
 
 def test_a_step_calls_the_model_once_and_compiles_nothing_new():
@@ -166,12 +177,12 @@ def test_a_step_calls_the_model_once_and_compiles_nothing_new():
     calls = []
     model = mlp(4, 5, 3)
     model.register_forward_hook(lambda *arguments: calls.append(1))
-    job_for(copy.deepcopy(model))
+    Step(job_for(copy.deepcopy(model)))
     compiled = _compiled.cache_info().misses
-    job = job_for(model)
+    step = Step(job := job_for(model))
     calls.clear()
     for _ in range(5):
-        job.step(job.first)
+        step(job.info.batch)
     assert (len(calls), _compiled.cache_info().misses) == (5, compiled)
 
 

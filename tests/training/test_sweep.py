@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Laplace, MultivariateNormal, Normal, StudentT
 
 import priorwise as pw
-from priorwise.engine.factor.reshaped import Stretched
+from priorwise.engine.prior_scaling import Stretched
 from priorwise.engine.step import Step
 from priorwise.errors import DataError, DivergenceError, ObjectiveError
 from priorwise.objective.block import Site
@@ -123,7 +123,7 @@ def test_a_member_that_diverges_is_marked_and_harms_no_other(monkeypatch, loss, 
 
     def poisoned(step, batch):
         if step.count == 10:
-            step.groups[0].wiring.gradients[step.factors == 0.1] = torch.inf
+            step.states[0].buffers.gradients[step.factors == 0.1] = torch.inf
         return original(step, batch)
 
     monkeypatch.setattr(Step, "__call__", poisoned)

@@ -90,7 +90,9 @@ class DeferredSignals:
         """Only the main thread can handle signals, so in any other this does nothing."""
         numbers = (signal.SIGTERM, signal.SIGINT) if _in_main_thread() else ()
         before = {number: signal.getsignal(number) for number in numbers}
-        before = {n: handler for n, handler in before.items() if handler not in (None, signal.SIG_IGN)}
+        before = {
+            n: handler for n, handler in before.items() if handler not in (None, signal.SIG_IGN)
+        }
 
         def defer(number: int, frame: Any) -> None:
             self.arrived = number

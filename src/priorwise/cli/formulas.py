@@ -10,7 +10,6 @@ from priorwise.errors import FileError, FormulaError, ObjectiveError
 
 if TYPE_CHECKING:
     from priorwise.calculus import Analysis, Family
-    from priorwise.calculus.theorems.results import Displayable
 
 _FAMILIES = "gaussian, dirac, laplace, logistic, uniform, gumbel, student-t(DF), lognormal or gamma"
 

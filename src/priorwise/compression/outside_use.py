@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from priorwise._util.runtime import uncompiled
 from priorwise.compression.graphs import trace_branches
 from priorwise.compression.structure import WIDTH_ATTRIBUTES, HiddenLayer
 from priorwise.data.batches import Batch
-from priorwise._util.runtime import uncompiled
 from priorwise.models.replica import call, replicate
 
 # The attributes that change with the number of a module's outputs, and of its inputs.

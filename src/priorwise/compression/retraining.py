@@ -28,8 +28,8 @@ from priorwise.engine.options import Options
 from priorwise.engine.run import Run
 from priorwise.engine.schedules import choose_schedule
 from priorwise.engine.step import Step
-from priorwise.models.inspection.info import BATCH_SIZE
 from priorwise.errors import ObjectiveError
+from priorwise.models.inspection.info import BATCH_SIZE
 from priorwise.models.inspection.pretrained import detect_pretrained
 from priorwise.models.replica import aliases, call
 from priorwise.objective.block import Site

@@ -113,7 +113,7 @@ def unpenalised_points(sites: Sequence[Site], shared: bool) -> ParameterGroup:
 
 def penalties_of(groups: Sequence[ParameterGroup]) -> dict[Site, Penalty]:
     """Each parameter's whole penalty, with the defaults filled in."""
-    found = {}
+    found: dict[Site, Penalty] = {}
     for group in groups:
         penalty = group.penalty
         if group.repulsions:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from priorwise._util.checks import number
-from priorwise.engine.prior_scaling import is_normal
-from priorwise.engine.groups import ParameterGroup, penalties_of
 from priorwise.calculus import THETA
+from priorwise.engine.groups import ParameterGroup, penalties_of
+from priorwise.engine.prior_scaling import is_normal
 from priorwise.errors import ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
@@ -84,9 +84,7 @@ class Heuristic:
             for site, penalty in given.items()
         }
 
-    def _matches(
-        self, info: ModelInfo, groups: Sequence[ParameterGroup]
-    ) -> dict[Site, Match]:
+    def _matches(self, info: ModelInfo, groups: Sequence[ParameterGroup]) -> dict[Site, Match]:
         gain = self.gain or info.activation_gain
         families = {site: group.family.at(site) for group in groups for site in group.sites}
         found: dict[Any, Match] = {}

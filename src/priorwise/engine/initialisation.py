@@ -45,7 +45,9 @@ class Initialiser:
             sites = [site for group in objective.groups if not group.shared for site in group.sites]
             given = _given_locations(options.start or {}, sites, self.weights, members)
             for site in sites:
-                self.member_locations[site.name] = self._scatter(site, members, given.get(site.name))
+                self.member_locations[site.name] = self._scatter(
+                    site, members, given.get(site.name)
+                )
 
     def _scatter(self, site: Site, members: int, given: Tensor | None) -> Tensor:
         weight = self.weights[site.name]

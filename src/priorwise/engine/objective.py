@@ -91,6 +91,7 @@ def bind(
     Without `data`, as in the user's own loop, `options.loss` must be given, and `rows` may tell
     the number of examples.
     """
+    sites: Sequence[Site]
     if data is None:
         loss, sites = as_loss(options.loss), info.sites
     else:

@@ -25,7 +25,7 @@ _LEAST_COUNTS = {
 
 @dataclass(frozen=True)
 class Options:
-    """What the user asked for. `fit` describes each, and None leaves the choice to a later stage."""
+    """What the user asked for, as `fit` describes it. None leaves the choice to a later stage."""
 
     loss: Any = None
     penalty: Any = None

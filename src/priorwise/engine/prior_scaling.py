@@ -1,9 +1,8 @@
 """Priors made wider or narrower about their centres, for a sweep's `prior_scales`."""
 
-import copy
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,8 @@ import sympy
 from torch import Tensor
 
 from priorwise.calculus import THETA
-from priorwise.engine.groups import ParameterGroup
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Site
-from priorwise.objective.penalties import ByName
 from priorwise.objective.penalties.penalty import Penalty, Sum
 from priorwise.objective.priors.prior import LOC, SCALE, Density, Prior, normal
 
@@ -55,7 +52,9 @@ class Stretched(Prior):
 
             return dataclasses.replace(density, values=values, function=stretched)
         formula = density.log_density.xreplace({THETA: centre + (THETA - centre) / _STRETCH})
-        return dataclasses.replace(density, values=values, log_density=formula - sympy.log(_STRETCH))
+        return dataclasses.replace(
+            density, values=values, log_density=formula - sympy.log(_STRETCH)
+        )
 
     def for_positive_weights(self, site: Site | None) -> Density:
         return self.prior.for_positive_weights(site)

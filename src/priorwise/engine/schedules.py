@@ -218,7 +218,7 @@ class NetworkSchedule(Schedule):
     """Adam on a cosine schedule, with steps and starting scales that suit each layer."""
 
     _LOOK_AHEAD = (
-        0.15  # for labels only: on few rows, a closer fit makes a learned noise too narrow
+        0.15  # for labels only: a closer fit would make a learned noise too narrow
     )
     _LEAST_STEP_SHARE = 0.2  # weights that start too large for their input must still get away
 

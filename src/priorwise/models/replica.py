@@ -3,13 +3,10 @@
 The original is never changed.
 """
 
-import contextlib
 import copy
 import itertools
-import sys
-import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch

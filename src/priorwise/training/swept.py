@@ -29,7 +29,10 @@ class Sweep:
     """
 
     def __init__(
-        self, trained: Sequence[tuple[Candidate, Posterior]], validation: Any, heuristic: float | None
+        self,
+        trained: Sequence[tuple[Candidate, Posterior]],
+        validation: Any,
+        heuristic: float | None,
     ) -> None:
         self._candidates = [(factor, scale or 1.0) for (factor, scale), _ in trained]
         self.posteriors = [posterior for _, posterior in trained]

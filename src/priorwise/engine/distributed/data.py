@@ -61,7 +61,11 @@ class ShardedSource(DataSource):
 
     def holding_out(self, rows: int) -> tuple[DataSource, DataSource, Callable[[], Any]]:
         rest, held_out, release = self._whole.holding_out(rows)
-        return ShardedSource(rest, self._processes), ShardedSource(held_out, self._processes), release
+        return (
+            ShardedSource(rest, self._processes),
+            ShardedSource(held_out, self._processes),
+            release,
+        )
 
     def first(self, size: int) -> Batch:
         local = next(self._loaded(size, shuffle=True))
@@ -80,7 +84,10 @@ class ShardedSource(DataSource):
 
     def _loaded(self, size: int, shuffle: bool) -> Iterator[Batch]:
         seed = int(torch.randint(2**31, ())) if shuffle else 0
-        batches, local = self._whole.batches(size, shuffle), self._processes.rank * bool(self._sampler)
+        batches, local = (
+            self._whole.batches(size, shuffle),
+            self._processes.rank * bool(self._sampler),
+        )
         for index in itertools.count():
             with forked_rng(derive_seed(seed, index, local), _HOST):
                 batch = next(batches, None)

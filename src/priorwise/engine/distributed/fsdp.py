@@ -7,7 +7,7 @@ communication. FSDP2 gathers the drawn weights layer by layer, and scatters thei
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from priorwise._util.randomness import derive_seed
 from priorwise._util.trees import to_device
 from priorwise.data.batches import Batch
-from priorwise.engine.groups import ParameterGroup, Start
-from priorwise.engine.distributed.steps import DistributedStep
 from priorwise.engine.distributed.processes import Processes
+from priorwise.engine.distributed.steps import DistributedStep
+from priorwise.engine.groups import ParameterGroup, Start
+from priorwise.engine.job import Job
 from priorwise.engine.snapshot import Snapshot
 from priorwise.engine.step import Measure, Step
-from priorwise.engine.job import Job
 from priorwise.engine.update import Variant, can_fuse
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.models.precision import Precision
@@ -46,7 +45,10 @@ class Shard:
         if not isinstance(value, Tensor):
             return value
         if value.ndim - members == len(self._shape) and value.shape[members] > 1:
-            rows = torch.arange(self._length, device=value.device) + self._processes.rank * self._length
+            rows = (
+                torch.arange(self._length, device=value.device)
+                + self._processes.rank * self._length
+            )
             value = value.index_select(members, rows.clamp(max=self._shape[0] - 1))
         return value.to(self._processes.device)
 

@@ -94,7 +94,11 @@ class MemberParallelStep(DistributedStep):
     is_replicated = False
 
     def __init__(self, job: Job) -> None:
-        members, rank, ranks = len(job.member_factors), job.run.processes.rank, job.run.processes.size
+        members, rank, ranks = (
+            len(job.member_factors),
+            job.run.processes.rank,
+            job.run.processes.size,
+        )
         if members % ranks:
             raise ObjectiveError(
                 f"distributed='members' needs members or particles that divide evenly among the "

@@ -54,7 +54,7 @@ def calibration(step: Step, batches: list[Batch]) -> Calibration:
 def _probabilities(
     likelihood: Likelihood, output: Any, target: Tensor, **learned: Tensor
 ) -> Tensor:
-    """The probability of each label, then of every class. Padding is certain, and has no classes."""
+    """The probability of each label, then of every class. Padding is certain, and has none."""
     distribution: Any
     distribution, observed = likelihood.read(output, target, **learned)
     probs, counted = likelihood.class_probs(distribution), likelihood.counted(observed)

@@ -30,7 +30,9 @@ class Checkpointing(Hook):
     def start(self, loop: Loop) -> None:
         self._fingerprint, header = fingerprint(loop), self._file.header()
         if len(set(loop.job.run.processes.gather(header is None))) > 1:
-            raise FileError("Only some ranks see the checkpoint. Put it in a folder that all share.")
+            raise FileError(
+                "Only some ranks see the checkpoint. Put it in a folder that all share."
+            )
         if header is None:
             return
         if problem := difference(header["fingerprint"], self._fingerprint):

@@ -107,7 +107,9 @@ def _loss_sample(job: Job) -> str | None:
     output = torch.linspace(0.1, 0.9, like.numel()).view(like.shape).to(like)
     zeros = {name: 0 * value for name, value in without_prefix(objective.loss_params).items()}
     try:
-        return f"{objective.loss(output, torch.ones_like(job.info.batch.target), **zeros).sum():.4g}"
+        return (
+            f"{objective.loss(output, torch.ones_like(job.info.batch.target), **zeros).sum():.4g}"
+        )
     except (ValueError, RuntimeError):  # such numbers need not be possible outputs
         return None
 

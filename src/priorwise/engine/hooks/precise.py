@@ -174,7 +174,9 @@ class _FixedDrawObjective:
         budget = step.job.schedule.budget
         self._step, self._batches, self._loss_weight = step, batches, loss_scale / budget.draws
         self.blocks = [q.member(0) for q in step.blocks()]
-        self._noise = [q.family.noise(q, budget.draws, None, budget.antithetic) for q in self.blocks]
+        self._noise = [
+            q.family.noise(q, budget.draws, None, budget.antithetic) for q in self.blocks
+        ]
 
     def locations(self, moves: Tensor) -> list[Tensor]:
         pairs = zip(self.blocks, moves.split([q.size for q in self.blocks]), strict=True)

@@ -70,7 +70,7 @@ def _is_table(layer: nn.Module) -> bool:
 def _is_single_unit(layer: nn.Module) -> bool:
     """Whether a dense layer has one output or input, as a head for regression has.
 
-    It has no rows to compare. Unlike a normalisation it starts at random, so its values say nothing.
+    It has no rows to compare. Unlike a normalisation it starts at random, so its values are mute.
     """
     dense = isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
     return dense and not any(map(_is_matrix, layer.parameters()))

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import map_tensors, tensors_in
 from priorwise.data.batches import Batch
 from priorwise.errors import DataError, ModelError
 from priorwise.models.precision import Precision
-from priorwise._util.runtime import uncompiled
 from priorwise.models.replica import allow_backward, call, replicate, reset_to_eval, trainable
 
 _FEW_ROWS, _MUCH_WORK = 4, 2**24  # weights times rows
@@ -110,7 +110,7 @@ def _used_parameters(replica: nn.Module, outputs: list[Tensor]) -> list[str]:
     if sums := [tensor.sum() for tensor in outputs if tensor.requires_grad]:
         torch.autograd.backward(sums)
     used = {name: id(p) for name, p in replica.named_parameters() if p.grad is not None}
-    return sorted(reversed(used), key=lambda name: distances.get(used[name], math.inf))
+    return sorted([*used][::-1], key=lambda name: distances.get(used[name], math.inf))
 
 
 def _leaf_ids(outputs: list[Tensor]) -> Iterator[int]:

@@ -1,6 +1,5 @@
 """Picks the fastest runner for a model, by trials against the loop."""
 
-import warnings
 from collections.abc import Callable
 
 import torch

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
+from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import tree_leaves
 from priorwise.data.batches import Batch
 from priorwise.models.precision import Precision
-from priorwise._util.runtime import uncompiled
 from priorwise.models.replica import call, replicate
 from priorwise.models.runners.base import ForwardRunner, OutputFn, Weights, count_samples, select
 from priorwise.models.runners.recorder import TapeRecorder, memory_of

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from priorwise._util.checks import count, number
-from priorwise.engine.fine_tuning import log_sigma_step
 from priorwise.engine.options import Options
+from priorwise.engine.schedules import log_sigma_step
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.models.inspection.padding import Padding
 from priorwise.models.replica import replicate, trainable
