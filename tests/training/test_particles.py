@@ -10,7 +10,7 @@ from torch.distributions import Gamma, Laplace, Normal
 
 import priorwise as pw
 from priorwise.errors import ObjectiveError
-from priorwise.models.runners import members
+from priorwise.models.runners import choice
 from priorwise.objective.block import Site
 from priorwise.objective.divergences.mmd import Repulsion
 
