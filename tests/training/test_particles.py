@@ -123,9 +123,9 @@ def test_chunks_and_loops_give_the_same_particles(monkeypatch):
         return flat(fit(mlp(4, 5, 3), blobs(), family=pw.Particles(7), epochs=4).particles)
 
     together = particles()
-    monkeypatch.setitem(members._CHUNK_WORK, True, 1)
+    monkeypatch.setitem(choice._CHUNK_WORK, True, 1)
     torch.testing.assert_close(particles(), together, rtol=0, atol=1e-4)
-    monkeypatch.setattr(members.Members, "_trial_passes", lambda *arguments: False)
+    monkeypatch.setattr(choice, "_passes", lambda *arguments: False)
     torch.testing.assert_close(particles(), together, rtol=0, atol=1e-4)
 
 

@@ -24,7 +24,7 @@ def fit(
     *,
     loss: Any = None,
     penalty: Any = None,
-    family: Any = "gaussian",
+    family: Any = None,
     factor: Any = None,
     pretrained: Any = None,
     random: Any = None,
