@@ -363,6 +363,13 @@ def test_the_account_says_when_a_repair_has_an_improper_prior(penalty, improper)
     assert ("add tails" in str(found)) == improper
 
 
+def test_printing_a_result_leaves_its_dict_alone():
+    found = analyse("mu**2/2")
+    before = found.to_dict()
+    str(found)
+    assert found.to_dict() == before
+
+
 def test_a_result_renders_as_text_latex_and_json():
     found = analyse("mu**2/2")
     assert "not-bayesian (depends-on-scale)" in str(found)

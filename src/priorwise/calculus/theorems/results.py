@@ -89,7 +89,8 @@ class Displayable(abc.ABC):
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, fit for JSON. Formulas are text that `parse` reads."""
-        return as_plain_data(vars(self))
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return as_plain_data(fields)
 
     def _repr_latex_(self) -> str:
         return f"$${self.to_latex()}$$"
