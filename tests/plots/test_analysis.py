@@ -27,6 +27,13 @@ def test_weight_decay_beside_its_repair():
     np.testing.assert_allclose(density, np.exp(-(theta**2) / 2), atol=1e-6)
 
 
+def test_a_multivariate_normal_prior_is_cut_along_its_first_weight():
+    normal = torch.distributions.MultivariateNormal(torch.ones(2), 1 + torch.eye(2))
+    ((theta, density),) = drawn(pw.explain(pw.KL(normal)).plot().axes[-1]).values()
+    cut = normal.log_prob(torch.tensor([[first, 0] for first in theta]).float())
+    np.testing.assert_allclose(density, (cut - cut.max()).exp(), atol=1e-5)
+
+
 @pytest.mark.parametrize("family", ["gaussian", "uniform", "student-t(5)", "lognormal", "gamma"])
 def test_a_kl_without_a_closed_form_is_drawn_at_its_value(family):
     penalty = pw.KL("-2*log(1 + theta**2)")

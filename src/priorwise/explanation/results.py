@@ -115,7 +115,7 @@ class Explanation(_AnalysisWrapper):
         from priorwise.plots import plot_analysis
 
         curves = {} if self._function is None else {"penalty": self._function}
-        prior: Any = self._prior
+        prior: Any = None if self.analysis.block else self._prior  # a block is cut by its formula
         if self._repair is not None and self._repair.kl_prior is not None:
             family = trainable(self.analysis.family)
             curves["repair"] = functools.partial(self._repair.each, family=family)
