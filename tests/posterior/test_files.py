@@ -184,3 +184,10 @@ def test_bytes_stand_in_for_a_file(saved):
             files.decode(damaged, "the archive", network())
     with pytest.raises(FileError, match="no posterior"):
         files.decode(safetensors.torch.save({"x": X}), "the archive", network())
+
+
+def test_a_loaded_summary_lists_the_losses_parameters_in_the_same_order(tmp_path):
+    posterior = fit(network(), (X, X[:, :3]), loss=pw.losses.StudentT(df=None), epochs=1)
+    posterior.save(tmp_path / "posterior")
+    assert len(posterior.learned) == 2
+    assert str(pw.load(tmp_path / "posterior", network())) == str(posterior)

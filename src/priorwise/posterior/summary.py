@@ -19,7 +19,8 @@ def summary(
 ) -> str:
     """The objective, and a table of the weights or, if they are many, of the parameters."""
     blocks, record = contents.blocks, contents.record
-    learned = [_learned(*item) for item in contents.learned.items()]
+    # By name, since a file keeps no other order.
+    learned = [_learned(name, contents.learned[name]) for name in sorted(contents.learned)]
     size = sum(q.size for q in blocks)
     facts = [
         ("loss", ", ".join([repr(contents.loss), *learned])),
