@@ -61,3 +61,23 @@ def test_a_penalty_gives_up_and_takes_a_prior():
     assert repr(kl.with_prior(kl.kl_prior.for_fan_in(4))) == "KL(Normal(0, 0.5))"
     assert kl.kl_prior == pw.FanIn()
     assert ByName({"bias": kl}).at_site(Site("bias", (1,))) is kl
+
+
+def test_a_sum_is_separable_only_if_every_term_is():
+    class Range(pw.Penalty):
+        def value(self, q):
+            return q.mu.max() - q.mu.min()
+
+    family, separable = families.Gaussian(), pw.KL(Normal(0.0, 1.0)) + "mu**4" + torch.abs
+    assert separable.is_separable(family)
+    assert not Range().is_separable(family) and not (separable + Range()).is_separable(family)
+
+
+@pytest.mark.parametrize("kind", [pw.KL, lambda prior: pw.Renyi(prior, 0.5)], ids=["KL", "Renyi"])
+def test_a_sharp_limit_gives_the_pull_on_a_narrow_posterior(kind):
+    prior, mu = Normal(0.0, 2.0), torch.tensor([0.0, 3.0], dtype=torch.float64)
+    penalty = kind(prior)
+    power, order = map(float, penalty.sharp_limit)
+    expected = -power / order * prior.log_prob(mu).diff().item()
+    assert penalty(mu, 1e-4).diff().item() == pytest.approx(expected, rel=1e-5)
+    assert pw.Penalty("mu**2").sharp_limit is None

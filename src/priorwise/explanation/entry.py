@@ -163,11 +163,7 @@ def _given_prior(penalty: Penalty, analysis: calculus.Analysis) -> Distribution 
 
 def _as_function(penalty: Penalty, family: Family) -> Callable[[Tensor, Tensor], Tensor]:
     """The penalty as r(mu, sigma): each weight's value if it can give them, or else their sum."""
-
-    def gives_each(term: Penalty) -> bool:
-        return type(term).each is not Penalty.each or term.form(family, None) is not None
-
-    if all(gives_each(term) for _, term in penalty.terms):
+    if penalty.is_separable(family):
         return functools.partial(penalty.each, family=family)
 
     def total(mu: Tensor, sigma: Tensor) -> Tensor:

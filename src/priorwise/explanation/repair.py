@@ -62,13 +62,12 @@ def repair_log_prior(penalty: Penalty, family: calculus.Family) -> sympy.Expr | 
     """
     total = -log_jacobian(family)
     for weight, term in penalty.terms:
-        limit = (1, 1) if term.kl_prior is not None else getattr(term, "sharp_limit", None)
-        if limit is None or term.named_prior is None:
+        if term.sharp_limit is None or term.named_prior is None:
             return None
         log_prior = log_prior_formula(KL(term.named_prior), family)
         if log_prior is None:
             return None
-        power, order = limit
+        power, order = term.sharp_limit
         total += rational(weight) * (power * log_prior + log_jacobian(family)) / order
     return without_constant(sympy.expand_mul(total, deep=False))
 

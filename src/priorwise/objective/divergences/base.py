@@ -83,14 +83,6 @@ class DivergencePenalty(Penalty, ABC):
     def has_barrier(self) -> bool:
         return self.compares_densities
 
-    @property
-    def sharp_limit(self) -> tuple[sympy.Rational, sympy.Rational] | None:
-        """(power, order) if, as sigma tends to 0, the part that depends on mu is a log-density.
-
-        That part is -(power * log prior(mu) + log Jacobian) / order, so the KL would give (1, 1).
-        """
-        return None
-
     def _sum_of_marginals(self, q: Block) -> Tensor:
         """The value with correlations ignored. Parameters that share a plan are done together."""
         pools = q.pooled(lambda site: id(self._plan(q.family.at(site), site)), q.sites)

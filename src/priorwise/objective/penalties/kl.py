@@ -102,6 +102,10 @@ class KL(Penalty):
     def kl_prior(self) -> Prior:
         return self.prior
 
+    @property
+    def sharp_limit(self) -> tuple[sympy.Rational, sympy.Rational]:
+        return sympy.S.One, sympy.S.One
+
     def is_proper_kl(self, site: Site) -> bool:
         prior = self.prior
         return (prior.for_positive_weights(site) if site.positive else prior.at(site)).proper
@@ -195,6 +199,10 @@ class ByName(Penalty):
 
     def at_site(self, site: Site) -> Penalty:
         return self.penalties[site.name]
+
+    @property
+    def sharp_limit(self) -> tuple[sympy.Rational, sympy.Rational]:
+        return sympy.S.One, sympy.S.One
 
     def is_proper_kl(self, site: Site) -> bool:
         return self.penalties[site.name].is_proper_kl(site)

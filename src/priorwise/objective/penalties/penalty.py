@@ -100,6 +100,10 @@ class Penalty(PickledByArguments):
         """The penalty on each weight, like `__call__`, for checked tensors of one shape."""
         return self._required_form(family, None)(mu, sigma, family)
 
+    def is_separable(self, family: Family) -> bool:
+        """Whether `each` can give the terms that it is the sum of. If not, it has only `value`."""
+        return type(self).each is not Penalty.each or self.form(family, None) is not None
+
     def _required_form(self, family: Family, site: Site | None) -> Form:
         form = self.form(family, site)
         if form is None:
@@ -140,6 +144,14 @@ class Penalty(PickledByArguments):
     def is_divergence(self) -> bool:
         """Whether it is one of the divergences other than the KL."""
         return self.particle_role != "potential"
+
+    @property
+    def sharp_limit(self) -> tuple[sympy.Rational, sympy.Rational] | None:
+        """(power, order) if, as sigma tends to 0, the part that depends on mu is a log-density.
+
+        That part is -(power * log prior(mu) + log Jacobian) / order, so the KL gives (1, 1).
+        """
+        return None
 
     @property
     def given_formula(self) -> sympy.Expr | None:
@@ -288,6 +300,9 @@ class Sum(Penalty):
     def each(self, mu: Tensor, sigma: Tensor, family: Family) -> Tensor:
         values = [weight * term.each(mu, sigma, family) for weight, term in self.terms]
         return torch.stack(values).sum(0)
+
+    def is_separable(self, family: Family) -> bool:
+        return all(term.is_separable(family) for _, term in self.terms)
 
     @property
     def sees_dependence(self) -> bool:
