@@ -10,6 +10,7 @@ from priorwise.errors import FileError, FormulaError, ObjectiveError
 
 if TYPE_CHECKING:
     from priorwise.calculus import Analysis, Family
+    from priorwise.calculus.theorems.results import Displayable
 
 _FAMILIES = "gaussian, dirac, laplace, logistic, uniform, gumbel, student-t(DF), lognormal or gamma"
 
@@ -159,7 +160,7 @@ def _values(assignments: list[str] | None) -> dict[str, float]:
     return values
 
 
-def _show(result: "Report", as_json: bool, as_latex: bool) -> None:
+def _show(result: "Displayable", as_json: bool, as_latex: bool) -> None:
     if as_json and as_latex:
         raise ObjectiveError("Give only one of --json and --latex.")
     if as_json:

@@ -5,7 +5,6 @@ The original is never changed.
 
 import copy
 import itertools
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +18,7 @@ from priorwise.models.precision import Precision, at_least_float32
 
 _TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
 # Calling it returns None. Unlike a function of ours, it leaves no private name in a pickle.
-do_nothing = types.NoneType
+do_nothing = type(None)
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
