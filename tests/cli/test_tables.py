@@ -13,8 +13,7 @@ from scipy import stats
 
 from priorwise import tabular
 from priorwise.cli import main
-from priorwise.tables.files import table as table_module
-from priorwise.tables.files import writing
+from priorwise.tables import reading, writing
 
 LINEAR = ("--hidden", "none", "--members", "3")
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -83,7 +82,7 @@ def test_held_out_copies_of_training_rows_are_said_aloud(run):
 
 
 def test_predict_agrees_with_the_estimator_and_keeps_the_rows(run, monkeypatch):
-    monkeypatch.setattr(table_module, "_CHUNK_ROWS", 64)
+    monkeypatch.setattr(reading, "_CHUNK_ROWS", 64)
     found, model = predicted(run, "predict model new.csv --level 0.5"), tabular.load("model")
     assert found["id"].tolist() == NEW["id"].tolist()
     expected = [*model.predict(NEW, return_std=True), *model.predict_interval(NEW, 0.5)]
@@ -243,7 +242,7 @@ from priorwise.cli import main
 with contextlib.suppress(SystemExit):
     main(["fit", "--help"])
 assert not {"torch", "pandas", "numpy", "sympy"} & set(sys.modules)
-import priorwise.cli.tables.fitting
+import priorwise.cli.scoring
 assert "torch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -1,4 +1,3 @@
-import dataclasses
 import datetime
 import decimal
 import json
@@ -90,7 +89,7 @@ def test_short_codes_that_differ_by_case_stay_apart():
     assert levels(Schema.learn(table)) == [3, 2]
 
 
-def test_a_stray_word_among_numbers_is_missing_and_said_aloud():
+def test_an_unparsed_word_among_numbers_is_missing_and_said_aloud():
     table = pd.DataFrame({"a": [*map(str, range(30)), "ask Bob"]})
     with pytest.warns(UserWarning, match="1 unreadable, taken as missing .'ask Bob'"):
         schema = Schema.learn(table)
@@ -140,7 +139,7 @@ def test_arrays_go_by_position():
 
 
 def test_json_holds_everything(schema):
-    assert Schema.from_dict(json.loads(json.dumps(dataclasses.asdict(schema)))) == schema
+    assert Schema.from_state(json.loads(json.dumps(schema.to_state()))) == schema
 
 
 @pytest.mark.parametrize("labels", [[0, 1], [2019, 2020], [("a", "x"), ("a", "y")]])

@@ -8,10 +8,11 @@ import pandas as pd
 import pytest
 
 from priorwise.errors import DataError, FileError
-from priorwise.tables.files import ReadOptions, Table, writing
-from priorwise.tables.files import table as table_module
+from priorwise.tables import reading, writing
+from priorwise.tables.grid import ReadOptions
 from priorwise.tables.labelled import for_fitting
-from priorwise.tables.parsing import Spelling
+from priorwise.tables.parser import ColumnFormat
+from priorwise.tables.reading import TableFile
 
 TRUTH = pd.DataFrame(
     {
@@ -40,7 +41,7 @@ def saved(tmp_path):
 
 
 def read(path, **options):
-    return for_fitting(Table(path, ["y"], ReadOptions(**options)), "y")
+    return for_fitting(TableFile(path, ["y"], ReadOptions(**options)), "y")
 
 
 def assert_true_to_life(data):
@@ -131,7 +132,7 @@ def test_a_file_that_is_not_what_it_claims_is_refused(saved, name):
 def test_limits(saved, monkeypatch):
     with pytest.raises(FileError, match="limit is 10,000"):
         read(saved(",".join(["y", *(f"x{i}" for i in range(10_000))]) + "\n"))
-    monkeypatch.setattr(table_module, "MOST_CELLS", 40)
+    monkeypatch.setattr(reading, "MOST_CELLS", 40)
     with pytest.raises(FileError, match="limit of 40 cells"):
         read(saved(CLEAN))
 
@@ -161,9 +162,9 @@ def test_the_target_decides_the_task(saved, values, task, distinct):
 
 
 def test_a_later_chunk_settles_how_the_first_is_read(saved, monkeypatch):
-    monkeypatch.setattr(table_module, "_CHUNK_ROWS", 2)
-    table = Table(saved("n;d\n" + "1.250;01/02/2024\n" * 4 + "0,5;31/01/2024\n"))
-    trained = {"n": Spelling("number", "."), "d": Spelling("date", "mdy")}
+    monkeypatch.setattr(reading, "_CHUNK_ROWS", 2)
+    table = TableFile(saved("n;d\n" + "1.250;01/02/2024\n" * 4 + "0,5;31/01/2024\n"))
+    trained = {"n": ColumnFormat("number", "."), "d": ColumnFormat("date", "mdy")}
     parser = table.parser(trained, {"n": 0, "d": 1})
     rows = pd.concat(map(parser.parse, table.chunks()))
     assert rows["n"].tolist() == [1250] * 4 + [0.5]

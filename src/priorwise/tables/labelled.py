@@ -1,22 +1,21 @@
-"""A file's rows as inputs and a target, for fitting and for scoring."""
+"""A file's rows as inputs and a target, for fitting and for scoring, with notes for the user."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from priorwise.errors import DataError
-from priorwise.tables.cells import Cells, matches
-from priorwise.tables.files.table import Table, select
-from priorwise.tables.labels import MOST_CLASSES, common_labels, label_codes
+from priorwise.tables.cells import MOST_CLASSES, Cells, label_codes, label_counts, matches
 from priorwise.tables.names import listed, locate
-from priorwise.tables.parsing import Parser, Spelling, check_unit
+from priorwise.tables.parser import ColumnFormat, TableParser, check_unit
+from priorwise.tables.reading import TableFile, select
 from priorwise.tables.schema import Schema
 
-Task = Literal["regression", "classification"]
+TaskKind = Literal["regression", "classification"]
 LEAST_ROWS = 10
 _FEW_VALUES = 10
 _UNSEEN = "of a category that was rare or unseen in training"
@@ -24,108 +23,116 @@ _NEW_GAP = "missing, though none was in training"
 
 
 @dataclass(frozen=True)
-class Labelled:
-    """The rows that have a target. `y` holds floats, or the labels of classes."""
+class LabelledRows:
+    """The parsed rows that have a target.
+
+    `y` holds floats, or the labels of classes. `unlabelled` counts the rows that were left out.
+    """
 
     x: pd.DataFrame
     y: pd.Series
-    task: Task
+    task: TaskKind
     unlabelled: int
-    spellings: dict[str, Spelling]
+    formats: dict[str, ColumnFormat]
     notes: list[str]
 
 
 def for_fitting(
-    table: Table,
+    table: TableFile,
     target: str,
-    task: Task | None = None,
+    task: TaskKind | None = None,
     ignore: Sequence[str] = (),
     categories: Sequence[str] = (),
-) -> Labelled:
-    names = table.names
-    (place,) = locate([target], names, "to take as the target")
-    ignored = set(locate(ignore, names, "to ignore")) - {place}
-    declared = {names[i] for i in locate(categories, names, "to read as categories")}
+) -> LabelledRows:
+    """Reads a training file. Unless the `task` is given, the target's values decide it."""
+    names, notes = table.names, table.notes
+    (position,) = locate([target], names, "to take as the target")
+    target = names[position]
+    ignored = set(locate(ignore, names, "to ignore")) - {position}
+    as_text = {names[i] for i in locate(categories, names, "to read as categories")}
     kept = [name for i, name in enumerate(names) if i not in ignored]
     frame = select(table.read(), dict(zip(kept, locate(kept, names, ""), strict=True)))
-    target, notes = names[place], table.notes
-    if target in declared:
+    if target in as_text:
         task = task or "classification"
-    as_text = declared | {target} if task == "classification" else declared
+    elif task == "classification":
+        as_text.add(target)
     frame = frame.astype(dict.fromkeys(as_text, "category"))
     if target not in as_text and frame[target].dtype == "category":
         frame[target] = frame[target].astype(object)
-    parser = replace(table.parser({}), target=target)
+
+    parser = table.parser({})
+    parser.target = target
     x = parser.parse(frame)
-    y, spelling = x.pop(target), parser.spellings[target]
-    if spelling.kind == "date" or task == "regression":
-        _check_numbers(y, spelling, "Choose another --target, or give --task classification")
-    task = task or _choose_task(y, spelling, notes)
+    y, written = x.pop(target), parser.formats[target]
+    if written.kind == "date" or task == "regression":
+        _check_numbers(y, written, "Choose another --target, or give --task classification")
+    task = task or _choose_task(y, written, notes)
     if task == "classification":
         y = _as_classes(frame[target].where(y.notna()))
-    if spelling.strays:
-        notes.append(f"The target {target!r}: {spelling.describe_strays()}.")
-    data = _with_targets(x, y, task, parser, notes)
-    _check_learnable(data)
-    return data
+    if written.unparsed:
+        notes.append(f"The target {target!r}: {written.describe_unparsed()}.")
+    rows = _with_targets(x, y, task, parser, notes)
+    _check_learnable(rows)
+    return rows
 
 
 def for_scoring(
-    table: Table, target: str, schema: Schema, classes: Sequence, unit: str | None
-) -> Labelled:
-    """`unit` is that of the target in training, if it is known."""
-    (place,) = locate([target], table.names, "to score against")
-    target, places = table.names[place], input_places(table, schema, target=place)
-    if place in places.values():
+    table: TableFile, target: str, schema: Schema, classes: Sequence, unit: str | None
+) -> LabelledRows:
+    """Reads a test file as the training file was read.
+
+    `classes` is empty for regression. `unit` is that of the target in training, if it is known.
+    """
+    (position,) = locate([target], table.names, "to score against")
+    target, positions = table.names[position], input_positions(table, schema, target=position)
+    if position in positions.values():
         raise DataError(f"{target!r} is also an input of the model. Give another --target.")
-    written = Spelling("text") if classes else Spelling("number", unit=unit) if unit else None
-    parser = table.parser(schema.spellings | ({target: written} if written else {}))
+    expected = schema.formats
+    if classes:
+        expected[target] = ColumnFormat("text")
+    elif unit:
+        expected[target] = ColumnFormat("number", unit=unit)
+    parser = table.parser(expected)
     parser.target = target
-    parser.missing += tuple({word for s in schema.spellings.values() for word in s.missing})
-    x = parser.parse(select(table.read(), places | {target: place}))
+    parser.missing += tuple({word for column in schema.used for word in column.format.missing})
+    x = parser.parse(select(table.read(), positions | {target: position}))
     y = x.pop(target)
-    notes = [*table.notes, *stray_notes(parser), *novelty_notes(count_novelties(schema, x))]
-    if not classes:
-        _check_numbers(y, parser.spellings[target], "Correct it, or give another --target")
-        if unit is not None and y.notna().any():
-            check_unit(target, unit, parser.spellings[target].unit or "")
-        return _with_targets(x, y, "regression", parser, notes)
-    cells = Cells.of(y)
-    codes = label_codes(cells, [str(label) for label in classes])
-    unknown = cells.by_row(codes < 0, False)
-    if unknown.any():
-        found = f"classes that the model never saw ({listed(list(cells.text[codes < 0]))})"
-        if (codes < 0).all():
-            known = listed([str(label) for label in classes])
-            raise DataError(f"{target!r} holds only {found}. Write them as in training: {known}.")
-        notes.append(f"{unknown.sum():,} rows have {found}, and are not scored.")
-    labels = np.array([*classes, None], object)[cells.by_row(codes, -1)]
-    y = pd.Series(labels, y.index, name=target, dtype=object)
-    return _with_targets(x[~unknown], y[~unknown], "classification", parser, notes)
+    notes = [*table.notes, *unparsed_notes(parser), *novelty_notes(count_novelties(schema, x))]
+    if classes:
+        y, unknown = _as_known_classes(y, classes, notes)
+        return _with_targets(x[~unknown], y[~unknown], "classification", parser, notes)
+    _check_numbers(y, parser.formats[target], "Correct it, or give another --target")
+    if unit is not None and y.notna().any():
+        check_unit(target, unit, parser.formats[target].unit or "")
+    return _with_targets(x, y, "regression", parser, notes)
 
 
-def input_places(table: Table, schema: Schema, target: int | None = None) -> dict[str, int]:
+def input_positions(table: TableFile, schema: Schema, target: int | None = None) -> dict[str, int]:
     """Where the file has each input. A model that was fitted on an array takes them in order."""
-    names = list(schema.spellings)
     if schema.named or schema.is_labelled_as(table.names):
-        places = locate(names, table.names, "that the model was fitted with")
-        return dict(zip(names, places, strict=True))
-    inputs = [place for place in range(len(table.names)) if place != target]
-    if len(inputs) != len(schema.columns):
+        names = list(schema.formats)
+        positions = locate(names, table.names, "that the model was fitted with")
+        return dict(zip(names, positions, strict=True))
+    positions = [position for position in range(len(table.names)) if position != target]
+    if len(positions) != len(schema.columns):
         raise DataError(
             f"The model was fitted on {len(schema.columns)} columns without names, but "
-            f"{table.path} has {len(inputs)}. Give those columns alone, in order."
+            f"{table.path} has {len(positions)}. Give those columns alone, in order."
         )
-    return {column.name: place for column, place in zip(schema.columns, inputs, strict=True)}
+    return dict(zip([column.name for column in schema.columns], positions, strict=True))
 
 
-def stray_notes(parser: Parser) -> list[str]:
-    spellings = parser.spellings.items()
-    return [f"Column {name!r}: {s.describe_strays()}." for name, s in spellings if s.strays]
+def unparsed_notes(parser: TableParser) -> list[str]:
+    """A note for each column in which the parser met cells that it could not read."""
+    return [
+        f"Column {name!r}: {written.describe_unparsed()}."
+        for name, written in parser.formats.items()
+        if written.unparsed
+    ]
 
 
 def count_novelties(schema: Schema, x: pd.DataFrame) -> Counter[tuple[str, str]]:
-    """By column and kind, the cells that training did not prepare the model for."""
+    """Counts the cells that training did not prepare the model for, by column and kind."""
     counts: Counter[tuple[str, str]] = Counter()
     for column in schema.used:
         gaps = x[column.name].isna().to_numpy()
@@ -139,12 +146,13 @@ def count_novelties(schema: Schema, x: pd.DataFrame) -> Counter[tuple[str, str]]
 
 
 def novelty_notes(counts: Counter[tuple[str, str]]) -> list[str]:
-    return [f"Column {name!r}: {count:,} {kind}." for (name, kind), count in (+counts).items()]
+    return [f"Column {name!r}: {n:,} {kind}." for (name, kind), n in counts.items() if n]
 
 
-def _choose_task(y: pd.Series, spelling: Spelling, notes: list[str]) -> Task:
+def _choose_task(y: pd.Series, written: ColumnFormat, notes: list[str]) -> TaskKind:
+    """Text, two values, or a few whole numbers that count from 0 or 1 are taken as classes."""
     counts = y.value_counts()
-    if spelling.kind == "text" or len(counts) <= 2:
+    if written.kind == "text" or len(counts) <= 2:
         return "classification"
     values = np.sort(counts.index)
     if len(values) > _FEW_VALUES or (values % 1).any():
@@ -158,38 +166,58 @@ def _choose_task(y: pd.Series, spelling: Spelling, notes: list[str]) -> Task:
     return "classification" if numbered else "regression"
 
 
-def _check_numbers(y: pd.Series, spelling: Spelling, remedy: str) -> None:
-    if spelling.kind != "number":
+def _check_numbers(y: pd.Series, written: ColumnFormat, remedy: str) -> None:
+    if written.kind != "number":
         text = Cells.of(y).text
         words = listed(list(text[~matches(text, r"[-+]?[\d.,]+")]) or list(text), 3)
         raise DataError(f"The target {y.name!r} holds {words}, not numbers. {remedy}.")
 
 
-def _as_classes(column: pd.Series) -> pd.Series:
-    cells = Cells.of(column)
-    labels = list(common_labels(cells).index)
-    codes = cells.by_row(label_codes(cells, labels), -1)
-    rows = np.array([*labels, None], object)[codes]
-    return pd.Series(rows, column.index, name=column.name, dtype=object)
+def _as_classes(y: pd.Series) -> pd.Series:
+    """The target with each class under its commonest spelling."""
+    cells = Cells.of(y)
+    labels = list(label_counts(cells).index)
+    return _relabelled(y, labels, cells.by_row(label_codes(cells, labels), -1))
+
+
+def _as_known_classes(
+    y: pd.Series, classes: Sequence, notes: list[str]
+) -> tuple[pd.Series, np.ndarray]:
+    """The target in a model's `classes`, and a mask of the rows whose class it never saw."""
+    cells, labels = Cells.of(y), [str(label) for label in classes]
+    codes = label_codes(cells, labels)
+    unknown = cells.by_row(codes < 0, False)
+    if unknown.any():
+        found = f"classes that the model never saw ({listed(list(cells.text[codes < 0]))})"
+        if (codes < 0).all():
+            raise DataError(
+                f"{y.name!r} holds only {found}. Write them as in training: {listed(labels)}."
+            )
+        notes.append(f"{unknown.sum():,} rows have {found}, and are not scored.")
+    return _relabelled(y, classes, cells.by_row(codes, -1)), unknown
+
+
+def _relabelled(y: pd.Series, labels: Sequence, codes: np.ndarray) -> pd.Series:
+    """`y` with each row's label in place of its value, and None where the code is -1."""
+    return pd.Series(np.array([*labels, None], object)[codes], y.index, name=y.name, dtype=object)
 
 
 def _with_targets(
-    x: pd.DataFrame, y: pd.Series, task: Task, parser: Parser, notes: list[str]
-) -> Labelled:
+    x: pd.DataFrame, y: pd.Series, task: TaskKind, parser: TableParser, notes: list[str]
+) -> LabelledRows:
+    """Leaves out the rows that have no target, with a note."""
     present = y.notna()
     if not present.any():
         raise DataError(f"The target {y.name!r} is empty in every row. Give rows that have one.")
     if unlabelled := int((~present).sum()):
         rows = "row has no target and is" if unlabelled == 1 else "rows have no target and are"
-        notes.append(
-            f"{unlabelled:,} {rows} left out (the first: {parser.place(present.idxmin())})."
-        )
-    return Labelled(
-        x[present], y[present].infer_objects(), task, unlabelled, parser.spellings, notes
-    )
+        first = parser.describe_row(present.idxmin())
+        notes.append(f"{unlabelled:,} {rows} left out (the first: {first}).")
+    y = y[present].infer_objects()
+    return LabelledRows(x[present], y, task, unlabelled, parser.formats, notes)
 
 
-def _check_learnable(data: Labelled) -> None:
+def _check_learnable(data: LabelledRows) -> None:
     name, rows, values = data.y.name, len(data.y), data.y.nunique()
     if rows < LEAST_ROWS:
         raise DataError(f"Only {rows} rows have a target, and a fit needs {LEAST_ROWS}. Add rows.")
@@ -197,7 +225,7 @@ def _check_learnable(data: Labelled) -> None:
         gaps = f" In {data.unlabelled:,} more rows it is empty, or a word for missing such as NA."
         raise DataError(
             f"The target {name!r} has a single class or value, {str(data.y.iloc[0])!r}, so there "
-            f"is nothing to learn.{gaps * bool(data.unlabelled)} Give rows with other values too."
+            f"is nothing to learn.{gaps if data.unlabelled else ''} Give rows with other values too."
         )
     if data.task == "classification" and values > min(MOST_CLASSES, rows / 2):
         raise DataError(

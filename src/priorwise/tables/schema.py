@@ -1,27 +1,43 @@
-"""How a table's columns become a model's inputs."""
+"""How a table's columns become a model's inputs: numbers, a category's codes, or nothing."""
 
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from priorwise.errors import DataError
-from priorwise.tables.columns import Column
-from priorwise.tables.names import listed, locate
-from priorwise.tables.parsing import Parser, Spelling
+from priorwise.tables.cells import Cells, label_codes, label_counts, matches
+from priorwise.tables.names import is_row_id, listed, locate
+from priorwise.tables.notation import as_dates, as_seconds
+from priorwise.tables.parser import ColumnFormat, TableParser
+
+MOST_LEVELS = 256
+_FEW_LEVELS = 20
+_COMMON_ROWS = 5
+_DAY = 86_400
+_CYCLES = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
+_CONVENTION_NOTES = {",": "decimal comma", "dmy": "day first", "mdy": "month first"}
+
+Role = Literal["number", "date", "category", "ignored"]
+# A column's role, note and parts.
+_Decision = tuple[Role, str, tuple[str, ...]]
 
 
 class Encoded(NamedTuple):
-    """`numbers` is float64, unscaled, with NaN where missing.
+    """A table's rows as two arrays.
 
-    `categories` is int64. A column's last level means missing, and -1 an unseen or rare level.
+    `numbers` is float64, unscaled, with NaN where missing. `categories` is int64: a column's last
+    level means missing, and -1 an unseen or rare level.
     """
 
     numbers: np.ndarray
     categories: np.ndarray
+
+    def take(self, rows: slice | np.ndarray) -> "Encoded":
+        return Encoded(self.numbers[rows], self.categories[rows])
 
 
 @dataclass(frozen=True)
@@ -33,81 +49,214 @@ class Schema:
     [1.5, nan, 2.0]
     """
 
-    columns: tuple[Column, ...]
+    columns: tuple["Column", ...]
     named: bool
 
     @classmethod
     def learn(cls, table: Any) -> "Schema":
+        """Decides the roles from a DataFrame, an Arrow or Polars table, or an array."""
         named, table = _has_names(table), _as_table(table)
         names = _names(table)
         if isinstance(table, np.ndarray):
-            gaps, plain = np.isnan(table).sum(0).tolist(), Spelling("number")
-            columns = [Column(n, "number", plain, g) for n, g in zip(names, gaps, strict=True)]
+            gaps = zip(names, np.isnan(table).sum(0).tolist(), strict=True)
+            columns = [Column(name, "number", ColumnFormat("number"), n) for name, n in gaps]
             return cls(tuple(columns), named)
         locate(names, names, "")  # refuses a name that is used twice
-        parser = Parser()
+        parser = TableParser()
         parsed = parser.parse(table.set_axis(names, axis=1))
-        _warn_of_strays(parser)
-        return cls(tuple(Column.learn(n, parsed[n], parser.spellings[n]) for n in names), named)
+        _warn_of_unparsed(parser)
+        columns = [Column.learn(name, parsed[name], parser.formats[name]) for name in names]
+        return cls(tuple(columns), named)
 
     @property
-    def used(self) -> list[Column]:
+    def used(self) -> list["Column"]:
         return [column for column in self.columns if column.role != "ignored"]
 
     @property
-    def spellings(self) -> dict[str, Spelling]:
-        return {column.name: column.spelling for column in self.used}
+    def formats(self) -> dict[str, ColumnFormat]:
+        """How each used column was written in training."""
+        return {column.name: column.format for column in self.used}
 
     def is_labelled_as(self, names: Collection[str]) -> bool:
-        """Labels that are not text, such as years, count as names if all of them come again."""
+        """Whether every column is among `names`. Then labels such as years count as names."""
         return {column.name for column in self.columns} <= set(names)
 
     def encode(self, table: Any) -> Encoded:
+        """Reads new rows as the training rows were read."""
         by_name, table = self.named and _has_names(table), _as_table(table)
         used, rows = self.used, len(table)
         names = [column.name for column in used]
         if by_name or (isinstance(table, pd.DataFrame) and self.is_labelled_as(table.columns)):
-            places = locate(names, list(table.columns), "that the model was fitted with")
+            positions = locate(names, list(table.columns), "that the model was fitted with")
         elif table.shape[1] == len(self.columns):
-            places = [i for i, column in enumerate(self.columns) if column.role != "ignored"]
+            positions = [i for i, column in enumerate(self.columns) if column.role != "ignored"]
         else:
             raise DataError(
                 f"X has {table.shape[1]} features, but the model is expecting {len(self.columns)} "
                 f"features as input: {listed([column.name for column in self.columns])}."
             )
         if isinstance(table, np.ndarray) and all(column.role == "number" for column in used):
-            return Encoded(table[:, places], np.empty((rows, 0), np.int64))
-        parser = Parser(self.spellings)
-        parsed = parser.parse(pd.DataFrame(table).iloc[:, places].set_axis(names, axis=1))
-        _warn_of_strays(parser)
+            return Encoded(table[:, positions], np.empty((rows, 0), np.int64))
+        parser = TableParser(self.formats)
+        parsed = parser.parse(pd.DataFrame(table).iloc[:, positions].set_axis(names, axis=1))
+        _warn_of_unparsed(parser)
         numbers = [part for column in used for part in column.numbers(parsed[column.name])]
-        codes = [c.codes(parsed[c.name]) for c in used if c.role == "category"]
-        return Encoded(_beside(numbers, rows, np.float64), _beside(codes, rows, np.int64))
+        codes = [column.codes(parsed[column.name]) for column in used if column.role == "category"]
+        return Encoded(_as_matrix(numbers, rows, np.float64), _as_matrix(codes, rows, np.int64))
 
-    def spelt(self, spellings: Mapping[str, Spelling]) -> "Schema":
-        """For a table that was parsed beforehand: the same schema, knowing how it was written."""
+    def with_formats(self, formats: Mapping[str, ColumnFormat]) -> "Schema":
+        """The same roles, with the formats that a file had before its cells were parsed."""
         columns = (
-            replace(c, spelling=replace(spellings[c.name], kind=c.spelling.kind))
-            for c in self.columns
+            replace(column, format=replace(formats[column.name], kind=column.format.kind))
+            for column in self.columns
         )
         return Schema(tuple(columns), self.named)
 
-    def unspelt(self) -> "Schema":
-        """For a table that is parsed beforehand, and so has lost its units."""
-        return self.spelt({column.name: Spelling(column.spelling.kind) for column in self.columns})
+    def without_formats(self) -> "Schema":
+        """The same roles, for cells that are already parsed and so have lost their units."""
+        return self.with_formats({c.name: ColumnFormat(c.format.kind) for c in self.columns})
 
     def describe(self) -> pd.DataFrame:
         """A row for each column: how it is read, its number of missing cells, and a note."""
         return pd.DataFrame([column.describe() for column in self.columns])
 
+    def to_state(self) -> dict[str, Any]:
+        return {"columns": [column.to_state() for column in self.columns], "named": self.named}
+
     @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> "Schema":
-        """From what `dataclasses.asdict` gave, and JSON kept."""
-        columns = (
-            Column(**c | {"spelling": Spelling(**c["spelling"]), "parts": tuple(c["parts"])})
-            for c in saved["columns"]
-        )
-        return cls(tuple(columns), saved["named"])
+    def from_state(cls, state: Mapping[str, Any]) -> "Schema":
+        return cls(tuple(map(Column.from_state, state["columns"])), state["named"])
+
+
+@dataclass(frozen=True)
+class Column:
+    """What a model takes from one column.
+
+    Attributes:
+        missing: how many training rows had no value.
+        note: what the user is told about the column.
+        parts: a category's levels, or the cycles that a date adds to its count of days.
+    """
+
+    name: str
+    role: Role
+    format: ColumnFormat
+    missing: int = 0
+    note: str = ""
+    parts: tuple[str, ...] = ()
+
+    @classmethod
+    def learn(cls, name: str, values: pd.Series, written: ColumnFormat) -> "Column":
+        """Decides the role of a column that has been parsed."""
+        if written.kind == "number" and is_row_id(name, values.dropna().to_numpy()):
+            return cls(name, "ignored", written, int(values.isna().sum()), "an id")
+        if written.kind == "text":
+            cells = Cells.of(values)
+            missing = int((cells.index < 0).sum())
+            role, note, parts = _text_role(cells, isinstance(values.dtype, pd.CategoricalDtype))
+            note += _why_not_numbers(cells)
+        else:
+            is_date = written.kind == "date"
+            numbers = as_seconds(values) if is_date else values.to_numpy()
+            present = numbers[~np.isnan(numbers)]
+            missing = len(values) - len(present)
+            role, note, parts = _numeric_role(present, missing, is_date)
+        return cls(name, role, written, missing, note, parts)
+
+    def numbers(self, values: pd.Series) -> list[np.ndarray]:
+        """The column's numeric inputs. A date gives its days, then each cycle's sine and cosine."""
+        if self.role != "date":
+            return [values.to_numpy()] if self.role == "number" else []
+        seconds = as_seconds(values)
+        angles = [2 * np.pi * (seconds / _CYCLES[cycle] % 1) for cycle in self.parts]
+        return [seconds / _DAY, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
+
+    def codes(self, values: pd.Series) -> np.ndarray:
+        """Each row's level, as `Encoded.categories` holds it."""
+        cells = Cells.of(values)
+        return cells.by_row(label_codes(cells, self.parts), len(self.parts))
+
+    def describe(self) -> dict[str, Any]:
+        notes = [self.note] if self.note else []
+        if self.format.convention in _CONVENTION_NOTES:
+            notes.append(_CONVENTION_NOTES[self.format.convention])
+        if self.format.unit:
+            notes.append(f"in {self.format.unit}")
+        if self.format.unparsed:
+            notes.append(self.format.describe_unparsed())
+        note = "; ".join(notes)
+        return {"column": self.name, "read_as": self.role, "missing": self.missing, "note": note}
+
+    def to_state(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "role": self.role,
+            "spelling": self.format.to_state(),
+            "missing": self.missing,
+            "note": self.note,
+            "parts": list(self.parts),
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Column":
+        written, parts = ColumnFormat.from_state(state["spelling"]), tuple(state["parts"])
+        return cls(state["name"], state["role"], written, state["missing"], state["note"], parts)
+
+
+def _numeric_role(present: np.ndarray, missing: int, is_date: bool) -> _Decision:
+    if not len(present):
+        return "ignored", "empty", ()
+    low, high = present.min(), present.max()
+    if low == high and not missing:
+        return "ignored", "constant", ()
+    if not is_date:
+        return "number", f"{low:.6g} to {high:.6g}", ()
+    times = np.unique(present)
+    cycles = tuple(cycle for cycle, period in _CYCLES.items() if _shows_cycle(times, period))
+    ends = as_dates(np.array([low, high]))
+    first, last = np.datetime_as_string(ends, "D" if high - low >= _DAY else "m")
+    span = f"{first} to {last}".replace("1970-01-01T", "")  # a time with no date
+    return "date", span + "".join(f", time of {cycle}" for cycle in cycles), cycles
+
+
+def _shows_cycle(times: np.ndarray, period: float) -> bool:
+    """Whether the times cover the cycle more than once, and sample it finely enough."""
+    if np.ptp(times) < 1.5 * period:
+        return False
+    if period == _DAY:  # summer time alone gives midnight two values in UTC
+        return len(np.unique(times % _DAY)) > 2
+    return np.quantile(np.diff(times), 0.1) < 0.6 * period
+
+
+def _text_role(cells: Cells, declared: bool) -> _Decision:
+    """Text is a category, unless it hardly recurs and the user has not `declared` it one."""
+    if not len(cells.text):
+        return "ignored", "empty", ()
+    counts, missing_share = label_counts(cells), (cells.index < 0).mean()
+    if len(counts) == 1 and not missing_share:
+        return "ignored", "constant", ()
+    has_few_levels = len(counts) <= _FEW_LEVELS
+    kept = counts if has_few_levels else counts[counts > 1][:MOST_LEVELS]
+    hardly_recurs = len(counts) / counts.sum() >= (1 if has_few_levels else 0.5)
+    if hardly_recurs and len(counts) > 5 and not declared:
+        kept = kept[kept >= _COMMON_ROWS]  # such as a few cities among many villages
+        if kept.sum() < 0.1 * counts.sum():
+            if 0.05 < missing_share < 0.95:
+                return "category", "ids or free text: only whether it is filled in counts", ()
+            return "ignored", "ids or free text", ()
+    levels = tuple(kept.index)
+    note = f"{len(levels)} levels: {listed([level[:24] for level in levels], 3)}"
+    if pooled := len(counts) - len(levels):
+        note += f"; {pooled:,} rare ones pooled"
+    return "category", note, levels
+
+
+def _why_not_numbers(cells: Cells) -> str:
+    """For text that is mostly numbers, a note of the words that kept it from being parsed."""
+    words = ~matches(cells.text, r"[-+]?[\d.,]+")
+    if not 0 < cells.counts[words].sum() < cells.counts.sum() / 2:
+        return ""
+    return f"; mostly numbers, but for {listed([text[:24] for text in cells.text[words]], 2)}"
 
 
 def _has_names(table: Any) -> bool:
@@ -137,12 +286,13 @@ def _as_table(table: Any) -> Any:
     return pd.DataFrame(array, columns=_names(array)).infer_objects()
 
 
-def _beside(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
+def _as_matrix(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
     return np.stack(columns, 1, dtype=dtype) if columns else np.empty((rows, 0), dtype)
 
 
-def _warn_of_strays(parser: Parser) -> None:
-    for name, spelling in parser.spellings.items():
-        known = parser.expected[name].strays if name in parser.expected else {}
-        if spelling.strays.keys() - known.keys():
-            warnings.warn(f"Column {name!r}: {spelling.describe_strays()}.", stacklevel=4)
+def _warn_of_unparsed(parser: TableParser) -> None:
+    """Warns of the unreadable cells that training did not have too."""
+    for name, written in parser.formats.items():
+        known = parser.expected[name].unparsed if name in parser.expected else {}
+        if written.unparsed.keys() - known.keys():
+            warnings.warn(f"Column {name!r}: {written.describe_unparsed()}.", stacklevel=4)

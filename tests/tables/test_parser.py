@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from priorwise.errors import DataError
-from priorwise.tables.parsing import Parser, Spelling
+from priorwise.tables.parser import ColumnFormat, TableParser
 
 nan = np.nan
 
 
 def parse(cells, **more):
-    return Parser(**more).parse(pd.DataFrame({"a": cells}))["a"]
+    return TableParser(**more).parse(pd.DataFrame({"a": cells}))["a"]
 
 
 @pytest.mark.parametrize(
@@ -93,9 +93,9 @@ def test_two_meanings_are_never_guessed(cells, remedy):
         parse(cells)
 
 
-def test_other_columns_or_the_user_settle_a_doubt():
+def test_other_columns_or_the_user_settle_an_ambiguity():
     table = pd.DataFrame({"a": ["1.234"], "b": ["0,5"], "c": ["01/02/2024"], "d": ["12/31/2024"]})
-    row = Parser().parse(table).iloc[0]
+    row = TableParser().parse(table).iloc[0]
     assert (row["a"], row["c"].month) == (1234, 1)
     assert parse(["01/02/2024"], given={"date": "dmy"})[0].month == 2
 
@@ -110,11 +110,11 @@ def test_the_users_missing_words_match_numbers_by_value():
 )
 def test_another_unit_than_in_training_is_refused(was, now):
     with pytest.raises(DataError, match="same unit"):
-        parse([now], expected={"a": Spelling("number", unit=was)})
+        parse([now], expected={"a": ColumnFormat("number", unit=was)})
 
 
 def test_the_unit_of_training_counts_however_few_cells_have_it():
-    expected = {"a": Spelling("number", unit="years")}
+    expected = {"a": ColumnFormat("number", unit="years")}
     assert list(parse(["1 year", "3", "4"], expected=expected)) == [1, 3, 4]
 
 

@@ -1,6 +1,7 @@
 """Writes a table chunk by chunk. Text stays text: a spreadsheet never takes it for a formula."""
 
 import datetime
+import functools
 import itertools
 import json
 import math
@@ -28,7 +29,7 @@ Chunks = Iterable[pd.DataFrame]
 
 
 def write_table(path: Path, chunks: Chunks) -> None:
-    """The suffix chooses the format. The file appears complete, or not at all."""
+    """Writes a file in the format that its suffix names. It appears complete, or not at all."""
     write = _WRITERS.get(path.suffix.lower())
     if write is None:
         raise FileError(f"Cannot tell the format of {path}. End it in {', '.join(_WRITERS)}.")
@@ -37,30 +38,36 @@ def write_table(path: Path, chunks: Chunks) -> None:
 
 
 def keeps_types(path: Path) -> bool:
-    return _WRITERS.get(path.suffix.lower()) in (_parquet, _workbook)
+    """Whether the file's format tells numbers and dates from text."""
+    return _WRITERS.get(path.suffix.lower()) in (_write_parquet, _write_workbook)
 
 
 def write_text(file: TextIO, chunks: Chunks, separator: str = ",") -> None:
+    """Writes CSV, or TSV, to an open file."""
     for number, chunk in enumerate(chunks):
-        safe = pd.concat([_defused(column) for _, column in chunk.items()], axis=1)
-        header = False if number else list(_defused(chunk.columns.to_series()))
+        safe = pd.concat([_escape_formulas(column) for _, column in chunk.items()], axis=1)
+        header = list(_escape_formulas(chunk.columns.to_series())) if number == 0 else False
         safe.to_csv(file, sep=separator, header=header, index=False, lineterminator="\n")
 
 
 def write_json(file: TextIO, chunks: Chunks) -> None:
-    """An array with an object for each row."""
+    """Writes an array with an object for each row."""
     for number, chunk in enumerate(chunks):
-        rows = _as_arrow(chunk).to_pylist()
-        objects = (json.dumps({k: _known(v) for k, v in row.items()}, default=str) for row in rows)
-        file.write((",\n" if number else "[\n") + ",\n".join(objects))
+        objects = (
+            json.dumps({name: _finite_or_none(value) for name, value in row.items()}, default=str)
+            for row in _as_arrow(chunk).to_pylist()
+        )
+        file.write("[\n" if number == 0 else ",\n")
+        file.write(",\n".join(objects))
     file.write("\n]\n")
 
 
-def _known(value: Any) -> Any:
+def _finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _defused(column: pd.Series) -> pd.Series:
+def _escape_formulas(column: pd.Series) -> pd.Series:
+    """Puts an apostrophe before any text that a spreadsheet would run as a formula."""
     if column.dtype.kind in "biufMm":
         return column
     text = column if column.dtype == TEXT else _as_text(column)
@@ -74,24 +81,8 @@ def _as_text(column: pd.Series) -> pd.Series:
     return column.astype(object).map(str, na_action="ignore").astype(TEXT)
 
 
-def _delimited(separator: str) -> Callable[[Path, Chunks], None]:
-    def write(path: Path, chunks: Chunks) -> None:
-        with path.open("w", encoding="utf-8", newline="") as file:
-            write_text(file, chunks, separator)
-
-    return write
-
-
-def _parquet(path: Path, chunks: Chunks) -> None:
-    tables = map(_as_arrow, chunks)
-    first = next(tables)
-    with pq.ParquetWriter(path, first.schema) as writer:
-        for table in itertools.chain([first], tables):
-            writer.write_table(table)
-
-
 def _as_arrow(chunk: pd.DataFrame) -> pa.Table:
-    """A column that could change its type between chunks becomes text."""
+    """A chunk as an Arrow table. A column whose type could change between chunks becomes text."""
     columns = [
         _as_text(column) if column.dtype in (object, "category") else column
         for _, column in chunk.items()
@@ -104,7 +95,20 @@ def _as_arrow(chunk: pd.DataFrame) -> pa.Table:
     return pa.Table.from_arrays([pa.array(column) for column in columns], list(names))
 
 
-def _workbook(path: Path, chunks: Chunks) -> None:
+def _write_delimited(path: Path, chunks: Chunks, separator: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        write_text(file, chunks, separator)
+
+
+def _write_parquet(path: Path, chunks: Chunks) -> None:
+    tables = map(_as_arrow, chunks)
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+
+
+def _write_workbook(path: Path, chunks: Chunks) -> None:
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
@@ -134,8 +138,8 @@ def _workbook(path: Path, chunks: Chunks) -> None:
 
 
 _WRITERS: dict[str, Callable[[Path, Chunks], None]] = {
-    ".csv": _delimited(","),
-    ".tsv": _delimited("\t"),
-    ".parquet": _parquet,
-    ".xlsx": _workbook,
+    ".csv": functools.partial(_write_delimited, separator=","),
+    ".tsv": functools.partial(_write_delimited, separator="\t"),
+    ".parquet": _write_parquet,
+    ".xlsx": _write_workbook,
 }
