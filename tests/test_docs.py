@@ -43,13 +43,13 @@ LIMITS = {
     "Members": "training.sweep:_MOST_MEMBERS",
     "Weights in": "posterior.moments:_MOST_WEIGHTS",
     "Bits": "compression.quantization:_MOST_BITS",
-    "Classes": "tables.labelled:MOST_CLASSES",
-    "Levels": "tables.columns:MOST_LEVELS",
-    "Columns": "tables.files.table:MOST_COLUMNS",
-    "Cells": "tables.files.table:MOST_CELLS",
-    "A CSV line": "tables.files.delimited:_LONGEST_LINE",
-    "A workbook to write": "tables.files.writing:MOST_SHEET_ROWS",
-    "Factors": "cli.tables.fitting:_MOST_FACTORS",
+    "Classes": "tables.cells:MOST_CLASSES",
+    "Levels": "tables.schema:MOST_LEVELS",
+    "Columns": "tables.reading:MOST_COLUMNS",
+    "Cells": "tables.reading:MOST_CELLS",
+    "A CSV line": "tables.grid:_LONGEST_LINE",
+    "A workbook to write": "tables.writing:MOST_SHEET_ROWS",
+    "Factors": "cli.scoring:_MOST_FACTORS",
 }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from priorwise.tabular import Regressor, load
-from priorwise.tabular.bounds import plain_bounds
+from priorwise.tabular.regression import target_bounds
 
 NORMAL = np.random.default_rng(0).normal(size=300)
 TARGETS = {
@@ -22,9 +22,9 @@ TARGETS = {
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_only_plain_bounds_are_found(name):
+def test_only_target_bounds_are_found(name):
     target, bounds = TARGETS[name]
-    assert plain_bounds(target) == bounds
+    assert target_bounds(target) == bounds
 
 
 def clipped(rows, seed):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from priorwise.tables import Encoded
-from priorwise.tabular.rows import Rows
+from priorwise.tabular.folds import Rows
 
 
 def dealt(table):

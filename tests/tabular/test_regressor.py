@@ -50,7 +50,7 @@ def test_a_passing_setback_does_not_stop_a_network(monkeypatch):
     model = Regressor(hidden=(16,), members=2, epochs=60, random_state=0).fit(
         x, np.sin(2 * x[:, 0])
     )
-    assert model.ensembles_[0].epoch >= 40
+    assert model.model_.ensembles[0].epoch >= 40
 
 
 def test_linear_data_get_a_linear_model():

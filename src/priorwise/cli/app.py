@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from priorwise.cli import formulas
-from priorwise.cli.tables import commands as tables
+from priorwise.cli import table_commands as tables
 from priorwise.errors import PriorwiseError
 
 app = typer.Typer(

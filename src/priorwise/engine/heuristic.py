@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from priorwise._util.checks import number
+from priorwise._util.pickling import reduced
 from priorwise.calculus import THETA
 from priorwise.engine.groups import ParameterGroup, penalties_of
 from priorwise.engine.prior_scaling import is_normal
@@ -62,6 +63,9 @@ class Heuristic:
     def __post_init__(self) -> None:
         if self.gain is not None:
             object.__setattr__(self, "gain", number("gain", self.gain, above=0))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced(self, "priorwise", vars(self))  # an estimator's pickle may hold one
 
     def factor(self, info: ModelInfo, groups: Sequence[ParameterGroup]) -> float:
         """The one factor that comes nearest to matching all the layers."""

@@ -225,7 +225,7 @@ def _check_learnable(data: LabelledRows) -> None:
         gaps = f" In {data.unlabelled:,} more rows it is empty, or a word for missing such as NA."
         raise DataError(
             f"The target {name!r} has a single class or value, {str(data.y.iloc[0])!r}, so there "
-            f"is nothing to learn.{gaps if data.unlabelled else ''} Give rows with other values too."
+            f"is nothing to learn.{gaps * bool(data.unlabelled)} Give rows with other values too."
         )
     if data.task == "classification" and values > min(MOST_CLASSES, rows / 2):
         raise DataError(

@@ -1,22 +1,26 @@
-"""Tables in, calibrated predictions out: scikit-learn estimators built on `fit`."""
+"""Tables in, calibrated predictions out: scikit-learn estimators built on `fit`.
+
+Start with `Estimator.fit` in `estimators`. It encodes the table (`priorwise.tables`), deals the
+rows into `folds`, and scales them (`features`). `search` then fits a `linear` model and two
+`networks`, each as an ensemble with one member for each fold. What depends on the kind of target
+is a `task`: `regression`, with its `noise`, or `classification`. The task blends and calibrates
+the ensembles on their held-out rows, and the result is a `model`, which `files` saves.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from priorwise.tabular.classifier import Classifier as Classifier
-    from priorwise.tabular.files import load as load
-    from priorwise.tabular.regressor import Regressor as Regressor
+    from priorwise.tabular.estimators import Classifier, Regressor, load
 
-# Names load on first use, so that tables can be read without torch.
-_HOMES = {"Classifier": "classifier", "Regressor": "regressor", "load": "files"}
-__all__ = [*_HOMES]
+__all__ = ["Classifier", "Regressor", "load"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    # Names load on first use, so that the command line reads a table before it loads torch.
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.estimators"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,8 @@
 """From a table's encoded cells to a matrix on a common scale."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +31,10 @@ def centre_and_scale(values: np.ndarray) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Number:
-    """`knots` and `guesses` are quantiles, after scaling. The end knots are the data's range."""
+    """A numeric input's scaling, and two sets of its quantiles after scaling.
+
+    The `knots` are in order, and span the data's range. The `guesses` stand in for unknown cells.
+    """
 
     centre: float
     scale: float
@@ -48,10 +53,25 @@ class Number:
             centre, scale, len(present) < len(values), knots.tolist(), _guesses(scaled, generator)
         )
 
+    def to_state(self) -> dict[str, Any]:
+        return {
+            "centre": self.centre,
+            "scale": self.scale,
+            "has_gaps": self.has_gaps,
+            "knots": self.knots,
+            "guesses": self.guesses,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Number":
+        return cls(
+            state["centre"], state["scale"], state["has_gaps"], state["knots"], state["guesses"]
+        )
+
 
 @dataclass(frozen=True)
 class Category:
-    """The codes that training met, and the share of the rows that had each."""
+    """A categorical input: the codes that training met, and the share of the rows with each."""
 
     codes: list[int]
     shares: list[float]
@@ -62,10 +82,20 @@ class Category:
         codes, counts = np.unique(values, return_counts=True)
         return cls(codes.tolist(), (counts / len(values)).tolist(), _guesses(values, generator))
 
+    def to_state(self) -> dict[str, Any]:
+        return {"codes": self.codes, "shares": self.shares, "guesses": self.guesses}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Category":
+        return cls(state["codes"], state["shares"], state["guesses"])
+
 
 @dataclass(frozen=True)
 class Features:
-    """The matrix has the scaled numbers, a flag for each that had gaps, and then the codes."""
+    """The map from encoded rows to the matrix that the models take.
+
+    The matrix has the scaled numbers, a flag for each that had gaps, and then the codes.
+    """
 
     numbers: list[Number]
     categories: list[Category]
@@ -79,8 +109,20 @@ class Features:
             [Category.learn(column, generator) for column in inputs.categories.T],
         )
 
+    def to_state(self) -> dict[str, Any]:
+        return {
+            "numbers": [number.to_state() for number in self.numbers],
+            "categories": [category.to_state() for category in self.categories],
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Features":
+        numbers = [Number.from_state(number) for number in state["numbers"]]
+        return cls(numbers, [Category.from_state(category) for category in state["categories"]])
+
     @property
     def flags(self) -> int:
+        """How many numbers had gaps in training."""
         return sum(number.has_gaps for number in self.numbers)
 
     def _scaled(self, inputs: Encoded) -> np.ndarray:
@@ -88,7 +130,7 @@ class Features:
         return _scaled(inputs.numbers, centres, np.array([n.scale for n in self.numbers]))
 
     def matrix(self, inputs: Encoded) -> np.ndarray:
-        """It has NaN for the unknown: a gap or a level of a kind that training never met."""
+        """The rows as a matrix, with NaN for a gap or a level of a kind that training never met."""
         numbers = self._scaled(inputs)
         flagged = np.array([number.has_gaps for number in self.numbers], bool)
         gaps = np.isnan(numbers)
@@ -101,7 +143,7 @@ class Features:
         return matrix if matrix.shape[1] else np.zeros((len(matrix), 1))
 
     def guessed(self, matrix: np.ndarray) -> np.ndarray:
-        """Several copies, each with other likely values in place of the unknown."""
+        """Several copies of a matrix, each with other likely values in place of the unknown."""
         guesses = [number.guesses for number in self.numbers] + [[0.0] * _GUESSES] * self.flags
         guesses += [category.guesses for category in self.categories]
         return np.where(np.isnan(matrix), np.array(guesses).T[:, None], matrix)

@@ -1,122 +1,79 @@
-"""The model file: safetensors, with a versioned JSON header and each ensemble's saved posterior.
+"""The table model's file: safetensors, with a versioned JSON header, as in docs/tables.md.
 
-See docs/tables.md.
+It holds an estimator's state, as plain data, and each ensemble's saved posterior, as bytes.
 """
 
-import dataclasses
 import itertools
 import json
 import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
-import torch
 
-from priorwise._util.archive import explaining, read_header
+from priorwise._util import archive
 from priorwise._util.atomic import write_bytes
 from priorwise.errors import FileError
+from priorwise.migrations.table_model import upgrade_state
 from priorwise.objective import families, losses
 from priorwise.objective.settings import describe, rebuild
-from priorwise.posterior.files import decode, encode
-from priorwise.results import Posterior
-from priorwise.tables import Schema
-from priorwise.tabular.classifier import Classifier
-from priorwise.tabular.ensemble import Ensemble
-from priorwise.tabular.estimator import Estimator
-from priorwise.tabular.features import Category, Features, Number
-from priorwise.tabular.labels import Odds
-from priorwise.tabular.networks import Design, Network
-from priorwise.tabular.own_likelihood import AsFitted
-from priorwise.tabular.quantities import Spread
-from priorwise.tabular.regressor import Regressor
 
 FORMAT_VERSION = 2
 _HEADER = "priorwise-table"
-_BLENDS = {"spread": Spread, "odds": Odds, "as-fitted": AsFitted}
 _CATALOGUES = {"loss": losses, "family": families}
 
 
-def write(path: str | os.PathLike, model: Estimator) -> None:
+def write(path: str | os.PathLike, parameters: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    """Saves an estimator's parameters and fitted state, atomically."""
     header = {
         "version": FORMAT_VERSION,
-        "parameters": {n: _as_data(n, value) for n, value in model.get_params(deep=False).items()},
-        "target": model.target_name_,
-        "unit": model.target_unit_,
-        "classes": _describe_classes(model.classes_) if isinstance(model, Classifier) else None,
-        "schema": dataclasses.asdict(model.schema_),
-        "features": dataclasses.asdict(model.features_),
-        "ensembles": [dataclasses.asdict(ensemble.design) for ensemble in model.ensembles_],
-        "blend": next(name for name, kind in _BLENDS.items() if isinstance(model.blend_, kind)),
-        "calibration": vars(model.blend_),
+        "parameters": {name: _parameter_as_data(name, value) for name, value in parameters.items()},
+        **state,
+        "classes": None if state["classes"] is None else _classes_as_data(state["classes"]),
     }
     posteriors = {
-        f"posterior/{index}": np.frombuffer(encode(ensemble.posterior.contents), np.uint8)
-        for index, ensemble in enumerate(model.ensembles_)
+        f"posterior/{index}": np.frombuffer(content, np.uint8)
+        for index, content in enumerate(header.pop("posteriors"))
     }
     write_bytes(path, safetensors.numpy.save(posteriors, {_HEADER: json.dumps(header)}))
 
 
-def load(path: str | os.PathLike, *, loss: Any = None, family: Any = None) -> Any:
-    """Opens a saved Regressor or Classifier.
+def explaining(path: str | os.PathLike) -> AbstractContextManager[None]:
+    """Turns a failure to read this file, or to make sense of it, into a FileError."""
+    return archive.explaining(path, "table model", "fit and save the model", clear=FileError)
 
-    The file holds no code, so a `loss` or `family` of your own must be passed again.
+
+def read(
+    path: str | os.PathLike, custom: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The parameters and the state that `write` was given. Call it within `explaining`.
+
+    `custom` holds the "loss" and the "family" that the user passed again, or None for each.
     """
-    with (
-        explaining(path, "table model", "fit and save the model", clear=FileError),
-        safetensors.safe_open(os.path.expanduser(path), framework="np") as archive,
-    ):
-        if _HEADER not in (archive.metadata() or {}):
+    with safetensors.safe_open(os.path.expanduser(path), framework="np") as file:
+        if _HEADER not in (file.metadata() or {}):
             raise FileError(
                 f"{path} holds tensors but no table model. For a posterior, use pw.load."
             )
-        header = read_header(path, archive.metadata()[_HEADER], FORMAT_VERSION)
-        return _assemble(path, header, archive, {"loss": loss, "family": family})
-
-
-def _assemble(
-    path: str | os.PathLike, header: dict[str, Any], archive: Any, own: dict[str, Any]
-) -> Estimator:
-    parameters = dict(header["parameters"])
-    for name, catalogue in _CATALOGUES.items():
-        if own[name] is not None:
-            parameters[name] = own[name]
-        elif isinstance(saved := parameters[name], dict):
-            if "custom" in saved:
-                raise FileError(
-                    f"{path} was fitted with your own {saved['custom']}, and files hold no code. "
-                    f"Pass it again: priorwise.tabular.load(path, {name}=...)."
-                )
-            parameters[name] = rebuild(saved, catalogue)
-    if parameters["hidden"] is not None:
-        parameters["hidden"] = tuple(parameters["hidden"])
-    classes = header["classes"]
-    model: Any = (Regressor if classes is None else Classifier)(**parameters)
-    if classes is not None:
-        model.classes_ = np.array(classes["values"], classes["dtype"])
-    model.target_name_, model.target_unit_ = header["target"], header.get("unit")
-    model.schema_ = Schema.from_dict(header["schema"])
-    model.blend_ = _BLENDS[header["blend"]](**header["calibration"])
-    model.features_ = Features(
-        [Number(**number) for number in header["features"]["numbers"]],
-        [Category(**category) for category in header["features"]["categories"]],
-    )
-    model.ensembles_ = []
-    with torch.random.fork_rng([]):
-        for index, saved in enumerate(header["ensembles"]):
-            design = Design(**saved | {"hidden": tuple(saved["hidden"])})
-            content = archive.get_tensor(f"posterior/{index}").tobytes()
-            widths = (1, *design.hidden, design.outputs)
+        state = upgrade_state(archive.read_header(path, file.metadata()[_HEADER], FORMAT_VERSION))
+        state["posteriors"] = []
+        for index, design in enumerate(state["ensembles"]):
+            content = file.get_tensor(f"posterior/{index}").tobytes()
+            widths = (1, *design["hidden"], design["outputs"])
+            # A damaged header must not make us build a network of any size.
             if sum(a * b for a, b in itertools.pairwise(widths)) > len(content):
                 raise ValueError("its layers are larger than its weights")
-            contents = decode(content, path, Network(model.features_, design).double(), **own)
-            model.ensembles_.append(Ensemble(design, Posterior(contents)))
-    return model
+            state["posteriors"].append(content)
+    if (classes := state["classes"]) is not None:
+        state["classes"] = np.array(classes["values"], classes["dtype"])
+    return _parameters_from_data(path, state.pop("parameters"), custom), state
 
 
-def _as_data(name: str, value: Any) -> Any:
-    """A penalty object or a random generator is kept only as a record, since neither predicts."""
+def _parameter_as_data(name: str, value: Any) -> Any:
+    """A parameter as JSON data. A penalty object or a generator is lost, but neither predicts."""
     value = value.tolist() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, str | bool | int | float):
         return value
@@ -127,7 +84,26 @@ def _as_data(name: str, value: Any) -> Any:
     return None if name == "random_state" else repr(value)
 
 
-def _describe_classes(classes: np.ndarray) -> dict[str, Any]:
+def _parameters_from_data(
+    path: str | os.PathLike, data: Mapping[str, Any], custom: Mapping[str, Any]
+) -> dict[str, Any]:
+    parameters = dict(data)
+    for name, catalogue in _CATALOGUES.items():
+        if custom[name] is not None:
+            parameters[name] = custom[name]
+        elif isinstance(saved := parameters[name], dict):
+            if "custom" in saved:
+                raise FileError(
+                    f"{path} was fitted with your own {saved['custom']}, and files hold no code. "
+                    f"Pass it again: priorwise.tabular.load(path, {name}=...)."
+                )
+            parameters[name] = rebuild(saved, catalogue)
+    if parameters["hidden"] is not None:
+        parameters["hidden"] = tuple(parameters["hidden"])
+    return parameters
+
+
+def _classes_as_data(classes: np.ndarray) -> dict[str, Any]:
     values = classes.astype(str).tolist() if classes.dtype.kind in "MS" else classes.tolist()
     if not all(isinstance(value, str | bool | int | float) for value in values):
         raise FileError(

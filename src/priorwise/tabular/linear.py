@@ -9,7 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from torch import Tensor
 
-from priorwise.tabular.rows import Rows
+from priorwise.tabular.folds import Rows
 
 _GROSS = 6.0  # median residuals, or four standard deviations of a Gaussian
 _REWEIGHTINGS = 4
@@ -19,9 +19,9 @@ _NEGLIGIBLE = 1e-4  # nats a row
 
 
 def ridge(x: np.ndarray, y: np.ndarray, rows: Rows, robust: bool) -> tuple[float, np.ndarray]:
-    """The evidence chooses the prior, which on few rows is steadier than cross-validation.
+    """Ridge regression, with the strength that has the most evidence.
 
-    If `robust`, gross errors count for little.
+    On few rows that is steadier than cross-validation. If `robust`, gross errors count for little.
     """
     residuals, trust = y, np.ones(len(y))
     for _ in range(_REWEIGHTINGS if robust else 1):
@@ -55,7 +55,7 @@ def _by_evidence(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[floa
 def logistic(
     x: np.ndarray, rows: Rows, classes: int, score: Callable[[Tensor], float]
 ) -> tuple[float, np.ndarray]:
-    """Weakens the prior for as long as the held-out rows' `score` gains by it."""
+    """Logistic regression, whose prior weakens for as long as the held-out `score` gains by it."""
     # A faint average row of each class keeps every class in every fold.
     inputs = np.vstack([x, np.tile(x.mean(0), (classes, 1))])
     labels = np.append(rows.target, np.arange(classes))

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,18 @@ class Design:
 
     def __str__(self) -> str:
         return f"{self.kind} {'x'.join(map(str, self.hidden))} network" if self.hidden else "linear"
+
+    def to_state(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "hidden": list(self.hidden),
+            "outputs": self.outputs,
+            "gated": self.gated,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Design":
+        return cls(state["kind"], tuple(state["hidden"]), state["outputs"], state["gated"])
 
 
 class Expansion(nn.Module):

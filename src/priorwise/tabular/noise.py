@@ -1,6 +1,7 @@
-"""The noise's size and shape, from held-out residuals. Each refinement must earn its place."""
+"""The size and shape of a regression's noise, fitted to the held-out residuals."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, distributions
 
 from priorwise.objective.losses import Likelihood
-from priorwise.tabular.minimise import minimise
+from priorwise.tabular.task import minimise
 
 _GUARD_WIDTH = 3.0
 _START_SHARES, _START_WIDTHS = (0.4, 0.5, 0.1), (0.5, 1.0, 2.0)
@@ -40,10 +41,17 @@ class Noise(Likelihood):
         )
 
     def cdf(self, distribution: Any, value: Tensor) -> Tensor:
-        """In place, which is four times as fast as the mixture's own."""
+        """The CDF, computed in place, which is four times as fast as the mixture's own."""
         parts = distribution.component_distribution
         scores = (parts.loc - value[..., None]).div_(parts.scale).mul_(math.sqrt(0.5))
         return scores.erfc_() @ scores.new_tensor(self.shares) / 2
+
+    def to_state(self) -> dict[str, Any]:
+        return {"shares": self.shares, "offsets": self.offsets, "widths": self.widths}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Noise":
+        return cls(state["shares"], state["offsets"], state["widths"])
 
     def __repr__(self) -> str:
         return "Gaussian noise" if len(self.shares) <= 2 else "skewed or heavy-tailed noise"
@@ -51,7 +59,10 @@ class Noise(Likelihood):
 
 @dataclass(frozen=True)
 class NoiseFit:
-    """The sd is exp(level + cues @ slopes), and the mean is `bias` sds above the location."""
+    """A fitted noise, whose sd is exp(level + covariates @ slopes).
+
+    The target's mean is `bias` sds above the predicted location.
+    """
 
     noise: Noise
     level: float
@@ -61,14 +72,15 @@ class NoiseFit:
 
 def fit_noise(
     residuals: Tensor,
-    cues: Tensor,
+    covariates: Tensor,
     weight: Tensor,
     skewed: bool,
     spiked: bool = False,
     step: float = 0.0,
 ) -> NoiseFit:
-    """`cues` are centred columns that may tell of the noise's size, on a log scale.
+    """Fits the noise: Gaussian or not, of constant size or not, by penalised likelihood.
 
+    `covariates` are centred columns that may tell of the noise's size, on a log scale.
     Among `spiked` targets, such as claims that are mostly 0, the rare large ones make the mean.
     Where targets lie a `step` apart, as ratings do, the residuals and the noise are both blurred
     by as much, or the best noise would be a spike on the commonest value.
@@ -85,17 +97,17 @@ def fit_noise(
 
     def attempt(varies: bool, shaped: bool) -> tuple[float, Tensor, Tensor, Tensor]:
         def read(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            level, slopes, shape = values.split([1, cues.shape[1], _SHAPE_NUMBERS])
+            level, slopes, shape = values.split([1, covariates.shape[1], _SHAPE_NUMBERS])
             slopes = slopes * varies
             shares, offsets, widths = _components(shape if shaped else None, skewed, rows)
             if spiked and skewed:  # the noise keeps the residuals' mean
-                mean = weight @ residuals / (weight @ (level + cues @ slopes).exp())
+                mean = weight @ residuals / (weight @ (level + covariates @ slopes).exp())
                 offsets = offsets - shares @ offsets + mean
             return level, slopes, torch.stack([shares, offsets, widths])
 
         def cost(values: Tensor) -> Tensor:
             level, slopes, (shares, offsets, widths) = read(values)
-            log_scale = level + cues @ slopes
+            log_scale = level + covariates @ slopes
             inverse = (-log_scale).exp()
             added = blur * inverse.square() if blur else 0.0
             variances = widths[:, None].square() + added
@@ -109,8 +121,8 @@ def fit_noise(
                 )
             return weight @ (log_scale - densities) + prior / (2 * rows)
 
-        values, least = minimise(cost, 1 + cues.shape[1] + _SHAPE_NUMBERS)
-        added = varies * cues.shape[1] + shaped * 4  # the prior holds the shape's others
+        values, least = minimise(cost, 1 + covariates.shape[1] + _SHAPE_NUMBERS)
+        added = varies * covariates.shape[1] + shaped * 4  # the prior holds the shape's others
         return least * rows + _NATS_PER_NUMBER * added, *read(values)
 
     attempts = [attempt(varies, shaped) for varies in (False, True) for shaped in (False, True)]

@@ -1,7 +1,6 @@
-"""Fits each kind of model on the folds, and lets the held-out rows say when to stop."""
+"""The search for a model: fits each kind on the folds, with early stopping, and blends them."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,17 +10,17 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from priorwise._util.patterns import assign
+from priorwise.engine.callbacks import State
 from priorwise.models.replica import aliases
 from priorwise.models.runners.dense import DenseStack
-from priorwise.objective.families import Particles
 from priorwise.objective.penalties import KL
 from priorwise.posterior.sampler import draw_weights
 from priorwise.results import Posterior
-from priorwise.tabular.ensemble import Ensemble
 from priorwise.tabular.features import Features
+from priorwise.tabular.folds import Rows
+from priorwise.tabular.model import Ensemble, TableModel
 from priorwise.tabular.networks import GATE_UNIT, Design, Network
-from priorwise.tabular.rows import Rows
-from priorwise.tabular.task import Blend, Task
+from priorwise.tabular.task import Task
 from priorwise.training.fit import fit
 
 _MOST_SCORED_ROWS = 50_000
@@ -31,17 +30,22 @@ _MOST_LINEAR_CELLS = 2**22  # a linear model is solved on as many rows as fill t
 _FACTOR = 0.1
 _STEP_WORK = 2**21  # weights times rows, up to which the members run as one batch
 _GATE_SD = 0.2 / GATE_UNIT
-_LOOK_SPACING = 1.5  # the ratio of one scored epoch to the one before
+_SCORE_SPACING = 1.5  # the ratio of one scored epoch to the one before
 _LEAST_SHARE = 0.03  # below it, an ensemble is not worth its cost in prediction
 _CLEARLY_WORSE = 0.03  # nats a row
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The estimator's parameters. With `exact`, the linear model's objective has a solver."""
+    """An estimator's parameters, once checked.
+
+    `particles` is their number, if the family is made of them. With `exact`, the linear model's
+    objective is the default one, which has a solver.
+    """
 
     penalty: Any
     family: Any
+    particles: int | None
     factor: float | None
     hidden: tuple[int, ...] | None
     epochs: int | None
@@ -51,14 +55,16 @@ class Settings:
 
 
 class Search:
+    """One search, on one set of rows. `run` carries it out."""
+
     def __init__(self, task: Task, rows: Rows, features: Features, settings: Settings) -> None:
         self._task, self._rows, self._features, self._settings = task, rows, features, settings
         self._matrix = features.matrix(rows.inputs).astype(np.float32)
         self._weights = rows.member_weights()
 
-    def run(self) -> tuple[list[Ensemble], Blend]:
-        """The ensembles that earn a share, largest first, and how they predict together."""
-        ensembles = list(self._ensembles())
+    def run(self) -> TableModel:
+        """The blend of the ensembles that earn a share on their held-out rows."""
+        ensembles = [self._linear(), *map(self._early_stopped, self._networks())]
         unseen = [self._held_out(ensemble.posterior) for ensemble in ensembles]
         shares = self._task.shares(unseen)
         kept = [int(i) for i in shares.argsort(descending=True) if shares[i] >= _LEAST_SHARE]
@@ -68,12 +74,7 @@ class Search:
             for ensemble, outputs in zip(ensembles, unseen, strict=True)
         ]
         blend = self._task.calibrate(unseen, seen, shares[kept] / shares[kept].sum())
-        return [ensemble.widened() for ensemble in ensembles], blend
-
-    def _ensembles(self) -> Iterator[Ensemble]:
-        yield self._linear()
-        for design in self._networks():
-            yield self._stopped(design, self._factor(_FACTOR))
+        return TableModel(self._features, [ensemble.in_float64() for ensemble in ensembles], blend)
 
     def _networks(self) -> list[Design]:
         settings, outputs = self._settings, self._task.objective(linear=False)[1]
@@ -81,24 +82,29 @@ class Search:
         kinds = ("smooth", "detailed") if hidden else ()
         return [Design(kind, hidden, outputs, gated=settings.penalty is None) for kind in kinds]
 
-    def _suited(self, choice: Any, design: Design) -> Any:
-        """Name patterns are for the networks, and the linear model has only their first layer."""
+    def _for_design(self, choice: Any, design: Design) -> Any:
+        """A penalty or family for this design.
+
+        Name patterns are for the networks, and the linear model has only their first layer.
+        """
         if design.hidden or not (isinstance(choice, dict) and self._networks()):
             return choice
         chosen = assign(choice, aliases(self._model(self._networks()[0])))
-        return {name: own for name, own in chosen.items() if name.startswith("layers.0.")}
+        return {name: each for name, each in chosen.items() if name.startswith("layers.0.")}
 
     def _held_out(self, posterior: Posterior) -> Tensor:
+        """Each row's outputs from the member that left it out."""
         return self._outputs(posterior, self._rows.fold)
 
     def _seen(self, posterior: Posterior) -> Tensor:
+        """Each row's outputs from a member that learned it."""
         return self._outputs(posterior, (self._rows.fold + 1) % self._rows.folds)
 
     def _outputs(self, posterior: Posterior, member: np.ndarray) -> Tensor:
-        """As (row, output): the mean output of one given member for each of the first rows."""
+        """The mean output of one given member for each of the first rows, as (row, output)."""
         x, owners = (torch.from_numpy(a[:_MOST_SCORED_ROWS]) for a in (self._matrix, member))
         network, blocks = cast(Network, posterior.contents.model), posterior.blocks
-        draws = _SCORED_DRAWS if any(q.family.marginal.has_scale for q in blocks) else 1
+        draws = _SCORED_DRAWS if posterior.contents.has_spread else 1
         turns = torch.arange(self._rows.folds).repeat(draws)
         drawn = draw_weights(blocks, turns, torch.Generator().manual_seed(0), antithetic=True)
         outputs = torch.zeros(len(x), network.design.outputs, dtype=torch.float64)
@@ -130,6 +136,7 @@ class Search:
             return Network(self._features, design)
 
     def _linear(self) -> Ensemble:
+        """The linear model, which is solved and then trained only if its objective is another."""
         design = Design("linear", (), self._task.objective(linear=True)[1], gated=False)
         expansion = self._model(design).expansion
         rows = self._rows.head(max(_MOST_LINEAR_CELLS // expansion.width, 2_000))
@@ -141,17 +148,17 @@ class Search:
         epochs = 0 if self._settings.exact else self._epochs(design)
         return Ensemble(design, self._fit(design, factor, epochs, start=start))
 
-    def _stopped(self, design: Design, factor: float) -> Ensemble:
+    def _early_stopped(self, design: Design) -> Ensemble:
         """The network as it was at the epoch when the held-out rows scored best."""
         epochs = self._epochs(design)
         best: Any = None
-        best_score, next_look = math.inf, epochs / 50
+        best_score, next_scored = math.inf, epochs / 50
 
-        def watch(state: Any) -> bool:
-            nonlocal best, best_score, next_look
-            if state.epoch < min(next_look, epochs):
+        def watch(state: State) -> bool:
+            nonlocal best, best_score, next_scored
+            if state.epoch < min(next_scored, epochs):
                 return False
-            next_look, posterior = state.epoch * _LOOK_SPACING, state.posterior
+            next_scored, posterior = state.epoch * _SCORE_SPACING, cast(Posterior, state.posterior)
             score = self._task.score(self._held_out(posterior))
             if best is None or score < best_score:
                 best, best_score = Ensemble(design, posterior), score
@@ -159,10 +166,10 @@ class Search:
                 return False
             # If the rows that it learns from have not gained, the cause is not overfitting but
             # the jitter of long steps, which the end of the schedule will remove.
-            now, then = (self._task.score(self._seen(own)) for own in (posterior, best.posterior))
+            now, then = (self._task.score(self._seen(each)) for each in (posterior, best.posterior))
             return now < then - _CLEARLY_WORSE
 
-        self._fit(design, factor, epochs, callbacks=[watch])
+        self._fit(design, self._factor(_FACTOR), epochs, callbacks=[watch])
         return best
 
     def _fit(self, design: Design, factor: float, epochs: int, **more: Any) -> Posterior:
@@ -172,10 +179,10 @@ class Search:
             self._model(design),
             (self._matrix, self._task.target),
             loss=self._task.objective(linear=not design.hidden)[0],
-            penalty=self._suited(penalty, design),
-            family=self._suited(settings.family, design),
+            penalty=self._for_design(penalty, design),
+            family=self._for_design(settings.family, design),
             factor=factor,
-            members=None if isinstance(settings.family, Particles) else self._rows.folds,
+            members=None if settings.particles else self._rows.folds,
             sample_weight=self._weights,
             epochs=epochs,
             batch_size=self._batch_size(design),

@@ -1,7 +1,6 @@
 """The training rows, each in one fold. An ensemble's member learns from all folds but its own."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,10 @@ _COMMON_SHARE = 0.02  # of all the rows
 
 @dataclass(frozen=True)
 class Rows:
-    """They are in a random order, so the first few are a fair sample."""
+    """Training rows with their weights and folds, shuffled so that the first are a fair sample.
+
+    `fold` holds each row's fold, from 0 to `folds` - 1. Only `deal` decides it.
+    """
 
     inputs: Encoded
     target: np.ndarray
@@ -35,8 +37,10 @@ class Rows:
         folds: int,
         generator: np.random.Generator,
     ) -> "Rows":
-        """Copies of a row become one row with their weight, so that none vouches for another
-        across folds. The result does not depend on the rows' order.
+        """Deals rows into stratified folds. The result does not depend on the rows' order.
+
+        Copies of a row become one row with their weight, so that none vouches for another across
+        folds.
         """
         pattern = _ranks(np.column_stack(inputs)) if sum(a.size for a in inputs) else 0 * weight
         _, first, copy_of = np.unique(
@@ -61,13 +65,13 @@ class Rows:
         order = order[shuffle]
         kept = first[order]
         return cls(
-            take(inputs, kept), target[kept], (weight / pieces)[order], shuffle % folds, folds
+            inputs.take(kept), target[kept], (weight / pieces)[order], shuffle % folds, folds
         )
 
     def head(self, count: int) -> "Rows":
         span = slice(count)
         return Rows(
-            take(self.inputs, span),
+            self.inputs.take(span),
             self.target[span],
             self.weight[span],
             self.fold[span],
@@ -75,12 +79,8 @@ class Rows:
         )
 
     def member_weights(self) -> np.ndarray:
-        """How much each member learns from each row."""
+        """How much each member learns from each row, as (member, row)."""
         return self.weight.astype(np.float32) * (self.fold != np.arange(self.folds)[:, None])
-
-
-def take(inputs: Encoded, rows: Any) -> Encoded:
-    return Encoded(inputs.numbers[rows], inputs.categories[rows])
 
 
 def _ranks(table: np.ndarray) -> np.ndarray:

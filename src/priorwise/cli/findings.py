@@ -4,13 +4,16 @@ import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from priorwise.tables.labelled import Labelled
+import numpy as np
+import pandas as pd
 
-if TYPE_CHECKING:
-    from priorwise.cli.tables.scores import Scored
+from priorwise.tables.labelled import LabelledRows
 
+_CHUNK_ROWS = 8_192
+_LEVELS = (0.5, 0.8, 0.9, 0.95)
+_CONFIDENCE_EDGES = (0.0, 0.5, 0.7, 0.9, 0.99, 1.0)
 _SCORE_NAMES = {
     "nll": "NLL",
     "nll_error": "its standard error",
@@ -19,6 +22,57 @@ _SCORE_NAMES = {
     "accuracy": "accuracy",
     "calibration_error": "calibration error",
 }
+
+
+class Scores:
+    """How well a fitted estimator predicts rows whose targets are known.
+
+    `metrics` are the prediction's, and `calibration` sets what it promised beside what happened.
+    """
+
+    def __init__(self, model: Any, x: pd.DataFrame, y: pd.Series, level: float) -> None:
+        from priorwise.posterior.metrics import summarise  # torch loads once the table is read
+
+        self._model, self._x, self._y = model, x, y.to_numpy()
+        self.classes = hasattr(model, "classes_")
+        if self.classes:
+            self._y = pd.Index(model.classes_).get_indexer(y)
+        levels = [level] if self.classes else sorted({*_LEVELS, level})
+        parts: dict[float, list] = {each: [] for each in levels}
+        for start in range(0, len(y), _CHUNK_ROWS):
+            prediction, truth = self._rows(slice(start, start + _CHUNK_ROWS))
+            for each, scores in parts.items():
+                scores.append(prediction.scores(truth, each))
+        self.metrics = summarise(parts[level])
+        rows = {key: np.concatenate([p[key] for p in parts[level]]) for key in parts[level][0]}
+        self.metrics["nll_error"] = float(rows["log_prob"].std() / math.sqrt(len(y)))
+        if self.classes:
+            self.calibration = _by_confidence(rows["confidence"], rows["correct"])
+        else:
+            self.calibration = [
+                {"promised": each, "observed": summarise(scores)["coverage"], "rows": len(y)}
+                for each, scores in parts.items()
+            ]
+
+    def sample(self, most: int) -> tuple[Any, np.ndarray]:
+        """The prediction and the targets of at most so many rows, for a plot."""
+        return self._rows(np.random.default_rng(0).permutation(len(self._y))[:most])
+
+    def _rows(self, rows: Any) -> tuple[Any, np.ndarray]:
+        return self._model.predict_distribution(self._x.iloc[rows]), self._y[rows].copy()
+
+
+def _by_confidence(confidence: np.ndarray, correct: np.ndarray) -> list[dict[str, float]]:
+    """The mean confidence and the accuracy in each bin of confidence that has rows."""
+    bins = np.digitize(confidence, _CONFIDENCE_EDGES[1:-1])
+    return [
+        {
+            "promised": float(confidence[bins == place].mean()),
+            "observed": float(correct[bins == place].mean()),
+            "rows": int((bins == place).sum()),
+        }
+        for place in np.unique(bins)
+    ]
 
 
 @dataclass(frozen=True)
@@ -40,13 +94,15 @@ class Section:
 
 @dataclass
 class Findings:
+    """What one command found. It fills in the fields that it has, and `str` shows those."""
+
     path: Path
-    data: Labelled
+    data: LabelledRows
     level: float
     columns: list[dict[str, Any]] = field(default_factory=list)
     held_out: int | None = None
-    model: "Scored | None" = None
-    baseline: "Scored | None" = None
+    model: Scores | None = None
+    baseline: Scores | None = None
     sweep: list[dict[str, float]] = field(default_factory=list)
     best_factor: float | None = None
     summary: str = ""
@@ -62,14 +118,7 @@ class Findings:
         kind = f"{y.nunique()} classes" if self.data.task == "classification" else "regression"
         return f"{self.path.name}: {len(y):,} rows, target {y.name!r} ({kind})"
 
-    def show(self, as_json: bool, page: Path | None) -> None:
-        print(json.dumps(_finite(self.to_dict()), indent=2) if as_json else self)
-        if page:
-            from priorwise.cli.tables.page import write_page
-
-            write_page(page, self)
-
-    def to_dict(self) -> dict[str, Any]:
+    def to_json(self) -> str:
         found = {
             "target": self.data.y.name,
             "task": self.data.task,
@@ -78,8 +127,8 @@ class Findings:
             "columns": self.columns or None,
             "held_out_rows": self.held_out,
             "level": self.level,
-            "scores": self.model and self.model.scores,
-            "baseline": self.baseline and self.baseline.scores,
+            "scores": self.model and self.model.metrics,
+            "baseline": self.baseline and self.baseline.metrics,
             "calibration": self.model and self.model.calibration,
             "sweep": self.sweep or None,
             "best_factor": self.best_factor,
@@ -87,7 +136,8 @@ class Findings:
             "model": self.saved and str(self.saved),
             "notes": self.notes,
         }
-        return {name: value for name, value in found.items() if value is not None}
+        found = {name: value for name, value in found.items() if value is not None}
+        return json.dumps(_finite(found), indent=2)
 
     def __str__(self) -> str:
         parts = ["\n".join([self.headline, *(f"Note: {note}" for note in self.notes)])]
@@ -104,21 +154,21 @@ class Findings:
     def score_sections(self) -> list[Section]:
         if self.model is None:
             return []
-        compared = {"model": self.model.scores}
+        compared = {"model": self.model.metrics}
         if self.sweep:
             marks = {self.best_factor: " (best)"}
             compared = {
                 f"factor {s['factor']:g}{marks.get(s['factor'], '')}": s for s in self.sweep
             }
         if self.baseline:
-            compared["linear baseline"] = self.baseline.scores
-        keys = [key for key in _SCORE_NAMES if key in self.model.scores]
+            compared["linear baseline"] = self.baseline.metrics
+        keys = [key for key in _SCORE_NAMES if key in self.model.metrics]
         header = ["", *(_SCORE_NAMES[key].format(level=f"{100 * self.level:g}%") for key in keys)]
         rows = [[name, *(_figure(key, s) for key in keys)] for name, s in compared.items()]
         title = f"Scores on {self.held_out:,} held-out rows" if self.held_out else "Scores"
         return [Section(title, header, rows, range(1, len(header))), self._calibration(self.model)]
 
-    def _calibration(self, model: "Scored") -> Section:
+    def _calibration(self, model: Scores) -> Section:
         rows = [
             [f"{row['promised']:.1%}", f"{row['observed']:.1%}", f"{row['rows']:,}"]
             for row in model.calibration
@@ -137,12 +187,12 @@ def _figure(key: str, scores: dict[str, float]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A cell's control characters must not reach the terminal."""
+    """The text with its control characters escaped, since they must not reach the terminal."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """The data with None for each NaN or infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

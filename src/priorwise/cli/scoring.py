@@ -1,35 +1,36 @@
-"""`priorwise fit` and `priorwise sweep`: score on held-out rows, then fit on all of them."""
+"""The commands that score a model: `priorwise fit`, `sweep` and `evaluate`."""
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from priorwise import tabular
-from priorwise.cli.tables.findings import Findings
-from priorwise.cli.tables.options import Learning, Showing
+from priorwise.cli.findings import Findings, Scores
+from priorwise.cli.options import FileOptions, FitOptions, OutputOptions
 from priorwise.errors import DataError, DivergenceError, ObjectiveError
 from priorwise.tables import Schema
-from priorwise.tables.files import Table
-from priorwise.tables.labelled import for_fitting
-
-if TYPE_CHECKING:
-    from priorwise.cli.tables.scores import Scored
+from priorwise.tables.labelled import for_fitting, for_scoring
+from priorwise.tables.reading import TableFile
 
 _MOST_HELD_OUT = 20_000
 _MOST_FACTORS = 50
 
 
-class Fitting:
-    def __init__(self, table: Table, target: str, learning: Learning, showing: Showing) -> None:
+class Holdout:
+    """A training table, split so that models are scored on some rows before a final fit on all."""
+
+    def __init__(
+        self, table: TableFile, target: str, learning: FitOptions, showing: OutputOptions
+    ) -> None:
         if not 0 <= learning.holdout <= 0.5:
             raise ObjectiveError(f"--holdout is a share from 0 to 0.5, not {learning.holdout:g}.")
         self._parameters, self._showing, self._seed = learning.parameters(), showing, learning.seed
         task: Any = learning.task.value if learning.task else learning.loss and "regression"
         data = for_fitting(table, target, task, learning.ignore or (), learning.category or ())
-        schema = Schema.learn(data.x).spelt(data.spellings) if data.x.shape[1] else None
+        schema = Schema.learn(data.x).with_formats(data.formats) if data.x.shape[1] else None
         if schema is None or not schema.used:
             raise DataError(
                 f"{table.path} has no column to learn from: beside the target there are only ids, "
@@ -64,8 +65,8 @@ class Fitting:
                 findings.sweep.append({"factor": factor})
                 findings.notes.append(f"Training diverged at factor {factor:g}.")
                 continue
-            findings.sweep.append({"factor": factor} | scored.scores)
-            if (score := scored.scores["nll"]) < best:
+            findings.sweep.append({"factor": factor} | scored.metrics)
+            if (score := scored.metrics["nll"]) < best:
                 best, findings.model, findings.best_factor = score, scored, factor
         if findings.best_factor is None:
             raise DivergenceError("No factor gave a finite score. Try other --factors.")
@@ -76,7 +77,7 @@ class Fitting:
         self._finish(findings.best_factor, out, page)
 
     def _hold_out(self, share: float) -> np.ndarray:
-        """Evenly spaced in the target's order, but never a class's last row for training."""
+        """A mask of rows, evenly spaced in the target's order. Each class keeps one to train on."""
         y = self._data.y
         count, held = min(math.ceil(share * len(y)), _MOST_HELD_OUT), np.zeros(len(y), bool)
         generator = np.random.default_rng(self._seed)
@@ -90,7 +91,7 @@ class Fitting:
         return held
 
     def _note_copies(self, schema: Schema) -> None:
-        inputs = np.column_stack(schema.unspelt().encode(self._data.x))
+        inputs = np.column_stack(schema.without_formats().encode(self._data.x))
         cells = pd.DataFrame(inputs).assign(target=self._data.y.to_numpy())
         rows = pd.util.hash_pandas_object(cells, index=False)
         copies = rows[self._held].isin(rows[~self._held]).sum()
@@ -106,11 +107,9 @@ class Fitting:
         model = kind(**parameters, progress=not self._showing.quiet)
         return model.fit(self._data.x[rows], self._data.y[rows])
 
-    def _score(self, name: str, parameters: dict[str, Any]) -> "Scored":
-        from priorwise.cli.tables.scores import Scored  # torch loads only once the table is read
-
+    def _score(self, name: str, parameters: dict[str, Any]) -> Scores:
         model, held = self._fitted(name, parameters, ~self._held), self._held
-        return Scored(model, self._data.x[held], self._data.y[held], self._showing.level)
+        return Scores(model, self._data.x[held], self._data.y[held], self._showing.level)
 
     def _score_baseline(self) -> None:
         linear = {"hidden": (), "loss": self._parameters.get("loss"), "random_state": self._seed}
@@ -124,11 +123,42 @@ class Fitting:
             model = self._fitted(
                 "the final model", self._parameters | {"factor": factor}, everything
             )
-            model.schema_ = model.schema_.spelt(self._data.spellings)
-            model.target_unit_ = self._data.spellings[self._data.y.name].unit or ""
+            model.schema_ = model.schema_.with_formats(self._data.formats)
+            model.target_unit_ = self._data.formats[self._data.y.name].unit or ""
             model.save(out)
             self._findings.saved, self._findings.summary = out, model.summary()
-        self._findings.show(self._showing.as_json, page)
+        _show(self._findings, self._showing, page)
+
+
+def evaluate_model(
+    path: Path,
+    data: Path,
+    target: str | None,
+    page: Path | None,
+    reading: FileOptions,
+    showing: OutputOptions,
+) -> None:
+    """Scores the model at `path` on the table at `data`."""
+    model = tabular.load(path)
+    target = target or model.target_name_
+    if target is None:
+        raise DataError(f"{path} was fitted on a target without a name. Give --target.")
+    table = reading.open(data, [target, *model.schema_.formats])
+    classes = list(getattr(model, "classes_", ()))
+    rows = for_scoring(table, target, model.schema_, classes, model.target_unit_)
+    model.schema_ = model.schema_.without_formats()
+    showing.progress(f"Scoring {len(rows.y):,} rows")
+    findings = Findings(data, rows, showing.level)
+    findings.model, findings.summary = Scores(model, rows.x, rows.y, showing.level), model.summary()
+    _show(findings, showing, page)
+
+
+def _show(findings: Findings, showing: OutputOptions, page: Path | None) -> None:
+    print(findings.to_json() if showing.as_json else findings)
+    if page:
+        from priorwise.cli.page import write_page  # which loads matplotlib
+
+        write_page(page, findings)
 
 
 def _check_factors(factors: list[float]) -> None:

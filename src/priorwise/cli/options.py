@@ -15,7 +15,7 @@ from typer import Option
 from priorwise.errors import ObjectiveError
 
 if TYPE_CHECKING:
-    from priorwise.tables.files import Table
+    from priorwise.tables.reading import TableFile
 
 TaskName = StrEnum("TaskName", ["regression", "classification"])
 DateOrder = StrEnum("DateOrder", ["dmy", "mdy"])
@@ -28,8 +28,8 @@ def _each(metavar: str, purpose: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """Each is needed only where the file does not speak for itself."""
+class FileOptions:
+    """How to read a table's file. Each is needed only where the file does not show it."""
 
     missing: Annotated[list[str] | None, _each("TEXT", "Another word for a missing value.")] = None
     decimal: Annotated[str | None, Option(metavar=".|,", help="The decimal mark.")] = None
@@ -39,21 +39,25 @@ class Reading:
     sheet: Annotated[str | None, Option(help="The name of a workbook's sheet.")] = None
     encoding: Annotated[str, Option(help="The text's encoding, such as cp1252.")] = "utf-8"
 
-    def open(self, path: Path, wanted: list[str]) -> "Table":
-        from priorwise.tables.files import ReadOptions, Table
+    def open(self, path: Path, wanted: list[str]) -> "TableFile":
+        """Opens a table that should have the `wanted` columns."""
+        from priorwise.tables.grid import ReadOptions
+        from priorwise.tables.reading import TableFile
 
         separator = self.separator and _SEPARATOR_NAMES.get(self.separator, self.separator)
         if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
             raise ObjectiveError(f"--separator takes one character or tab, not {separator!r}.")
         if self.decimal not in (None, ".", ","):
             raise ObjectiveError(f"--decimal takes . or , and not {self.decimal!r}.")
-        own: dict[str, Any] = {"separator": separator, "missing": tuple(self.missing or ())}
-        own["date_order"] = self.date_order and self.date_order.value
-        return Table(path, wanted, ReadOptions(**vars(self) | own))
+        checked: dict[str, Any] = {"separator": separator, "missing": tuple(self.missing or ())}
+        checked["date_order"] = self.date_order and self.date_order.value
+        return TableFile(path, wanted, ReadOptions(**vars(self) | checked))
 
 
 @dataclass(frozen=True)
-class Learning:
+class FitOptions:
+    """What to learn from a table, and with which model."""
+
     task: Annotated[TaskName | None, Option(help="By default, the target decides.")] = None
     ignore: Annotated[list[str] | None, _each("COLUMN", "Leave a column out.")] = None
     category: Annotated[list[str] | None, _each("COLUMN", "Read a column as categories.")] = None
@@ -71,7 +75,7 @@ class Learning:
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Fixes the split and the fit.")] = 0
 
     def parameters(self) -> dict[str, Any]:
-        """Those of the estimator's that the user gave."""
+        """The estimator's parameters that the user gave."""
         names = ("penalty", "family", "members", "epochs")
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         if self.loss is not None:
@@ -87,7 +91,9 @@ class Learning:
 
 
 @dataclass(frozen=True)
-class Showing:
+class OutputOptions:
+    """How results and progress are shown and written."""
+
     level: Annotated[float, Option(help="The probability that an interval holds.")] = 0.9
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
     force: Annotated[bool, Option("--force", help="Replace a file that holds other work.")] = False
@@ -103,6 +109,7 @@ class Showing:
 
 
 def numbers(option: str, words: list[str], kind: type = float) -> list:
+    """The numbers in an option's words, which commas or spaces separate."""
     try:
         return [kind(part) for word in words for part in word.replace(",", " ").split()]
     except ValueError:
@@ -113,9 +120,9 @@ def numbers(option: str, words: list[str], kind: type = float) -> list:
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows each dataclass among a command's parameters to Typer as its fields."""
-    own = inspect.signature(command).parameters
+    declared = inspect.signature(command).parameters
     groups: dict[str, Any] = {
-        name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
+        name: p.annotation for name, p in declared.items() if dataclasses.is_dataclass(p.annotation)
     }
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
@@ -124,7 +131,11 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         built = {n: groups[n](**{field: given.pop(field) for field in fields[n]}) for n in groups}
         command(**given, **built)
 
-    flat = [p for name in own for p in (fields[name].values() if name in groups else [own[name]])]
+    flat = [
+        p
+        for name in declared
+        for p in (fields[name].values() if name in groups else [declared[name]])
+    ]
     signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
     vars(run)["__signature__"] = signature
     run.__annotations__ = {p.name: p.annotation for p in flat}

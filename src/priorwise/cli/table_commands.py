@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from priorwise.cli.tables.destinations import Destinations
-from priorwise.cli.tables.options import Learning, Reading, Showing, numbers, with_groups
+from priorwise.cli.destinations import Destinations
+from priorwise.cli.options import FileOptions, FitOptions, OutputOptions, numbers, with_groups
 
 Data = Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV, Parquet or xlsx file.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file from priorwise fit.")]
@@ -22,19 +22,19 @@ def fit(
     out: Annotated[Path | None, Option(metavar="MODEL", help="Save the model here.")] = None,
     report: Page = None,
     factor: Annotated[float | None, Option(help="The penalty's weight.")] = None,
-    learning: Learning,
-    showing: Showing,
-    reading: Reading,
+    learning: FitOptions,
+    showing: OutputOptions,
+    reading: FileOptions,
 ) -> None:
     """Learn to predict one column of a table from the others.
 
     Example: priorwise fit cars.csv --target mpg --out model
     """
-    places = Destinations([data], showing.force)
-    out, report = places.model(out, target), places.page(report)
-    from priorwise.cli.tables.fitting import Fitting
+    destinations = Destinations([data], showing.force)
+    out, report = destinations.model(out, target), destinations.page(report)
+    from priorwise.cli.scoring import Holdout
 
-    Fitting(reading.open(data, [target]), target, learning, showing).fit(factor, out, report)
+    Holdout(reading.open(data, [target]), target, learning, showing).fit(factor, out, report)
 
 
 @with_groups
@@ -49,17 +49,17 @@ def predict(
         list[str] | None,
         Option(metavar="COLUMN", help="Copy only this column of the table. May be repeated."),
     ] = None,
-    showing: Showing,
-    reading: Reading,
+    showing: OutputOptions,
+    reading: FileOptions,
 ) -> None:
     """Add predictions and their uncertainty to each row of a table.
 
     Example: priorwise predict model new.csv --out predictions.csv
     """
     out = Destinations([model, data], showing.force).predictions(out)
-    from priorwise.cli.tables.predicting import run
+    from priorwise.cli.predicting import predict_table
 
-    run(model, data, out, keep, reading, showing)
+    predict_table(model, data, out, keep, reading, showing)
 
 
 @with_groups
@@ -71,17 +71,17 @@ def evaluate(
         str | None, Option(metavar="COLUMN", help="By default, it is named as in training.")
     ] = None,
     report: Page = None,
-    showing: Showing,
-    reading: Reading,
+    showing: OutputOptions,
+    reading: FileOptions,
 ) -> None:
     """Score a model on a table that has the true values.
 
     Example: priorwise evaluate model test.csv --report scores.html
     """
     report = Destinations([model, data], showing.force).page(report)
-    from priorwise.cli.tables.evaluating import run
+    from priorwise.cli.scoring import evaluate_model
 
-    run(model, data, target, report, reading, showing)
+    evaluate_model(model, data, target, report, reading, showing)
 
 
 @with_groups
@@ -95,17 +95,17 @@ def sweep(
     ] = None,
     out: Annotated[Path | None, Option(metavar="MODEL", help="Save the best model here.")] = None,
     report: Page = None,
-    learning: Learning,
-    showing: Showing,
-    reading: Reading,
+    learning: FitOptions,
+    showing: OutputOptions,
+    reading: FileOptions,
 ) -> None:
     """Compare weights of the penalty on held-out rows.
 
     Example: priorwise sweep cars.csv --target mpg --factors 0.01,0.1,1
     """
     values = numbers("--factors", [*(factors or ["0.01,0.03,0.1,0.3,1"]), *(more or ())])
-    places = Destinations([data], showing.force)
-    out, report = places.model(out, target), places.page(report)
-    from priorwise.cli.tables.fitting import Fitting
+    destinations = Destinations([data], showing.force)
+    out, report = destinations.model(out, target), destinations.page(report)
+    from priorwise.cli.scoring import Holdout
 
-    Fitting(reading.open(data, [target]), target, learning, showing).sweep(values, out, report)
+    Holdout(reading.open(data, [target]), target, learning, showing).sweep(values, out, report)

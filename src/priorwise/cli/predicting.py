@@ -12,36 +12,37 @@ from typing import Any
 import pandas as pd
 
 from priorwise import tabular
-from priorwise.cli.tables.destinations import PREDICTION
-from priorwise.cli.tables.options import Reading, Showing
+from priorwise.cli.destinations import PREDICTION
+from priorwise.cli.options import FileOptions, OutputOptions
 from priorwise.errors import FileError
+from priorwise.tables import writing
 from priorwise.tables.cells import Cells, has_digits
-from priorwise.tables.files import Table, writing
-from priorwise.tables.files.table import select
 from priorwise.tables.labelled import (
     count_novelties,
-    input_places,
+    input_positions,
     novelty_notes,
-    stray_notes,
+    unparsed_notes,
 )
 from priorwise.tables.names import locate
+from priorwise.tables.reading import TableFile, select
 
 _SECONDS_BETWEEN_LINES = 5
 
 
-def run(
+def predict_table(
     path: Path,
     data: Path,
     out: Path | None,
     keep: list[str] | None,
-    reading: Reading,
-    showing: Showing,
+    reading: FileOptions,
+    showing: OutputOptions,
 ) -> None:
+    """Writes the table at `data` with the predictions of the model at `path` beside it."""
     model = tabular.load(path)
     gc.freeze()  # or every few thousand rows would set off a search through all that was imported
-    table = reading.open(data, list(model.schema_.spellings))
+    table = reading.open(data, list(model.schema_.formats))
     most = writing.MOST_SHEET_ROWS
-    if out and out.suffix.lower() == ".xlsx" and table.count_rows(most) > most:
+    if out and out.suffix.lower() == ".xlsx" and table.has_more_rows_than(most):
         raise FileError(f"A sheet holds {most:,} rows, and {data} has more. Write CSV or Parquet.")
     typed = writing.keeps_types(out) if out else showing.as_json
     predictions = _Predictions(model, table, keep, typed, showing)
@@ -67,32 +68,37 @@ class _Predictions:
     """
 
     def __init__(
-        self, model: Any, table: Table, keep: list[str] | None, typed: bool, showing: Showing
+        self,
+        model: Any,
+        table: TableFile,
+        keep: list[str] | None,
+        typed: bool,
+        showing: OutputOptions,
     ) -> None:
         self._model, self._table, self._showing = model, table, showing
-        self._places = input_places(table, model.schema_)
-        self._parser = table.parser(model.schema_.spellings, self._places)
+        self._positions = input_positions(table, model.schema_)
+        self._parser = table.parser(model.schema_.formats, self._positions)
         self._kept = locate(keep, table.names, "to keep") if keep else range(len(table.names))
-        quantities = [name for name, s in model.schema_.spellings.items() if s.kind != "text"]
+        quantities = [name for name, s in model.schema_.formats.items() if s.kind != "text"]
         self._typed = quantities if typed and not table.is_typed else []
         self._novelties: Counter[tuple[str, str]] = Counter()
-        model.schema_ = model.schema_.unspelt()
+        model.schema_ = model.schema_.without_formats()
         self.rows = 0
 
     @property
     def notes(self) -> list[str]:
-        return [*self._table.notes, *stray_notes(self._parser), *novelty_notes(self._novelties)]
+        return [*self._table.notes, *unparsed_notes(self._parser), *novelty_notes(self._novelties)]
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         due = time.monotonic() + _SECONDS_BETWEEN_LINES
         for chunk in self._table.chunks():
-            inputs = select(chunk, self._places)
+            inputs = select(chunk, self._positions)
             x = self._parser.parse(inputs)
             self._novelties += count_novelties(self._model.schema_, x)
             if not self.rows:  # yes and no are numbers to the model, but not to the reader
                 self._typed = [n for n in self._typed if has_digits(Cells.of(inputs[n]).text)]
             for name in self._typed:
-                chunk.isetitem(self._places[name], x[name])
+                chunk.isetitem(self._positions[name], x[name])
             copied, answers = chunk.iloc[:, self._kept], self._answers(x)
             while answers.columns.isin(copied.columns).any():
                 answers = answers.add_prefix("new_")

@@ -10,8 +10,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from priorwise._util.atomic import write_bytes
-from priorwise.cli.tables.destinations import PAGE_MARK
-from priorwise.cli.tables.findings import Findings, Section
+from priorwise.cli.destinations import PAGE_MARK
+from priorwise.cli.findings import Findings, Section
 from priorwise.plots import plot_bands, plot_reliability, plot_sweep
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -69,7 +69,10 @@ def _table(section: Section) -> str:
 
 
 def _plots(findings: Findings) -> Iterator[tuple[Figure, str]]:
-    """No text from the table is drawn: matplotlib would read $ as maths, and lack many scripts."""
+    """The page's figures and their captions.
+
+    No text from the table is drawn: matplotlib would read $ as maths, and lack many scripts.
+    """
     scored = findings.model
     if findings.sweep:
         factors = [each["factor"] for each in findings.sweep]

@@ -1,6 +1,8 @@
-"""Labels: how models are trained for them, blended and calibrated."""
+"""Classification: how models are trained for labels, blended and calibrated."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,17 +12,17 @@ from torch.nn import functional
 from priorwise.objective.losses import Categorical, Loss
 from priorwise.posterior.prediction import Prediction, prediction
 from priorwise.results import Posterior
+from priorwise.tabular.folds import Rows
 from priorwise.tabular.linear import logistic
-from priorwise.tabular.minimise import minimise
-from priorwise.tabular.rows import Rows
+from priorwise.tabular.task import minimise
 
 _SHARPNESSES = (0.8, 1.0, 1.25)
 _LOG_SHARPNESS_SD = 0.3
 _FAR = 6.0  # standard deviations outside the data, where half of the evidence is kept
 
 
-class Labels:
-    """The models give one logit for each class."""
+class Classification:
+    """The `Task` for labels, in which the models give one logit for each class."""
 
     def __init__(self, rows: Rows, loss: Loss | None) -> None:
         self.target, self._weight = rows.target, rows.weight
@@ -40,8 +42,10 @@ class Labels:
         return logistic(x, rows, len(self._shares), self.score)
 
     def _log_loss(self, logits: Tensor) -> Tensor:
-        """One row's worth of doubt is spread over the labels, so that classes which the held-out
-        rows happen to separate are not taken for certain."""
+        """The mean cross-entropy, with one row's worth of label smoothing.
+
+        So classes that the held-out rows happen to separate are not taken for certain.
+        """
         rows = len(logits)
         weight = torch.from_numpy(self._weight[:rows])
         costs = functional.cross_entropy(
@@ -56,6 +60,8 @@ class Labels:
         return min(float(self._log_loss(outputs * sharpness)) for sharpness in _SHARPNESSES)
 
     def _best(self, outputs: Tensor) -> tuple[Tensor, float]:
+        """The shares and the inverse temperature with the least loss, under a weak prior."""
+
         def cost(values: Tensor) -> Tensor:
             logits = torch.tensordot(values[1:].softmax(0), outputs, 1) * values[0].exp()
             prior = (values[0] / _LOG_SHARPNESS_SD).square() / 2 + values[1:].square().sum() / 8
@@ -67,16 +73,19 @@ class Labels:
     def shares(self, outputs: list[Tensor]) -> Tensor:
         return self._best(torch.stack(outputs))[0]
 
-    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> "Odds":
+    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> "ClassBlend":
         sharpness = self._best(torch.tensordot(shares, torch.stack(outputs), 1)[None])[1]
-        return Odds(shares.tolist(), sharpness, self._shares.tolist())
+        return ClassBlend(shares.tolist(), sharpness, self._shares.tolist())
 
 
 @dataclass(frozen=True)
-class Odds:
-    """The blended logits at their calibrated temperature. Far from the data, the probabilities
-    return to the classes' `base_rates`."""
+class ClassBlend:
+    """The `Blend` for labels: the blended logits, times `sharpness`, an inverse temperature.
 
+    Far from the data, the probabilities return to the classes' `base_rates`.
+    """
+
+    name: ClassVar[str] = "odds"
     shares: list[float]
     sharpness: float
     base_rates: list[float]
@@ -89,6 +98,13 @@ class Odds:
             outputs.new_tensor(self.base_rates).log() + functional.logsigmoid(log_odds),
         )
         return prediction(mixed, Categorical(), {}, 1)
+
+    def to_state(self) -> dict[str, Any]:
+        return {"shares": self.shares, "sharpness": self.sharpness, "base_rates": self.base_rates}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "ClassBlend":
+        return cls(state["shares"], state["sharpness"], state["base_rates"])
 
     def __str__(self) -> str:
         return f"temperature {1 / self.sharpness:.2f}"

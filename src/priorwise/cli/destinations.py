@@ -1,4 +1,4 @@
-"""Refuses a write that would lose something. Only an earlier run's like output is replaced."""
+"""Checks of the paths that a command will write, so that no write loses anything."""
 
 import json
 import os
@@ -12,6 +12,12 @@ PREDICTION = "prediction"
 
 
 class Destinations:
+    """The paths that one command reads and writes.
+
+    Each method claims a path for one kind of output, and returns it. Without `force`, a file is
+    replaced only if it is an earlier run's output of that kind.
+    """
+
     def __init__(self, inputs: list[Path], force: bool) -> None:
         self._taken = {path.expanduser(): "reads" for path in inputs}
         self._force = force
@@ -74,10 +80,10 @@ def _is_page(path: Path) -> bool:
 
 
 def _has_predictions(path: Path) -> bool:
-    from priorwise.tables.files import Table
+    from priorwise.tables.reading import TableFile
 
     try:
-        names = [name.split("new_")[-1] for name in Table(path, [PREDICTION]).names]
+        names = [name.split("new_")[-1] for name in TableFile(path, [PREDICTION]).names]
     except PriorwiseError:
         return False
     return PREDICTION in names and names[-1].startswith(("upper", "probability_"))

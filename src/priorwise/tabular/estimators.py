@@ -1,0 +1,367 @@
+"""The scikit-learn estimators: their parameters, their checks of the input, and their state."""
+
+import dataclasses
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+from torch import Tensor, nn
+
+from priorwise._util.checks import count
+from priorwise._util.pickling import reduced
+from priorwise.errors import DataError, FileError, ObjectiveError
+from priorwise.migrations.table_model import upgrade_pickled_estimator
+from priorwise.objective.families import Dirac, as_family
+from priorwise.objective.losses import Loss, as_loss
+from priorwise.posterior.files import decode, encode
+from priorwise.posterior.prediction import Prediction
+from priorwise.results import Posterior
+from priorwise.tables import Encoded, Schema
+from priorwise.tables.cells import MOST_CLASSES
+from priorwise.tabular import files
+from priorwise.tabular.classification import Classification
+from priorwise.tabular.features import Features
+from priorwise.tabular.folds import Rows
+from priorwise.tabular.model import TableModel
+from priorwise.tabular.regression import LikelihoodRegression, Regression
+from priorwise.tabular.search import Search, Settings
+from priorwise.tabular.task import Task
+
+_CHUNK_ROWS = 8_192
+_FITTED_ATTRIBUTES = ("schema_", "model_", "classes_", "target_name_", "target_unit_")
+
+
+class Estimator(BaseEstimator, ABC):
+    """Ensembles of a linear model and two kinds of network, blended and calibrated on folds.
+
+    Args:
+        loss: one of `pw.losses`, or a function. By default it suits the target.
+        penalty: as for `pw.fit`. By default, a KL to the fan-in prior.
+        family: each member's posterior family, as for `pw.fit`.
+        factor: the penalty's weight. By default 0.1 for the networks, or 1 with a `penalty`.
+        hidden: the widths of the networks' hidden layers. `()` leaves the linear model alone.
+        members: how many folds there are, each left out by one member of every ensemble.
+        epochs: the most passes over the data for each model. By default it suits their size.
+        random_state: fixes the result.
+        progress: whether to show progress on standard error.
+    """
+
+    def __init__(
+        self,
+        *,
+        loss: Any = None,
+        penalty: Any = None,
+        family: Any = "dirac",
+        factor: float | None = None,
+        hidden: Any = None,
+        members: int = 8,
+        epochs: int | None = None,
+        random_state: Any = None,
+        progress: bool = False,
+    ) -> None:
+        self.loss, self.penalty, self.family, self.factor = loss, penalty, family, factor
+        self.hidden, self.members, self.epochs = hidden, members, epochs
+        self.random_state, self.progress = random_state, progress
+
+    @abstractmethod
+    def _read_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        """The target as numbers, and the attributes that it sets."""
+
+    @abstractmethod
+    def _task(self, rows: Rows, loss: Loss | None) -> Task:
+        """The task for this loss, which is refused if it suits another kind of target."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learns from a DataFrame or array. Weights say how much each row counts."""
+        settings, X = self._settings(), _table(X)
+        loss = None if self.loss is None else as_loss(self.loss)
+        folds = count("The number of members", settings.particles or self.members, least=2)
+        name = getattr(y, "name", None)
+        y, weight = _target(y, len(X)), _weight(sample_weight, len(X))
+        counted = slice(None) if weight.all() else weight > 0
+        target, attributes = self._read_target(y[counted])
+        schema = Schema.learn(X[counted])
+
+        generator = np.random.default_rng(settings.seed)
+        rows = Rows.deal(schema.encode(X[counted]), target, weight[counted], folds, generator)
+        if settings.particles and rows.folds < folds:
+            raise DataError(
+                f"{settings.family!r} needs a row for each particle to leave out. Use fewer."
+            )
+        features, task = Features.learn(rows.inputs, generator), self._task(rows, loss)
+        with torch.inference_mode(False), torch.enable_grad():
+            model = Search(task, rows, features, settings).run()
+
+        # Only now, so that a fit which fails leaves the estimator as it was.
+        self.__dict__.update(attributes)
+        self.schema_, self.model_ = schema, model
+        self.target_name_ = None if name is None else str(name)
+        self.target_unit_: str | None = None  # only the command line sees how y was written
+        return self
+
+    def _settings(self) -> Settings:
+        hidden = self.hidden
+        if hidden is not None:
+            if not isinstance(hidden, tuple | list):
+                raise ObjectiveError(
+                    f"hidden must be the widths of the layers, such as (64, 64), not {hidden!r}."
+                )
+            hidden = tuple(count("Each of hidden", width) for width in hidden)
+        by_name = isinstance(self.family, dict)
+        family = self.family if by_name else as_family(self.family)
+        chosen = any(choice is not None for choice in (self.loss, self.penalty, self.factor))
+        return Settings(
+            penalty=self.penalty,
+            family=family,
+            particles=None if by_name else family.particles,
+            factor=self.factor,
+            hidden=hidden,
+            epochs=None if self.epochs is None else count("epochs", self.epochs),
+            progress=self.progress,
+            seed=int(check_random_state(self.random_state).randint(2**31)),
+            exact=family == Dirac() and not chosen,
+        )
+
+    @property
+    def posterior_(self) -> Posterior:
+        """The posterior of the ensemble with the largest share, on scaled inputs and targets."""
+        return self.model_.ensembles[0].posterior
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self.schema_.columns)
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if not self.schema_.named:
+            raise AttributeError("The estimator was fitted on columns without names.")
+        return np.array([column.name for column in self.schema_.columns], dtype=object)
+
+    def predict_distribution(self, X: Any) -> Prediction:
+        """A priorwise prediction: with `log_prob`, `sample`, `metrics` and the rest."""
+        inputs = self._encode(X)
+        return self.model_.predict(inputs)
+
+    def _encode(self, X: Any) -> Encoded:
+        check_is_fitted(self)
+        X = _table(X)
+        if isinstance(X, np.ndarray) and X.shape[1] != self.n_features_in_:
+            raise DataError(  # in the words that scikit-learn requires
+                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input. Give the columns that it was fitted on."
+            )
+        return self.schema_.encode(X)
+
+    def _in_chunks(self, X: Any) -> Iterator[Prediction]:
+        """The prediction for each chunk of rows, since one holds every draw of all its rows."""
+        inputs = self._encode(X)
+        for start in range(0, len(inputs.numbers), _CHUNK_ROWS):
+            yield self.model_.predict(inputs.take(slice(start, start + _CHUNK_ROWS)))
+
+    def summary(self) -> str:
+        """What the fit chose."""
+        check_is_fitted(self)
+        return str(self.model_)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes one file, with no pickle. An earlier file stays whole until the new one is."""
+        check_is_fitted(self)
+        state = self._fitted_state(lambda posterior: encode(posterior.contents))
+        files.write(path, self.get_params(deep=False), state)
+
+    def _fitted_state(self, store: Callable[[Posterior], Any]) -> dict[str, Any]:
+        """What `fit` learned, as files and pickles hold it. See `TableModel.to_state`."""
+        return {
+            "target": self.target_name_,
+            "unit": self.target_unit_,
+            "classes": getattr(self, "classes_", None),
+            "schema": self.schema_.to_state(),
+            **self.model_.to_state(store),
+        }
+
+    def _set_fitted_state(
+        self, state: Mapping[str, Any], restore: Callable[[Any, nn.Module], Posterior]
+    ) -> None:
+        self.target_name_, self.target_unit_ = state["target"], state["unit"]
+        if state["classes"] is not None:
+            self.classes_ = state["classes"]
+        self.schema_ = Schema.from_state(state["schema"])
+        self.model_ = TableModel.from_state(state, restore)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced(self, "priorwise.tabular", self.__getstate__())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The parameters and any attributes of the user's, with the versioned state among them."""
+        attributes = super().__getstate__()
+        state = {"version": files.FORMAT_VERSION}
+        if "model_" in attributes:
+            attributes = {k: v for k, v in attributes.items() if k not in _FITTED_ATTRIBUTES}
+            # A network is rebuilt from its design, so the pickle need not name its class.
+            state |= self._fitted_state(lambda posterior: _with_model(posterior, nn.Identity()))
+        return attributes | {"_priorwise_state": state}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        attributes = upgrade_pickled_estimator(attributes)
+        state = attributes.pop("_priorwise_state")
+        if state["version"] > files.FORMAT_VERSION:
+            raise FileError(
+                f"This pickled estimator has format version {state['version']}, and this "
+                f"priorwise reads up to {files.FORMAT_VERSION}. Upgrade priorwise."
+            )
+        super().__setstate__(attributes)
+        if "posteriors" in state:
+            self._set_fitted_state(state, _with_model)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+
+class Regressor(RegressorMixin, Estimator):
+    __doc__ = f"Predicts a quantity from a raw table, with its uncertainty.\n\n{Estimator.__doc__}"
+
+    def _read_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        try:
+            target = y.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"y must hold numbers ({error}). For labels, use Classifier.") from None
+        if not np.isfinite(target).all():
+            raise DataError("y holds NaN or infinity. Drop those rows.")
+        return target, {}
+
+    def _task(self, rows: Rows, loss: Loss | None) -> Task:
+        if loss is None or loss.likelihood is None or loss.is_location_scale:
+            return Regression(rows, loss)
+        if loss.predicts_labels:
+            raise ObjectiveError(f"{loss!r} is a loss for labels. Use Classifier.")
+        return LikelihoodRegression(rows, loss)
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean of a new observation, and if asked its sd, with noise and model uncertainty."""
+        if not return_std:
+            return _joined(part.mean for part in self._in_chunks(X))
+        return tuple(map(_joined, zip(*((p.mean, p.std) for p in self._in_chunks(X)), strict=True)))
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of the central interval that holds a new observation with this probability."""
+        low, high = zip(*(part.interval(level) for part in self._in_chunks(X)), strict=True)
+        return _joined(low), _joined(high)
+
+
+class Classifier(ClassifierMixin, Estimator):
+    __doc__ = f"Predicts a label from a raw table, with its probability.\n\n{Estimator.__doc__}"
+
+    classes_: np.ndarray
+
+    def _read_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        if y.dtype.kind == "f" and not (np.isfinite(y) & (y == y.round())).all():
+            raise DataError("Unknown label type: y is continuous or infinite. Use Regressor.")
+        # Booleans and numbers that pandas holds as objects get their own type back.
+        y = pd.Series(y).infer_objects().to_numpy() if y.dtype == object else y
+        try:
+            classes, codes = np.unique(y, return_inverse=True)
+        except TypeError:
+            raise DataError("y mixes kinds of label. Make them all text: y.astype(str).") from None
+        if len(classes) == 1:
+            raise DataError(
+                f"y has only one class, {classes.tolist()[0]!r}. Give rows of two or more."
+            )
+        if len(classes) > MOST_CLASSES:
+            raise DataError(
+                f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}. Merge the "
+                "rare ones, or use Regressor if y is a quantity."
+            )
+        return codes, {"classes_": classes}
+
+    def _task(self, rows: Rows, loss: Loss | None) -> Task:
+        if loss and loss.likelihood and (loss.has_binary_labels or not loss.predicts_labels):
+            raise ObjectiveError(
+                f"A Classifier has one logit for each class, which {loss!r} does not take. Use "
+                "pw.losses.Categorical(), a robust loss around it, or a function of the logits."
+            )
+        return Classification(rows, loss)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """One column for each of `classes_`."""
+        return _joined(part.probs for part in self._in_chunks(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest of `classes_` for each row."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+
+def load(path: str | os.PathLike, *, loss: Any = None, family: Any = None) -> Any:
+    """Opens a saved Regressor or Classifier.
+
+    The file holds no code, so a `loss` or `family` of your own must be passed again.
+    """
+
+    def restore(content: bytes, network: nn.Module) -> Posterior:
+        return Posterior(decode(content, path, network, loss, family))
+
+    with files.explaining(path):
+        parameters, state = files.read(path, {"loss": loss, "family": family})
+        estimator = (Regressor if state["classes"] is None else Classifier)(**parameters)
+        estimator._set_fitted_state(state, restore)
+    return estimator
+
+
+def _with_model(posterior: Posterior, model: nn.Module) -> Posterior:
+    return Posterior(dataclasses.replace(posterior.contents, model=model))
+
+
+def _joined(parts: Iterable[Tensor]) -> np.ndarray:
+    return torch.cat(list(parts)).numpy()
+
+
+def _table(X: Any) -> Any:
+    """A DataFrame with rows and columns, or else such an array."""
+    if sparse.issparse(X):
+        raise DataError("The table is sparse, and only dense ones are read. Call its toarray().")
+    X = X.to_pandas() if hasattr(X, "to_pandas") else X
+    if not hasattr(X, "iloc") or X.ndim != 2:
+        return check_array(X, dtype=None, ensure_all_finite=False)
+    if X.empty:
+        raise DataError(f"The table is empty: its shape is {X.shape}. Give it rows and columns.")
+    return X
+
+
+def _target(y: Any, rows: int) -> np.ndarray:
+    """The target as an array, with a value for each row."""
+    if y is None:
+        raise DataError("The estimator requires y to be passed, but the target y is None.")
+    if isinstance(y, pd.Series) and pd.api.types.is_extension_array_dtype(y):
+        y = y.to_numpy(object)  # or nullable integers and booleans would become floats
+    y = column_or_1d(y, warn=True)
+    if len(y) != rows:
+        raise DataError(f"X has {rows} rows but y has {len(y)}. Give one target for each row.")
+    if missing := int(pd.isna(y).sum()):
+        raise DataError(f"y is NaN or missing in {missing} of {rows} rows. Drop those rows.")
+    return y
+
+
+def _weight(sample_weight: Any, rows: int) -> np.ndarray:
+    """Each row's weight, of which at least one is above 0."""
+    weight = np.ones(rows) if sample_weight is None else np.asarray(sample_weight, np.float64)
+    weight = np.full(rows, weight) if weight.ndim == 0 else weight
+    if (
+        weight.shape != (rows,)
+        or not (np.isfinite(weight) & (weight >= 0)).all()
+        or not weight.any()
+    ):
+        raise DataError(
+            f"sample_weight must hold one finite number for each of the {rows} rows: none "
+            "negative, and not every weight zero."
+        )
+    return weight

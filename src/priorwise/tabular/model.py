@@ -1,0 +1,112 @@
+"""A fitted table model: ensembles on shared features, and the blend of their outputs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from priorwise.models.replica import replicate
+from priorwise.posterior.prediction import Prediction
+from priorwise.results import Posterior
+from priorwise.tables import Encoded
+from priorwise.tabular.classification import ClassBlend
+from priorwise.tabular.features import Features
+from priorwise.tabular.networks import Design, Network
+from priorwise.tabular.regression import LikelihoodBlend, NoiseBlend
+from priorwise.tabular.task import Blend, stack_outputs
+
+_BLENDS: tuple[type[Blend], ...] = (ClassBlend, LikelihoodBlend, NoiseBlend)
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """One architecture's members, each fitted without one fold."""
+
+    design: Design
+    posterior: Posterior
+
+    @property
+    def epoch(self) -> int:
+        """Where training was stopped."""
+        return self.posterior.record.best_epoch
+
+    def __str__(self) -> str:
+        stop = f", from epoch {self.epoch} of {self.posterior.record.epochs}"
+        return f"{self.design}, factor {self.posterior.factor:.2g}{stop * bool(self.epoch)}"
+
+    def in_float64(self) -> "Ensemble":
+        """A copy in which a row's prediction does not depend on the rows that come with it."""
+        contents = self.posterior.contents
+        wide = dataclasses.replace(
+            contents,
+            model=replicate(contents.model, {}).double(),
+            blocks=[block.to(torch.float64) for block in contents.blocks],
+            learned={name: value.double() for name, value in contents.learned.items()},
+        )
+        return dataclasses.replace(self, posterior=Posterior(wide))
+
+    def outputs(self, features: Features, matrix: np.ndarray) -> Tensor:
+        """The members' outputs, as (draw, row, output).
+
+        The draws meet different guesses at a row's unknown cells, so they disagree as much as
+        those cells matter.
+        """
+        unsure = np.isnan(matrix).any(1)
+        outputs = self.posterior.predict(np.nan_to_num(matrix)).outputs
+        if unsure.any():
+            guessed = features.guessed(matrix[unsure])
+            for turn, guess in enumerate(guessed[: len(outputs)]):
+                draws = slice(turn, None, len(guessed))
+                found = self.posterior.predict(guess).outputs
+                outputs[draws, torch.from_numpy(unsure)] = found[draws]
+        return outputs
+
+
+@dataclass(frozen=True)
+class TableModel:
+    """All that turns encoded rows into a prediction. The ensembles are in order of their shares."""
+
+    features: Features
+    ensembles: list[Ensemble]
+    blend: Blend
+
+    def predict(self, inputs: Encoded) -> Prediction:
+        matrix = self.features.matrix(inputs)
+        outputs = [ensemble.outputs(self.features, matrix) for ensemble in self.ensembles]
+        distance = torch.from_numpy(self.features.distance(inputs))
+        return self.blend.predict(stack_outputs(outputs), distance, self.ensembles[0].posterior)
+
+    def __str__(self) -> str:
+        lines = [f"Ensembles of {self.ensembles[0].posterior.members} members, with {self.blend}:"]
+        for share, ensemble in zip(self.blend.shares, self.ensembles, strict=True):
+            lines.append(f"{share:5.0%} {ensemble}")
+        return "\n".join(lines)
+
+    def to_state(self, store: Callable[[Posterior], Any]) -> dict[str, Any]:
+        """The model as JSON data, but for "posteriors", which holds what `store` makes of each."""
+        return {
+            "features": self.features.to_state(),
+            "ensembles": [ensemble.design.to_state() for ensemble in self.ensembles],
+            "blend": self.blend.name,
+            "calibration": self.blend.to_state(),
+            "posteriors": [store(ensemble.posterior) for ensemble in self.ensembles],
+        }
+
+    @classmethod
+    def from_state(
+        cls, state: Mapping[str, Any], restore: Callable[[Any, Network], Posterior]
+    ) -> "TableModel":
+        """The inverse of `to_state`. `restore` gets each stored posterior, and its network."""
+        features = Features.from_state(state["features"])
+        kind = {kind.name: kind for kind in _BLENDS}[state["blend"]]
+        blend, ensembles = kind.from_state(state["calibration"]), []
+        for saved, stored in zip(state["ensembles"], state["posteriors"], strict=True):
+            design = Design.from_state(saved)
+            with torch.random.fork_rng([]):
+                network = Network(features, design).double()
+            ensembles.append(Ensemble(design, restore(stored, network)))
+        return cls(features, ensembles, blend)
