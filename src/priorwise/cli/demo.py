@@ -5,7 +5,8 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
 
-import priorwise as pw
+from priorwise.explanation import explain
+from priorwise.training.fit import fit
 
 _PENALTY = "mu**2/2"
 _UNSEEN_DIGIT = 9
@@ -14,9 +15,9 @@ _FACTOR = 0.03
 
 def run() -> None:
     print(f"1. Is weight decay, {_PENALTY}, Bayesian when the weights are Gaussian?\n")
-    explanation = pw.explain(_PENALTY)
+    explanation = explain(_PENALTY)
     print(explanation)
-    print(f"\nThe repair is {pw.explain(explanation.repair).verdict}.")
+    print(f"\nThe repair is {explain(explanation.repair).verdict}.")
 
     print(
         f"\n2. Train with the repair, on scikit-learn's 8x8 digits without the {_UNSEEN_DIGIT}s.\n"
@@ -27,9 +28,7 @@ def run() -> None:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 9))
-    posterior = pw.fit(
-        model, (x_train, y_train), penalty=explanation.repair, factor=_FACTOR, seed=0
-    )
+    posterior = fit(model, (x_train, y_train), penalty=explanation.repair, factor=_FACTOR, seed=0)
     print(posterior)
 
     print(

@@ -79,7 +79,7 @@ class FitOptions:
         names = ("penalty", "family", "members", "epochs")
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         if self.loss is not None:
-            from priorwise import losses
+            from priorwise.objective import losses
 
             given["loss"] = getattr(losses, self.loss.value.title().replace("-", ""))()
         if self.hidden is not None:
