@@ -4,7 +4,6 @@ It holds an estimator's state, as plain data, and each ensemble's saved posterio
 """
 
 import itertools
-import json
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -12,10 +11,9 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
+import torch
 
 from priorwise._util import archive
-from priorwise._util.atomic import write_bytes
 from priorwise.errors import FileError
 from priorwise.migrations.table_model import upgrade_state
 from priorwise.objective import families, losses
@@ -35,10 +33,10 @@ def write(path: str | os.PathLike, parameters: Mapping[str, Any], state: Mapping
         "classes": None if state["classes"] is None else _classes_as_data(state["classes"]),
     }
     posteriors = {
-        f"posterior/{index}": np.frombuffer(content, np.uint8)
+        f"posterior/{index}": torch.frombuffer(bytearray(content), dtype=torch.uint8)
         for index, content in enumerate(header.pop("posteriors"))
     }
-    write_bytes(path, safetensors.numpy.save(posteriors, {_HEADER: json.dumps(header)}))
+    archive.write(path, posteriors, _HEADER, header)
 
 
 def explaining(path: str | os.PathLike) -> AbstractContextManager[None]:
