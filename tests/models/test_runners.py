@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from priorwise import losses
+from priorwise._util import compat
 from priorwise.data.batches import Batch
 from priorwise.models import fast_cpu
 from priorwise.models.runners import RowLoss, choose_runner, purity
@@ -341,4 +342,4 @@ def test_a_loss_that_compares_rows_keeps_members_apart():
 )
 def test_torchs_private_product_is_used_only_as_it_is_known(operators, monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", operators)
-    assert not fast_cpu._has_onednn_linear()
+    assert not compat.has_onednn_linear()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from priorwise._util import compat
 from priorwise._util.trees import tree_leaves
 
 _MOST_BRANCHES = 64
@@ -41,13 +42,11 @@ def traced_modules(module: nn.Module, name: str = "") -> Iterator[TracedModule]:
 
 def may_leak(module: nn.Module) -> bool:
     """Whether a hook, or an attribute that a trace has set, could hand its inner values out."""
-    hooked = any(is_hooked(inner) for inner in module.modules() if inner is not module)
+    hooked = any(
+        compat.has_forward_hooks(inner) for inner in module.modules() if inner is not module
+    )
     attributes = tree_leaves([vars(inner) for inner in module.modules()])
     return hooked or any(isinstance(value, fx.Proxy) for value in attributes)
-
-
-def is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def trace_branches(module: nn.Module) -> tuple[list[fx.Graph], bool]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from priorwise._util import compat
 from priorwise._util.runtime import uncompiled
 from priorwise.compression.graphs import trace_branches
 from priorwise.compression.structure import WIDTH_ATTRIBUTES, HiddenLayer
@@ -25,7 +26,7 @@ _SIZE_DEPENDENT = {
     axis: {*widths, "forward", "weight", "bias", "running_mean", "running_var"}
     for axis, widths in WIDTH_ATTRIBUTES.items()
 }
-_CONTAINER_PACKAGES = ("torch.nn.", "torch._dynamo.")
+_CONTAINER_PACKAGES = ("torch.nn.", f"{compat.COMPILER_PACKAGE}.")
 
 
 @torch.no_grad()

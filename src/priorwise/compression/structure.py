@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from priorwise._util import compat
 from priorwise.compression import graphs
 from priorwise.models.replica import aliases, replicate
 
@@ -282,7 +283,7 @@ class _Dataflow:
 
     def _is_hooked(self, node: fx.Node) -> bool:
         module = self._module(node)
-        return module is not None and graphs.is_hooked(module)
+        return module is not None and compat.has_forward_hooks(module)
 
     def _works_in_place(self, node: fx.Node) -> bool:
         if node.kwargs.get("inplace") or getattr(self._module(node), "inplace", False):

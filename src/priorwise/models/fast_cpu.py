@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from priorwise._util import compat
 from priorwise.data.batches import Batch
 
 ENABLED = os.environ.get("PRIORWISE_FAST_CPU") != "0"
@@ -23,7 +24,6 @@ _FEWEST_ROWS = 8
 _FEWEST_NUMBERS = 2**13  # in a weight or an image batch, to make up for a call through Python
 _FEWEST_CHANNELS = 16  # one vector register
 _CACHED_NUMBERS = 2**17  # of a convolution's input channel
-_SIGNATURE = "(Tensor X, Tensor W, Tensor? B, str attr, Scalar?[] scalars, str? algorithm)"
 
 
 def _is_supported(x: Tensor) -> bool:
@@ -40,20 +40,10 @@ def _is_supported(x: Tensor) -> bool:
 # Matrix products, without gradients.
 
 
-def _has_onednn_linear() -> bool:
-    """On AMD's processors MKL leaves AVX-512 unused, and oneDNN's products run twice as fast.
-
-    Torch does not promise to keep that operator, so its signature must be the known one.
-    """
-    operator = getattr(getattr(torch.ops.mkldnn, "_linear_pointwise", None), "default", None)
-    return (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and _SIGNATURE in str(getattr(operator, "_schema", ""))
-    )
-
-
-_HAS_ONEDNN_LINEAR = _has_onednn_linear()
+# On AMD's processors MKL leaves AVX-512 unused, and oneDNN's products run twice as fast.
+_HAS_ONEDNN_LINEAR = (
+    compat.has_onednn_linear() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def _onednn_gains(x: Tensor, rows: int, multiplications: int) -> bool:
@@ -69,8 +59,7 @@ def _onednn_gains(x: Tensor, rows: int, multiplications: int) -> bool:
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # With gaps between its rows, a weight would get oneDNN's slow reference code.
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
-    # What torch.compile calls. The public way, through to_mkldnn, copies twice.
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return compat.onednn_linear(x, weight, bias)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,12 +5,13 @@ recognises the models that it suits.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from priorwise._util import compat
 from priorwise.data.batches import Batch
 from priorwise.models import fast_cpu
 from priorwise.models.runners.base import (
@@ -29,18 +30,7 @@ from priorwise.models.runners.loop import LoopRunner
 
 Layers = list[tuple[str, nn.Module]]  # each with the prefix of its parameters' names
 
-_aten = torch.ops.aten
-# (layer, gradient in its output, input, output) -> gradient in its input.
-ACTIVATIONS: dict[type, Callable[[Any, Tensor, Tensor, Tensor], Tensor]] = {
-    nn.ReLU: lambda _, g, x, y: _aten.threshold_backward.default(g, y, 0),
-    nn.Tanh: lambda _, g, x, y: _aten.tanh_backward.default(g, y),
-    nn.Sigmoid: lambda _, g, x, y: _aten.sigmoid_backward.default(g, y),
-    nn.SiLU: lambda _, g, x, y: _aten.silu_backward.default(g, x),
-    nn.GELU: lambda m, g, x, y: _aten.gelu_backward.default(g, x, approximate=m.approximate),
-    nn.ELU: lambda m, g, x, y: _aten.elu_backward.default(g, m.alpha, 1, 1, False, x),
-    nn.LeakyReLU: lambda m, g, x, y: _aten.leaky_relu_backward(g, x, m.negative_slope, False),
-    nn.Softplus: lambda m, g, x, y: _aten.softplus_backward.default(g, x, m.beta, m.threshold),
-}
+ACTIVATIONS = compat.activation_gradients()
 
 
 class Stack(Protocol):

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from priorwise._util import compat
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -104,5 +106,5 @@ def is_pure(module: nn.Module, functions: Collection[str]) -> bool:
         return all(map(is_harmless, meanings))
 
     defaults = [*(forward.__defaults__ or ()), *(forward.__kwdefaults__ or {}).values()]
-    names = [name for name in code.co_names if name not in module._modules]
+    names = [name for name in code.co_names if name not in compat.own_children(module)]
     return all(map(is_harmless, defaults)) and all(map(is_allowed, names))

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from priorwise._util import compat
 from priorwise._util.trees import tree_leaves, tree_map
 from priorwise.models.fast_cpu import REPLACEMENTS
 from priorwise.models.runners.tape import Call, Placeholder, Tape
@@ -132,7 +133,7 @@ class TapeRecorder(TorchFunctionMode):
             raise _Unrecordable
         # The model may overwrite a constant, in this call or a later one.
         copies = {id(tensor): self._copy(tensor) for tensor in constants} if recorded else {}
-        versions = [tensor._version for tensor in tensors]
+        versions = [compat.version(tensor) for tensor in tensors]
         return _Arguments(tensors, versions, constants, copies, recorded)
 
     def _after(
@@ -141,7 +142,7 @@ class TapeRecorder(TorchFunctionMode):
         """Accounts for what a call wrote to, and records it if it depends on the weights."""
         tensors, versions, constants, copies, recorded = before
         for tensor, version in zip(tensors, versions, strict=True):
-            if tensor._version == version:
+            if compat.version(tensor) == version:
                 continue
             if self._belongs_to_model(memory_of(tensor)):
                 raise _Unrecordable
@@ -162,13 +163,15 @@ class TapeRecorder(TorchFunctionMode):
         """Remembers each tensor's version, so that a write out of sight will show."""
         for part in parts:
             if isinstance(part, Tensor):
-                self._versions[memory_of(part)] = part._version
+                self._versions[memory_of(part)] = compat.version(part)
 
     def _varies(self, tensor: Tensor, check_version: bool = True) -> bool:
         """Whether it depends on the weights, in which case it is given a placeholder."""
         memory = memory_of(tensor)
         check_version = check_version and not self._belongs_to_model(memory)
-        if check_version and self._versions.get(memory) != tensor._version:  # written out of sight
+        if check_version and self._versions.get(memory) != compat.version(
+            tensor
+        ):  # written out of sight
             # Labels or masks made from the weights could well be the same at one more draw.
             if self._calls:
                 raise _Unrecordable

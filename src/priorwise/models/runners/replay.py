@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
+from priorwise._util import compat
 from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import tree_leaves
 from priorwise.data.batches import Batch
@@ -88,7 +89,7 @@ class _SwappingModel:
         # A recorder would see neither a generator's state nor what TorchScript does with weights.
         has_generator = any(isinstance(leaf, _GENERATORS) for leaf in held)
         self._recordable = not has_generator and not _any_scripted(layers, self._swapped)
-        self._compiled = any(map(_is_compiled, layers))
+        self._compiled = any(map(compat.is_compiled, layers))
 
     def weights_at(self, sample: int) -> list[Tensor]:
         return [each[sample] for each in self.weights]
@@ -201,11 +202,6 @@ def _any_scripted(layers: list[nn.Module], tensors: list[Tensor]) -> bool:
     addresses = {tensor.data_ptr() for tensor in tensors}
     scripted = (layer for layer in layers if isinstance(layer, torch.jit.ScriptModule))
     return any(p.data_ptr() in addresses for layer in scripted for p in layer.parameters())
-
-
-def _is_compiled(layer: nn.Module) -> bool:
-    wrapped = type(layer).__module__.startswith("torch._dynamo")
-    return wrapped or bool(vars(layer).get("_compiled_call_impl"))
 
 
 def _shallow_copy(attributes: dict[str, Any]) -> dict[str, Any]:
