@@ -242,7 +242,7 @@ def test_there_is_no_bound_without_a_likelihood_and_a_proper_prior(choices):
 )
 def test_priors_with_no_closed_form_reach_the_optimum_on_the_fused_path(build, monkeypatch):
     monkeypatch.delattr("priorwise.engine.update.AutogradState")
-    monkeypatch.delattr("priorwise.engine.update.fused.TensorKernel")
+    monkeypatch.delattr("priorwise.kernels.TorchKernel")
     penalty, y = pw.KL(build()), torch.tensor([[0.1, 0.35]])
     posterior = fit(
         pw.Model(lambda x, w: x * w, w=y[0]),

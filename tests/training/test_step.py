@@ -13,7 +13,8 @@ from torch.distributions import Laplace, LogNormal, Normal
 import priorwise as pw
 from priorwise.engine.step import Step
 from priorwise.engine.update.fused import FusedState
-from priorwise.kernels.lanes import Kernel
+from priorwise.kernels import JitKernel
+from priorwise.kernels.jit import compile_kernel
 from priorwise.models.runners import StackedDenseRunner
 from priorwise.objective.families import as_family
 
@@ -87,37 +88,37 @@ def assert_same_steps(job, backend, tolerance, factors=(0.3,), steps=6):
     return fused
 
 
-@pytest.mark.parametrize("backend", ["lanes", "tensors"])
+@pytest.mark.parametrize("backend", ["jit", "tensors"])
 @pytest.mark.parametrize("penalty", PENALTIES)
 def test_penalties_match_autograd(penalty, backend):
     job = job_for(mlp(4, 5, 3), penalty=PENALTIES[penalty]())
     fused = assert_same_steps(job, backend, 1e-8)
-    assert all(isinstance(group.kernel, Kernel) == (backend == "lanes") for group in fused.states)
+    assert all(isinstance(group.kernel, JitKernel) == (backend == "jit") for group in fused.states)
 
 
 @pytest.mark.parametrize("penalty", PENALTIES)
 def test_float32_polynomials_match_autograd(penalty):
     job = job_for(mlp(4, 5, 3), torch.float32, penalty=PENALTIES[penalty]())
-    assert_same_steps(job, "lanes", 2e-4)
+    assert_same_steps(job, "jit", 2e-4)
 
 
 @pytest.mark.parametrize("draws", [1, 2])
 @pytest.mark.parametrize("family", [*FAMILIES, "dirac"], ids=str)
 def test_families_match_autograd(family, draws):
-    assert_same_steps(job_for(mlp(4, 5, 3), family=family, draws=draws), "lanes", 1e-8)
+    assert_same_steps(job_for(mlp(4, 5, 3), family=family, draws=draws), "jit", 1e-8)
 
 
 @pytest.mark.parametrize("family", ["lognormal", "dirac"])
 def test_positive_parameters_match_autograd(family):
     model = pw.Model(lambda x, w: x @ w, w=pw.Positive(torch.rand(4, 3) + 0.5))
     job = job_for(model, family=family, penalty=pw.KL(LogNormal(0.0, 0.5)), draws=2)
-    assert_same_steps(job, "lanes", 1e-8)
+    assert_same_steps(job, "jit", 1e-8)
 
 
 @pytest.mark.parametrize(("draws", "antithetic"), [(1, True), (3, True), (4, True), (4, False)])
 def test_members_and_draws_match_autograd(draws, antithetic):
     job = job_for(mlp(4, 5, 3), draws=draws, antithetic=antithetic)
-    fused = assert_same_steps(job, "lanes", 1e-8, factors=(0.01, 1.0, 30.0))
+    fused = assert_same_steps(job, "jit", 1e-8, factors=(0.01, 1.0, 30.0))
     assert isinstance(fused.runner, StackedDenseRunner)
 
 
@@ -166,24 +167,22 @@ def test_training_goes_on_when_compiling_fails(monkeypatch):
     assert not fused.states[0].kernel.compiled
 
 
-def test_a_function_that_lanes_lack_still_trains():
+def test_a_function_that_the_jit_lacks_still_trains():
     job = job_for(mlp(4, 5, 3), penalty="loggamma(2 + mu**2 + sigma) - log(sigma)")
-    assert not isinstance(assert_same_steps(job, "lanes", 1e-8).states[0].kernel, Kernel)
+    assert not isinstance(assert_same_steps(job, "jit", 1e-8).states[0].kernel, JitKernel)
 
 
 def test_a_step_calls_the_model_once_and_compiles_nothing_new():
-    from priorwise.kernels.lanes.kernel import _compiled
-
     calls = []
     model = mlp(4, 5, 3)
     model.register_forward_hook(lambda *arguments: calls.append(1))
     Step(job_for(copy.deepcopy(model)))
-    compiled = _compiled.cache_info().misses
+    compiled = compile_kernel.cache_info().misses
     step = Step(job := job_for(model))
     calls.clear()
     for _ in range(5):
         step(job.info.batch)
-    assert (len(calls), _compiled.cache_info().misses) == (5, compiled)
+    assert (len(calls), compile_kernel.cache_info().misses) == (5, compiled)
 
 
 def test_names_of_families():

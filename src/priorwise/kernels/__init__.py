@@ -1,1 +1,38 @@
-"""Elementwise kernels."""
+"""Runs an elementwise Python function over many tensors as one fused kernel.
+
+Read `kernel.py` first: it has the interface, which `fit` and `Variational` share. On a CPU,
+`jit.py` compiles the function with LLVM, from `loop.py`'s loop and `simd.py`'s arithmetic.
+Anywhere else, `torch_ops.py` runs it as torch operations. `layout.py` packs parameters into the
+flat buffers that `fit` gives a kernel.
+"""
+
+from torch import Tensor
+
+from priorwise.kernels.jit import JitKernel, can_jit
+from priorwise.kernels.kernel import Kernel, KernelSpec, Segments
+from priorwise.kernels.layout import WIDTH, Layout
+from priorwise.kernels.torch_ops import CompiledTorchKernel, TorchKernel, seeded_generator
+
+__all__ = [
+    "WIDTH",
+    "JitKernel",
+    "Kernel",
+    "KernelSpec",
+    "Layout",
+    "Segments",
+    "TorchKernel",
+    "can_jit",
+    "choose_kernel",
+    "seeded_generator",
+]
+
+
+def choose_kernel(backend: str, like: Tensor, jittable: bool) -> type[Kernel]:
+    """The kind of kernel for tensors on the device of `like`.
+
+    `backend` is "jit", "tensors" for eager torch operations, or "compiled" for those under
+    `torch.compile`. "jit" gives way to "tensors" off the CPU, or if the function is not `jittable`.
+    """
+    if backend == "jit" and jittable and like.is_cpu:
+        return JitKernel
+    return CompiledTorchKernel if backend == "compiled" else TorchKernel

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 import priorwise as pw
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.training.variational import bundle, tensors
+from priorwise.training.variational import buckets
 
 
 class Weights(nn.Module):
@@ -28,10 +28,10 @@ class Weights(nn.Module):
         return torch.cat([*self.values])
 
 
-@pytest.fixture(params=["lanes", "tensors"])
+@pytest.fixture(params=["jit", "tensors"])
 def backend(request, monkeypatch):
     if request.param == "tensors":
-        monkeypatch.setattr(bundle, "run_on_lanes", tensors.run_on_tensors)
+        monkeypatch.setattr(buckets, "JitKernel", buckets.TorchKernel)
 
 
 def moving(bnn):
@@ -155,7 +155,7 @@ def test_a_prior_with_no_closed_form_is_estimated_without_bias(backend):
 
 
 def test_students_normaliser_is_right_and_stays_on_the_fused_pass(monkeypatch):
-    monkeypatch.delattr(bundle, "run_on_tensors")
+    monkeypatch.delattr(buckets, "TorchKernel")
     model, df = Weights(3, 3), torch.tensor([2.0, 5.0, 30.0], dtype=torch.float64)
     bnn = pw.Variational(model, family="dirac", penalty=pw.KL(StudentT(df, 0.0, 0.5)))
     expected = -stats.t.logpdf(bnn().detach().view(2, 3), df, scale=0.5).sum()

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import priorwise as pw
-from priorwise.errors import ModelError, ObjectiveError
+from priorwise.errors import FileError, ModelError, ObjectiveError
 
 X, Y = blobs(12)
 
@@ -184,6 +184,31 @@ def test_wide_layers_match_torchs_under_a_checkpoint_and_after_pickling():
     checkpoint(bnn, x, use_reentrant=False).square().mean().backward()
     model(x).square().mean().backward()
     torch.testing.assert_close(bnn.model[0].weight.grad, model[0].weight.grad)
+
+
+def test_a_pickle_names_no_private_class():
+    class Names(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    names = set()
+    families = {"0.*": "gaussian", "2.weight": "gaussian", "2.bias": "full"}
+    bnn = stepped(pw.Variational(mlp(4, 2048, 8), family=families, penalty=pw.KL(Normal(0, 1))))
+    bnn.note = "the user's"
+    other = Names(io.BytesIO(pickle.dumps(bnn))).load()
+    assert {name for name in names if name.startswith("priorwise.")} == {
+        "priorwise._util.pickling.blank",
+        "priorwise.training.variational.copy_on_load",
+    }
+    assert other.note == bnn.note and list(other.state_dict()) == list(bnn.state_dict())
+    assert type(other.model[2].forward) is type(bnn.model[2].forward)
+
+
+def test_a_pickle_from_a_later_release_is_refused():
+    blank, arguments, state = pw.Variational(mlp(4, 8, 3)).__reduce__()
+    with pytest.raises(FileError, match="later priorwise"):
+        blank(*arguments).__setstate__(state | {"version": state["version"] + 1})
 
 
 def through_state_dict(bnn, **options):

@@ -1,19 +1,36 @@
-"""The update of the variational parameters."""
+"""The optimiser step of `fit`: from the loss's gradients in the sampled weights to the next sample.
+
+Read `state.py` first: it has `GroupState`, the interface that the training step uses. `fused.py`
+implements it as one kernel, from the formulas in `gradients.py`. `autograd.py` implements it for
+any family and penalty, and is the reference. Both follow the rules in `optimiser.py`.
+"""
 
 from collections.abc import Sequence
 
-from priorwise.engine.update.autograd import AutogradState as AutogradState
-from priorwise.engine.update.fused import FusedState as FusedState
-from priorwise.engine.update.fused import can_fuse as can_fuse
-from priorwise.engine.update.group import GroupBuffers as GroupBuffers
-from priorwise.engine.update.group import GroupState as GroupState
-from priorwise.engine.update.group import Variant as Variant
-from priorwise.engine.update.rule import Rates as Rates
-from priorwise.kernels.layout import Layout as Layout
+from priorwise.engine.update.autograd import AutogradState
+from priorwise.engine.update.fused import FusedState, can_fuse
+from priorwise.engine.update.optimiser import Rates
+from priorwise.engine.update.state import GroupBuffers, GroupState, Variant
+from priorwise.kernels import Layout
+
+__all__ = [
+    "AutogradState",
+    "FusedState",
+    "GroupBuffers",
+    "GroupState",
+    "Layout",
+    "Rates",
+    "Variant",
+    "can_fuse",
+    "make_state",
+]
 
 
 def make_state(variants: Sequence[Variant], buffers: GroupBuffers, backend: str) -> GroupState:
-    """The fused state if the group's formulas allow it, and otherwise the autograd one."""
-    if backend != "autograd" and can_fuse(variants[0][0]):
-        return FusedState(variants, buffers, "lanes" if backend == "jit" else backend)
+    """The fused state if the group is all formulas, and otherwise the autograd one.
+
+    `backend` is one of `choose_kernel`'s, or "autograd" to force the reference.
+    """
+    if backend != "autograd" and can_fuse(variants[0].group):
+        return FusedState(variants, buffers, backend)
     return AutogradState(variants, buffers, backend)

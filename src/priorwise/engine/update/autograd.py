@@ -1,6 +1,6 @@
-"""A part trained by plain autograd.
+"""A group that is trained by plain autograd, one member at a time.
 
-This serves any family and any penalty, and is the reference that the fused pass must match.
+This serves any family and any penalty, and is the reference that the fused update must match.
 """
 
 from __future__ import annotations
@@ -12,42 +12,54 @@ import torch
 from torch import Tensor
 
 from priorwise._util.trees import to_device
-from priorwise.engine.update.group import GroupBuffers, GroupState, Variant
-from priorwise.engine.update.rule import (
-    PARTICLE_STATE,
-    move_location,
-    move_log_sigma,
-    move_particle,
-    within_bounds,
+from priorwise.engine.update.optimiser import (
+    ADAM_STATE,
+    LANGEVIN_STATE,
+    adam_step,
+    clamp_log_sigma,
+    langevin_step,
+    rmsprop_step,
 )
+from priorwise.engine.update.state import CHECKPOINT_KEYS, GroupBuffers, GroupState, Variant
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import TensorOperations
 from priorwise.objective.block import Block, map_positive, per_weight
+from priorwise.objective.penalties import Penalty
 
 if TYPE_CHECKING:
     from priorwise.engine.groups import ParameterGroup
 
-_CHANGING = ("state", "_extras", "_extra_averages", "_noise")  # of a member
-_MOST_HALVINGS = 30
-_WAY_BACK = 4.0  # in log(sigma), from a start that lies outside the penalty's domain
+NARROWING = 4.0  # how far log(sigma) may fall back from a start where the penalty is infinite
+MOST_HALVINGS = 30
+_NAMES_BY_KEY = {key: name for name, key in CHECKPOINT_KEYS.items()}
+
+
+def scalar_value(penalty: Penalty, q: Block) -> Tensor:
+    """The penalty's value, which a user's penalty may have forgotten to sum."""
+    value = penalty.value(q)
+    if value.numel() > 1:
+        raise ObjectiveError(
+            f"The value of {penalty!r} has shape {tuple(value.shape)}. Return its sum."
+        )
+    return value
 
 
 class AutogradState(GroupState):
+    """A state that is a list of `members`, each with its parameters in unpadded tensors.
+
+    It runs no kernel, so it ignores `backend`.
+    """
+
     def __init__(self, variants: Sequence[Variant], buffers: GroupBuffers, backend: str) -> None:
-        super().__init__(variants, buffers, backend)
-        shared = [
-            {
-                name: per_weight([getattr(s, name) for s in starts], part.sites, buffers.weights)
-                for name in ("log_sigma", "lowest", "highest", "unit")
-            }
-            for part, starts in variants
-        ]
-        rows = [s.location.reshape(len(s.location), -1) for s in variants[0].starts]
+        super().__init__(variants, buffers)
+        settings = [_per_weight_settings(variant, buffers.weights) for variant in variants]
+        locations = [start.location for start in variants[0].starts]
+        joined = torch.cat([location.reshape(len(location), -1) for location in locations], 1)
         self.members = []
-        for index, location in enumerate(torch.cat(rows, 1).expand(len(buffers.factors), -1)):
-            own = index % len(variants)
-            start = shared[own] | {"location": location}
-            self.members.append(Member(variants[own].part, start, buffers, index))
+        for index, location in enumerate(joined.expand(len(buffers.factors), -1)):
+            which = index % len(variants)
+            start = settings[which] | {"location": location}
+            self.members.append(AutogradMember(variants[which].group, start, buffers, index))
 
     def advance(self, key: int) -> None:
         for member in self.members:
@@ -56,19 +68,19 @@ class AutogradState(GroupState):
 
     def place(self, location: Tensor) -> None:
         for member in self.members:
-            member.state |= {"location": location.clone(), **_averages(location)}
+            member.tensors |= {"location": location.clone(), **_new_adam_state(location)}
 
     def pool_second_moments(self, mean: Callable[[Tensor], Tensor]) -> None:
-        pooled = mean(torch.stack([member.state["square"] for member in self.members]))
+        pooled = mean(torch.stack([member.tensors["second_moment"] for member in self.members]))
         for member in self.members:
-            member.state["square"] = pooled
+            member.tensors["second_moment"] = pooled
 
     def state(self) -> list[dict[str, Any]]:
-        return [{name: getattr(member, name) for name in _CHANGING} for member in self.members]
+        return [member.state() for member in self.members]
 
     def restore(self, state: Sequence[Mapping[str, Any]]) -> None:
-        for member, own in zip(self.members, state, strict=True):
-            vars(member).update(to_device(own, self.buffers.weights.device))
+        for member, saved in zip(self.members, state, strict=True):
+            member.restore(to_device(saved, self.buffers.weights.device))
 
     def parameters(self) -> list[Tensor]:
         return [parameter for member in self.members for parameter in member.parameters()]
@@ -77,113 +89,156 @@ class AutogradState(GroupState):
         each = [member.block() for member in self.members]
         mu, sigma = torch.stack([q.mu for q in each]), torch.stack([q.sigma for q in each])
         extras = {name: torch.stack([q.extras[name] for q in each]) for name in each[0].extras}
-        return Block(self.part.family, self.part.sites, mu, sigma, extras)
+        return Block(self.group.family, self.group.sites, mu, sigma, extras)
 
 
-class Member:
-    """One member's parameters, with the optimiser's averages and the noise last drawn."""
+class AutogradMember:
+    """One member's parameters, its optimiser's state, and the noise that it drew last.
+
+    `tensors` has what the optimiser's rules read, by name. The family's *extras*, such as a
+    covariance factor, each have an Adam state too.
+    """
 
     def __init__(
-        self, part: ParameterGroup, start: dict[str, Tensor], buffers: GroupBuffers, index: int
+        self, group: ParameterGroup, start: dict[str, Tensor], buffers: GroupBuffers, index: int
     ) -> None:
-        self._part, self._buffers, self._index = part, buffers, index
+        self._group, self._buffers, self._index = group, buffers, index
         location, log_sigma = start["location"].clone(), start["log_sigma"].clone()
         self._ops = TensorOperations(location.dtype, location.device)
-        self.state = start | _averages(location) | {"location": location, "log_sigma": log_sigma}
-        self.state |= dict.fromkeys(("log_sigma_square", *PARTICLE_STATE), location * 0)
-        self._extras = part.family.start_extras(location)
-        self._extra_averages = {name: _averages(value) for name, value in self._extras.items()}
+        self.tensors = start | _new_adam_state(location)
+        self.tensors |= {"location": location, "log_sigma": log_sigma}
+        self.tensors |= dict.fromkeys(("log_sigma_second_moment", *LANGEVIN_STATE), location * 0)
+        self._extras = group.family.start_extras(location)
+        self._extras_adam = {name: _new_adam_state(x) for name, x in self._extras.items()}
         self._noise: Tensor | None = None
 
-        narrow = torch.maximum(log_sigma - _WAY_BACK, start["lowest"])
+        narrow = torch.maximum(log_sigma - NARROWING, start["lowest"])
         self._stay_finite([location, narrow, *self._extras.values()])
-        if (value := part.penalty.value(self.block())).numel() > 1:
+        if not (value := scalar_value(group.penalty, self.block())).isfinite():
             raise ObjectiveError(
-                f"The value of {part.penalty!r} has shape {tuple(value.shape)}. Return its sum."
-            )
-        if not value.isfinite():
-            raise ObjectiveError(
-                f"{part.penalty!r} is {float(value)} at the starting weights of "
-                f"{part.sites[0].name!r}, with {part.family!r}. Choose a prior that covers the "
+                f"{group.penalty!r} is {float(value)} at the starting weights of "
+                f"{group.sites[0].name!r}, with {group.family!r}. Choose a prior that covers the "
                 "family's draws, or another family."
             )
 
     def parameters(self) -> list[Tensor]:
-        return [self.state["location"], self.state["log_sigma"], *self._extras.values()]
+        return [self.tensors["location"], self.tensors["log_sigma"], *self._extras.values()]
 
     def block(self, location: Tensor | None = None) -> Block:
-        family, sites = self._part.family, self._part.sites
-        location = self.state["location"] if location is None else location
-        sigma = self.state["log_sigma"].exp() * family.marginal.has_scale
+        """The member's posterior, or the same at another `location`."""
+        family, sites = self._group.family, self._group.sites
+        location = self.tensors["location"] if location is None else location
+        log_sigma = self.tensors["log_sigma"]
+        sigma = log_sigma.exp() if family.marginal.has_scale else torch.zeros_like(log_sigma)
         return Block(family, sites, map_positive(torch.exp, location, sites), sigma, self._extras)
 
     def advance(self) -> None:
         if self._noise is not None:
             before = self.parameters()
-            self._move(self._gradients(self._noise))
+            self._step(*self._gradients(self._noise))
             self._stay_finite(before)
         draws, antithetic = self._buffers.weights.shape[1], self._buffers.antithetic
-        self.draw(self._part.family.noise(self.block(), draws, None, antithetic))
+        self.draw(self._group.family.noise(self.block(), draws, None, antithetic))
 
     def draw(self, noise: Tensor) -> None:
-        """Writes the weights for this noise."""
+        """Writes the weights for this noise into the buffer."""
         self._noise, q = noise, self.block()
         self._buffers.layout.write(self._buffers.weights[self._index], q.family.draw(q, noise))
 
     @torch.enable_grad()
     def _gradients(self, noise: Tensor) -> list[Tensor]:
-        """The objective's gradient in the location, and in a step of each other parameter."""
-        buffers, family = self._buffers, self._part.family
+        """The objective's gradients in the location, and in the steps that `Family.moved` takes."""
+        buffers, family = self._buffers, self._group.family
         location, *others = self.parameters()
         leaves = [x.requires_grad_() for x in (location.detach(), *map(torch.zeros_like, others))]
-        extras = dict(zip(self._extras, leaves[2:], strict=True))
-        q = family.moved(self.block(leaves[0]), leaves[1], extras)
+        extra_steps = dict(zip(self._extras, leaves[2:], strict=True))
+        q = family.moved(self.block(leaves[0]), leaves[1], extra_steps)
 
-        pull = buffers.layout.read(buffers.gradients[self._index])
-        loss = buffers.rates["loss_scale"] * (family.draw(q, noise) * pull).sum(1).mean()
-        by_loss = _gradient(loss, leaves)
-        by_penalty = _gradient(buffers.factors[self._index] * self._part.penalty.value(q), leaves)
-        if buffers.antithetic:  # without pairs, a batch's own noise would swamp the gain
-            by_penalty[1:] = family.steadied(by_penalty[1:], noise)
-        by_penalty[0] = torch.where((q.mu == 0) & ~by_penalty[0].isfinite(), 0.0, by_penalty[0])
-        return [a + b for a, b in zip(by_loss, by_penalty, strict=True)]
+        grad_weights = buffers.layout.read(buffers.gradients[self._index])
+        surrogate = (family.draw(q, noise) * grad_weights).sum(1).mean()  # has the loss's gradient
+        of_loss = _grad(buffers.rates["loss_scale"] * surrogate, leaves)
+        of_penalty = _grad(buffers.factors[self._index] * self._group.penalty.value(q), leaves)
+        if buffers.antithetic:  # without pairs, the batch's noise would swamp the control variate
+            of_penalty[1:] = family.steadied(of_penalty[1:], noise)
+        at_cusp = (q.mu == 0) & ~of_penalty[0].isfinite()
+        of_penalty[0] = torch.where(at_cusp, 0.0, of_penalty[0])
+        return [a + b for a, b in zip(of_loss, of_penalty, strict=True)]
 
-    def _move(self, gradients: list[Tensor]) -> None:
-        along_location, along_log_sigma, *along_extras = gradients
-        ops, q, now = self._ops, self.block(), {**self._buffers.rates, **self.state}
-        if self._part.temperature:
-            heat = self._buffers.factors[self._index] * self._part.temperature
-            along_location = along_location - heat * q.sites[0].positive  # the log's Jacobian
-            self.state |= move_particle(ops, now, along_location, heat, torch.randn_like(q.mu))
-            return
-        has_scale = q.family.marginal.has_scale
-        self.state |= move_location(ops, now, along_location, q.sigma if has_scale else 0.0)
-        if not has_scale:
-            return
-        step, self.state["log_sigma_square"] = move_log_sigma(ops, now, along_log_sigma)
-        from_zero = {"location": 0.0, "unit": 1.0, "per_unit": now["log_sigma_step"]}
+    def _step(self, grad_location: Tensor, grad_log_sigma: Tensor, *grad_extras: Tensor) -> None:
+        ops, q, values = self._ops, self.block(), {**self._buffers.rates, **self.tensors}
+        if self._group.temperature:
+            temperature = self._buffers.factors[self._index] * self._group.temperature
+            if q.sites[0].positive:  # the log-Jacobian of weight = exp(location)
+                grad_location = grad_location - temperature
+            noise = torch.randn_like(q.mu)
+            self.tensors |= langevin_step(ops, values, grad_location, temperature, noise)
+        elif not q.family.marginal.has_scale:
+            self.tensors |= adam_step(ops, values, grad_location, 0.0)
+        else:
+            self.tensors |= adam_step(ops, values, grad_location, q.sigma)
+            step, second_moment = rmsprop_step(ops, values, grad_log_sigma)
+            q = q.family.moved(q, step, self._steps_in_extras(values, grad_extras))
+            self.tensors["log_sigma_second_moment"] = second_moment
+            self.tensors["log_sigma"] = clamp_log_sigma(ops, values, q.sigma.log())
+            self._extras = dict(q.extras)
+
+    def _steps_in_extras(
+        self, values: Mapping[str, Any], grads: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
+        """Adam's steps, at the learning rate of log(sigma)."""
+        from_zero = {"location": 0.0, "unit": 1.0, "per_unit": values["log_sigma_step"]}
         steps = {}
-        for (name, averages), along in zip(self._extra_averages.items(), along_extras, strict=True):
-            averages |= move_location(ops, {**now, **averages, **from_zero}, along, 0.0)
-            steps[name] = averages.pop("location")
-        q = q.family.moved(q, step, steps)
-        self.state["log_sigma"] = within_bounds(ops, now, q.sigma.log())
-        self._extras = dict(q.extras)
+        for (name, adam), grad in zip(self._extras_adam.items(), grads, strict=True):
+            adam |= adam_step(self._ops, {**values, **adam, **from_zero}, grad, 0.0)
+            steps[name] = adam.pop("location")
+        return steps
 
-    def _stay_finite(self, safe: list[Tensor]) -> None:
-        """Halves the way from `safe` until the penalty is finite."""
-        for _ in range(_MOST_HALVINGS if self._part.penalty.has_barrier else 0):
-            if self._part.penalty.value(self.block()).isfinite():
+    def _stay_finite(self, safe: Sequence[Tensor]) -> None:
+        """Moves the parameters halfway to their `safe` values until the penalty is finite."""
+        penalty = self._group.penalty
+        for _ in range(MOST_HALVINGS if penalty.has_barrier else 0):
+            if scalar_value(penalty, self.block()).isfinite():
                 return
-            for parameter, old in zip(self.parameters(), safe, strict=True):
-                parameter.copy_((parameter + old) / 2)
+            for parameter, target in zip(self.parameters(), safe, strict=True):
+                parameter.copy_((parameter + target) / 2)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "state": _to_checkpoint(self.tensors),
+            "_extras": self._extras,
+            "_extra_averages": {n: _to_checkpoint(adam) for n, adam in self._extras_adam.items()},
+            "_noise": self._noise,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.tensors |= _from_checkpoint(state["state"])
+        self._extras, self._noise = state["_extras"], state["_noise"]
+        saved = state["_extra_averages"]
+        self._extras_adam = {name: _from_checkpoint(adam) for name, adam in saved.items()}
 
 
-def _averages(like: Tensor) -> dict[str, Tensor]:
-    return dict.fromkeys(("momentum", "square"), torch.zeros_like(like))
+def _per_weight_settings(variant: Variant, like: Tensor) -> dict[str, Tensor]:
+    """All that a variant's starts hold besides the location, with one number for each weight."""
+    return {
+        name: per_weight([getattr(s, name) for s in variant.starts], variant.group.sites, like)
+        for name in ("log_sigma", "lowest", "highest", "unit")
+    }
 
 
-def _gradient(term: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+def _new_adam_state(like: Tensor) -> dict[str, Tensor]:
+    return dict.fromkeys(ADAM_STATE, torch.zeros_like(like))
+
+
+def _grad(term: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    """The gradient in each leaf, which is 0 where the term does not depend on it."""
     if not term.requires_grad:
         return [torch.zeros_like(leaf) for leaf in leaves]
     return list(torch.autograd.grad(term, leaves, retain_graph=True, materialize_grads=True))
+
+
+def _to_checkpoint(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {CHECKPOINT_KEYS[name]: tensor for name, tensor in tensors.items()}
+
+
+def _from_checkpoint(saved: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {_NAMES_BY_KEY[key]: tensor for key, tensor in saved.items() if tensor is not None}

@@ -1,133 +1,248 @@
-"""A part whose whole update is one elementwise pass over flat buffers."""
+"""A group whose whole update is one kernel: gradients, optimiser step and the next sample."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import sympy
 import torch
 from torch import Tensor
 
-from priorwise.engine.update.group import GroupBuffers, GroupState, Variant
-from priorwise.engine.update.remainder import feature_places
-from priorwise.engine.update.rule import PARTICLE_STATE
-from priorwise.engine.update.slopes import fused_pass
-from priorwise.kernels.lanes import WIDTH, Kernel, LaneOperations
-from priorwise.kernels.tensor_kernel import TensorKernel
+from priorwise.engine.update.gradients import (
+    CONSTANT,
+    FEATURE,
+    WeightFormulas,
+    WeightSample,
+    feature_places,
+    sample_noise,
+)
+from priorwise.engine.update.optimiser import (
+    ADAM_STATE,
+    LANGEVIN_STATE,
+    adam_step,
+    clamp_log_sigma,
+    langevin_step,
+    rmsprop_step,
+)
+from priorwise.engine.update.state import CHECKPOINT_KEYS, GroupBuffers, GroupState, Variant
+from priorwise.formulas import Operations, Program
+from priorwise.kernels import WIDTH, KernelSpec, can_jit, choose_kernel
 from priorwise.objective.block import Block, map_positive
-from priorwise.objective.families import MeanField
+from priorwise.objective.families import Gaussian, MeanField
 
 if TYPE_CHECKING:
     from priorwise.engine.groups import ParameterGroup
 
 _MOST_UNROLLED_DRAWS = 32
+_STANDARD_NORMAL = Program(Gaussian().noise_formulas[0])
 
 
-def can_fuse(part: ParameterGroup) -> bool:
-    return isinstance(part.family, MeanField) and part.forms is not None
+def can_fuse(group: ParameterGroup) -> bool:
+    """Whether both the group's family and its penalty are formulas of one weight."""
+    return group.family.is_mean_field and group.forms is not None
+
+
+class FusedUpdate:
+    """The elementwise function of a `FusedState`: from its tensors to their next values."""
+
+    def __init__(
+        self,
+        family: MeanField,
+        positive: bool,
+        closed: sympy.Expr,
+        remainder: sympy.Expr,
+        features: int,
+        draws: int,
+        antithetic: bool,
+        temperature: float,
+    ) -> None:
+        self._formulas = WeightFormulas(family, positive, closed, remainder, features)
+        self._draws, self._antithetic, self._temperature = draws, antithetic, temperature
+        self._noise_variance = family.noise_variance if antithetic else None
+        self._noise = Program(*family.noise_formulas)
+        self.jittable = (
+            self._formulas.jittable and can_jit(self._noise) and draws <= _MOST_UNROLLED_DRAWS
+        )
+
+    def __call__(
+        self, ops: Operations, uniform: Callable[[], Any], values: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        new = self._step(ops, uniform, values)
+        return new | self._sample(ops, uniform, new)
+
+    def _step(
+        self, ops: Operations, uniform: Callable[[], Any], values: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The parameters and the optimiser's state after one step."""
+        formulas = self._formulas
+        sigma = ops.exp(values["log_sigma"]) if formulas.has_scale else 0.0
+        samples = [
+            WeightSample(values[f"weight {k}"], values.get(f"noise {k}", 0.0), values[f"grad {k}"])
+            for k in range(self._draws)
+        ]
+        grad_location, grad_log_sigma = formulas.gradients(
+            ops, values, sigma, samples, values["loss_scale"], self._noise_variance
+        )
+        if self._temperature:
+            temperature = values["factor"] * self._temperature
+            grad_log_jacobian = 1.0 if formulas.positive else 0.0  # of weight = exp(location)
+            grad_location = grad_location - temperature * grad_log_jacobian
+            (noise,) = sample_noise(_STANDARD_NORMAL, ops, uniform)
+            new = langevin_step(ops, values, grad_location, temperature, noise)
+        else:
+            new = adam_step(ops, values, grad_location, sigma)
+        if formulas.has_scale:
+            step, new["log_sigma_second_moment"] = rmsprop_step(ops, values, grad_log_sigma)
+            new["log_sigma"] = clamp_log_sigma(ops, values, values["log_sigma"] + step)
+        return new
+
+    def _sample(
+        self, ops: Operations, uniform: Callable[[], Any], parameters: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Each draw's new weight and noise, and its zeroed gradient."""
+        formulas = self._formulas
+        sigma = ops.exp(parameters["log_sigma"]) if formulas.has_scale else 0.0
+        mu = formulas.mu(ops, parameters["location"])
+        new = {}
+        for k in range(self._draws):
+            side = k % 2 if self._antithetic else 0
+            if side == 0:
+                antithetic_pair = sample_noise(self._noise, ops, uniform)
+            noise = antithetic_pair[side]
+            new[f"weight {k}"] = formulas.weight(ops, mu, sigma, noise)
+            new[f"grad {k}"] = 0.0
+            if formulas.has_scale:
+                new[f"noise {k}"] = noise
+        return new
+
+
+# Fits with the same formulas share one function, and so its machine code.
+cached_update = functools.lru_cache(maxsize=128)(FusedUpdate)
 
 
 class FusedState(GroupState):
-    """`backend` is "lanes" (CPU only), "tensors", or "compiled" for tensors under torch.compile."""
+    """A state whose `tensors` form one flat buffer, which one `kernel` updates in place.
+
+    `backend` is one of `choose_kernel`'s.
+    """
 
     def __init__(self, variants: Sequence[Variant], buffers: GroupBuffers, backend: str) -> None:
-        super().__init__(variants, buffers, backend)
-        part = self.part
-        assert part.forms is not None
-        self.tensors = self._state(variants)
-        self._saved = [name for name in self.tensors if not name.startswith(("weight", "gradient"))]
-        self._saved.append("unit")  # it follows the starting weights, which a resumed fit lacks
-        self.tensors |= {name: rate.view(1, 1, 1) for name, rate in buffers.rates.items()}
-        self.tensors["factor"] = buffers.factors.view(-1, 1, 1)
-        constants = [*map(self._constants, variants)]
-        self.tensors |= {name: _joined([own[name] for own in constants]) for name in constants[0]}
-        draws = buffers.weights.shape[1]
-        form = part.forms[0]
-        positive = part.sites[0].positive
-        function = fused_pass(
-            part.family,
-            positive,
-            form.closed,
-            form.remainder,
-            sum(name.startswith("feature") for name in self.tensors),
-            draws,
-            buffers.antithetic,
-            part.temperature,
-        )
-        self.kernel: Callable[[int], None]
-        if (
-            backend == "lanes"
-            and draws <= _MOST_UNROLLED_DRAWS
-            and function.runs_on(LaneOperations)
-        ):
-            self.kernel = Kernel(function, self.tensors)
-        else:
-            self.kernel = TensorKernel(function, self.tensors, compiled=backend == "compiled")
+        super().__init__(variants, buffers)
+        trained, noise = self._trained_tensors(variants), self._noise_tensors()
+        self._checkpoint_keys = {name: CHECKPOINT_KEYS[name] for name in trained}
+        self._checkpoint_keys |= {name: name for name in noise}
+        self.tensors = trained | noise | self._views_of_buffers() | self._constants(variants)
+        update = self._update_function()
+        kernel_type = choose_kernel(backend, buffers.weights, update.jittable)
+        spec = KernelSpec(update, inputs=tuple(self.tensors))
+        self.kernel = kernel_type(spec, list(self.tensors.values()))
 
-    def _state(self, variants: Sequence[Variant]) -> dict[str, Tensor]:
-        buffers, starts = self.buffers, variants[0].starts
-        members, draws, _ = buffers.weights.shape
-        grid = (members, buffers.layout.size // WIDTH, WIDTH)
-        state = {"location": buffers.layout.pack_members([s.location for s in starts], members)}
-        zeros = ["momentum", "square", *(PARTICLE_STATE if self.part.temperature else ())]
-        if self.part.family.marginal.has_scale:
-            log_sigma = _joined(
-                [buffers.layout.pack([s.log_sigma for s in v.starts]) for v in variants]
-            )
-            state["log_sigma"] = log_sigma.expand(grid).clone()
-            zeros += ["log_sigma_square", *(f"noise {draw}" for draw in range(draws))]
-        state |= {name: torch.zeros_like(state["location"]) for name in zeros}
-        for draw in range(draws):
-            state[f"weight {draw}"] = buffers.weights[:, draw].view(grid)
-            state[f"gradient {draw}"] = buffers.gradients[:, draw].view(grid)
-        return state
+    @property
+    def _grid_shape(self) -> tuple[int, int, int]:
+        return len(self.buffers.weights), self.buffers.layout.size // WIDTH, WIDTH
 
-    def _constants(self, variant: Variant) -> dict[str, Tensor]:
-        pack, like, forms = self.buffers.layout.pack, self.buffers.weights, variant.part.forms or ()
+    def _trained_tensors(self, variants: Sequence[Variant]) -> dict[str, Tensor]:
+        """The parameters at their starts, and the optimiser's state."""
+        layout, members = self.buffers.layout, len(self.buffers.weights)
+        location = layout.pack_members([start.location for start in variants[0].starts], members)
+        tensors = {"location": location}
+        zeros = [*ADAM_STATE, *LANGEVIN_STATE] if self.group.temperature else [*ADAM_STATE]
+        if self.group.family.marginal.has_scale:
+            starts = [layout.pack([start.log_sigma for start in v.starts]) for v in variants]
+            tensors["log_sigma"] = _by_member(starts).expand(self._grid_shape).clone()
+            zeros.append("log_sigma_second_moment")
+        return tensors | {name: torch.zeros_like(location) for name in zeros}
+
+    def _noise_tensors(self) -> dict[str, Tensor]:
+        """The noise of each draw, which the next step's gradients need."""
+        weights = self.buffers.weights
+        draws = weights.shape[1] if self.group.family.marginal.has_scale else 0
+        return {f"noise {k}": weights.new_zeros(self._grid_shape) for k in range(draws)}
+
+    def _views_of_buffers(self) -> dict[str, Tensor]:
+        buffers, views = self.buffers, {}
+        for k in range(buffers.weights.shape[1]):
+            views[f"weight {k}"] = buffers.weights[:, k].view(self._grid_shape)
+            views[f"grad {k}"] = buffers.gradients[:, k].view(self._grid_shape)
+        views |= {name: rate.view(1, 1, 1) for name, rate in buffers.rates.items()}
+        return views | {"factor": buffers.factors.view(-1, 1, 1)}
+
+    def _constants(self, variants: Sequence[Variant]) -> dict[str, Tensor]:
+        each = [self._constants_of(variant) for variant in variants]
+        return {name: _by_member([constants[name] for constants in each]) for name in each[0]}
+
+    def _constants_of(self, variant: Variant) -> dict[str, Tensor]:
+        """The bounds on log(sigma), the learning rates and the penalty's numbers."""
+        pack, like = self.buffers.layout.pack, self.buffers.weights
+        forms, starts = variant.group.forms or (), variant.starts
+        # A unit for each row even if all are alike, so that those of any checkpoint fit.
+        units = pack([start.unit for start in starts]).expand(1, self._grid_shape[1], 1)
         constants = {
-            name: pack([getattr(start, name) for start in variant.starts])
-            for name in ("lowest", "highest", "unit")
+            "lowest": pack([start.lowest for start in starts]),
+            "highest": pack([start.highest for start in starts]),
+            "unit": units.clone(),
         }
-        # One for each row even if all are alike, so that those of any checkpoint fit.
-        constants["unit"] = constants["unit"].expand(1, like.shape[-1] // WIDTH, 1).clone()
         for name in forms[0].values:
-            values = [torch.as_tensor(f.values[name], dtype=like.dtype) for f in forms]
-            constants[f"value {name}"] = pack([value.to(like.device) for value in values])
-        for index, by_site in enumerate(feature_places(forms)):
-            constants[f"feature {index}"] = pack([*like.new_tensor(by_site)])
+            by_site = [torch.as_tensor(form.values[name], dtype=like.dtype) for form in forms]
+            constants[CONSTANT + name] = pack([value.to(like.device) for value in by_site])
+        for name, places in feature_places(forms).items():
+            constants[name] = pack(like.new_tensor(places).unbind())
         return constants
+
+    def _update_function(self) -> FusedUpdate:
+        group, buffers = self.group, self.buffers
+        assert group.forms is not None
+        return cached_update(
+            family=group.family,
+            positive=group.sites[0].positive,
+            closed=group.forms[0].closed,
+            remainder=group.forms[0].remainder,
+            features=sum(name.startswith(FEATURE) for name in self.tensors),
+            draws=buffers.weights.shape[1],
+            antithetic=buffers.antithetic,
+            temperature=group.temperature,
+        )
 
     def advance(self, key: int) -> None:
         self.kernel(key)
 
     def place(self, location: Tensor) -> None:
         self.buffers.layout.write(self.tensors["location"].flatten(1), location)
-        for name in ("momentum", "square"):
+        for name in ADAM_STATE:
             self.tensors[name].zero_()
 
     def pool_second_moments(self, mean: Callable[[Tensor], Tensor]) -> None:
-        self.tensors["square"].copy_(mean(self.tensors["square"]))
+        second_moment = self.tensors["second_moment"]
+        second_moment.copy_(mean(second_moment))
 
     def state(self) -> dict[str, Tensor]:
-        return {name: self.tensors[name] for name in self._saved}
+        # The units follow the starting weights, which a resumed fit lacks.
+        changing = {key: self.tensors[name] for name, key in self._checkpoint_keys.items()}
+        return changing | {"unit": self.tensors["unit"]}
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        state = {"unit": self.tensors["unit"], **state}  # version 1 has none
-        for name in self._saved:
-            self.tensors[name].copy_(state[name])
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for name, key in self._checkpoint_keys.items():
+            self.tensors[name].copy_(state[key])
+        if (unit := state.get("unit")) is not None:
+            self.tensors["unit"].copy_(unit)
 
     def parameters(self) -> list[Tensor]:
         return [self.tensors[name] for name in ("location", "log_sigma") if name in self.tensors]
 
     def block(self) -> Block:
-        location, *log_sigma = (self.buffers.layout.read(t.flatten(1)) for t in self.parameters())
-        mu = map_positive(torch.exp, location, self.part.sites)
-        sigma = log_sigma[0].exp_() if log_sigma else torch.zeros_like(mu)
-        return Block(self.part.family, self.part.sites, mu, sigma)
+        read, sites = self.buffers.layout.read, self.group.sites
+        mu = map_positive(torch.exp, read(self.tensors["location"].flatten(1)), sites)
+        if "log_sigma" in self.tensors:
+            sigma = read(self.tensors["log_sigma"].flatten(1)).exp_()
+        else:
+            sigma = torch.zeros_like(mu)
+        return Block(self.group.family, sites, mu, sigma)
 
 
-def _joined(grids: Sequence[Tensor]) -> Tensor:
-    """One grid for all members, or each member's."""
+def _by_member(grids: Sequence[Tensor]) -> Tensor:
+    """The variants' grids as one. If they are equal, its first axis has length 1."""
     if all(torch.equal(grid, grids[0]) for grid in grids[1:]):
         return grids[0]
     return torch.cat(torch.broadcast_tensors(*grids))

@@ -1,29 +1,34 @@
-"""`Variational` itself."""
+"""`Variational`, the module that the user's loop trains, and the state that its pickles hold."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from priorwise._util import compat
 from priorwise._util.checks import count, number
+from priorwise._util.pickling import reduced
 from priorwise.engine.options import Options
 from priorwise.engine.schedules import log_sigma_step
-from priorwise.errors import ModelError, ObjectiveError
+from priorwise.errors import FileError, ModelError, ObjectiveError
+from priorwise.migrations.variational import upgrade_pickled_variational
 from priorwise.models.inspection.padding import Padding
 from priorwise.models.replica import replicate, trainable
 from priorwise.objective.losses import as_loss
 from priorwise.posterior.contents import Contents, Record
 from priorwise.results import Posterior
-from priorwise.training.variational.blueprint import Blueprint, stop_sharing
-from priorwise.training.variational.draws import Draws
-from priorwise.training.variational.independent import fresh_key
-from priorwise.training.variational.plan import plan
-from priorwise.training.variational.setup import refuse_unwrappable, set_up
-from priorwise.training.variational.stage import Scene
-from priorwise.training.variational.usage import Usage, learned_values
+from priorwise.training.variational import working_copy
+from priorwise.training.variational.groups import Group, group_from_state, new_group, new_key
+from priorwise.training.variational.parameters import OFFSET, find_parameters
+from priorwise.training.variational.plan import Plan, plan
+from priorwise.training.variational.sampler import Sampler
+from priorwise.training.variational.signature import OutputSignature, learned_values
+from priorwise.training.variational.substitution import Scope
+from priorwise.training.variational.working_copy import MetaTemplate
 
+_PICKLE_VERSION = 1
 _LONG_RUN = 10_000  # steps
 
 
@@ -66,20 +71,58 @@ class Variational(nn.Module):
             init_sigma=init_sigma,
         )
         self.rows = None if rows is None else count("rows", rows)
-        trainable(model)
-        refuse_unwrappable(model)
+        working_copy.refuse_unwrappable(model)
         with torch.inference_mode(False):
             planned = plan(model, choices, self.rows)
-            self.model, groups = set_up(model, planned)
+            self.model, groups = _set_up(model, planned)
         self.factor, self._description = planned.factor, planned.description
-        self.groups, self.usage = nn.ModuleList(groups), Usage(planned.classifies)
-        self._groups = tuple(groups)
-        self._blueprint = Blueprint(model, self.model)
-        self._draws = Draws(groups, self.model)
-        self.model.register_load_state_dict_pre_hook(stop_sharing)
+        template = MetaTemplate.of(model, self.model)
+        self._assemble(groups, OutputSignature(planned.classifies), template)
         order = list(trainable(model))
-        spread = [s.name for g in groups if g.family.marginal.has_scale for s in g.sites]
-        self.random = tuple(sorted(spread, key=order.index))
+        scaled = [s.name for g in groups if g.family.marginal.has_scale for s in g.sites]
+        self.random = tuple(sorted(scaled, key=order.index))
+
+    def _assemble(
+        self, groups: Sequence[Group], signature: OutputSignature, template: MetaTemplate
+    ) -> None:
+        # The names of these two children are in the keys of saved state dicts.
+        self.groups, self.usage = nn.ModuleList(groups), signature
+        self._groups, self._template = tuple(groups), template
+        self._sampler = Sampler(groups, self.model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        attributes, children = compat.module_state(self)
+        for name in ("_factor", "_description", "_groups", "_template", "_sampler"):
+            del attributes[name]
+        del children["groups"], children["usage"]
+        state = {
+            "version": _PICKLE_VERSION,
+            "factor": self._factor,
+            "description": self._description,
+            "children": children,
+            "attributes": attributes,  # the public ones, torch's, and any of the user's
+            "groups": [group.to_state() for group in self._groups],
+            "signature": self.usage.to_state(),
+            "template": self._template.to_state(),
+        }
+        return reduced(self, "priorwise", state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgrade_pickled_variational(state)
+        if state["version"] > _PICKLE_VERSION:
+            raise FileError(
+                "This Variational was pickled by a later priorwise. Upgrade to open it."
+            )
+        # An optimiser's saved state follows the order of the parameters, and so of the children.
+        children = dict.fromkeys(("model", "groups", "usage")) | state["children"]
+        compat.restore_module(self, state["attributes"], children)
+        self._factor, self._description = state["factor"], state["description"]
+        working_copy.speed_up(self.model)
+        groups = [group_from_state(group) for group in state["groups"]]
+        signature, template = OutputSignature(*state["signature"]), state["template"]
+        self._assemble(groups, signature, MetaTemplate(**template))
+        self.groups.train(self.training)
+        self.usage.train(self.training)
 
     @property
     def factor(self) -> float:
@@ -91,19 +134,19 @@ class Variational(nn.Module):
         self._factor = _checked(value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        scene, output = self._begin(), None
+        scope, output = self._begin(), None
         try:
             output = _run(self.model, args, kwargs)
         finally:
-            self._end(scene, args, kwargs, output)
+            self._end(scope, args, kwargs, output)
         return output
 
     @torch.compiler.disable
-    def _begin(self) -> Scene:
+    def _begin(self) -> Scope:
         try:
-            return self._draws.begin(self, self._factor)
+            return self._sampler.begin(self, self._factor)
         except RuntimeError as error:
-            if "vmap" not in str(error):  # which torch names for any of these transforms
+            if not compat.is_transform_error(error):
                 raise
             raise ModelError(
                 "Weights cannot be drawn under a torch.func transform. Draw them first, as in "
@@ -111,11 +154,12 @@ class Variational(nn.Module):
             ) from error
 
     @torch.compiler.disable
-    def _end(self, scene: Scene, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+    def _end(self, scope: Scope, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
         inputs = (*args, *kwargs.values())
-        self._draws.end(scene, inputs, output)
-        self.usage.watch(args, output)
-        self._blueprint.check_first_pass(inputs, output, drawn=scene.key is not None)
+        self._sampler.end(scope, inputs, output)
+        self.usage.observe(args, output)
+        if scope.key is not None:
+            self._template.check_first_pass(inputs, output)
 
     @torch.compiler.disable
     def penalty(self) -> Tensor:
@@ -125,20 +169,20 @@ class Variational(nn.Module):
         Under FSDP, every rank must call it.
         """
         self._reshard()
-        return self._draws.penalty(self._factor)
+        return self._sampler.penalty(self._factor)
 
     def _reshard(self) -> None:
         """FSDP keeps some parameters whole between the passes, and may free them at any time."""
-        for unit in self._draws.follow(self).units:
+        for unit in self._sampler.index(self).units:
             unit.reshard()
 
     def mean_weights(self) -> contextlib.AbstractContextManager[None]:
         """Within this block, the model runs at its mean weights."""
-        return self._draws.holding(self, None)
+        return self._sampler.holding(self, None)
 
     def one_draw(self) -> contextlib.AbstractContextManager[None]:
         """Within this block every call shares one draw, as do the other methods of `bnn.model`."""
-        return self._draws.holding(self, fresh_key())
+        return self._sampler.holding(self, new_key())
 
     def parameter_groups(self, steps: int = _LONG_RUN) -> list[dict[str, Any]]:
         """For Adam and its kin: the means, and then the scales with no weight decay and with
@@ -146,8 +190,8 @@ class Variational(nn.Module):
         rate = log_sigma_step(count("steps", steps))
         by_gain: dict[float, list[Tensor]] = {}
         for group in self._groups:
-            for slot in group.slots if "widening" in group.learned else ():
-                by_gain.setdefault(group.gain(slot), []).append(slot.tensors()["widening"])
+            for variable in group.variables if OFFSET in group.learned else ():
+                by_gain.setdefault(group.gain(variable), []).append(variable.tensors()[OFFSET])
             for move in group.parameters():
                 by_gain.setdefault(1.0, []).append(move)
         taken = {id(scale) for scales in by_gain.values() for scale in scales}
@@ -168,10 +212,10 @@ class Variational(nn.Module):
             learned: the loss's own parameters, such as `{"log_noise": ...}`.
         """
         self._reshard()
-        self._draws.follow(self).refuse_new_weights()
+        self._sampler.index(self).refuse_new_weights()
         blocks = [group.block() for group in self._groups]
         loss = self.usage.loss() if loss is None else as_loss(loss)
-        model = self._blueprint.filled(self.model)
+        model = self._template.plain_copy(self.model)
         model = replicate(
             model, {s.name: model.get_parameter(s.name) for q in blocks for s in q.sites}
         )
@@ -196,6 +240,23 @@ class Variational(nn.Module):
 
     def extra_repr(self) -> str:
         return f"penalty={self._description}, factor={self.factor:g}, random={len(self.random)}"
+
+
+@torch.no_grad()
+def _set_up(original: nn.Module, planned: Plan) -> tuple[nn.Module, list[Group]]:
+    """The working copy and its groups, at the plan's starting values."""
+    pairs = list(zip(planned.groups, planned.starts, strict=True))
+    locations = {
+        site.name: start.location[0].clone()
+        for group, starts in pairs
+        for site, start in zip(group.sites, starts, strict=True)
+    }
+    model = working_copy.make_working_copy(original, locations)
+    variables = find_parameters(model, [site for group in planned.groups for site in group.sites])
+    return model, [
+        new_group(group, starts, planned.gains, [variables[site.name] for site in group.sites])
+        for group, starts in pairs
+    ]
 
 
 def _checked(factor: Any) -> float:

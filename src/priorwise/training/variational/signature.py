@@ -15,30 +15,45 @@ from priorwise.objective.losses import Categorical, Loss, Unstated
 _ROUNDING = 0.02  # allows for bfloat16
 
 
-class Usage(nn.Module):
-    """Until a backward pass has `settled` it, `classes` is a guess from the last layer's shape."""
+class OutputSignature(nn.Module):
+    """What has been seen of the model's calls. It is a module so that state dicts hold it.
 
-    def __init__(self, classes: bool) -> None:
+    Attributes:
+        classes: whether the outputs are logits for a softmax.
+        settled: whether a backward pass has shown that. Until then it is a guess.
+        output_axes: the number of axes of an output.
+        inputs: the number of positional arguments.
+    """
+
+    def __init__(
+        self, classes: bool, settled: bool = False, output_axes: int = 2, inputs: int = 1
+    ) -> None:
         super().__init__()
-        self.classes, self.settled, self.output_axes, self.inputs = classes, False, 2, 1
+        self.classes, self.settled = classes, settled
+        self.output_axes, self.inputs = output_axes, inputs
+
+    def to_state(self) -> list[int]:
+        """The constructor's arguments."""
+        return [self.classes, self.settled, self.output_axes, self.inputs]
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.classes, self.settled, self.output_axes, self.inputs])
+        return torch.tensor(self.to_state())
 
     def set_extra_state(self, state: Tensor) -> None:
         self.classes, self.settled, self.output_axes, self.inputs = state.tolist()
 
-    def watch(self, args: tuple, output: Any) -> None:
+    def observe(self, args: tuple, output: Any) -> None:
+        """Learns from one forward pass, and later from its gradient."""
         if self.settled or not isinstance(output := logits_of(output), Tensor):
             return
         self.inputs, self.output_axes = len(args), output.ndim
         if (shown := _shows_classes(output.detach())) is not None:
             self.classes = shown
         if output.grad_fn is not None:
-            output.register_hook(functools.partial(self._judge, shown))
+            output.register_hook(functools.partial(self._observe_gradient, shown))
 
-    def _judge(self, shown: bool | None, gradient: Tensor | None) -> None:
-        """A loss on a softmax ignores a shift of all the logits, so its slopes sum to 0."""
+    def _observe_gradient(self, shown: bool | None, gradient: Tensor | None) -> None:
+        """A loss on a softmax ignores a shift of all the logits, so its gradient sums to 0."""
         if gradient is None or self.settled:
             return
         if shown is not None:
@@ -49,10 +64,11 @@ class Usage(nn.Module):
                 self.classes, self.settled = bool(shift < _ROUNDING * size), True
 
     def loss(self) -> Loss:
+        """The loss that the user's loop seems to compute."""
         return Categorical() if self.classes else Unstated()
 
     def target_axes(self, loss: Loss) -> int:
-        return max(1, self.output_axes - isinstance(loss.likelihood, Categorical))
+        return max(1, self.output_axes - loss.class_axes)
 
 
 def _shows_classes(output: Tensor) -> bool | None:

@@ -1,4 +1,4 @@
-"""The CPU back end's functions and random numbers."""
+"""The kernels: the JIT's functions and random numbers, and both back ends on separate tensors."""
 
 import numpy as np
 import pytest
@@ -7,16 +7,17 @@ from scipy import special, stats
 
 import priorwise as pw
 from priorwise.formulas import program
-from priorwise.kernels.lanes import WIDTH, Kernel
+from priorwise.kernels import WIDTH, JitKernel, KernelSpec, Segments, TorchKernel
 from priorwise.objective.families.mean_field import inside_unit
 
 FUNCTIONS = "exp expm1 log log1p sqrt sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid abs"
 
 
-def on_lanes(function, x):
+def jitted(function, x):
     x = x.view(1, -1, WIDTH)
     y = torch.zeros_like(x)
-    Kernel(lambda ops, _, now: {"y": function(ops, now["x"])}, {"x": x, "y": y})(0)
+    spec = KernelSpec(lambda ops, _, values: {"y": function(ops, values["x"])}, ("x", "y"))
+    JitKernel(spec, [x, y])(0)
     return y.flatten()
 
 
@@ -27,7 +28,7 @@ def test_functions_match_torch(name, dtype):
     sizes = torch.logspace(-12, 1 if periodic else 12, 1022, dtype=dtype)
     x = torch.cat([sizes, -sizes, torch.tensor([0.0, torch.nan, 1.0, -1.0])])
     exact = getattr(torch, name)(x.double()).to(dtype)
-    own = on_lanes(lambda ops, x: getattr(ops, name)(x), x)
+    own = jitted(lambda ops, x: getattr(ops, name)(x), x)
     if name == "sign":
         exact[x.isnan()] = torch.nan
     tolerance = 1e-5 if dtype == torch.float32 else 1e-11
@@ -40,16 +41,16 @@ def test_special_functions_match_scipy(dtype):
     x = torch.logspace(-8, 2.5, 256, dtype=dtype)
     wide, close = x.double().numpy(), {"rel": 1e-4 if dtype == torch.float32 else 1e-10}
     for n in (1, 2):
-        own = on_lanes(lambda ops, x, n=n: ops.scaled_expint(n, x), x)
+        own = jitted(lambda ops, x, n=n: ops.scaled_expint(n, x), x)
         assert own.numpy() == pytest.approx(np.exp(wide) * special.expn(n, wide), **close)
-    own = on_lanes(lambda ops, x: ops.log_erfc(x), x - 3)
+    own = jitted(lambda ops, x: ops.log_erfc(x), x - 3)
     assert own.numpy() == pytest.approx(special.log_ndtr((3 - wide) * 2**0.5) + np.log(2), **close)
 
 
 @pytest.mark.parametrize("exponent", [0.3, -1.7, 101.0])
 def test_powers_match_torch(exponent):
     x = torch.linspace(-1.5, 1.5, 64)
-    own = on_lanes(lambda ops, x: ops.pow(x, exponent), x)
+    own = jitted(lambda ops, x: ops.pow(x, exponent), x)
     torch.testing.assert_close(own, x**exponent, rtol=1e-4, atol=1e-30, equal_nan=True)
 
 
@@ -62,7 +63,7 @@ def noise(family, members=1, rows=2**14, keys=(0,)):
         inputs = ({u: inside_unit(ops, uniform()) for u in formulas.inputs} for _ in now)
         return {name: formulas(ops, own)[0] for name, own in zip(now, inputs, strict=True)}
 
-    kernel, results = Kernel(draw, streams), []
+    kernel, results = JitKernel(KernelSpec(draw, tuple(streams)), list(streams.values())), []
     for key in keys:
         kernel(key)
         results.append(torch.stack(list(streams.values())).flatten(2))
@@ -116,3 +117,29 @@ def test_noise_is_the_same_on_any_number_of_threads():
         torch.set_num_threads(threads)
     assert results[0].all()
     assert all(np.array_equal(results[0], other) for other in results[1:])
+
+
+def scaled(ops, uniform, values):
+    y = values["factor"] * values["scale"] * values["x"] + values["b"]
+    return {"y": y, "square": y * y}
+
+
+SCALED = KernelSpec(scaled, ("x", "b"), ("y",), ("scale",), summed="square")
+
+
+@pytest.mark.parametrize("kernel", [JitKernel, TorchKernel])
+def test_separate_tensors_of_any_size_get_their_own_settings(kernel):
+    shapes, rows = [(1,), (63,), (8, 8), (0,), (65, 3), (2**18 + 1,)], [2, 0, 1, 1, 0, 2]
+    xs, bs = ([torch.randn(shape, dtype=torch.float64) for shape in shapes] for _ in "xb")
+    table = torch.tensor([[2.0], [-3.0], [5.0]], dtype=torch.float64)
+    *ys, total = kernel(SCALED, xs + bs, Segments(list(range(6)), rows, table, 0.5))(0)
+    expected = [0.5 * table[row, 0] * x + b for row, x, b in zip(rows, xs, bs, strict=True)]
+    torch.testing.assert_close(ys, expected)
+    torch.testing.assert_close(total, sum(y.square().sum() for y in expected))
+
+
+@pytest.mark.parametrize(("size", "row"), [(4, 0), (5, 1)])
+def test_the_jit_refuses_to_read_past_a_tensor(size, row):
+    segments = Segments([0], [row], torch.ones(1, 1), 1.0)
+    with pytest.raises(RuntimeError, match="resized"):
+        JitKernel(SCALED, [torch.ones(5), torch.ones(size)], segments)
