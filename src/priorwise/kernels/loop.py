@@ -13,6 +13,7 @@ follow, with one entry for each segment:
 import contextlib
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -136,9 +137,9 @@ class _LoopEmitter:
                 constants[name] = SimdVector.splat(b, b.load(base))
             else:
                 bases[name] = base
-        stream, size = read(_STREAM), read(_SIZE)
+        keys, size = _StreamKeys(b, self._key, read(_STREAM)), read(_SIZE)
         with _for_range(b, *self._spans_of_thread(segment, size)) as span:
-            self._emit_span(span, size, stream, constants, bases)
+            self._emit_span(span, size, keys, constants, bases)
 
     def _spans_of_thread(self, segment: ir.Value, size: ir.Value) -> tuple[ir.Value, ir.Value]:
         """The range of a segment's spans that this thread does.
@@ -162,7 +163,7 @@ class _LoopEmitter:
         self,
         span: ir.Value,
         size: ir.Value,
-        stream: ir.Value,
+        keys: "_StreamKeys",
         constants: Mapping[str, SimdVector],
         bases: Mapping[str, ir.Value],
     ) -> None:
@@ -179,7 +180,7 @@ class _LoopEmitter:
         uniforms = []
         for index in range(0, self._vectors, 2 if self._spec.noise else 1):
             row = b.add(b.mul(span, INT64(self._vectors)), INT64(index))
-            uniforms.append(_HashedUniform(b, self._element, self._key, stream, row))
+            uniforms.append(_HashedUniform(b, self._element, keys, row))
         if self._is_flat:
             self._emit_vectors(values, pointers, uniforms, self._span)
         else:
@@ -283,6 +284,29 @@ def _positions(b: ir.IRBuilder, first: int) -> SimdVector:
     return SimdVector(b, vector_type(INT32)(list(range(first, first + WIDTH))))
 
 
+class _StreamKeys:
+    """The keys of one stream of noise: a pair of 32-bit vectors for each call of a `Uniform`.
+
+    They are the same for a whole segment. So each is emitted once, when it is first asked for, in
+    the block where this object was made, which is outside the loop over elements.
+    """
+
+    def __init__(self, b: ir.IRBuilder, key: ir.Value, stream: ir.Value) -> None:
+        self._b, self._block = b, b.block
+        self._state = _split_mix(b, b.add(_split_mix(b, key), stream))
+        self._pairs: list[list[SimdVector]] = []
+
+    def pair(self, call: int) -> list[SimdVector]:
+        b = self._b
+        with b.goto_block(self._block):
+            while len(self._pairs) <= call:
+                self._state = b.add(self._state, INT64(_GOLDEN_RATIO))
+                key = _split_mix(b, self._state)
+                halves = key, b.lshr(key, INT64(32))
+                self._pairs.append([SimdVector.splat(b, b.trunc(half, INT32)) for half in halves])
+        return self._pairs[call]
+
+
 class _HashedUniform:
     """Counter-based random numbers for one vector: each call gives new ones in [0, 1].
 
@@ -290,19 +314,12 @@ class _HashedUniform:
     between elements, so the result is the same on any number of threads.
     """
 
-    def __init__(
-        self, b: ir.IRBuilder, element: ir.Type, key: ir.Value, stream: ir.Value, row: ir.Value
-    ) -> None:
-        self._b, self._element = b, element
-        self._state = _split_mix(b, b.add(_split_mix(b, key), stream))
+    def __init__(self, b: ir.IRBuilder, element: ir.Type, keys: _StreamKeys, row: ir.Value) -> None:
+        self._element, self._keys, self._calls = element, keys, itertools.count()
         self._position = SimdVector.splat(b, b.trunc(row, INT32)) * WIDTH + _positions(b, 0)
 
     def __call__(self) -> SimdVector:
-        b = self._b
-        self._state = b.add(self._state, INT64(_GOLDEN_RATIO))
-        key = _split_mix(b, self._state)
-        high_half = b.lshr(key, INT64(32))
-        low, high = (SimdVector.splat(b, b.trunc(half, INT32)) for half in (key, high_half))
+        low, high = self._keys.pair(next(self._calls))
         # With one keyed round, every stream would be a shifted copy of every other.
         bits = _scramble(_scramble(self._position + low) ^ high)
         return ((bits >> 1).cast("sitofp", self._element) + 0.5) * 2.0**-31
