@@ -13,8 +13,8 @@ from priorwise._util import compat
 from priorwise.errors import PriorwiseError
 
 ROOT = Path(priorwise.__file__).parent
-# They read the attributes of old pickles, or are yet to call `compat`.
-EXEMPT = ("_util/compat.py", "migrations/", "engine/", "models/inspection/")
+# Migrations read the attributes of old pickles.
+EXEMPT = ("_util/compat.py", "migrations/")
 PRIVATE = {
     name
     for owner in (torch, torch.Tensor, nn.Linear(1, 1), nn.modules.conv, torch.autograd.Variable)

@@ -9,14 +9,12 @@ import numpy as np
 def lbfgs(
     value_and_slope: Callable[[np.ndarray], tuple[float, np.ndarray]],
     size: int,
-    limit: float | None = None,
     **options: float,
 ) -> Any:
-    """SciPy's result, from a start at 0. No entry's size passes `limit`."""
+    """SciPy's result, from a start at 0."""
     from scipy.optimize import minimize  # slow to import, and most fits never need it
     from threadpoolctl import threadpool_limits
 
-    bounds = None if limit is None else [(-limit, limit)] * size
     # Between calls its BLAS threads would spin, on the cores that torch needs.
     with threadpool_limits(1, user_api="blas"):
         return minimize(
@@ -24,6 +22,5 @@ def lbfgs(
             np.zeros(size),
             jac=True,
             method="L-BFGS-B",
-            bounds=bounds,
             options=options,
         )

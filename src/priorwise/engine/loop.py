@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from priorwise._util.compat import is_constraint_error
 from priorwise._util.randomness import Generators
 from priorwise._util.trees import to_device
 from priorwise.data.batches import Batch
@@ -136,7 +137,7 @@ class Loop(Generic[P]):
                     self._score(losses)
         except ValueError as error:
             # Torch's distributions raise at a NaN, rather than pass it on.
-            if "to satisfy the constraint" not in str(error):
+            if not is_constraint_error(error):
                 raise
             raise self._divergence(self.epoch + 1) from error
         self.end("completed")

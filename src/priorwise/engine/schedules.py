@@ -173,7 +173,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def _step_sizes(self, step: int, progress: float, cosine: float) -> tuple[float, ...]:
-        """`per_unit`, `per_size`, `per_sigma`, `log_sigma_step` and `ahead`, as `Rates` has them."""
+        """The fields of `Rates` from `per_unit` to `ahead`."""
 
     @abstractmethod
     def step_unit(self, site: Site, weight: Tensor) -> float:
@@ -217,9 +217,7 @@ class Schedule(ABC):
 class NetworkSchedule(Schedule):
     """Adam on a cosine schedule, with steps and starting scales that suit each layer."""
 
-    _LOOK_AHEAD = (
-        0.15  # for labels only: a closer fit would make a learned noise too narrow
-    )
+    _LOOK_AHEAD = 0.15  # for labels only: a closer fit would make a learned noise too narrow
     _LEAST_STEP_SHARE = 0.2  # weights that start too large for their input must still get away
 
     def __init__(

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
+from priorwise._util.compat import view_base
 from priorwise._util.trees import to_device
 from priorwise.data.batches import Batch
 from priorwise.engine.distributed.processes import Processes
@@ -227,7 +228,8 @@ class ShardedRunner(Runner):
 
 def _without_view(module: nn.Module, inputs: Any, output: Any) -> Any:
     """An in-place layer after a view would drop the hook that FSDP2 puts on it."""
-    return output.clone() if isinstance(output, Tensor) and output._base is not None else output
+    is_view = isinstance(output, Tensor) and view_base(output) is not None
+    return output.clone() if is_view else output
 
 
 def _units(model: nn.Module) -> list[nn.Module]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.compat import CONVOLUTION
 from priorwise._util.patterns import select
 
 _FEWEST_MATRICES, _FEWEST_WEIGHTS = 8, 1_000_000  # a model with less of both is simply refitted
@@ -72,7 +73,7 @@ def _is_single_unit(layer: nn.Module) -> bool:
 
     It has no rows to compare. Unlike a normalisation it starts at random, so its values are mute.
     """
-    dense = isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
+    dense = isinstance(layer, nn.Linear | CONVOLUTION)
     return dense and not any(map(_is_matrix, layer.parameters()))
 
 

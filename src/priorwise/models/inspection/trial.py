@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.compat import CONVOLUTION, own_parameters
 from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import map_tensors, tensors_in
 from priorwise.data.batches import Batch
@@ -110,7 +111,8 @@ def _used_parameters(replica: nn.Module, outputs: list[Tensor]) -> list[str]:
     if sums := [tensor.sum() for tensor in outputs if tensor.requires_grad]:
         torch.autograd.backward(sums)
     used = {name: id(p) for name, p in replica.named_parameters() if p.grad is not None}
-    return sorted([*used][::-1], key=lambda name: distances.get(used[name], math.inf))
+    last_first = [*reversed(used)]  # which settles ties
+    return sorted(last_first, key=lambda name: distances.get(used[name], math.inf))
 
 
 def _leaf_ids(outputs: list[Tensor]) -> Iterator[int]:
@@ -158,14 +160,14 @@ def watching_inputs(model: nn.Module) -> Iterator[dict[str, InputSize]]:
     sizes: dict[str, InputSize] = {}
 
     def watch(layer: Any, args: tuple) -> None:
-        name = names.get(id(layer._parameters.get("weight")))
+        name = names.get(id(own_parameters(layer).get("weight")))
         x = args[0] if args else None
         # Under torch.func, or on a sparse input, there is nothing to read.
         with contextlib.suppress(RuntimeError):
             if name and isinstance(x, Tensor) and x.ndim and x.numel():
                 sizes[name] = _input_size(x, layer)
 
-    kinds = nn.Linear | nn.modules.conv._ConvNd
+    kinds = nn.Linear | CONVOLUTION
     hooks = [m.register_forward_pre_hook(watch) for m in model.modules() if isinstance(m, kinds)]
     try:
         with uncompiled():
