@@ -6,13 +6,13 @@ import os
 import pickle
 
 import pytest
-import safetensors
 import safetensors.torch
 import torch
 from problems import blobs, fit, mlp
 from torch import nn
 
 import priorwise as pw
+from priorwise._util.archive import Archive, Format
 from priorwise.errors import FileError
 from priorwise.posterior import files
 
@@ -31,11 +31,10 @@ def saved(tmp_path):
 
 
 def rewrite(path, change):
-    with safetensors.safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["priorwise"])
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    """Changes a file as a faulty writer would, with a checksum to match."""
+    header, tensors = Format("priorwise", 3, 3, "").decode(path.read_bytes(), path)
     change(header, tensors)
-    safetensors.torch.save_file(tensors, path, {"priorwise": json.dumps(header)})
+    Format("priorwise", header["version"], 3, "").write(path, Archive(header, tensors))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,7 @@ def test_a_truncated_file_is_refused(saved, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=3), "Upgrade"),
+        (lambda header, _: header.update(version=4), "Upgrade"),
         (lambda header, _: header["loss"].update(type="__class__"), "has no '__class__'"),
         (lambda header, _: header.pop("blocks"), "damaged"),
         (lambda _, tensors: tensors.pop("sigma/0.bias"), "damaged"),

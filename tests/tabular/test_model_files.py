@@ -1,6 +1,5 @@
 """Saving and loading the estimators."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors
-import safetensors.numpy
 from torch import nn
 
 import priorwise as pw
+from priorwise._util.archive import Archive, Format
 from priorwise.errors import FileError
 from priorwise.tabular import Regressor, load
 
@@ -65,7 +63,7 @@ def test_the_choices_return_and_own_code_is_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 3}, "Upgrade"),
+        ({"version": 4}, "Upgrade"),
         ({"features": {}}, "damaged"),
         ({"calibration": {}}, "damaged"),
         (
@@ -76,11 +74,17 @@ def test_the_choices_return_and_own_code_is_asked_for(tmp_path):
 )
 def test_a_changed_header_is_refused(model, tmp_path, change, words):
     model.save(path := tmp_path / "model")
-    with safetensors.safe_open(path, "np") as file:
-        header = json.loads(file.metadata()["priorwise-table"]) | change
-    tensors = safetensors.numpy.load(path.read_bytes())
-    path.write_bytes(safetensors.numpy.save(tensors, {"priorwise-table": json.dumps(header)}))
+    header, tensors = Format("priorwise-table", 3, 3, "").decode(path.read_bytes(), path)
+    header |= change
+    Format("priorwise-table", header["version"], 3, "").write(path, Archive(header, tensors))
     with pytest.raises(FileError, match=words):
+        load(path)
+
+
+def test_an_edited_file_is_refused(model, tmp_path):
+    model.save(path := tmp_path / "model")
+    path.write_bytes(path.read_bytes().replace(b"hidden", b"hiddem", 1))
+    with pytest.raises(FileError, match="checksum"):
         load(path)
 
 

@@ -2,13 +2,13 @@
 
 import multiprocessing
 import os
+import os
 import random
 import signal
 import time
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from problems import LinearProblem, blobs, fit, flat, mlp
 from torch import nn
@@ -187,12 +187,11 @@ def test_ctrl_c_saves_too_and_the_handlers_return(tmp_path, monkeypatch, request
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     options = {"checkpoint": tmp_path / "run", "checkpoint_every": 5, "resume": True}
 
-    def full(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise safetensors.SafetensorError("No space left on device")
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(FileError, match="No space left"):
-        before_step(patch, 12, lambda: patch.setattr(safetensors.torch, "save_file", full))
+        before_step(patch, 12, lambda: patch.setattr(os, "fsync", full))
         run("network", **options)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     unbroken = run("network")
@@ -245,6 +244,43 @@ def test_functions_of_one_name_are_told_apart(tmp_path):
     for changed, message in (((1, 1), "loss's values differ"), ((2, 3), "penalty's values differ")):
         with pytest.raises(FileError, match=message):
             job(*changed)
+
+
+def test_a_run_resumes_under_a_torch_that_describes_layers_otherwise(tmp_path, monkeypatch):
+    options = {"checkpoint": tmp_path / "run", "resume": True}
+    run("network", callbacks=lambda s: s.epoch == 3, **options)
+    construct = nn.Linear.__init__
+
+    def with_a_new_setting(layer, *arguments):
+        construct(layer, *arguments)
+        layer.new_setting = 1
+
+    monkeypatch.setattr(nn.Linear, "__init__", with_a_new_setting)
+    monkeypatch.setattr(nn.Linear, "extra_repr", lambda layer: "other words")
+    assert everything(run("network", **options)) == everything(run("network"))
+
+
+def test_the_code_of_a_model_is_compared_and_its_name_is_not(tmp_path):
+    def job(name, activation):
+        def forward(self, x):
+            return self[1](activation(self[0](x)))
+
+        kind = type(name, (nn.Sequential,), {"forward": forward})
+        model = kind(nn.Linear(4, 8), nn.Linear(8, 3))
+        return fit(model, blobs(), epochs=1, checkpoint=tmp_path / "run", resume=True)
+
+    assert everything(job("Net", torch.relu)) == everything(job("Renamed", torch.relu))
+    with pytest.raises(FileError, match="its forward"):
+        job("Net", torch.tanh)
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    run("network", checkpoint=(path := tmp_path / "run"))
+    content = bytearray(path.read_bytes())
+    content[-100] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(FileError, match="checksum"):
+        run("network", checkpoint=path, resume=True)
 
 
 def test_a_stopped_run_goes_on(tmp_path):

@@ -1,14 +1,12 @@
 """The file that an unfinished fit resumes from. See docs/files.md."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors
-import torch
 from torch import Tensor
 
 from priorwise._util import archive
@@ -16,7 +14,13 @@ from priorwise.errors import FileError
 from priorwise.migrations.checkpoint import upgrade_header
 
 FORMAT_VERSION = 3
-_HEADER, _TENSOR = "priorwise-checkpoint", "$tensor"
+_FORMAT = archive.Format(
+    "priorwise-checkpoint",
+    FORMAT_VERSION,
+    checked_since=3,
+    if_absent="is not a checkpoint, and was left as it is. Give the path that fit wrote.",
+)
+_TENSOR = "$tensor"
 
 
 class CheckpointFile:
@@ -40,59 +44,54 @@ class CheckpointFile:
     def write(self, seed: int, fingerprint: Mapping[str, Any], state: Any) -> None:
         """Replaces the file, atomically."""
         tensors: dict[str, Tensor] = {}
-        header = {"version": FORMAT_VERSION, "seed": seed, "fingerprint": fingerprint}
-        header["state"] = _without_tensors(state, tensors, set())
-        archive.write(self.path, tensors, _HEADER, header)
+        header = {"seed": seed, "fingerprint": fingerprint}
+        header["state"] = _without_tensors(state, tensors)
+        _FORMAT.write(self.path, archive.Archive(header, tensors))
 
     def header(self) -> dict[str, Any] | None:
         """The header in today's format, or None if there is nothing to resume from."""
         if not self.path.exists():
             return None
-        with self.reading(), safetensors.safe_open(self.path, framework="pt") as file:
-            header = json.loads((file.metadata() or {})[_HEADER])
-            if header["version"] <= FORMAT_VERSION:
-                return upgrade_header(header)
-        raise FileError(f"{self.path} was written by a later priorwise. Upgrade priorwise.")
+        with self.reading():
+            return upgrade_header(_FORMAT.read(self.path).header)
 
-    def state(self, header: Mapping[str, Any]) -> Any:
+    def state(self) -> Any:
         """The state that `write` was given."""
-        with self.reading(), safetensors.safe_open(self.path, framework="pt") as file:
-            return _with_tensors(header["state"], file)
+        with self.reading():
+            header, tensors = _FORMAT.read(self.path)
+            return _with_tensors(upgrade_header(header)["state"], tensors)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Turns whatever a damaged file raises into a `FileError`."""
         try:
             yield
-        except (safetensors.SafetensorError, OSError, LookupError, json.JSONDecodeError) as error:
+        except FileError:
+            raise
+        except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError) as error:
             raise FileError(
                 f"{self.path} is damaged or is not a checkpoint ({error!r}), and was left as it "
                 "is. Give the path that fit wrote, or a new one to start again."
             ) from error
 
 
-def _without_tensors(tree: Any, tensors: dict[str, Tensor], storages: set[int]) -> Any:
+def _without_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
     """Nested dicts and lists as JSON's types, with the tensors moved to `tensors`."""
     if isinstance(tree, Mapping):
-        return {key: _without_tensors(value, tensors, storages) for key, value in tree.items()}
+        return {key: _without_tensors(value, tensors) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return [_without_tensors(value, tensors, storages) for value in tree]
+        return [_without_tensors(value, tensors) for value in tree]
     if not isinstance(tree, Tensor):
         return tree
-    copy = tree.detach().cpu().contiguous()
-    storage = copy.untyped_storage()
-    if storage.data_ptr() in storages or storage.nbytes() != copy.nbytes:  # safetensors refuses
-        copy = copy.clone(memory_format=torch.contiguous_format)
-    storages.add(copy.untyped_storage().data_ptr())
-    tensors[str(len(tensors))] = copy
+    tensors[str(len(tensors))] = tree
     return {_TENSOR: str(len(tensors) - 1)}
 
 
-def _with_tensors(tree: Any, file: Any) -> Any:
+def _with_tensors(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
     if isinstance(tree, list):
-        return [_with_tensors(value, file) for value in tree]
+        return [_with_tensors(value, tensors) for value in tree]
     if not isinstance(tree, dict):
         return tree
     if _TENSOR in tree:
-        return file.get_tensor(tree[_TENSOR]).clone()
-    return {key: _with_tensors(value, file) for key, value in tree.items()}
+        return tensors[tree[_TENSOR]].clone()
+    return {key: _with_tensors(value, tensors) for key, value in tree.items()}

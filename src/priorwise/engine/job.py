@@ -1,8 +1,10 @@
 """A `Job` holds what the stages before training decided, for the step, the loop and the hooks."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from priorwise.data.sketch import Sketch, sketch
 from priorwise.engine.objective import Objective
 from priorwise.engine.run import Data, Run
 from priorwise.engine.schedules import Schedule
@@ -44,6 +46,11 @@ class Job:
         differ = len({each.prior_scale for each in self.objectives}) > 1
         return self.objectives if differ else self.objectives[:1]
 
+    @functools.cached_property
+    def input_sketch(self) -> Sketch | None:
+        """What the inputs are like, so that a file can tell this model by its behaviour."""
+        return sketch(self.info.batch)
+
     def record(self, index: int) -> Record:
         """What one of the posteriors will say about how it was made."""
         objective, batch = self.objectives[index], self.info.batch
@@ -56,4 +63,5 @@ class Job:
             target_axes=batch.target.ndim,
             inputs=len(batch.args),
             columns=self.data.columns,
+            input_sketch=self.input_sketch,
         )

@@ -1,9 +1,11 @@
 """Earlier releases' checkpoints.
 
 Version 1 lacks the step sizes' units. Versions 1 and 2 keep the state of what are now hooks in
-places of their own.
+places of their own, and describe layers in torch's words, which change between its versions.
 """
 
+import ast
+import contextlib
 from typing import Any
 
 
@@ -12,6 +14,8 @@ def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
     version, state = header["version"], header["state"]
     if version == 1:  # its checksum took in the last bits, which quadrature can move
         header["fingerprint"].pop("prior's values", None)
+    if version <= 2 and (layers := header["fingerprint"].get("layers")):
+        header["fingerprint"]["layers"] = {name: _settings(text) for name, text in layers.items()}
     if version <= 2 and state is not None:
         shared = {"trace": state.pop("trace"), "automatic_factor": state.pop("tuner")}
         for rank in state["ranks"]:
@@ -21,6 +25,17 @@ def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
                     if isinstance(group, dict):
                         group["unit"] = None  # today's are kept
     return header
+
+
+def _settings(text: str) -> dict[str, Any]:
+    """The settings that a layer's `extra_repr` gave by name. The text is parsed, and never run."""
+    settings = {}
+    with contextlib.suppress(SyntaxError):
+        for keyword in getattr(ast.parse(f"layer({text})", mode="eval").body, "keywords", ()):
+            with contextlib.suppress(ValueError):
+                value = ast.literal_eval(keyword.value)
+                settings[keyword.arg] = list(value) if isinstance(value, tuple) else value
+    return settings
 
 
 def _hooks_within(step: dict[str, Any]) -> dict[str, Any]:

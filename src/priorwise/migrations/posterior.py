@@ -1,4 +1,4 @@
-"""Earlier releases' posteriors: the file format's version 1, and 0.3.0's pickles."""
+"""Earlier releases' posteriors: the file format's versions 1 and 2, and 0.3.0's pickles."""
 
 from typing import Any
 
@@ -33,6 +33,8 @@ def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
     if header["version"] < 2:
         for block in header["blocks"]:
             block["sites"] = [{"pretrained": False} | site for site in block["sites"]]
+    if header["version"] < 3:
+        header["behaviour"] = None
     return header
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 from torch.distributions import LogNormal
 
+from priorwise.data.sketch import Sketch
 from priorwise.objective.block import Block
 from priorwise.objective.losses import Loss
 from priorwise.objective.penalties import KL
@@ -25,7 +26,8 @@ class Epoch(NamedTuple):
 class Record:
     """What a fit was asked to do, and how it went.
 
-    `ending` is "completed", "stopped" by a callback, "interrupted", "diverged" or "own loop".
+    `ending` is "completed", "stopped" by a callback, "interrupted", "diverged", "failed" or
+    "own loop".
     """
 
     penalty: str
@@ -40,6 +42,7 @@ class Record:
     history: tuple[Epoch, ...] = ()
     ending: str = "completed"
     elbo: float | None = None
+    input_sketch: Sketch | None = field(default=None, repr=False, hash=False)
 
     @property
     def had_default_penalty(self) -> bool:
@@ -62,6 +65,7 @@ class Record:
             "history": [[each.epoch, each.loss, each.validation] for each in self.history],
             "ending": self.ending,
             "elbo": self.elbo,
+            "input_sketch": self.input_sketch,
         }
 
     @classmethod
@@ -80,6 +84,7 @@ class Record:
             history=tuple(Epoch(*each) for each in state["history"]),
             ending=state["ending"],
             elbo=state["elbo"],
+            input_sketch=state.get("input_sketch"),
         )
 
 

@@ -4,14 +4,10 @@ It holds no code, so the header describes the model, to tell whether it is given
 """
 
 import contextlib
-import json
 import os
-import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -25,27 +21,39 @@ from priorwise.objective.block import Block, Site
 from priorwise.objective.families import as_family
 from priorwise.objective.losses import as_loss
 from priorwise.objective.settings import Unavailable, describe, rebuild
+from priorwise.posterior import moments
 from priorwise.posterior.contents import Contents, Record
+from priorwise.posterior.identity import (
+    behaviour,
+    behaviour_difference,
+    layer_difference,
+    model_difference,
+    model_identity,
+    saved_buffers,
+)
 
-FORMAT_VERSION = 2
-_HEADER = "priorwise"
+FORMAT_VERSION = 3
+_FORMAT = archive.Format(
+    "priorwise",
+    FORMAT_VERSION,
+    checked_since=3,
+    if_absent="no posterior. Give a file from Posterior.save.",
+)
 
 
 def write(path: str | os.PathLike, saved: Contents) -> None:
     """Saves a posterior, atomically."""
-    tensors, header = _to_state(saved)
-    archive.write(path, tensors, _HEADER, header)
+    _FORMAT.write(path, _to_state(saved))
 
 
 def encode(saved: Contents) -> bytes:
     """What `write` would put in the file."""
-    tensors, header = _to_state(saved)
-    return safetensors.torch.save(tensors, {_HEADER: json.dumps(header)})
+    return _FORMAT.encode(_to_state(saved))
 
 
-def _to_state(saved: Contents) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _to_state(saved: Contents) -> archive.Archive:
     """The file's tensors and its header."""
-    tensors = {f"buffer/{name}": value for name, value in _saved_buffers(saved.model).items()}
+    tensors = {f"buffer/{name}": value for name, value in saved_buffers(saved.model).items()}
     tensors |= {f"learned/{name}": value for name, value in saved.learned.items()}
     tensors |= {f"member_buffer/{name}": value for name, value in saved.member_buffers.items()}
     tensors |= {f"trace/{name}": value for name, value in saved.trace.items()}
@@ -57,8 +65,8 @@ def _to_state(saved: Contents) -> tuple[dict[str, Tensor], dict[str, Any]]:
                 tensors[f"sigma/{site.name}"] = sigma
     trained = {site.name for q in saved.blocks for site in q.sites}
     header = {
-        "version": FORMAT_VERSION,
         "model": model_identity(saved.model, trained),
+        "behaviour": behaviour(saved.model, _typical_weights(saved), saved.record.input_sketch),
         "members": saved.members,
         "blocks": [
             {"family": describe(q.family, families), "sites": [*map(_site_to_state, q.sites)]}
@@ -67,12 +75,13 @@ def _to_state(saved: Contents) -> tuple[dict[str, Tensor], dict[str, Any]]:
         "loss": describe(saved.loss, losses),
         "record": saved.record.to_state(),
     }
-    # Means and scales are written from where they lie. The rest might overlap, which is refused.
-    tensors = {
-        name: t.detach().to("cpu", copy=not name.startswith(("mu/", "sigma/"))).contiguous()
-        for name, t in tensors.items()
-    }
-    return tensors, header
+    return archive.Archive(header, tensors)
+
+
+def _typical_weights(saved: Contents) -> dict[str, Tensor]:
+    """The mean weights, or in an ensemble those of the first member."""
+    blocks = [q.member(0) if saved.members else q for q in saved.blocks]
+    return {name: mean for q in blocks for name, mean in q.split(moments.mean(q)).items()}
 
 
 def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> Contents:
@@ -80,10 +89,7 @@ def read(path: str | os.PathLike, model: nn.Module, loss: Any, family: Any) -> C
     if not isinstance(model, nn.Module):
         raise FileError("load takes a path and then the model, built as it was for the fit.")
     with _explaining(path):
-        with safetensors.safe_open(os.path.expanduser(path), framework="pt") as file:
-            header = _header(path, file.metadata() or {})
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return _from_state(path, header, tensors, model, loss, family)
+        return _from_state(path, _FORMAT.read(path), model, loss, family)
 
 
 def decode(
@@ -91,11 +97,7 @@ def decode(
 ) -> Contents:
     """The inverse of `encode`. Errors name `path` as the place that the bytes came from."""
     with _explaining(path):
-        tensors = safetensors.torch.load(content)
-        # From memory the library gives no metadata, but it has just checked this header.
-        index = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        header = _header(path, index.get("__metadata__") or {})
-        return _from_state(path, header, tensors, model, loss, family)
+        return _from_state(path, _FORMAT.decode(content, path), model, loss, family)
 
 
 @contextlib.contextmanager
@@ -110,26 +112,21 @@ def _explaining(path: str | os.PathLike) -> Iterator[None]:
             ) from None
 
 
-def _header(path: str | os.PathLike, metadata: dict[str, str]) -> dict[str, Any]:
-    if _HEADER not in metadata:
-        raise FileError(f"{path} holds tensors but no posterior. Give a file from Posterior.save.")
-    return upgrade_header(archive.read_header(path, metadata[_HEADER], FORMAT_VERSION))
-
-
-def _from_state(
-    path: str | os.PathLike,
-    header: dict[str, Any],
-    tensors: dict[str, Tensor],
-    model: nn.Module,
-    loss: Any,
-    family: Any,
-) -> Contents:
-    """The inverse of `_to_state`, on the model's device and in at least float32."""
-    trained = [site["name"] for block in header["blocks"] for site in block["sites"]]
-    if problem := model_difference(header["model"], model_identity(model, set(trained))):
+def _refuse_another_model(path: str | os.PathLike, problem: str | None) -> None:
+    if problem:
         raise FileError(
             f"{path} is for another model: {problem}. Build the model as it was for the fit."
         )
+
+
+def _from_state(
+    path: str | os.PathLike, state: archive.Archive, model: nn.Module, loss: Any, family: Any
+) -> Contents:
+    """The inverse of `_to_state`, on the model's device and in at least float32."""
+    header, tensors = upgrade_header(state.header), state.tensors
+    trained = [site["name"] for block in header["blocks"] for site in block["sites"]]
+    identity = model_identity(model, set(trained))
+    _refuse_another_model(path, model_difference(header["model"], identity))
     like = at_least_float32(model.get_parameter(trained[0]).new_empty(0))
 
     def under(prefix: str, copy: bool = True) -> dict[str, Tensor]:
@@ -155,11 +152,8 @@ def _from_state(
             scales = torch.zeros_like(means)
         blocks.append(Block(kind, sites, means, scales, under(f"extra/{index}/")))
 
-    replica = replicate(model, {})
-    for name, buffer in _saved_buffers(replica).items():
-        buffer.copy_(tensors[f"buffer/{name}"])
-    return Contents(
-        model=replica,
+    contents = Contents(
+        model=_with_buffers(model, tensors),
         blocks=blocks,
         loss=rebuild(header["loss"], losses) if loss is None else as_loss(loss),
         learned=under("learned/"),
@@ -167,6 +161,26 @@ def _from_state(
         member_buffers=under("member_buffer/"),
         trace=under("trace/"),
     )
+    if saved := header["behaviour"]:
+        problem = behaviour_difference(saved, contents.model, _typical_weights(contents))
+    else:
+        problem = layer_difference(header["model"], model)
+    _refuse_another_model(path, problem)
+    return contents
+
+
+def _with_buffers(model: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """A replica that has the file's buffers. A sparse one may have other entries than before."""
+    sparse = {
+        name: tensors[f"buffer/{name}"].to(buffer.device, buffer.dtype)
+        for name, buffer in saved_buffers(model).items()
+        if buffer.layout != torch.strided
+    }
+    replica = replicate(model, sparse)
+    for name, buffer in saved_buffers(replica).items():
+        if name not in sparse:
+            buffer.copy_(tensors[f"buffer/{name}"])
+    return replica
 
 
 def _site_to_state(site: Site) -> dict[str, Any]:
@@ -195,48 +209,3 @@ def _site_from_state(state: Mapping[str, Any]) -> Site:
 
 def _joined(tensors: Mapping[str, Tensor], sites: Sequence[Site], members: tuple) -> Tensor:
     return torch.cat([tensors[site.name].view(*members, site.size) for site in sites], -1)
-
-
-def model_identity(model: nn.Module, trained: Collection[str]) -> dict[str, Any]:
-    """What predictions depend on besides the saved tensors, as plain data."""
-    parameters = dict(model.named_parameters())
-    tensors = parameters | _saved_buffers(model)
-    return {
-        "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
-        "frozen": {name: _checksum(p) for name, p in parameters.items() if name not in trained},
-        # Users rename their classes, so only torch's layers are compared.
-        "layers": {
-            name: type(module).__name__
-            for name, module in model.named_modules()
-            if type(module).__module__.startswith("torch.nn.modules.")
-        },
-    }
-
-
-def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    persistent = model.state_dict(keep_vars=True)
-    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-
-
-def _checksum(tensor: Tensor) -> int:
-    # As float32, so that a model moved to float64 is still the same model.
-    return zlib.crc32(tensor.detach().to("cpu", torch.float32).contiguous().view(-1).numpy().data)
-
-
-def model_difference(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str | None:
-    """The first way in which the `given` model's identity differs from the saved one, if any."""
-    for name, shape in saved["shapes"].items():
-        if name not in given["shapes"]:
-            return f"the file has {name!r}, which this model lacks"
-        if given["shapes"][name] != shape:
-            here = tuple(given["shapes"][name])
-            return f"{name!r} has shape {tuple(shape)} in the file but {here} in this model"
-    for name in given["shapes"].keys() - saved["shapes"].keys():
-        return f"this model has {name!r}, which the file lacks"
-    for name, kind in saved["layers"].items():
-        if given["layers"].get(name, kind) != kind:
-            return f"layer {name!r} was a {kind} but here is a {given['layers'][name]}"
-    for name, checksum in saved["frozen"].items():
-        if given["frozen"][name] != checksum:
-            return f"the frozen parameter {name!r}, which files do not hold, has other values"
-    return None

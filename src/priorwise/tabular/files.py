@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-import safetensors
 import torch
 
 from priorwise._util import archive
@@ -19,15 +18,19 @@ from priorwise.migrations.table_model import upgrade_state
 from priorwise.objective import families, losses
 from priorwise.objective.settings import describe, rebuild
 
-FORMAT_VERSION = 2
-_HEADER = "priorwise-table"
+FORMAT_VERSION = 3
+_FORMAT = archive.Format(
+    "priorwise-table",
+    FORMAT_VERSION,
+    checked_since=3,
+    if_absent="no table model. For a posterior, use pw.load.",
+)
 _CATALOGUES = {"loss": losses, "family": families}
 
 
 def write(path: str | os.PathLike, parameters: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     """Saves an estimator's parameters and fitted state, atomically."""
     header = {
-        "version": FORMAT_VERSION,
         "parameters": {name: _parameter_as_data(name, value) for name, value in parameters.items()},
         **state,
         "classes": None if state["classes"] is None else _classes_as_data(state["classes"]),
@@ -36,7 +39,7 @@ def write(path: str | os.PathLike, parameters: Mapping[str, Any], state: Mapping
         f"posterior/{index}": torch.frombuffer(bytearray(content), dtype=torch.uint8)
         for index, content in enumerate(header.pop("posteriors"))
     }
-    archive.write(path, posteriors, _HEADER, header)
+    _FORMAT.write(path, archive.Archive(header, posteriors))
 
 
 def explaining(path: str | os.PathLike) -> AbstractContextManager[None]:
@@ -51,20 +54,16 @@ def read(
 
     `custom` holds the "loss" and the "family" that the user passed again, or None for each.
     """
-    with safetensors.safe_open(os.path.expanduser(path), framework="np") as file:
-        if _HEADER not in (file.metadata() or {}):
-            raise FileError(
-                f"{path} holds tensors but no table model. For a posterior, use pw.load."
-            )
-        state = upgrade_state(archive.read_header(path, file.metadata()[_HEADER], FORMAT_VERSION))
-        state["posteriors"] = []
-        for index, design in enumerate(state["ensembles"]):
-            content = file.get_tensor(f"posterior/{index}").tobytes()
-            widths = (1, *design["hidden"], design["outputs"])
-            # A damaged header must not make us build a network of any size.
-            if sum(a * b for a, b in itertools.pairwise(widths)) > len(content):
-                raise ValueError("its layers are larger than its weights")
-            state["posteriors"].append(content)
+    header, tensors = _FORMAT.read(path)
+    state = upgrade_state(header)
+    state["posteriors"] = []
+    for index, design in enumerate(state["ensembles"]):
+        content = tensors[f"posterior/{index}"].numpy().tobytes()
+        widths = (1, *design["hidden"], design["outputs"])
+        # A damaged header must not make us build a network of any size.
+        if sum(a * b for a, b in itertools.pairwise(widths)) > len(content):
+            raise ValueError("its layers are larger than its weights")
+        state["posteriors"].append(content)
     if (classes := state["classes"]) is not None:
         state["classes"] = np.array(classes["values"], classes["dtype"])
     return _parameters_from_data(path, state.pop("parameters"), custom), state

@@ -7,7 +7,12 @@ from collections.abc import Iterator
 
 from priorwise._util.runtime import DeferredSignals
 from priorwise.engine.checkpoints import CheckpointFile
-from priorwise.engine.hooks.fingerprint import difference, fingerprint
+from priorwise.engine.hooks.fingerprint import (
+    behaviour,
+    behaviour_difference,
+    difference,
+    fingerprint,
+)
 from priorwise.engine.loop import Hook, Loop
 from priorwise.errors import FileError, ObjectiveError
 
@@ -34,14 +39,18 @@ class Checkpointing(Hook):
                 "Only some ranks see the checkpoint. Put it in a folder that all share."
             )
         if header is None:
+            self._fingerprint["behaviour"] = behaviour(loop.job)
             return
-        if problem := difference(header["fingerprint"], self._fingerprint):
+        saved = header["fingerprint"]
+        problem = difference(saved, self._fingerprint)
+        if problem := problem or behaviour_difference(saved.get("behaviour"), loop.job):
             raise FileError(
                 f"{self._file.path} is the checkpoint of another job: {problem}. Give the "
                 "arguments that it was started with, or another path."
             )
+        self._fingerprint["behaviour"] = saved.get("behaviour")
         with self._file.reading():
-            loop.restore(self._file.state(header))
+            loop.restore(self._file.state())
         self._resumed = True
 
     @contextlib.contextmanager

@@ -1,22 +1,25 @@
 """Tells whether two runs are the same job: before one resumes the other, or they work together."""
 
 import json
+import math
 import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from priorwise._util.archive import raw_bytes
 from priorwise._util.randomness import forked_rng
+from priorwise.data.sketch import fixed_numbers
 from priorwise.data.sources import DataSource
 from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
 from priorwise.engine.objective import without_prefix
 from priorwise.objective.block import Block
-from priorwise.posterior.files import model_difference, model_identity
+from priorwise.posterior import identity
 
 
 def fingerprint(loop: Loop) -> dict[str, Any]:
@@ -30,11 +33,7 @@ def fingerprint(loop: Loop) -> dict[str, Any]:
         "penalty": [objective.description for objective in job.objectives],
         "factor": [objective.factor for objective in job.objectives],
         "members": job.objective.members,
-        "layers": {
-            name: layer.extra_repr()
-            for name, layer in step.model.named_modules()
-            if type(layer).__module__.startswith("torch.nn.modules.")
-        },
+        "layers": {n: _settings(layer) for n, layer in identity.torch_layers(step.model).items()},
         "loss's values": _loss_sample(job),
         "penalty's values": [_penalty_sample(group, step.factors) for group in groups],
         "starting scales": _checksum(start.given_sigmas.values()),
@@ -59,7 +58,7 @@ def fingerprint(loop: Loop) -> dict[str, Any]:
         facts |= hook.fingerprint()
     # A function's repr holds its address, which differs from run to run.
     facts = json.loads(re.sub(r" at 0x[0-9a-f]+", "", json.dumps(facts, default=repr)))
-    return {"model": model_identity(step.model, set(start.weights)), **facts}
+    return {"model": identity.model_identity(step.model, set(start.weights)), **facts}
 
 
 def difference(other: Mapping[str, Any], this: Mapping[str, Any]) -> str | None:
@@ -69,20 +68,80 @@ def difference(other: Mapping[str, Any], this: Mapping[str, Any]) -> str | None:
     if other["model"]["shapes"] == this["model"]["shapes"]:
         for name in sorted(other["model"]["frozen"].keys() ^ this["model"]["frozen"].keys()):
             return f"{name!r} is frozen in one model and not in the other"
-    if problem := model_difference(other["model"], this["model"]):
+    if problem := identity.model_difference(other["model"], this["model"]):
         return f"the model differs: {problem}"
+    if problem := _layers_difference(other.get("layers", this["layers"]), this["layers"]):
+        return problem
     for name, value in this.items():
-        if name != "model" and other.get(name, value) != value:
-            if name == "layers":
-                layer = next(
-                    n for n in {**value, **other[name]} if value.get(n) != other[name].get(n)
-                )
-                there, here = other[name].get(layer), value.get(layer)
-                return f"layer {layer!r} has ({there}) there and ({here}) here"
+        if name not in ("model", "layers") and not _same(name, other.get(name, value), value):
             if name.endswith(("values", "data", "scales", "points")):
                 return f"the {name} differ"
             return f"the {name} is {_shown(other.get(name))} there and {_shown(value)} here"
     return None
+
+
+def behaviour(job: Job) -> dict[str, Any] | None:
+    """What the model computes at fixed weights, which tells the code of two models apart."""
+    found = identity.behaviour(job.info.model, _fixed_weights(job), job.input_sketch)
+    return found and found | {"buffers": _buffers_checksum(job)}
+
+
+def behaviour_difference(saved: Mapping[str, Any] | None, job: Job) -> str | None:
+    """How the job's model departs from a saved `behaviour`."""
+    # Resuming replaces the buffers, so they may start otherwise. Then outputs say nothing.
+    if saved is None or saved["buffers"] != _buffers_checksum(job):
+        return None
+    problem = identity.behaviour_difference(saved, job.info.model, _fixed_weights(job))
+    return problem and f"the model differs: {problem}"
+
+
+def _fixed_weights(job: Job) -> dict[str, Tensor]:
+    weights = {}
+    for key, site in enumerate(job.info.sites):
+        # Of the size that keeps a layer's output as large as its input.
+        values = fixed_numbers(site.shape, key) * math.sqrt(3 / math.prod(site.shape[1:]))
+        values = values.exp() if site.positive else values
+        weights[site.name] = values.to(job.info.weights[site.name])
+    return weights
+
+
+def _buffers_checksum(job: Job) -> int:
+    buffers = job.info.model.buffers()
+    return _checksum(
+        b if b.layout == torch.strided else b.to_sparse_coo().coalesce().values() for b in buffers
+    )
+
+
+def _settings(layer: nn.Module) -> dict[str, Any]:
+    """A layer's public attributes that are plain values."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, tuple | list):
+            return all(map(is_plain, value))
+        return isinstance(value, bool | int | float | str)
+
+    public = {n: value for n, value in vars(layer).items() if not n.startswith("_")}
+    return {name: value for name, value in public.items() if name != "training" and is_plain(value)}
+
+
+def _layers_difference(other: Mapping[str, Any], this: Mapping[str, Any]) -> str | None:
+    """Only the settings that both have are compared, since versions of torch add and drop some."""
+    for layer in sorted(other.keys() ^ this.keys()):
+        return f"only one of the models has the layer {layer!r}"
+    for layer, settings in this.items():
+        for name, here in settings.items():
+            if (there := other[layer].get(name, here)) != here:
+                return f"layer {layer!r} has {name}={there} there and {name}={here} here"
+    return None
+
+
+def _same(name: str, there: Any, here: Any) -> bool:
+    """Sampled values are written to four digits, of which another torch may change the last."""
+    if name not in ("loss's values", "penalty's values") or there == here:
+        return there == here
+    if isinstance(there, list):
+        return len(there) == len(here) and all(map(_same, [name] * len(here), there, here))
+    return None not in (there, here) and math.isclose(float(there), float(here), rel_tol=1.5e-3)
 
 
 def _shown(value: Any) -> str:
@@ -93,8 +152,7 @@ def _checksum(values: Any) -> int:
     total = 0
     for value in values:
         tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-        raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
-        total = zlib.crc32(raw.numpy().data, total)
+        total = zlib.crc32(raw_bytes(tensor), total)
     return total
 
 
