@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import os
 import random
 import signal
 import time

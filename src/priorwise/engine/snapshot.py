@@ -52,11 +52,12 @@ class Snapshot:
         ]
 
     def differing_buffers(self) -> dict[str, Tensor]:
-        """The buffers that differ between members, such as a batch norm's statistics, stacked."""
+        """The dense buffers that differ between members, as a batch norm's do, stacked."""
         return {
             name: torch.stack([each[name] for each in self.buffers])
             for name, first in self.buffers[0].items()
-            if not all(torch.equal(each[name], first) for each in self.buffers[1:])
+            if first.layout == torch.strided
+            and not all(torch.equal(each[name], first) for each in self.buffers[1:])
         }
 
     def state(self) -> dict[str, Any]:

@@ -72,6 +72,8 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
         for value in itertools.chain(vars(module).values(), module.buffers(recurse=False)):
             if isinstance(value, Tensor) and not value.is_leaf:
                 stand_ins[id(value)] = value.detach().clone()
+            elif isinstance(value, Tensor) and value.layout != torch.strided:
+                stand_ins.setdefault(id(value), value.clone())  # deepcopy fails on compressed ones
     try:
         with torch.no_grad():  # or TorchScript's copies would lead back to the originals
             replica = copy.deepcopy(model, stand_ins)
