@@ -144,7 +144,8 @@ def test_sparse_inputs_need_a_loader_and_train_as_dense_ones(layout, members):
     x, y = blobs()
     sparse = x.to_sparse(layout=layout), y
     loaders = (DataLoader([batch], batch_size=None) for batch in (sparse, (x, y)))
-    fits = (fit(mlp(4, 8, 3), own, epochs=2, factor=0.1, members=members) for own in loaders)
+    options = {"penalty": pw.KL(pw.priors.FanIn()), "epochs": 2, "factor": 0.1, "members": members}
+    fits = (fit(mlp(4, 8, 3), own, **options) for own in loaders)
     torch.testing.assert_close(*(flat(own.mean).float() for own in fits))
     with pytest.raises(DataError, match="to_dense"):
         fit(mlp(4, 8, 3), sparse)

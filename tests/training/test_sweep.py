@@ -31,7 +31,7 @@ def count_steps(monkeypatch):
 def test_members_train_together_as_they_would_alone(monkeypatch):
     model, options = mlp(4, 8, 3).double(), {"family": "dirac", "batch_size": 32}
     calls = count_steps(monkeypatch)
-    swept = sweep(model, blobs(), [0.01, 1, 30], [1, 3], **options)
+    swept = sweep(model, blobs(), [0.01, 1, 30], [1, 3], penalty=pw.KL(pw.FanIn()), **options)
     assert len(calls) == 30 * 3
     for row, own in zip(swept.table.itertuples(), swept.posteriors, strict=True):
         alone = fit(

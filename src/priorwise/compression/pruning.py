@@ -72,7 +72,10 @@ def prune(
         raise ObjectiveError("Give either keep, a share such as 0.1, or a threshold on the score.")
     count_kept = keep_above(threshold) if keep is None else keep_share(keep)
 
-    work = WorkingCopy(posterior)
+    work = WorkingCopy(
+        posterior,
+        own_weights=retraining.get("penalty") is not None or (by == "magnitude" and keep is None),
+    )
     training = Retraining(work, data, retraining)
     if unit == "neurons":
         layers = _hidden_layers(work, names, validation if data is None else data)

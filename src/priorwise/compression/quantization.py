@@ -88,7 +88,9 @@ def quantize(
         )
     count_kept = None if keep is None else keep_share(keep)
 
-    work = WorkingCopy(posterior)
+    work = WorkingCopy(
+        posterior, own_weights=retraining.get("penalty") is not None or step is not None
+    )
     training = Retraining(work, data, retraining)
     chosen = work.choose(names)
     given_steps = _given_steps(work, chosen, step, required=bits is None)

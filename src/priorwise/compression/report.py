@@ -98,7 +98,7 @@ class Reporter:
         """The final model, with an entry for each matrix that was `compressed` or has shrunk."""
         model = self._work.export()
         entries, bytes_after = {}, 0
-        for name, parameter in model.named_parameters():
+        for name, parameter in self._work.model().named_parameters():
             shape_before = self._shapes.get(name, ())
             has_shrunk = len(shape_before) > 1 and parameter.shape != shape_before
             if name in compressed or has_shrunk:
@@ -107,6 +107,7 @@ class Reporter:
                 bytes_after += _packed_bytes(entries[name])
             else:
                 bytes_after += parameter.nbytes
+        learned = self._work.units.learned(self._work.loss_params)
         report = Report(
             method=method,
             epochs=epochs,
@@ -118,7 +119,7 @@ class Reporter:
             scored_on=None if self._data is None else self._scored_on,
             before=self._before,
             after=self._metrics(),
-            learned={name: value.clone() for name, value in self._work.loss_params.items()},
+            learned={name: value.clone() for name, value in learned.items()},
         )
         return Compressed(model, report)
 

@@ -25,13 +25,14 @@ from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
 from priorwise.engine.objective import bind
 from priorwise.engine.options import Options
-from priorwise.engine.run import Run
+from priorwise.engine.run import Data, Run
 from priorwise.engine.schedules import choose_schedule
 from priorwise.engine.step import Step
 from priorwise.errors import ObjectiveError
 from priorwise.models.inspection.info import BATCH_SIZE
 from priorwise.models.inspection.pretrained import detect_pretrained
 from priorwise.models.replica import aliases, call
+from priorwise.models.units import Units
 from priorwise.objective.block import Site
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import KL, Form, Penalty
@@ -125,7 +126,7 @@ class Retraining:
             seed=next(self._seeds),
             **self._fit_options,
         )
-        fitted = _train(model, self._data, options)
+        fitted = _train(model, self._data, options, work.units)
         if fitted.record.ending == "interrupted":  # half a compression is no result
             raise KeyboardInterrupt
         work.update(fitted)
@@ -164,11 +165,11 @@ class Retraining:
         return defaults | assign(given, aliases(work.template))
 
 
-def _train(model: nn.Module, data: Any, options: Options) -> BasePosterior:
-    """The stages of `fit`, in one process."""
+def _train(model: nn.Module, data: Any, options: Options, units: Units) -> BasePosterior:
+    """The stages of `fit`, in one process. The posterior is left in standard units."""
     run = Run.begin(model, options)
     with run.isolated():
-        info = run.inspect(rows := run.read(data))
+        info = run.inspect(rows := Data(run.source(data, units.for_training)))
         objective = bind(info, options, rows)
         schedule = choose_schedule(info, objective, options, rows.training)
         step = Step(Job(run, rows, info, [objective], schedule))

@@ -12,6 +12,7 @@ from priorwise._util.patterns import select
 from priorwise.data.sources import DataSource, as_source
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.models.replica import aliases, replicate
+from priorwise.models.units import Fold
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Dirac, Family, Gaussian
 from priorwise.posterior import BasePosterior
@@ -87,9 +88,19 @@ class WorkingCopy:
 
     `template` gives the architecture, the buffers and the frozen parameters, and `states` the
     trained parameters. `grid_steps` has the spacing of each parameter that is quantised.
+
+    Data far from standard are compressed in the fit's `units`, since no one grid or threshold suits
+    weights for columns of all sizes. That is unless the user has spoken of their `own_weights`.
     """
 
-    def __init__(self, posterior: BasePosterior) -> None:
+    def __init__(self, posterior: BasePosterior, own_weights: bool = False) -> None:
+        affines = posterior.units.affines
+        if affines and not any(affine.attached for affine in affines):
+            is_usual = all(affine.is_usual for affine in affines)
+            if (own_weights or is_usual) and not posterior.members:
+                posterior = posterior.folded()
+        self._original, self.units = posterior, posterior.units
+        posterior = posterior.standardised() if self.units else posterior
         try:
             self.template = posterior.mean_model()
         except ObjectiveError:
@@ -141,7 +152,7 @@ class WorkingCopy:
 
     def source(self, data: Any) -> DataSource:
         """The data as batches for this model."""
-        return as_source(data, self.like, "the data")
+        return as_source(data, self.like, "the data", convert=self.units.for_training)
 
     def model(self) -> nn.Module:
         """The model at the current means. It shares their memory, and the frozen parameters'."""
@@ -163,17 +174,30 @@ class WorkingCopy:
         for state in self.states.values():
             mean = state.mean.flatten()
             blocks.append(Block(Dirac(), (state.site,), mean, torch.zeros_like(mean)))
-        original = self.posterior
-        point = Contents(self.template, blocks, original.loss, self.loss_params, original.record)
+        original, learned = self._original, self.units.learned(self.loss_params)
+        point = Contents(
+            self.template, blocks, original.loss, learned, original.record, units=self.units
+        )
         return type(original)(point).evaluate(data)
 
     def export(self) -> nn.Module:
-        """A model that shares no tensor with another, and holds nothing of priorwise."""
-        model = plain_copy(self.template, self.means)
+        """A model in the user's units, which shares no tensor with another."""
+        units = (
+            self.units if all(map(self._can_fold, self.units.folds)) else self.units.without_folds()
+        )
+        model = plain_copy(self.template, units.weights(self.means))
         for parameter in model.parameters():
             if not parameter.requires_grad:
                 parameter.data = parameter.detach().clone()
-        return model
+        return units.attached_to(model)
+
+    def _can_fold(self, fold: Fold) -> bool:
+        """Whether the fold still fits its layer, and would leave its zeros and its grid."""
+        state, bias = self.states[fold.weight], self.states.get(fold.bias or "")
+        fits = all(n in (1, m) for n, m in zip(fold.scale.shape, state.mean.shape, strict=True))
+        has_new_bias = not fold.bias and self.states.keys() != self.posterior.mean.keys()
+        keeps_bias = bias is None or not bias.fixed.any()
+        return fits and keeps_bias and not has_new_bias and fold.weight not in self.grid_steps
 
 
 def require_scale(states: Collection[ParameterState], remedy: str) -> None:

@@ -42,6 +42,10 @@ class Batch(NamedTuple):
             None if self.weight is None else function(self.weight),
         )
 
+    def cast(self, dtype: torch.dtype) -> "Batch":
+        """The batch with its floats in `dtype`."""
+        return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
     def select(self, rows: slice) -> "Batch":
         """Views of some of the rows."""
         return self.map(lambda tensor: tensor[rows])
@@ -52,10 +56,10 @@ class Batch(NamedTuple):
         return (self.args[0] if self.args else next(self.named())[1]).shape[0]
 
 
-def as_batch(item: Any, dtype: torch.dtype, *, labelled: bool) -> Batch:
+def as_batch(item: Any, dtype: torch.dtype | None, *, labelled: bool) -> Batch:
     """A checked batch from `(x, y)`, `(x1, x2, y)`, `({...}, y)` or a dict with a "labels" entry.
 
-    Without `labelled`, all of `item` is input. Floats take the model's `dtype`.
+    Without `labelled`, all of `item` is input. Floats take `dtype`, if it is given.
     """
     inputs, target = _split_target(item) if labelled else (item, None)
     if inputs is None:
@@ -99,7 +103,7 @@ def _split_target(item: Any) -> tuple[Any, Any]:
     return (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
 
 
-def as_tensor(values: Any, dtype: torch.dtype) -> Tensor:
+def as_tensor(values: Any, dtype: torch.dtype | None) -> Tensor:
     """Numbers as a tensor, sharing their memory where it can. Floats take `dtype`."""
     if not isinstance(values, Tensor):
         try:
@@ -113,7 +117,7 @@ def as_tensor(values: Any, dtype: torch.dtype) -> Tensor:
             ) from None
     if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch can hardly use them
         return values.long()
-    return values.detach().to(dtype) if values.is_floating_point() else values
+    return values.detach().to(dtype or values.dtype) if values.is_floating_point() else values
 
 
 def check_finite(batch: Batch, place: str, first_row: int = 0) -> None:

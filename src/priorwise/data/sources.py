@@ -17,6 +17,8 @@ _LARGEST_MOVED_BYTES = 2**30  # larger arrays reach the device one batch at a ti
 _COUNTING_BATCH = 128
 _FEWEST_DISTINCT = 100  # with fewer, rows are alike by nature, and new ones will be too
 _NUMBERS_HASHED_AT_ONCE = 2**16
+# Turns a batch of the user's own values into one for a model of this dtype.
+Convert = Callable[[Batch, torch.dtype], Batch]
 
 
 class DataSource(ABC):
@@ -77,7 +79,13 @@ class DataSource(ABC):
 
 
 def as_source(
-    data: Any, like: Tensor, place: str, *, inputs: int | None = None, weight: Any = None
+    data: Any,
+    like: Tensor,
+    place: str,
+    *,
+    inputs: int | None = None,
+    weight: Any = None,
+    convert: Convert = Batch.cast,
 ) -> DataSource:
     """The user's data as a source, for a model with weights `like`. Messages call it `place`.
 
@@ -90,10 +98,10 @@ def as_source(
     elif isinstance(data, Dataset | DataLoader):
         if weight is not None:
             raise DataError("sample_weight needs the data as arrays or tensors, to match its rows.")
-        return _LoaderSource(data, like, place, inputs)
+        return _LoaderSource(data, like, place, inputs, convert)
     elif isinstance(data, Iterator):
         raise DataError(f"{place.capitalize()} can be read only once. Wrap it in a DataLoader.")
-    batch = as_batch(data, like.dtype, labelled=labelled)
+    batch = as_batch(data, None, labelled=labelled)
     if weight is not None:
         batch = batch._replace(weight=_weights(weight, batch.rows, like.dtype))
     for name, tensor in batch.named():
@@ -102,6 +110,7 @@ def as_source(
                 f"In {place}, {name} is not dense, so it cannot be cut into batches. "
                 "Call its to_dense(), or give a DataLoader that makes the batches."
             )
+    batch = convert(batch, like.dtype)
     check_finite(batch, place)
     return _TensorSource(batch, like)
 
@@ -189,7 +198,15 @@ class _TensorSource(DataSource):
 class _LoaderSource(DataSource):
     """A Dataset, or a DataLoader whose batches and order are kept."""
 
-    def __init__(self, data: Dataset | DataLoader, like: Tensor, place: str, inputs: int | None):
+    def __init__(
+        self,
+        data: Dataset | DataLoader,
+        like: Tensor,
+        place: str,
+        inputs: int | None,
+        convert: Convert,
+    ):
+        self._convert = convert
         self._data, self.like, self._place, self._inputs = data, like, place, inputs
         self._check: Callable[[Tensor], None] = lambda target: None
         self._checked = False
@@ -231,7 +248,8 @@ class _LoaderSource(DataSource):
         seen = 0
         for item in self._loader(size, shuffle):
             wanted = _without_target(item, self._inputs)
-            batch = as_batch(wanted, self.like.dtype, labelled=self._inputs is None)
+            batch = as_batch(wanted, None, labelled=self._inputs is None)
+            batch = self._convert(batch, self.like.dtype)
             if not self._checked:
                 check_finite(batch, f"{self._place} (in the order that it was read)", seen)
                 if batch.target is not None:

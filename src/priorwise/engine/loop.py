@@ -92,7 +92,8 @@ class Loop(Generic[P]):
 
     def __init__(self, step: Step, hooks: Sequence[Hook], wrap: Callable[[Contents], P]) -> None:
         job = self.job = step.job
-        self.step, self.hooks, self.wrap = step, hooks, wrap
+        self.step, self.hooks, self._wrap = step, hooks, wrap
+        self._standardisation = job.run.standardisation
         self.data, self.counted_share = job.data.training, 1.0
         self.factors = [objective.factor for objective in job.objectives]
         self.epoch, self.epochs = 0, job.schedule.budget.epochs
@@ -191,7 +192,7 @@ class Loop(Generic[P]):
     def batch_loss(self) -> float:
         """In `after_step`, the last batch's mean loss. Reading it makes an accelerator wait."""
         loss, rows = self._last_batch
-        return float(loss) / (rows * self._samples_per_row)
+        return self._standardisation.training_loss(float(loss) / (rows * self._samples_per_row))
 
     def end(self, ending: str) -> None:
         """Stops the training of every posterior that has no other ending yet."""
@@ -224,13 +225,14 @@ class Loop(Generic[P]):
         is_finite = (snapshot.is_finite().cpu() & losses.isfinite().cpu()).tolist()
         if not (self.job.is_sweep or all(is_finite)):
             raise self._divergence(self.epoch)
+        units = self._standardisation
         all_scores = None if source is None else row_scores(self.step, source)
         for index, best in enumerate(self.best):
             best.ending = best.ending or (None if is_finite[index] else "diverged")
             if not best.ending:
                 scores = None if all_scores is None else all_scores[index]
-                score = None if scores is None else float(scores.mean())
-                epoch = Epoch(self.epoch, float(losses[index]), score)
+                score = None if scores is None else units.validation_loss(float(scores.mean()))
+                epoch = Epoch(self.epoch, units.training_loss(float(losses[index])), score)
                 part = functools.partial(self._part, snapshot, index)
                 best.consider(epoch, scores, self.factors[index], part)
         for hook in self.hooks:
@@ -256,6 +258,10 @@ class Loop(Generic[P]):
         for hook in self.hooks:
             contents = hook.finalise(self, index, contents)
         return self.wrap(contents)
+
+    def wrap(self, contents: Contents) -> P:
+        """What the user gets for these contents, which are those of standardised data."""
+        return self._wrap(self._standardisation.undone(contents))
 
     def contents(self, snapshot: Snapshot, index: int = 0, **facts: Any) -> Contents:
         """A posterior from its snapshot. `facts` go into its record."""

@@ -21,9 +21,9 @@ from priorwise.engine.groups import (
 )
 from priorwise.engine.heuristic import Heuristic
 from priorwise.engine.options import Options
+from priorwise.engine.prior_predictive import check_prior_predictive
 from priorwise.engine.prior_scaling import with_wider_priors
 from priorwise.engine.run import Data
-from priorwise.engine.target_scale import check_prior_predictive, sites_for_targets
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
@@ -91,11 +91,8 @@ def bind(
     Without `data`, as in the user's own loop, `options.loss` must be given, and `rows` may tell
     the number of examples.
     """
-    sites: Sequence[Site]
-    if data is None:
-        loss, sites = as_loss(options.loss), info.sites
-    else:
-        loss, sites = _loss_and_sites(info, options, data.training)
+    loss = as_loss(options.loss) if data is None else _loss(info, options, data.training)
+    sites = info.sites
     groups = group_parameters(info, sites, options.penalty, options.family)
     description = _describe(options.penalty, groups)
     objective = Objective(loss, sites, groups, description, _count_members(groups, options))
@@ -124,17 +121,14 @@ def without_prefix(loss_params: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(LOSS_PREFIX): value for name, value in loss_params.items()}
 
 
-def _loss_and_sites(
-    info: ModelInfo, options: Options, data: DataSource
-) -> tuple[Loss, Sequence[Site]]:
-    """The loss, and the sites with default priors that suit its targets."""
+def _loss(info: ModelInfo, options: Options, data: DataSource) -> Loss:
+    """The user's loss, or the one that suits the targets."""
     targets = (data.in_memory or info.batch).target
     loss = default_loss(info.output, targets) if options.loss is None else as_loss(options.loss)
-    sites = sites_for_targets(info, targets) if loss.output_in_target_units else info.sites
     has_default_prior = options.penalty is None and options.factor is None
     if loss.learns_noise and has_default_prior and info.depth <= 1:
-        check_prior_predictive(info, sites, data.rows)
-    return loss, sites
+        check_prior_predictive(info, data.rows)
+    return loss
 
 
 def _describe(given: Any, groups: Sequence[ParameterGroup]) -> str:

@@ -1,6 +1,7 @@
 """The surroundings of one call of `fit` or `sweep`: its seed, processes, checkpoint and data."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from priorwise._util.randomness import forked_rng
 from priorwise.data.batches import check_columns, column_names
-from priorwise.data.sources import DataSource, as_source
+from priorwise.data.sources import Convert, DataSource, as_source
 from priorwise.engine.checkpoints import CheckpointFile
 from priorwise.engine.distributed.data import sharded
 from priorwise.engine.distributed.processes import Processes
@@ -18,6 +19,9 @@ from priorwise.engine.options import Options
 from priorwise.models.inspection.info import ModelInfo, inspect_model
 from priorwise.models.precision import at_least_float32, no_autocast
 from priorwise.models.replica import trainable
+from priorwise.models.units import Units
+from priorwise.objective.losses import Loss
+from priorwise.posterior.contents import Contents
 
 
 class Data(NamedTuple):
@@ -26,6 +30,45 @@ class Data(NamedTuple):
     training: DataSource
     validation: DataSource | None = None
     columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Standardisation:
+    """The units in which a fit reads its data, and the way back to the user's.
+
+    Attributes:
+        loss: the user's own, if the targets are standardised.
+        log_scale: the sum of the logarithms of the scales of one row's targets.
+        mean_weight: that of a training row.
+    """
+
+    units: Units = dataclasses.field(default_factory=Units)
+    loss: Loss | None = None
+    log_scale: float = 0.0
+    mean_weight: float = 1.0
+
+    def validation_loss(self, mean: float) -> float:
+        """A mean loss in the user's units."""
+        return self.loss.unscaled(mean, self.log_scale) if self.loss else mean
+
+    def training_loss(self, mean: float) -> float:
+        """The same for the training rows, which may have weights."""
+        return self.mean_weight * self.validation_loss(mean / self.mean_weight)
+
+    def undone(self, contents: Contents) -> Contents:
+        """A trained posterior, as the user gets it."""
+        record = contents.record
+        if record.elbo is not None:
+            nats = record.rows * self.mean_weight * self.log_scale
+            record = dataclasses.replace(record, elbo=record.elbo - nats)
+        return dataclasses.replace(
+            contents,
+            loss=self.loss or contents.loss,
+            learned=self.units.learned(contents.learned),
+            record=record,
+            trace=self.units.paths(contents.trace),
+            units=self.units,
+        )
 
 
 @dataclass(frozen=True)
@@ -41,6 +84,7 @@ class Run:
     processes: Processes
     checkpoint: CheckpointFile | None
     shows_progress: bool
+    standardisation: Standardisation = dataclasses.field(default_factory=Standardisation)
 
     @classmethod
     def begin(cls, model: nn.Module, options: Options, default_mode: str = "ddp") -> Self:
@@ -70,15 +114,25 @@ class Run:
         ):
             yield
 
+    @property
+    def like(self) -> Tensor:
+        """An empty tensor with the dtype and device that training will use."""
+        return _like(self.model)
+
+    def source(self, data: Any, convert: Convert) -> DataSource:
+        """The user's training data, whole."""
+        weight = self.options.sample_weight
+        return as_source(data, self.like, "the data", weight=weight, convert=convert)
+
     def read(self, data: Any) -> Data:
         """The user's data and validation data as sources of this process's batches."""
-        options, like, columns = self.options, _like(self.model), column_names(data)
-        training = as_source(data, like, "the data", weight=options.sample_weight)
-        training = sharded(training, self.processes)
-        if options.validation is None:
+        given, columns = self.options.validation, column_names(data)
+        convert = self.standardisation.units.for_training
+        training = sharded(self.source(data, convert), self.processes)
+        if given is None:
             return Data(training, None, columns)
-        check_columns(options.validation, columns)
-        validation = as_source(options.validation, like, "the validation data")
+        check_columns(given, columns)
+        validation = as_source(given, self.like, "the validation data", convert=convert)
         return Data(training, sharded(validation, self.processes), columns)
 
     def inspect(self, data: Data) -> ModelInfo:

@@ -242,7 +242,7 @@ class NetworkSchedule(Schedule):
             return _pretrained_step(site, weight) / _LEAST_PEAK
         typical, coherent = self._info.input_sizes.get(site.name, _USUAL_INPUT)
         excess = max(1.0, typical / _LARGE_INPUT, coherent / _COHERENT_INPUT)
-        usual = min(site.spread, site.gain * (0.1 if len(site.shape) == 1 else 0.25))
+        usual = min(site.spread, 0.1 if len(site.shape) == 1 else 0.25)
         return usual * max(self._LEAST_STEP_SHARE, 1 / excess)
 
     def _noise_share(self, site: Site) -> float:
@@ -290,19 +290,17 @@ class FineTuningSchedule(Schedule):
 
     def _new_step(self, site: Site, weight: Tensor) -> float:
         """Adam's largest step for a parameter that was not pretrained, such as a head's."""
-        if weight.ndim < 2 and site.gain > 1:  # a bias must reach the targets early in a short fit
-            return 0.1 * site.gain
         if self._info.depth <= 1 or weight.ndim < 2:
-            return 1e-2 * site.gain
+            return 1e-2
         if (
             not weight.any()
         ):  # an adapter's second matrix has too few inputs for its fan-in to guide
-            return 1e-3 * site.gain
+            return 1e-3
         # A head's wide hidden layer, moved as fast as its last, would make it overconfident.
         last = self._info.last_matrix
         is_last = last is not None and site.name == last.name
         is_wide = weight.ndim == 2 and min(site.shape) > self._LARGEST_ADAPTER_RANK and not is_last
-        return min(1e-2 * site.gain, (0.003 if is_wide else 0.028) * site.spread)
+        return min(1e-2, (0.003 if is_wide else 0.028) * site.spread)
 
     def start_sigma(self, site: Site, location: Tensor, preferred: float) -> float | Tensor:
         return _pretrained_sigma(site, location).clamp(max=preferred)

@@ -28,9 +28,9 @@ _MOST_POOLED = 4_096  # weights of one site; beyond it, a copy costs more than t
 class Site(PickledByArguments):
     """What the objective knows about one parameter tensor of the model.
 
-    `centre` and `spread` are the mean and sd that the fan-in prior gives its weights, and `gain` is
-    how much `spread` was widened to suit large targets. A `positive` parameter is optimised through
-    its logarithm. A `pretrained` one starts from trained values, and is only fine-tuned.
+    `centre` and `spread` are the mean and sd that the fan-in prior gives its weights. A `positive`
+    parameter is optimised through its logarithm. A `pretrained` one starts from trained values, and
+    is only fine-tuned.
     """
 
     name: str
@@ -38,7 +38,6 @@ class Site(PickledByArguments):
     centre: float = 0.0
     spread: float = 1.0
     positive: bool = False
-    gain: float = 1.0
     pretrained: bool = False
 
     @property

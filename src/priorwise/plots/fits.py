@@ -133,6 +133,8 @@ def plot_layers(
     from priorwise.models.replica import aliases
 
     expect(posterior, "blocks", "the posterior")
+    if prior is None and posterior.units:  # the default prior is on the standardised weights
+        posterior = posterior.standardised()
     all_names = aliases(posterior.contents.model)
     fitted = {name: all_names[name] for name in all_names if name in posterior.mean}
     matched = select("names", names, fitted)

@@ -15,6 +15,7 @@ from priorwise.data.batches import Batch, check_columns
 from priorwise.data.sources import DataSource, as_source
 from priorwise.errors import ObjectiveError
 from priorwise.models.replica import replicate, reset_to_eval
+from priorwise.models.units import Units
 from priorwise.objective.block import Block
 from priorwise.objective.priors import Prior
 from priorwise.objective.priors.per_parameter import FittedPrior
@@ -28,6 +29,7 @@ from priorwise.posterior.prediction import Prediction
 from priorwise.posterior.predictor import Predictor, predict
 from priorwise.posterior.sampler import as_seed, draw_weights, seed_or_any
 from priorwise.posterior.summary import summary
+from priorwise.posterior.units import EarlierPosterior, covariance, folded_blocks, stds
 
 _BATCH_SIZE = 1024
 
@@ -46,15 +48,21 @@ class BasePosterior:
         self.learned = contents.learned  # the loss's parameters, such as `log_noise`
         self._predictor = Predictor(contents)
 
+    @property
+    def units(self) -> Units:
+        """How the fit standardised its data. `blocks` alone are not in the user's units."""
+        return self.contents.units
+
     @functools.cached_property
     def mean(self) -> dict[str, Tensor]:
         """A copy of each trained parameter's mean, by its name in the model."""
-        return _by_name(self.contents, lambda q: moments.mean(q).clone())
+        return self.units.weights(_by_name(self.contents, lambda q: moments.mean(q).clone()))
 
     @functools.cached_property
     def std(self) -> dict[str, Tensor]:
         """Each trained parameter's standard deviation, by its name in the model."""
-        return _by_name(self.contents, moments.std)
+        found = stds(self.blocks, self.units)
+        return {name: found[name] for name in self.mean}
 
     @property
     def members(self) -> int | None:
@@ -72,14 +80,16 @@ class BasePosterior:
         # Copies, so that keeping one member does not keep the memory of them all.
         blocks = [_cloned(q.member(index)) for q in self.blocks]
         record = dataclasses.replace(self.record, elbo=None)
-        return type(self)(Contents(model, blocks, self.loss, self.learned, record))
+        return type(self)(
+            Contents(model, blocks, self.loss, self.learned, record, units=self.units)
+        )
 
     @property
     def particles(self) -> dict[str, Tensor]:
         """Each parameter's values, one row per particle."""
         if not self.members or self.contents.has_spread:
             raise ObjectiveError("This posterior has no particles. For draws, use `sample`.")
-        return _by_name(self.contents, lambda q: q.mu.clone())
+        return self.units.weights(_by_name(self.contents, lambda q: q.mu.clone()))
 
     @property
     def diagnostics(self) -> Diagnostics | None:
@@ -128,14 +138,27 @@ class BasePosterior:
             raise ObjectiveError(
                 "An ensemble cannot be a prior. Fit one Gaussian posterior for that."
             )
-        return FittedPrior(self.blocks)
+        return EarlierPosterior(self.blocks, self.units) if self.units else FittedPrior(self.blocks)
+
+    def standardised(self) -> Self:
+        """This posterior as it was trained: for standardised inputs and targets."""
+        target, changes = self.units.target, dict[str, Any](units=Units())
+        if target:
+            changes["loss"] = self.loss.rescaled(target.scale.squeeze().numpy())
+            changes["learned"] = self.units.learned(self.learned, inverse=True)
+        return type(self)(dataclasses.replace(self.contents, **changes))
+
+    def folded(self) -> Self:
+        """An approximation without `units`, whose blocks hold the user's own weights."""
+        blocks = folded_blocks(self.blocks, self.units)
+        return type(self)(dataclasses.replace(self.contents, blocks=blocks, units=Units()))
 
     def covariance(self, *names: str) -> Tensor:
         """The covariance matrix of these parameters, by default all, flattened in that order.
 
         A log-normal parameter takes part through its logarithm.
         """
-        return moments.covariance(self.blocks, names or tuple(self.mean))
+        return covariance(self.blocks, self.units, names or tuple(self.mean))
 
     def sample(self, samples: int = 1, *, seed: int | None = None) -> dict[str, Tensor]:
         """Draws of each parameter, along a new first axis."""
@@ -143,7 +166,7 @@ class BasePosterior:
         members, samples = self.members or 1, count("samples", samples)
         # As evenly as the number allows, so that asking for all particles gives each once.
         turns = torch.randperm(max(samples, members), generator=generator, device=generator.device)
-        return draw_weights(self.blocks, turns[:samples] % members, generator)
+        return self.units.weights(draw_weights(self.blocks, turns[:samples] % members, generator))
 
     def mean_model(self) -> nn.Module:
         """A plain copy of the model at the mean weights, in eval mode."""
@@ -153,13 +176,16 @@ class BasePosterior:
                 "The mean of an ensemble's weights is not a working network. Use "
                 "predict(mean_weights=True), which runs each member at its own."
             )
-        return plain_copy(self.contents.model, means)
+        return self._exported(means)
+
+    def _exported(self, trained: dict[str, Tensor]) -> nn.Module:
+        return self.units.attached_to(plain_copy(self.contents.model, self.units.weights(trained)))
 
     def sample_models(self, samples: int | None = None, *, seed: int = 0) -> list[nn.Module]:
         """Plain copies of the model, in eval mode, at the draws that `predict` would use."""
         sampler = self._predictor.new_model(samples, as_seed(seed)).sampler
         means = _by_name(self.contents, moments.mean)  # points are not drawn
-        return [plain_copy(self.contents.model, means | draw) for draw in sampler]
+        return [self._exported(means | draw) for draw in sampler]
 
     def ensemble_model(self, samples: int | None = None, *, seed: int = 0) -> nn.Module:
         """One module that runs all of `sample_models`, and stacks their outputs by draw."""
@@ -201,7 +227,12 @@ class BasePosterior:
 
     def _inputs(self, x: Any) -> DataSource:
         check_columns(x, self.record.columns)
-        return as_source(x, self.blocks[0].mu, "the inputs", inputs=self.record.inputs)
+        return self.source(x, "the inputs", self.record.inputs)
+
+    def source(self, data: Any, place: str = "the data", inputs: int | None = None) -> DataSource:
+        """The user's data as this posterior's model and loss take them. See `as_source`."""
+        like, convert = self.blocks[0].mu, self.units.for_prediction
+        return as_source(data, like, place, inputs=inputs, convert=convert)
 
     def evaluate(
         self,
@@ -215,7 +246,7 @@ class BasePosterior:
     ) -> dict[str, float]:
         """`Prediction.metrics` on labelled data, which are read one batch at a time."""
         check_columns(data, self.record.columns)
-        source = as_source(data, self.blocks[0].mu, "the data")
+        source = self.source(data)
         level = number("level", level, above=0, below=1)
         with self._predictor.cached_model(samples, seed, mean_weights) as model:
             return summarise(
@@ -228,8 +259,10 @@ class BasePosterior:
         model = self._predictor.new_model(samples, seed=0)
 
         def scores(batch: Batch) -> Tensor:
-            losses = model(batch, lambda output, _: self.loss(output, batch.target, **self.learned))
-            return validation_scores(losses, self.loss)
+            def losses(output: Any, _: Any) -> Tensor:
+                return self.loss(self.units.outputs(output), batch.target, **self.learned)
+
+            return validation_scores(model(batch, losses), self.loss)
 
         return torch.cat([*map(scores, source.batches(_BATCH_SIZE))])
 

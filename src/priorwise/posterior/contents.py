@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import LogNormal
 
 from priorwise.data.sketch import Sketch
+from priorwise.models.units import Units
 from priorwise.objective.block import Block
 from priorwise.objective.losses import Loss
 from priorwise.objective.penalties import KL
@@ -95,6 +96,9 @@ class Contents:
     `model` gives the architecture, the frozen parameters and the buffers, and `learned` holds the
     loss's parameters. In an ensemble, `member_buffers` holds the buffers that differ between
     members, and `trace` some parameters' paths as (member, record, ...).
+
+    With `units`, the model and the blocks are those of standardised data. All else is in the user's
+    units.
     """
 
     model: nn.Module
@@ -104,6 +108,7 @@ class Contents:
     record: Record
     member_buffers: Mapping[str, Tensor] = field(default_factory=dict)
     trace: Mapping[str, Tensor] = field(default_factory=dict)
+    units: Units = field(default_factory=Units)
 
     @property
     def members(self) -> int | None:
@@ -125,6 +130,7 @@ class Contents:
             "record": self.record.to_state(),
             "member_buffers": dict(self.member_buffers),
             "trace": dict(self.trace),
+            "units": self.units.to_state(),
         }
 
     @classmethod
@@ -138,4 +144,5 @@ class Contents:
             record=Record.from_state(state["record"]),
             member_buffers=state["member_buffers"],
             trace=state["trace"],
+            units=Units.from_state(state.get("units")),
         )

@@ -16,6 +16,7 @@ from priorwise.errors import FileError, PriorwiseError
 from priorwise.migrations.posterior import upgrade_header
 from priorwise.models.precision import at_least_float32
 from priorwise.models.replica import replicate
+from priorwise.models.units import Units
 from priorwise.objective import families, losses
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import as_family
@@ -74,6 +75,7 @@ def _to_state(saved: Contents) -> archive.Archive:
         ],
         "loss": describe(saved.loss, losses),
         "record": saved.record.to_state(),
+        "units": saved.units.to_state(),
     }
     return archive.Archive(header, tensors)
 
@@ -160,6 +162,7 @@ def _from_state(
         record=Record.from_state(header["record"]),
         member_buffers=under("member_buffer/"),
         trace=under("trace/"),
+        units=Units.from_state(header.get("units")),
     )
     if saved := header["behaviour"]:
         problem = behaviour_difference(saved, contents.model, _typical_weights(contents))
@@ -190,7 +193,6 @@ def _site_to_state(site: Site) -> dict[str, Any]:
         "centre": site.centre,
         "spread": site.spread,
         "positive": site.positive,
-        "gain": site.gain,
         "pretrained": site.pretrained,
     }
 
@@ -202,7 +204,6 @@ def _site_from_state(state: Mapping[str, Any]) -> Site:
         centre=state["centre"],
         spread=state["spread"],
         positive=state["positive"],
-        gain=state["gain"],
         pretrained=state["pretrained"],
     )
 

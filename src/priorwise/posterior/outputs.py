@@ -65,7 +65,7 @@ class SampledModel:
             yield chunk.detach()  # TorchScript can give it a graph regardless
 
     def _output(self, output: Any, loss_params: dict[str, Tensor]) -> Tensor:
-        return single_tensor(output, self.posterior.loss)
+        return self.posterior.units.outputs(single_tensor(output, self.posterior.loss))
 
 
 class Tile(NamedTuple):

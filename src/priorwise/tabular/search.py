@@ -14,6 +14,7 @@ from priorwise.engine.callbacks import State
 from priorwise.models.replica import aliases
 from priorwise.models.runners.dense import DenseStack
 from priorwise.objective.penalties import KL
+from priorwise.objective.priors import FanIn
 from priorwise.posterior.sampler import draw_weights
 from priorwise.results import Posterior
 from priorwise.tabular.features import Features
@@ -175,6 +176,7 @@ class Search:
     def _fit(self, design: Design, factor: float, epochs: int, **more: Any) -> Posterior:
         settings = self._settings
         penalty = {"gates": KL(Normal(0.0, _GATE_SD))} if design.gated else settings.penalty
+        penalty = KL(FanIn()) if penalty is None else penalty  # the table is scaled already
         posterior = fit(
             self._model(design),
             (self._matrix, self._task.target),

@@ -15,6 +15,7 @@ from priorwise.engine.objective import bind
 from priorwise.engine.options import Options
 from priorwise.engine.run import Run
 from priorwise.engine.schedules import choose_schedule
+from priorwise.engine.units.stage import with_units
 from priorwise.results import Posterior
 
 
@@ -50,7 +51,8 @@ def fit(
 ) -> Posterior:
     """Minimises  sum of E_q[loss] over the examples + factor * penalty(q)  over q in a family.
 
-    It trains a copy of `model`, from its present weights and on its device.
+    It trains a copy of `model`, from its present weights and on its device. Unless a `penalty` is
+    given, it standardises real inputs and targets for that, and answers in their own units.
 
     Args:
         data: `(x, y)` as arrays or tensors, or a Dataset or DataLoader of such pairs.
@@ -88,13 +90,13 @@ def fit(
         seed: fixes the result. By default it is drawn from torch's global generator.
         progress: whether to show progress on standard error.
     """
-    options = Options.among(locals())
-    run = Run.begin(model, options)
+    run = Run.begin(model, Options.among(locals()))
     with run.isolated():
+        run = with_units(run, data)
         rows = run.read(data)
         info = run.inspect(rows)
-        objective = bind(info, options, rows)
-        search = choose_schedule(info, objective, options, rows.training)
+        objective = bind(info, run.options, rows)
+        search = choose_schedule(info, objective, run.options, rows.training)
         step = choose_step(Job(run, rows, info, [objective], search))
         (posterior,) = Loop(step, default_hooks(step), Posterior).run()
     return posterior

@@ -23,6 +23,7 @@ from priorwise.engine.objective import bind, with_prior_scale
 from priorwise.engine.options import Options
 from priorwise.engine.run import Data, Run
 from priorwise.engine.schedules import choose_schedule
+from priorwise.engine.units.stage import with_units
 from priorwise.engine.validation import Best
 from priorwise.errors import DataError, DivergenceError, FileError, ObjectiveError, warn
 from priorwise.results import Posterior
@@ -71,6 +72,7 @@ def sweep(
     apart = run.processes if run.processes.mode == "members" else Processes()
     local = dataclasses.replace(run, processes=Processes()) if apart.size > 1 else run
     with run.isolated():
+        local = with_units(local, data, run.checkpoint and run.checkpoint.sibling(0))
         rows = local.read(data)
         sharded(rows.training, apart)  # refuses data that are already split
         job = _job(local, rows, [Candidate(1.0)])

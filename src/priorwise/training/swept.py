@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from priorwise.data.sources import as_source
 from priorwise.errors import DivergenceError
 from priorwise.results import Posterior
 
@@ -57,7 +56,7 @@ class Sweep:
 
         A member that diverged scores NaN.
         """
-        source = as_source(data, self.posteriors[0].blocks[0].mu, "the data")
+        source = self.posteriors[0].source(data)
         return [
             math.nan
             if p.record.ending == "diverged"

@@ -18,6 +18,7 @@ from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
 from priorwise.engine.objective import without_prefix
+from priorwise.engine.units.stage import FINGERPRINT_KEY
 from priorwise.objective.block import Block
 from priorwise.posterior import identity
 
@@ -53,6 +54,7 @@ def fingerprint(loop: Loop) -> dict[str, Any]:
         "draws": budget.draws,
         "antithetic": budget.antithetic,
         "schedule": options.schedule,
+        FINGERPRINT_KEY: job.run.standardisation.units.to_state(),
     }
     for hook in loop.hooks:
         facts |= hook.fingerprint()

@@ -81,7 +81,15 @@ class LocationScale(Likelihood):
     def can_be_calibrated(self) -> bool:
         return self.is_log_loss and self.fixed_noise is None
 
-    def rescaled(self, scale: float) -> "LocationScale":
+    @property
+    def can_be_standardised(self) -> bool:
+        return self.is_log_loss and type(self).distribution is LocationScale.distribution
+
+    @property
+    def resists_outliers(self) -> bool:
+        return True
+
+    def rescaled(self, scale: Any) -> "LocationScale":
         if self.fixed_noise is None:
             return self
         return dataclasses.replace(self, noise=np.divide(self.noise, scale))  # type: ignore[type-var]
@@ -137,6 +145,10 @@ class Gaussian(LocationScale):
 
     def _best_scale(self, residuals: Tensor) -> Tensor:
         return residuals.square().mean(0).sqrt()
+
+    @property
+    def resists_outliers(self) -> bool:
+        return False
 
     @property
     def value_and_grad(self) -> ValueAndGrad | None:

@@ -111,9 +111,23 @@ class Loss(PickledByArguments, ABC):
         """Whether the right factor would calibrate predictions. Fixed noise prevents that."""
         return False
 
-    def rescaled(self, scale: float) -> "Loss":
-        """The same loss for targets that have been divided by `scale`."""
+    @property
+    def can_be_standardised(self) -> bool:
+        """Whether it means the same when the targets and the locations change their units."""
+        return False
+
+    @property
+    def resists_outliers(self) -> bool:
+        """Whether it fits the bulk of real targets, however far out the rest lie."""
+        return False
+
+    def rescaled(self, scale: Any) -> "Loss":
+        """The same loss for targets that were divided by `scale`: one, or one for each column."""
         return self
+
+    def unscaled(self, value: float, log_scale: float) -> float:
+        """A row's loss before its targets were divided by scales whose logs sum to `log_scale`."""
+        return value + log_scale
 
     def __repr__(self) -> str:
         return short_repr(self) if dataclasses.is_dataclass(self) else f"{type(self).__name__}()"

@@ -20,6 +20,7 @@ from priorwise.objective.losses.loss import Likelihood, Loss, per_row
 
 _LARGEST_EXPONENT = 20.0  # beyond it, Adam's squared gradients could overflow float32
 _SMALLEST_EXPONENT = -15.0  # a row whose weight p**c is below exp of this has no useful gradient
+_LARGEST_FLOAT_EXPONENT = 700.0
 _FEWEST_JUDGED_ROWS = 8
 _INLIER_FRACTION = 0.75  # of the first batch, from which a learned noise takes its start
 
@@ -69,7 +70,15 @@ class Robust(Loss):
             return costs * per_row(likelihood.class_weights(observed, costs))
         return costs
 
-    def rescaled(self, scale: float) -> "Robust":
+    @property
+    def can_be_standardised(self) -> bool:
+        return self.likelihood.can_be_standardised
+
+    @property
+    def resists_outliers(self) -> bool:
+        return True
+
+    def rescaled(self, scale: Any) -> "Robust":
         return dataclasses.replace(self, likelihood=self.likelihood.rescaled(scale))  # type: ignore[type-var]
 
     def check_targets(self, output: Any, target: Tensor) -> None:
@@ -154,6 +163,10 @@ class BetaRobust(Robust):
         density_term, integral_term = _expm1_in_range(c * log_density, log_integral)
         return integral_term / (1 + c) - density_term / c
 
+    def unscaled(self, value: float, log_scale: float) -> float:
+        most = 1 / self._c - 1 / (1 + self._c)
+        return most + (value - most) * math.exp(min(-self._c * log_scale, _LARGEST_FLOAT_EXPONENT))
+
 
 @dataclass(frozen=True, repr=False)
 class GammaRobust(Robust):
@@ -169,3 +182,7 @@ class GammaRobust(Robust):
     def _score(self, log_density: Tensor, log_integral: Tensor, c: float) -> Tensor:
         (density_term,) = _expm1_in_range(c * (log_density - log_integral / (1 + c)))
         return -(1 + c) / c * density_term
+
+    def unscaled(self, value: float, log_scale: float) -> float:
+        most = (1 + self._c) / self._c
+        return most + (value - most) * math.exp(min(-log_scale / most, _LARGEST_FLOAT_EXPONENT))
