@@ -13,6 +13,7 @@ from torch import nn
 from priorwise._util.pickling import reduced
 from priorwise.errors import FileError
 from priorwise.migrations.posterior import upgrade_pickled_posterior
+from priorwise.models.replica import without_ddp
 from priorwise.posterior import files
 from priorwise.posterior.base import BasePosterior
 from priorwise.posterior.contents import Contents
@@ -61,6 +62,7 @@ class Posterior(BasePosterior):
         return plot_layers(self, prior, names=names)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.check_frozen()
         state = {
             "version": files.FORMAT_VERSION,
             "contents": self.contents.to_state(),
@@ -86,4 +88,4 @@ def load(
 
     The file holds no code, so a `loss` or `family` of your own must be passed again.
     """
-    return Posterior(files.read(path, model, loss, family))
+    return Posterior(files.read(path, without_ddp(model), loss, family))

@@ -61,6 +61,34 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that run before its forward, such as the older kind of weight normalisation."""
+    return list(vars(module).get("_forward_pre_hooks", {}).values())
+
+
+_GLOBAL_HOOKS = [
+    table
+    for name, table in vars(nn.modules.module).items()
+    if name.startswith(("_global_forward", "_global_backward")) and name.endswith("hooks")
+]
+
+
+def has_global_hooks() -> bool:
+    """Whether hooks run around every module's passes. If torch does not tell, they may."""
+    return not _GLOBAL_HOOKS or any(_GLOBAL_HOOKS)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether hooks of its own run around its backward pass. If torch does not tell, they may."""
+    return any(getattr(module, name, True) for name in ("_backward_hooks", "_backward_pre_hooks"))
+
+
+def spectral_vectors(module: nn.Module) -> tuple[Tensor, ...]:
+    """The left and right vectors if it is the parametrization `spectral_norm`, or else none."""
+    is_spectral = isinstance(module, _find("nn.utils.parametrizations._SpectralNorm") or ())
+    return (module._u, module._v) if is_spectral and hasattr(module, "_u") else ()  # type: ignore[return-value]
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether the module came from `torch.compile`, or its own `compile` was called."""
     is_wrapper = type(module).__module__.startswith(COMPILER_PACKAGE)
@@ -87,6 +115,9 @@ def restore_module(
 version: Callable[[Tensor], int] = _reader(Tensor, "_version")
 # The tensor that a view is of, or None.
 view_base: Callable[[Tensor], Tensor | None] = _reader(Tensor, "_base")
+# A tensor's hooks by their handles, or None: on its gradient, and for once that is in `.grad`.
+gradient_hooks: Callable[[Tensor], Any] = _reader(Tensor, "_backward_hooks")
+accumulation_hooks: Callable[[Tensor], Any] = _reader(Tensor, "_post_accumulate_grad_hooks")
 # In a hook, the node that the backward pass is at.
 current_autograd_node: Callable[[], Any] = _function("_C._current_autograd_node")
 # In a hook, has a function called when this backward pass ends. DDP and FSDP rely on it too.

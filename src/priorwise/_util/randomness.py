@@ -1,9 +1,10 @@
 """The global generators, which shuffling, dropout and users' augmentations draw from."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -51,3 +52,92 @@ class Generators:
         random.setstate((version, tuple(words), gauss))
         kind, keys, *rest = state["numpy"]
         np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
+
+
+GENERATOR_TYPES = (
+    torch.Generator,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    np.random.BitGenerator,
+)
+
+
+class _Access(NamedTuple):
+    """One generator's methods, under common names."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+    seed: Callable[[int], Any]
+
+
+class GeneratorSet:
+    """Generators of any of `GENERATOR_TYPES`, to watch, to seed and to put back."""
+
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._each = [*map(_access, generators)]
+
+    @classmethod
+    def with_globals(cls, generators: Sequence[Any], device: torch.device) -> Self:
+        """These, then Python's and NumPy's global ones, and torch's for the CPU and `device`."""
+        found = cls([*generators, random, np.random, torch.default_generator])
+        if device.type != "cpu":
+            module = torch.get_device_module(device)
+            get = functools.partial(module.get_rng_state, device)
+
+            def put(state: torch.Tensor) -> None:
+                module.set_rng_state(state, device)
+
+            def seed(number: int) -> None:
+                put(torch.Generator(device).manual_seed(number).get_state())
+
+            found._each.append(_Access(get, put, seed))
+        return found
+
+    def state(self) -> list:
+        return [each.get() for each in self._each]
+
+    def is_at(self, state: list) -> bool:
+        """Whether none has moved since `state`."""
+        return all(map(_is_equal, self.state(), state))
+
+    def restore(self, state: list) -> None:
+        for each, saved in zip(self._each, state, strict=True):
+            each.set(saved)
+
+    def seed(self, seed: int) -> None:
+        """Gives each a stream of its own."""
+        for index, each in enumerate(self._each):
+            each.seed(derive_seed(seed, index))
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Leaves them afterwards as they were."""
+        before = self.state()
+        try:
+            yield
+        finally:
+            self.restore(before)
+
+
+def _access(generator: Any) -> _Access:
+    if isinstance(generator, torch.Generator):
+        return _Access(generator.get_state, generator.set_state, generator.manual_seed)
+    if generator is random or isinstance(generator, random.Random):
+        return _Access(generator.getstate, generator.setstate, generator.seed)
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        get = functools.partial(generator.get_state, legacy=False)
+        return _Access(get, generator.set_state, generator.seed)
+    bits = getattr(generator, "bit_generator", generator)
+    put = functools.partial(setattr, bits, "state")
+    return _Access(lambda: bits.state, put, lambda seed: put(type(bits)(seed).state))
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        return all(map(_is_equal, first.values(), second.values()))
+    if isinstance(first, torch.Tensor):
+        first, second = first.numpy(), second.numpy()
+    if isinstance(first, np.ndarray):
+        return first.tobytes() == second.tobytes()
+    return bool(first == second)

@@ -18,7 +18,7 @@ from priorwise.engine.distributed.processes import Processes
 from priorwise.engine.options import Options
 from priorwise.models.inspection.info import ModelInfo, inspect_model
 from priorwise.models.precision import at_least_float32, no_autocast
-from priorwise.models.replica import trainable
+from priorwise.models.replica import trainable, without_ddp
 from priorwise.models.units import Units
 from priorwise.objective.losses import Loss
 from priorwise.posterior.contents import Contents
@@ -75,7 +75,8 @@ class Standardisation:
 class Run:
     """One call of `fit` or `sweep`, with what all its processes have agreed on.
 
-    `model` is the user's, or under torchrun a copy with the first rank's weights.
+    `given` is the user's model. `model` is the same, or under torchrun a copy with the first
+    rank's weights.
     """
 
     model: nn.Module
@@ -84,11 +85,13 @@ class Run:
     processes: Processes
     checkpoint: CheckpointFile | None
     shows_progress: bool
+    given: nn.Module
     standardisation: Standardisation = dataclasses.field(default_factory=Standardisation)
 
     @classmethod
     def begin(cls, model: nn.Module, options: Options, default_mode: str = "ddp") -> Self:
         """Joins the other processes, if there are any, and settles the seed."""
+        model = given = without_ddp(model)
         processes = Processes.join(options.distributed, _like(model).device, default_mode)
         checkpoint = None
         if options.checkpoint is not None:
@@ -100,7 +103,7 @@ class Run:
         with torch.inference_mode(False):
             model = processes.synchronised(model)
         shows_progress = options.progress and processes.rank == 0
-        return cls(model, options, seed, processes, checkpoint, shows_progress)
+        return cls(model, options, seed, processes, checkpoint, shows_progress, given)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ state then consumes the gradients, and writes the next draw.
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -31,7 +32,10 @@ from priorwise.engine.update import (
     Variant,
     make_state,
 )
+from priorwise.models.replica import copy_gradient_hooks
 from priorwise.models.runners import RowLoss, Runner, choose_runner
+from priorwise.models.settings import Settings
+from priorwise.models.state import SavedState, forget_last_draw
 from priorwise.objective.block import Block
 
 FEWEST_COMPILED_STEPS = 30_000  # compiling takes seconds, and saves under a millisecond a step
@@ -64,6 +68,7 @@ class Step:
         self.job, self.count = job, 0
         objective, schedule = job.objective, job.schedule
         self.model = job.info.training_copy()
+        copy_gradient_hooks(job.run.given, self.model)
         self.initialiser = Initialiser(job.info, objective, schedule, job.run.options)
         self.factors = self._like().new_tensor(self._local(job.member_factors))
         self._seed = self._local_seed(job.run.seed)
@@ -97,6 +102,8 @@ class Step:
         self._draw_afresh()
         self.runner = self._choose_runner()
         self._replayed = self._cuda_graphs()
+        self._settings = Settings(job.run.given)
+        self._before_measuring: list[SavedState] = []
 
     def __call__(self, batch: Batch) -> Tensor | float:
         """Takes a step, and returns the batch's loss, summed over rows, draws and members.
@@ -105,10 +112,17 @@ class Step:
         until the next call, so that nothing waits.
         """
         self.count += 1
+        if self._settings.has_changed():
+            self._follow_settings()
         rates = self.job.schedule.rates(self.count)
         self._set_rates(rates if self._far else rates._replace(far=0.0))
         run = self._backward_and_advance
         return self._replayed(run, batch) if self._replayed else run(batch)
+
+    def _follow_settings(self) -> None:
+        """From here on the model's own code runs at every step, since a shortcut would be stale."""
+        self.runner, self._replayed = self.runner.without_shortcuts(), None
+        self._settings.pass_on([self.model, *self.runner.replicas()])
 
     def _backward_and_advance(self, batch: Batch) -> Tensor | float:
         total = self.backward(batch)
@@ -204,15 +218,21 @@ class Step:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Lets the weights be overwritten and `measure` be called, leaving training as it was."""
+        if self._settings.has_changed():
+            self._follow_settings()
         replicas = self.runner.replicas()
         modes = [(layer, layer.training) for replica in replicas for layer in replica.modules()]
         kept = [weights.clone() for weights in self.weights]
         try:
             for replica in replicas:
                 replica.eval()
+            if self.runner.runs_user_code:
+                forgetful = (forget_last_draw(replica, self.model) for replica in replicas)
+                self._before_measuring = [*map(SavedState, forgetful)]
             with torch.no_grad():
                 yield
         finally:
+            self._before_measuring = []
             for layer, mode in modes:
                 layer.training = mode
             for weights, before in zip(self.weights, kept, strict=True):
@@ -223,6 +243,8 @@ class Step:
         self._restore_padding()
         function = functools.partial(_with_loss_params, measure)
         values = self.runner.outputs(batch, RowLoss(function, batch, summed=False))
+        for state in self._before_measuring:  # what a layer caches must not reach the next draw
+            state.restore()
         return values.reshape(len(self.factors), self._samples, -1)[:, : self._draws]
 
     def blocks(self) -> list[Block]:
@@ -232,12 +254,15 @@ class Step:
     def snapshot(self) -> Snapshot:
         """A copy of the whole posterior of every member."""
         replicas = self.runner.replicas()[:: self._samples]
-        buffers = [{name: b.clone() for name, b in each.named_buffers()} for each in replicas]
+        # One with a graph is only a result of the last draw.
+        buffers = [
+            {n: b.clone() for n, b in each.named_buffers() if b.is_leaf} for each in replicas
+        ]
         return Snapshot(self.blocks(), buffers)
 
     def trained_model(self) -> nn.Module:
         """A copy of the model with whatever attributes training has set on it."""
-        return self.runner.replica(0)
+        return forget_last_draw(self.runner.replica(0), self.model)
 
     def state(self) -> dict[str, Any]:
         """All that the next step depends on, but for torch's generator. The tensors are live."""
@@ -258,7 +283,8 @@ class Step:
             weights.copy_(values)
         for state, values in zip(self.states, saved["groups"], strict=True):
             state.restore(values)
-        for replica, buffers in zip(self.runner.replicas(), saved["buffers"], strict=True):
+        # A runner with one copy may have given way to one with several, or the reverse.
+        for replica, buffers in zip(self.runner.replicas(), itertools.cycle(saved["buffers"])):
             for name, buffer in buffers.items():
                 owner, _, role = name.rpartition(".")  # a cache may have grown, so no copy_
                 setattr(replica.get_submodule(owner), role, buffer.to(self.factors.device))

@@ -155,6 +155,8 @@ def remove_fast_layers(model: nn.Module) -> None:
 
 
 def _has_fast_version(layer: nn.Module) -> bool:
+    if compat.has_backward_hooks(layer) or compat.has_global_hooks():
+        return False  # the older kind of hook is given the gradients of the last operation
     if type(layer) is nn.MaxPool2d:
         window = layer.kernel_size, layer.stride, layer.padding, layer.dilation
         return _is_2x2_pool(*window, layer.ceil_mode, layer.return_indices)

@@ -4,17 +4,20 @@ The original is never changed.
 """
 
 import copy
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
+from priorwise._util import compat
 from priorwise.data.batches import Batch
 from priorwise.errors import DataError, ModelError, PriorwiseError
 from priorwise.models.fast_cpu import remove_fast_layers
 from priorwise.models.precision import Precision, at_least_float32
+from priorwise.models.spectral import SpectralNorms
 
 _TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
 # Calling it returns None. Unlike a function of ours, it leaves no private name in a pickle.
@@ -42,6 +45,11 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return found
 
 
+def without_ddp(model: nn.Module) -> nn.Module:
+    """The model within a `DistributedDataParallel`, whose work a fit does by itself."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
 def aliases(model: nn.Module) -> dict[str, list[str]]:
     """Every name of each trainable parameter."""
     names: dict[int, list[str]] = {}
@@ -67,15 +75,12 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
         source = source.clone() if id(source) in rewritten else source
         stand_ins[id(parameter)] = nn.Parameter(source.detach(), requires_grad=name in weights)
     stand_ins |= {id(b): weights[name] for name, b in model.named_buffers() if name in weights}
-    for module in model.modules():
-        # Results that a module keeps from its last pass cannot be copied with their graph.
-        for value in itertools.chain(vars(module).values(), module.buffers(recurse=False)):
-            if isinstance(value, Tensor) and not value.is_leaf:
-                stand_ins[id(value)] = value.detach().clone()
-            elif isinstance(value, Tensor) and value.layout != torch.strided:
-                stand_ins.setdefault(id(value), value.clone())  # deepcopy fails on compressed ones
     try:
-        with torch.no_grad():  # or TorchScript's copies would lead back to the originals
+        # With gradients, TorchScript's copies would lead back to the originals.
+        with torch.no_grad(), _CopyingWithoutGraphs():
+            for module in reversed(list(model.modules())):
+                if isinstance(module, DistributedDataParallel):
+                    stand_ins[id(module)] = _inert_wrapper(copy.deepcopy(module.module, stand_ins))
             replica = copy.deepcopy(model, stand_ins)
     except Exception as error:
         raise ModelError(
@@ -91,6 +96,65 @@ def replicate(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     for module in replica.modules():
         if isinstance(module, nn.RNNBase):  # it would move the weights out of our memory
             module.flatten_parameters = do_nothing  # type: ignore[method-assign]
+        elif isinstance(module, nn.DataParallel):
+            module.device_ids = []
+        # In eval mode these would take paths of their own, which differ from what was trained:
+        # padded positions become 0, additive masks are read as booleans, and overrides are skipped.
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+        elif isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+    return replica
+
+
+class _CopyingWithoutGraphs(TorchFunctionMode):
+    """Lets `copy.deepcopy` take compressed sparse tensors, and results kept from a pass."""
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__deepcopy__ and (
+            not args[0].is_leaf or args[0].layout != torch.strided
+        ):
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
+
+
+def _inert_wrapper(module: nn.Module) -> nn.Module:
+    """A wrapper that only calls the module, and keeps its parameters' names as they were."""
+    wrapper = nn.DataParallel.__new__(nn.DataParallel)
+    nn.Module.__init__(wrapper)
+    wrapper.module, wrapper.device_ids, wrapper.training = module, [], module.training
+    return wrapper
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Whether anything is registered to see or change its gradient."""
+    return bool(compat.gradient_hooks(parameter) or compat.accumulation_hooks(parameter))
+
+
+def copy_gradient_hooks(model: nn.Module, replica: nn.Module) -> None:
+    """Registers the hooks of the model's parameters on the replica's. A copy has none."""
+    for name, source in model.named_parameters():
+        if has_gradient_hooks(source):
+            target = replica.get_parameter(name)
+            required = target.requires_grad
+            target.requires_grad_()
+            for hook in (compat.gradient_hooks(source) or {}).values():
+                target.register_hook(hook)
+            for hook in (compat.accumulation_hooks(source) or {}).values():
+                target.register_post_accumulate_grad_hook(hook)
+            target.requires_grad_(required)
+
+
+@torch.no_grad()
+def refresh(replica: nn.Module, names: Collection[str]) -> nn.Module:
+    """Updates what torch's reparametrisations derive from the parameters in `names`."""
+    SpectralNorms(replica, names).converge()
+    for layer in replica.modules():
+        for hook in compat.forward_pre_hooks(layer):
+            if type(hook).__module__.startswith("torch.nn.utils."):  # each sets a `weight`
+                hook(layer, ())
     return replica
 
 

@@ -14,7 +14,7 @@ from priorwise._util.checks import count, number
 from priorwise.data.batches import Batch, check_columns
 from priorwise.data.sources import DataSource, as_source
 from priorwise.errors import ObjectiveError
-from priorwise.models.replica import replicate, reset_to_eval
+from priorwise.models.replica import refresh, replicate, reset_to_eval
 from priorwise.models.units import Units
 from priorwise.objective.block import Block
 from priorwise.objective.priors import Prior
@@ -22,7 +22,7 @@ from priorwise.objective.priors.per_parameter import FittedPrior
 from priorwise.posterior import files, moments
 from priorwise.posterior.contents import Contents, Epoch
 from priorwise.posterior.diagnostics import Diagnostics
-from priorwise.posterior.export import Ensemble, plain_copy
+from priorwise.posterior.export import Ensemble, plain_copy, seed_copies
 from priorwise.posterior.metrics import summarise, validation_scores
 from priorwise.posterior.outputs import RepeatableBatches
 from priorwise.posterior.prediction import Prediction
@@ -38,7 +38,8 @@ class BasePosterior:
     """A distribution over a model's weights. Users hold its subclass, `priorwise.Posterior`."""
 
     def __init__(self, contents: Contents) -> None:
-        model = reset_to_eval(replicate(contents.model, _by_name(contents, moments.mean)))
+        means = _by_name(contents, moments.mean)
+        model = refresh(reset_to_eval(replicate(contents.model, means)), means)
         self._hold(dataclasses.replace(contents, model=model))
 
     def _hold(self, contents: Contents) -> None:
@@ -52,6 +53,10 @@ class BasePosterior:
     def units(self) -> Units:
         """How the fit standardised its data. `blocks` alone are not in the user's units."""
         return self.contents.units
+
+    def check_frozen(self) -> None:
+        """Raises if a frozen parameter, which it shares with the user's model, has changed."""
+        self._predictor.frozen.check()
 
     @functools.cached_property
     def mean(self) -> dict[str, Tensor]:
@@ -75,6 +80,7 @@ class BasePosterior:
             raise ObjectiveError("This posterior is no ensemble. Fit with `members` or Particles.")
         if count("index", index, least=0) >= self.members:
             raise ObjectiveError(f"The members are numbered 0 to {self.members - 1}, not {index}.")
+        self.check_frozen()
         buffers = {name: each[index].clone() for name, each in self.contents.member_buffers.items()}
         model = replicate(self.contents.model, buffers)
         # Copies, so that keeping one member does not keep the memory of them all.
@@ -170,6 +176,7 @@ class BasePosterior:
 
     def mean_model(self) -> nn.Module:
         """A plain copy of the model at the mean weights, in eval mode."""
+        self.check_frozen()
         means = _by_name(self.contents, moments.mean)
         if self.members and sum(mean.ndim > 1 for mean in means.values()) > 1:
             raise ObjectiveError(
@@ -185,7 +192,9 @@ class BasePosterior:
         """Plain copies of the model, in eval mode, at the draws that `predict` would use."""
         sampler = self._predictor.new_model(samples, as_seed(seed)).sampler
         means = _by_name(self.contents, moments.mean)  # points are not drawn
-        return [self._exported(means | draw) for draw in sampler]
+        copies = [self._exported(means | draw) for draw in sampler]
+        seed_copies(copies, self.contents.model, sampler.seed)
+        return copies
 
     def ensemble_model(self, samples: int | None = None, *, seed: int = 0) -> nn.Module:
         """One module that runs all of `sample_models`, and stacks their outputs by draw."""
@@ -268,6 +277,7 @@ class BasePosterior:
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one safetensors file. An earlier file stays whole until the new one is."""
+        self.check_frozen()
         files.write(path, self.contents)
 
     def summary(self) -> str:

@@ -30,8 +30,9 @@ _SUMMARIES = 3  # that a prediction keeps, each as large as one draw's outputs
 def prediction_runner(posterior: Contents, sampler: WeightSampler) -> ForwardRunner:
     """How a posterior's model is evaluated at the sampler's weights. Nothing else decides that."""
     if not sampler.weights:
-        return FixedRunner(posterior.model)
-    return TapeRunner(posterior.model, sampler.weights, sampler.antithetic_names())
+        return FixedRunner(posterior.model, lambda: sampler.seed)
+    antithetic = sampler.antithetic_names()
+    return TapeRunner(posterior.model, sampler.weights, antithetic, lambda: sampler.seed)
 
 
 class SampledModel:

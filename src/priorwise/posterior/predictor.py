@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from priorwise._util.checks import count
 from priorwise.data.batches import Batch
+from priorwise.models.frozen import FrozenParameters
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.moments import member_means
 from priorwise.posterior.outputs import RecomputedOutputs, SampledModel
@@ -32,6 +33,8 @@ class Predictor:
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
+        trained = {site.name for q in contents.blocks for site in q.sites}
+        self.frozen = FrozenParameters(contents.model, trained)
         self._cache: dict[tuple[int, bool], SampledModel] = {}
 
     def draws(self, samples: int | None) -> int:
@@ -44,6 +47,7 @@ class Predictor:
 
     def new_model(self, samples: int | None, seed: int, mean_weights: bool = False) -> SampledModel:
         """A model that is the caller's to keep."""
+        self.frozen.check()
         contents, draws = self._contents, self.draws(samples)
         if mean_weights and contents.members:  # the mean of different networks is not one of them
             at_means = dataclasses.replace(contents, blocks=[*map(member_means, contents.blocks)])
@@ -58,7 +62,10 @@ class Predictor:
     ) -> Iterator[SampledModel]:
         """Lends a model. It is out of the cache meanwhile, so that two threads never share it."""
         key, seed = (self.draws(samples), mean_weights), as_seed(seed)
-        model = self._cache.pop(key, None) or self.new_model(samples, seed, mean_weights)
+        if model := self._cache.pop(key, None):
+            self.frozen.check()
+        else:
+            model = self.new_model(samples, seed, mean_weights)
         model.sampler.reseed(seed)
         yield model
         self._cache = {key: model} if model.sampler.held_weights <= _MOST_CACHED_WEIGHTS else {}

@@ -1,7 +1,8 @@
 """The first stage of a prediction: draws of the weights from a posterior's blocks.
 
 Draws come in antithetic pairs, mu + sigma z and mu - sigma z, which cancel the first-order error
-of the predictive mean. In an ensemble the members take turns.
+of the predictive mean. In an ensemble the members take turns. Where there are too few draws for
+all of them, the seed chooses.
 """
 
 import functools
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from priorwise._util.checks import count
+from priorwise._util.randomness import derive_seed
 from priorwise.models.precision import without_autograd
 from priorwise.objective.block import Block, Site
 from priorwise.posterior.contents import Contents
@@ -104,6 +106,10 @@ class WeightSampler:
     def _fill(self, first: int) -> None:
         numbers = torch.arange(first, first + self._held, device=self.device)
         members = numbers % (self._posterior.members or 1)
+        if self.draws < (self._posterior.members or 1):  # the seed chooses which get a turn
+            chooser = torch.Generator().manual_seed(derive_seed(self.seed))
+            order = torch.randperm(self._posterior.members or 1, generator=chooser, device="cpu")
+            members = order.to(self.device)[members]
         for name, each in self._posterior.member_buffers.items():
             self.weights[name].copy_(each[members])
         for q in self._blocks:

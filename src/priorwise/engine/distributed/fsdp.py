@@ -27,7 +27,7 @@ from priorwise.engine.step import Measure, Step
 from priorwise.engine.update import Variant, can_fuse
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.models.precision import Precision
-from priorwise.models.replica import forward, replicate
+from priorwise.models.replica import forward, has_gradient_hooks, replicate
 from priorwise.models.runners import LossFn, OutputFn, RowLoss, Runner, ValueAndGrad
 from priorwise.models.runners.base import Weights, count_samples
 from priorwise.objective.block import Block, Site
@@ -133,6 +133,11 @@ class ShardedRunner(Runner):
         self._precision = dataclasses.replace(
             Precision.of(step.model, job.run.options.autocast), device=processes.device.type
         )
+        if any(map(has_gradient_hooks, step.model.parameters())):
+            raise ModelError(
+                "A parameter has a hook on its gradient, which FSDP2 would not call. Remove the "
+                "hook, or use distributed='ddp'."
+            )
         self.model = replicate(step.model, whole)
         if len({parameter.dtype for parameter in self.model.parameters()}) > 1:
             self.model.float()  # FSDP2 takes one dtype, and autocast is on for such a model

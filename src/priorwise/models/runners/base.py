@@ -74,6 +74,10 @@ class Runner(ForwardRunner):
     def replicas(self) -> list[nn.Module]:
         """All the copies of the model: one for each sample, or one that they all share."""
 
+    def without_shortcuts(self) -> "Runner":
+        """A runner on the same buffers that assumes nothing of the model, for when that changes."""
+        return self
+
 
 class RowLoss:
     """An `OutputFn` that gives a loss on a batch: summed over the rows by their weights.

@@ -1,14 +1,19 @@
 """Picks the fastest runner for a model, by trials against the loop."""
 
+import random
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.randomness import GeneratorSet
 from priorwise._util.runtime import warnings_as_errors
 from priorwise.data.batches import Batch
 from priorwise.models.fast_cpu import channels_last, prefers_channels_last
+from priorwise.models.noise import Noise
 from priorwise.models.precision import Precision
+from priorwise.models.reach import Reach
 from priorwise.models.replica import forward, replicate
 from priorwise.models.runners.base import OutputFn, Runner, Weights, count_samples, select
 from priorwise.models.runners.dense import MLP, DenseRunner, StackedDenseRunner
@@ -19,11 +24,15 @@ from priorwise.models.runners.loop import (
     VmapRunner,
 )
 from priorwise.models.runners.mlp import as_mlp
+from priorwise.models.runners.purity import is_unmodified
+from priorwise.models.spectral import SpectralNorms
 
 # Work is one sample's weights times the batch's rows.
 _LARGEST_BATCHED_WORK = 2**21  # above it, a CPU gains nothing from batching the samples
 _CHUNK_WORK = {True: 2**25, False: 2**32}  # bounds the activations held, on a CPU and elsewhere
 _LAYOUT_TRIAL_ROWS = 4
+# Under vmap a tensor seems to need no gradient, and its hooks are dropped.
+_AUTOGRAD_NAMES = {"register_hook", "retain_grad", "requires_grad", "grad_fn"}
 
 
 def choose_runner(
@@ -48,7 +57,7 @@ def choose_runner(
             if _passes(lambda: _stacked_agrees(stacked, model, weights, batch, output_fn)):
                 return stacked
         return DenseRunner(model, mlp, weights, gradients)
-    if spans:
+    if spans and _passes(lambda: _leaves_no_trace(model, select(weights, 0), batch)):
         trial = VmapRunner(model, weights, None, spans[:1])
         if _passes(lambda: _vmap_agrees(trial, batch, output_fn, with_backward=bool(gradients))):
             return VmapRunner(model, weights, gradients, spans)  # the trial may have moved buffers
@@ -92,6 +101,28 @@ def _stacked_agrees(
     return _matches_loop(result, LoopRunner(model, weights), batch, output_fn)
 
 
+def _leaves_no_trace(model: nn.Module, weights: Weights, batch: Batch) -> bool:
+    """Whether one run of the model's Python can serve several samples, as it must under vmap.
+
+    It must have no hooks, keep nothing from a pass in either mode, and draw only torch's noise.
+    """
+    if not all(map(is_unmodified, model.modules())) or SpectralNorms(model, weights):
+        return False
+    replica, device = replicate(model, weights), next(iter(weights.values())).device
+    reach = Reach(replica)
+    noise, host = Noise(reach, device), GeneratorSet([random, np.random])
+    if noise.own or not noise.is_watchable or reach.names & _AUTOGRAD_NAMES:
+        return False
+    with GeneratorSet.with_globals([], device).kept():
+        for _ in range(2):  # as it is trained, and then as it is validated
+            before, state = Reach(replica), host.state()
+            forward(replica, batch.map(Tensor.clone), Precision.of(model))
+            if not (before.is_same(Reach(replica)) and host.is_at(state)):
+                return False
+            replica.eval()
+    return True
+
+
 def _vmap_agrees(
     runner: VmapRunner, batch: Batch, output_fn: OutputFn, with_backward: bool
 ) -> bool:
@@ -101,7 +132,7 @@ def _vmap_agrees(
     if runner.replica(0).training:  # only without dropout must the two agree
         runner.replica(0).eval()
         results = runner.outputs(batch.map(Tensor.clone), output_fn)
-    return _matches_loop(results[0], runner.loop, batch, output_fn)
+    return runner.is_batched and _matches_loop(results[0], runner.loop, batch, output_fn)
 
 
 def _matches_loop(result: Tensor, loop: LoopRunner, batch: Batch, output_fn: OutputFn) -> bool:

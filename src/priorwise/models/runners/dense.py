@@ -175,7 +175,7 @@ class DenseRunner(Runner):
         gradients: Weights | None = None,
         spans: Sequence[int | slice] = (),
     ) -> None:
-        self._loop = LoopRunner(model, weights)  # only for its copies, which hold the buffers
+        self._loop = LoopRunner(model, weights, gradients)  # its copies hold the buffers
         self._samples = count_samples(weights)
         self._head, self._squeezes = mlp.head, mlp.squeezes
         loss_names = loss_parameter_names(model, weights)
@@ -214,6 +214,9 @@ class DenseRunner(Runner):
 
     def replicas(self) -> list[nn.Module]:
         return self._loop.replicas()
+
+    def without_shortcuts(self) -> Runner:
+        return self._loop
 
     def _outputs_by_span(self, batch: Batch, output_fn: OutputFn) -> list[Tensor]:
         return [

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from priorwise._util import compat
+from priorwise._util.trees import map_tensors
 from priorwise.data.batches import Batch
 from priorwise.models.fast_cpu import channels_last, use_fast_layers
 from priorwise.models.precision import Precision
-from priorwise.models.replica import forward, replicate, unwrap
+from priorwise.models.replica import copy_gradient_hooks, forward, replicate, unwrap
 from priorwise.models.runners.base import (
     LossFn,
     OutputFn,
@@ -22,6 +24,7 @@ from priorwise.models.runners.base import (
     select,
     weights_by_sample,
 )
+from priorwise.models.spectral import SpectralNorms
 
 
 class _Copy(NamedTuple):
@@ -30,6 +33,7 @@ class _Copy(NamedTuple):
     module: nn.Module
     loss_params: dict[str, Tensor]
     rounded: list[tuple[Tensor, Tensor]]
+    norms: SpectralNorms
 
 
 class LoopRunner(Runner):
@@ -74,6 +78,8 @@ class LoopRunner(Runner):
         copy = self._copies.get(sample) or self._make_copy(sample)
         for parameter, weight in copy.rounded:
             parameter.copy_(weight)
+        if copy.norms:
+            copy.norms.converge()
         return output_fn(self._forward(copy.module, batch), copy.loss_params)
 
     def replica(self, sample: int) -> nn.Module:
@@ -91,13 +97,16 @@ class LoopRunner(Runner):
         loss_params: dict[str, Tensor] = {n: nn.Parameter(weights[n]) for n in self._loss_names}
         leaves = dict(module.named_parameters()) | loss_params
         rounded = [n for n, w in weights.items() if n in leaves and leaves[n].dtype != w.dtype]
+        if self._gradients:
+            copy_gradient_hooks(self._model, module)
         for name, gradient in select(self._gradients, sample).items():
-            if name in rounded:
+            # A hook on `.grad` must see only this pass's gradient, and may replace it.
+            if name in rounded or compat.accumulation_hooks(leaves[name]):
                 leaves[name].register_post_accumulate_grad_hook(_moving_grad_to(gradient))
             else:
                 leaves[name].grad = gradient
         pairs = [(leaves[name].data, weights[name]) for name in rounded]
-        self._copies[sample] = _Copy(module, loss_params, pairs)
+        self._copies[sample] = _Copy(module, loss_params, pairs, SpectralNorms(module, weights))
         return self._copies[sample]
 
 
@@ -128,7 +137,8 @@ class VmapRunner(Runner):
         gradients: Weights | None,
         spans: Sequence[slice],
     ) -> None:
-        self.loop = LoopRunner(model, weights)  # its first copy serves every sample
+        self.loop = LoopRunner(model, weights, gradients)  # its first copy serves every sample
+        self.is_batched = True  # until vmap meets something that it cannot do
         self._samples, self._spans = count_samples(weights), spans
         self._loss_names = loss_parameter_names(model, weights)
         self._uses = _parameter_uses(model, weights)
@@ -163,20 +173,26 @@ class VmapRunner(Runner):
     def replicas(self) -> list[nn.Module]:
         return [self.replica(0)]
 
+    def without_shortcuts(self) -> Runner:
+        return self.loop
+
     def _run(self, chunk: dict[str, Tensor], batch: Batch, output_fn: OutputFn) -> Tensor:
-        if chunk is not self._chunks[-1]:  # a model may work in place
-            batch = batch.map(Tensor.clone)
         module = self.loop.replica(0)
 
         def run_one(weights: dict[str, Tensor]) -> Tensor:
+            # A model may work in place, and this pass may have to be made again.
+            args, kwargs = map_tensors(Tensor.clone, (batch.args, batch.kwargs))
             # Each use is named here, since torch's tying corrupts a shared submodule.
             parameters = {use: weights[name] for use, name in self._uses.items()}
-            output = torch.func.functional_call(
-                module, parameters, batch.args, batch.kwargs, tie_weights=False
-            )
+            output = torch.func.functional_call(module, parameters, args, kwargs, tie_weights=False)
             return output_fn(unwrap(output, batch), {n: weights[n] for n in self._loss_names})
 
-        return torch.vmap(run_one, randomness="different")(chunk)
+        if self.is_batched:
+            try:
+                return torch.vmap(run_one, randomness="different")(chunk)
+            except RuntimeError:  # as in a branch that the trial did not take
+                self.is_batched = False
+        return torch.stack([run_one(select(chunk, each)) for each in range(count_samples(chunk))])
 
 
 def _parameter_uses(model: nn.Module, weights: Weights) -> dict[str, str]:
@@ -194,7 +210,8 @@ def _moving_grad_to(buffer: Tensor) -> Callable[[Any], None]:
     """A hook that adds a parameter's gradient to `buffer`, and clears it."""
 
     def move(parameter: Any) -> None:
-        buffer.add_(parameter.grad)
+        if parameter.grad is not None:
+            buffer.add_(parameter.grad)
         parameter.grad = None
 
     return move

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from priorwise._util import compat
+from priorwise.models.replica import has_gradient_hooks
 
 
 def _names(text: str) -> frozenset[str]:
@@ -61,10 +62,14 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 def is_unmodified(module: nn.Module) -> bool:
-    """Whether the module has no hook, and no `forward` but its class's."""
-    attributes = vars(module)
-    hooked = any(value for name, value in attributes.items() if name.endswith("hooks"))
-    return "forward" not in attributes and not hooked
+    """Whether no hook sees its passes or its gradients, and its `forward` is its class's."""
+    hooked = (
+        compat.has_global_hooks()
+        or compat.has_forward_hooks(module)
+        or compat.has_backward_hooks(module)
+        or any(map(has_gradient_hooks, module.parameters(recurse=False)))
+    )
+    return "forward" not in vars(module) and not hooked
 
 
 def is_pure(module: nn.Module, functions: Collection[str]) -> bool:

@@ -19,6 +19,7 @@ from priorwise._util import compat
 from priorwise._util.trees import tree_leaves, tree_map
 from priorwise.models.fast_cpu import REPLACEMENTS
 from priorwise.models.runners.tape import Call, Placeholder, Tape
+from priorwise.models.state import SPARSE, memory_of
 
 # A replay checks every shape, so these answers hold for it too.
 _READS_METADATA = {
@@ -32,14 +33,6 @@ _SCALARS = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.de
 
 class _Unrecordable(RuntimeError):
     """The pass does something that a replay could get wrong."""
-
-
-def memory_of(tensor: Tensor) -> Any:
-    """What a tensor shares with its views."""
-    return tensor.untyped_storage() if tensor.layout == torch.strided else _SPARSE
-
-
-_SPARSE = torch.UntypedStorage()  # they all count as one, which is never written to
 
 
 def _may_index(tensor: Tensor) -> bool:
@@ -157,7 +150,7 @@ class TapeRecorder(TorchFunctionMode):
         self._note_versions(tensors + tree_leaves(result))
 
     def _belongs_to_model(self, memory: Any) -> bool:
-        return memory in self._model_memory or memory in self._weight_memory or memory is _SPARSE
+        return memory in self._model_memory or memory in self._weight_memory or memory is SPARSE
 
     def _note_versions(self, parts: Sequence) -> None:
         """Remembers each tensor's version, so that a write out of sight will show."""
@@ -169,10 +162,9 @@ class TapeRecorder(TorchFunctionMode):
         """Whether it depends on the weights, in which case it is given a placeholder."""
         memory = memory_of(tensor)
         check_version = check_version and not self._belongs_to_model(memory)
-        if check_version and self._versions.get(memory) != compat.version(
-            tensor
-        ):  # written out of sight
-            # Labels or masks made from the weights could well be the same at one more draw.
+        if check_version and self._versions.get(memory) != compat.version(tensor):
+            # It was written out of sight. Labels or masks made from the weights could well be the
+            # same at one more draw.
             if self._calls:
                 raise _Unrecordable
             self.needs_check = True

@@ -5,42 +5,46 @@ backbone. `recorder.py` records the rest of a pass, and `tape.py` replays it.
 """
 
 import contextlib
-import random
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode
 
 from priorwise._util import compat
+from priorwise._util.randomness import derive_seed
 from priorwise._util.runtime import uncompiled
-from priorwise._util.trees import tree_leaves
+from priorwise._util.trees import map_tensors
 from priorwise.data.batches import Batch
+from priorwise.models.noise import Noise
 from priorwise.models.precision import Precision
+from priorwise.models.reach import Reach, Watch
 from priorwise.models.replica import call, replicate
 from priorwise.models.runners.base import ForwardRunner, OutputFn, Weights, count_samples, select
-from priorwise.models.runners.recorder import TapeRecorder, memory_of
+from priorwise.models.runners.recorder import TapeRecorder
 from priorwise.models.runners.tape import Tape
+from priorwise.models.spectral import SpectralNorms
+from priorwise.models.state import SavedState, memory_of
 
 # Each pair is for a CPU and for other devices.
 _MOST_VMAP_WORK = {True: 2**20, False: 2**40}  # one sample's weights times rows
 _MOST_VMAP_NUMBERS = {True: 2**19, False: 2**26}  # in one intermediate result, over the samples
 _MOST_STACKED_NUMBERS = {True: 2**19, False: 2**24}  # in one chunk of results
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
+# Gives the seed of the model's own noise. Like the weights, it may change between calls.
+Seed = Callable[[], int]
 
 
 class FixedRunner(ForwardRunner):
     """Runs a model at the weights that it has, as a single sample."""
 
-    def __init__(self, model: nn.Module) -> None:
-        # A copy, since what a layer caches at these weights must not reach later draws.
-        self._replica = replicate(model, {})
+    def __init__(self, model: nn.Module, seed: Seed = int) -> None:
+        self._model = _SwappingModel(model, {}, (), seed)
 
     def outputs(self, batch: Batch, output_fn: OutputFn) -> Tensor:
-        return output_fn(call(self._replica, batch.map(Tensor.clone)), {}).unsqueeze(0)
+        return output_fn(self._model.run(batch, 0, 0), {}).unsqueeze(0)
 
 
 class TapeRunner(ForwardRunner):
@@ -50,8 +54,10 @@ class TapeRunner(ForwardRunner):
     For the weights named in `antithetic`, draws 2k and 2k + 1 have the same sum for every k.
     """
 
-    def __init__(self, model: nn.Module, weights: Weights, antithetic: Collection[str] = ()):
-        self._model = _SwappingModel(model, weights, antithetic)
+    def __init__(
+        self, model: nn.Module, weights: Weights, antithetic: Collection[str] = (), seed: Seed = int
+    ) -> None:
+        self._model = _SwappingModel(model, weights, antithetic, seed)
         self._samples = count_samples(weights)
 
     def outputs(self, batch: Batch, output_fn: OutputFn) -> Tensor:
@@ -69,75 +75,101 @@ class TapeRunner(ForwardRunner):
 
 
 class _SwappingModel:
-    """One copy of a model, whose tensors are pointed at any sample of `weights` before a pass."""
+    """One copy of a model, whose tensors are pointed at any sample of `weights` before a pass.
 
-    def __init__(self, model: nn.Module, weights: Weights, antithetic: Collection[str]) -> None:
+    Each pass starts from the same attributes and buffers, and its noise follows from the seed.
+    """
+
+    def __init__(
+        self, model: nn.Module, weights: Weights, antithetic: Collection[str], seed: Seed
+    ) -> None:
         self.weights = list(weights.values())
         self.vmap_works: bool | None = None  # unknown until a tape has been tried under it
         self._antithetic = {index for index, name in enumerate(weights) if name in antithetic}
-        self._precision = Precision.of(model)
-        self._replica = replicate(model, select(weights, 0))
-        for parameter in self._replica.parameters():
+        self._precision, self._seed = Precision.of(model), seed
+        self._replica = replica = replicate(model, select(weights, 0))
+        for parameter in replica.parameters():
             parameter.requires_grad_(False)
-        tensors = dict(self._replica.named_parameters()) | dict(self._replica.named_buffers())
+        tensors = dict(replica.named_parameters()) | dict(replica.named_buffers())
         self._swapped = [tensors[name] for name in weights]
+        self._norms = SpectralNorms(replica, weights)
+        self._state = SavedState(replica, self._swapped, source=model)
+        self._model_memory = set(map(memory_of, self._state.tensors))
 
-        layers = list(self._replica.modules())
-        self._states = [(vars(layer), _shallow_copy(vars(layer))) for layer in layers]
-        held = tree_leaves([state for _, state in self._states])
-        self._model_memory = {memory_of(leaf) for leaf in held if isinstance(leaf, Tensor)}
-        # A recorder would see neither a generator's state nor what TorchScript does with weights.
-        has_generator = any(isinstance(leaf, _GENERATORS) for leaf in held)
-        self._recordable = not has_generator and not _any_scripted(layers, self._swapped)
+        layers, reach = list(replica.modules()), Reach(replica)
+        self._noise = Noise(reach, next(replica.parameters()).device)
+        self._variables = Watch(reach.bindings())
+        # A recorder would not see what TorchScript does with the weights.
+        is_hidden = self._norms or _any_scripted(layers, self._swapped)
+        self._recordable = self._noise.is_watchable and not is_hidden
         self._compiled = any(map(compat.is_compiled, layers))
+        self._attends = any(isinstance(layer, nn.MultiheadAttention) for layer in layers)
 
     def weights_at(self, sample: int) -> list[Tensor]:
         return [each[sample] for each in self.weights]
 
-    def run(self, batch: Batch, sample: int) -> Any:
+    def run(self, batch: Batch, sample: int, draw: int) -> Any:
         """The output at one sample, from a whole pass."""
-        self._swap_in(sample)
-        # Under any mode torch's transformers compute as they do in training and in a recording.
-        return self._call(batch.map(Tensor.clone), BaseTorchFunctionMode())
+
+        def whole_pass() -> Any:
+            self._swap_in(sample)
+            # Under any mode attention computes as it does in training and in a recording.
+            mode = BaseTorchFunctionMode() if self._attends else contextlib.nullcontext()
+            return self._call(batch.map(Tensor.clone), mode)
+
+        return self._repeatably(whole_pass, draw)
 
     def record(self, batch: Batch) -> tuple[Any, Tape | None]:
         """The output at the first sample, and a tape for the others if one can be trusted."""
-        if not self._recordable:
-            return self.run(batch, 0), None
-        self._swap_in(0)
-        copy, device = batch.map(Tensor.clone), self.weights[0].device
-        inputs = [tensor for _, tensor in copy.named()]
-        recorder = TapeRecorder(self._swapped, self._model_memory, inputs)
-        before = _random_state(device)
-        output = self._call(copy, recorder)
-        if _random_state(device) != before:  # its noise, such as dropout, must be fresh each time
+        if not self._recordable or self._noise.is_used:
+            return self.run(batch, 0, 0), None
+        recorders: list[tuple[TapeRecorder, Any]] = []
+
+        def recorded_pass() -> Any:
+            self._swap_in(0)
+            copy = batch.map(Tensor.clone)
+            inputs = [tensor for _, tensor in copy.named()]
+            recorder = TapeRecorder(self._swapped, self._model_memory, inputs)
+            recorders.append((recorder, self._call(copy, recorder)))
+            return recorders[-1][1]
+
+        self._variables.has_changed()  # before this pass, which does not matter
+        self._repeatably(recorded_pass, 0)
+        recorder, output = recorders[-1]
+        # Its noise, such as dropout, must be fresh each time, and so must a global that it sets.
+        if self._noise.is_used or self._variables.has_changed():
             return output, None
         tape = recorder.tape(output, self._antithetic)
         if tape and recorder.needs_check and not self._agrees(tape, batch):
             return output, None
         return output, tape
 
+    def _repeatably(self, run: Callable[[], Any], draw: int) -> Any:
+        return self._noise.repeatably(run, lambda: derive_seed(self._seed(), draw))
+
     def _agrees(self, tape: Tape, batch: Batch) -> bool:
         sample = min(1, len(self.weights[0]) - 1)
         try:
             replayed = tape.replay(self.weights_at(sample))
-            torch.testing.assert_close(replayed, self.run(batch, sample), rtol=0, atol=0)
+            torch.testing.assert_close(replayed, self.run(batch, sample, sample), rtol=0, atol=0)
         except Exception:
             return False
         return True
 
     def _swap_in(self, sample: int) -> None:
         for tensor, value in zip(self._swapped, self.weights_at(sample), strict=True):
-            tensor.data = value
+            # A pass may write to a buffer, and the draws are kept for the next prediction.
+            tensor.data = value if isinstance(tensor, nn.Parameter) else value.clone()
+        if self._norms:
+            self._norms.converge()
 
-    def _call(self, batch: Batch, mode: TorchFunctionMode) -> Any:
+    def _call(self, batch: Batch, mode: contextlib.AbstractContextManager) -> Any:
         try:
             with uncompiled() if self._compiled else contextlib.nullcontext(), mode:
-                return call(self._replica, batch, self._precision)
+                output = call(self._replica, batch, self._precision)
+            return map_tensors(lambda t: t.clone() if self._state.covers(t) else t, output)
         finally:  # what a layer keeps from one draw must not reach the next
-            for attributes, state in self._states:
-                attributes.clear()
-                attributes.update(_shallow_copy(state))
+            self._state.restore()
 
 
 class _Recording:
@@ -175,7 +207,7 @@ class _Recording:
             with contextlib.suppress(Exception):
                 output = self._tape.replay(self._model.weights_at(sample), draw)
                 return self._output_fn(output, {})
-        return self._output_fn(self._model.run(self._batch, sample), {})
+        return self._output_fn(self._model.run(self._batch, sample, draw), {})
 
     def _vmapped(self, samples: range) -> Tensor:
         tape, results = self._tape, []
@@ -202,17 +234,3 @@ def _any_scripted(layers: list[nn.Module], tensors: list[Tensor]) -> bool:
     addresses = {tensor.data_ptr() for tensor in tensors}
     scripted = (layer for layer in layers if isinstance(layer, torch.jit.ScriptModule))
     return any(p.data_ptr() in addresses for layer in scripted for p in layer.parameters())
-
-
-def _shallow_copy(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {k: v.copy() if type(v) in (dict, list) else v for k, v in attributes.items()}
-
-
-def _random_state(device: torch.device) -> tuple:
-    """The state of torch's, Python's and NumPy's global generators, in a form that compares."""
-    states = [torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    legacy: Any = np.random.get_state()
-    words = [state.numpy().tobytes() for state in states] + [legacy[1].tobytes()]
-    return random.getstate(), words, legacy[2:]
