@@ -215,7 +215,7 @@ def test_batched_samples_give_the_loops_outputs(build):
     batch, output_fn = Batch((x,), {}), lambda output, _: output
     looped = LoopRunner(model, weights).outputs(batch, output_fn)
     runner = choose_runner(model, weights, None, batch, output_fn)
-    assert len(runner.replicas()) == 1
+    assert len(runner.replicas()) == (5 if build is hooked else 1)  # a hook must see each sample
     torch.testing.assert_close(runner.outputs(batch, output_fn), looped)
 
 

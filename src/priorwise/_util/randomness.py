@@ -54,6 +54,7 @@ class Generators:
         np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
 
 
+HOST_GENERATORS = (random, np.random)  # Python's and NumPy's global ones, by their modules
 GENERATOR_TYPES = (
     torch.Generator,
     random.Random,
@@ -78,9 +79,9 @@ class GeneratorSet:
         self._each = [*map(_access, generators)]
 
     @classmethod
-    def with_globals(cls, generators: Sequence[Any], device: torch.device) -> Self:
-        """These, then Python's and NumPy's global ones, and torch's for the CPU and `device`."""
-        found = cls([*generators, random, np.random, torch.default_generator])
+    def with_torch(cls, generators: Sequence[Any], device: torch.device) -> Self:
+        """These, and then torch's global ones for the CPU and `device`."""
+        found = cls([*generators, torch.default_generator])
         if device.type != "cpu":
             module = torch.get_device_module(device)
             get = functools.partial(module.get_rng_state, device)
@@ -107,8 +108,9 @@ class GeneratorSet:
 
     def seed(self, seed: int) -> None:
         """Gives each a stream of its own."""
-        for index, each in enumerate(self._each):
-            each.seed(derive_seed(seed, index))
+        seeds = np.random.SeedSequence(seed).generate_state(len(self._each)).tolist()
+        for each, number in zip(self._each, seeds, strict=True):
+            each.seed(number)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:

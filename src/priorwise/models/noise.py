@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from priorwise._util.randomness import GENERATOR_TYPES, GeneratorSet
+from priorwise._util import compat
+from priorwise._util.randomness import GENERATOR_TYPES, HOST_GENERATORS, GeneratorSet
 from priorwise.models.reach import Reach
 
 _SEEDING = threading.RLock()  # the global generators are seeded for one pass at a time
@@ -36,7 +37,9 @@ class Noise:
     def __init__(self, reach: Reach, device: torch.device) -> None:
         self.own, self.is_used = own_generators(reach), False
         self.is_watchable = reach.is_complete and not any(map(_is_unwatchable, reach.values))
-        self._generators = GeneratorSet.with_globals(self.own, device)
+        # They are slow to read, and torch's own layers never use them.
+        host = HOST_GENERATORS if reach.has_user_code or compat.has_global_hooks() else ()
+        self._generators = GeneratorSet.with_torch([*self.own, *host], device)
         self._names_a_draw = bool(self.own) or any(map(_DRAWING_NAMES.match, reach.names))
 
     def repeatably(self, run: Callable[[], Any], seed: Callable[[], int]) -> Any:

@@ -81,12 +81,14 @@ class Reach:
     Attributes:
         values: everything that was found, in an order that repeats.
         names: the names and strings in the user's code that may run.
+        has_user_code: whether there is any.
         is_complete: whether the search came to its end, rather than its limit.
     """
 
     def __init__(self, root: Any) -> None:
         self.values: list[Any] = []
         self.names = set(_CALLED_IMPLICITLY)
+        self.has_user_code = False
         self._bindings: list[Binding] = []
         self._classes: dict[type, set[str]] = {}  # with the names that were looked up in each
         self._pending, seen = deque([root]), set()
@@ -145,6 +147,7 @@ class Reach:
             self._bind(functools.partial(_read_cell, cell), "")
         if _package(function.__globals__.get("__name__")) in _TRUSTED:
             return
+        self.has_user_code = True
         self._pending += function.__defaults__, function.__kwdefaults__
         names = dict.fromkeys(_names_in(function.__code__))
         self.names.update(names)

@@ -1,13 +1,11 @@
 """Picks the fastest runner for a model, by trials against the loop."""
 
-import random
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from priorwise._util.randomness import GeneratorSet
+from priorwise._util.randomness import HOST_GENERATORS, GeneratorSet
 from priorwise._util.runtime import warnings_as_errors
 from priorwise.data.batches import Batch
 from priorwise.models.fast_cpu import channels_last, prefers_channels_last
@@ -110,10 +108,10 @@ def _leaves_no_trace(model: nn.Module, weights: Weights, batch: Batch) -> bool:
         return False
     replica, device = replicate(model, weights), next(iter(weights.values())).device
     reach = Reach(replica)
-    noise, host = Noise(reach, device), GeneratorSet([random, np.random])
+    noise, host = Noise(reach, device), GeneratorSet(HOST_GENERATORS)
     if noise.own or not noise.is_watchable or reach.names & _AUTOGRAD_NAMES:
         return False
-    with GeneratorSet.with_globals([], device).kept():
+    with GeneratorSet.with_torch(HOST_GENERATORS, device).kept():
         for _ in range(2):  # as it is trained, and then as it is validated
             before, state = Reach(replica), host.state()
             forward(replica, batch.map(Tensor.clone), Precision.of(model))
