@@ -34,6 +34,15 @@ class Generators:
         self._device, self._torch = device, [torch.default_generator, *own]
         self._module = None if device.type == "cpu" else torch.get_device_module(device)
 
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Leaves them all as they were."""
+        before = self.state()
+        try:
+            yield
+        finally:
+            self.restore(before)
+
     def state(self) -> dict[str, Any]:
         numpy: Any = np.random.get_state()
         return {

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
+from priorwise.data.containers import map_within, tensors_within
 from priorwise.errors import DataError
 
 TARGET_KEYS = ("labels", "label", "target", "y")
@@ -16,25 +18,29 @@ class Batch(NamedTuple):
     """Some examples, one in each row of every tensor.
 
     The model is called with `*args, **kwargs`, and `weight` multiplies each example's loss.
+    In a ragged batch the inputs may be any objects, cannot be cut, and hold `ragged_rows` examples.
     """
 
     args: tuple[Tensor, ...]
     kwargs: dict[str, Tensor]
     target: Any = None  # a tensor, in labelled data
     weight: Tensor | None = None
+    ragged_rows: int = 0
 
     def named(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor, with what a message calls it."""
-        for index, tensor in enumerate(self.args):
-            yield "x" if len(self.args) == 1 else f"input {index}", tensor
-        for key, tensor in self.kwargs.items():
-            yield f"input {key!r}", tensor
+        for key, value in (*enumerate(self.args), *self.kwargs.items()):
+            name = "x" if key == 0 and len(self.args) == 1 else f"input {key!r}"
+            for tensor in tensors_within(value) if self.ragged_rows else (value,):
+                yield name, tensor
         for name, last in (("y", self.target), ("sample_weight", self.weight)):
             if last is not None:
                 yield name, last
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         """The batch with `function` of each tensor."""
+        if self.ragged_rows:
+            return self._make(map_within(function, tuple(self)))
         return Batch(
             tuple([function(tensor) for tensor in self.args]),
             {key: function(tensor) for key, tensor in self.kwargs.items()},
@@ -47,13 +53,43 @@ class Batch(NamedTuple):
         return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def select(self, rows: slice) -> "Batch":
-        """Views of some of the rows."""
-        return self.map(lambda tensor: tensor[rows])
+        """Views of some of the rows. A ragged batch cannot be cut, and stays whole."""
+        return self if self.ragged_rows else self.map(lambda tensor: tensor[rows])
+
+    def split(self, rows: int) -> list["Batch"]:
+        """Views of at most so many rows at a time, or a ragged batch whole."""
+        starts = [0] if self.ragged_rows else range(0, self.rows, rows)
+        return [self.select(slice(start, start + rows)) for start in starts]
+
+    def padded(self, other: "Batch", dtype: torch.dtype) -> "Batch":
+        """The batch with rows of a larger one at no weight, if they fit beside its own.
+
+        The loss is the same, but layers that compare rows, as a batch norm does, have enough.
+        """
+        own, theirs = dict(self.named()), dict(other.named())
+        shapes = [{n: (t.shape[1:], t.layout) for n, t in each.items()} for each in (own, theirs)]
+        is_dense = all(layout == torch.strided for _, layout in shapes[0].values())
+        if self.ragged_rows or other.ragged_rows or shapes[0] != shapes[1] or not is_dense:
+            return self
+        others = iter(theirs.values())
+        joined = self.map(lambda tensor: torch.cat([tensor, next(others)[self.rows :]]))
+        weight = joined.weight
+        if weight is None:
+            weight = torch.ones(joined.rows, dtype=dtype, device=self.target.device)
+        weight[self.rows :] = 0
+        return joined._replace(weight=weight)
 
     @property
     def rows(self) -> int:
         """The number of examples."""
-        return (self.args[0] if self.args else next(self.named())[1]).shape[0]
+        return self.ragged_rows or (self.args[0] if self.args else next(self.named())[1]).shape[0]
+
+    @property
+    def batching(self) -> str:
+        """How it holds examples: in "rows", in one "list", or in any other "ragged" way."""
+        if not self.ragged_rows:
+            return "rows"
+        return "list" if [*map(type, self.args)] == [list] else "ragged"
 
 
 def as_batch(item: Any, dtype: torch.dtype | None, *, labelled: bool) -> Batch:
@@ -75,7 +111,10 @@ def as_batch(item: Any, dtype: torch.dtype | None, *, labelled: bool) -> Batch:
         raise DataError("The data have no rows axis. Give arrays with one row per example.")
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
-        raise DataError(f"The numbers of rows differ: {found}. Give one row per example in each.")
+        raise DataError(
+            f"The numbers of rows differ: {found}. Give one row per example in each, or ragged "
+            "examples in a DataLoader with a collate_fn."
+        )
     if batch.rows == 0:
         raise DataError("The data have no rows. Give at least one example.")
     return batch
@@ -85,7 +124,7 @@ def _is_group(inputs: Any) -> bool:
     """Whether it is several inputs, rather than one array written as nested lists."""
     if isinstance(inputs, list):
         return bool(inputs) and all(isinstance(part, Tensor) and part.ndim for part in inputs)
-    return isinstance(inputs, tuple)
+    return isinstance(inputs, tuple) and not isinstance(inputs, PackedSequence)
 
 
 def _split_target(item: Any) -> tuple[Any, Any]:
@@ -105,6 +144,8 @@ def _split_target(item: Any) -> tuple[Any, Any]:
 
 def as_tensor(values: Any, dtype: torch.dtype | None) -> Tensor:
     """Numbers as a tensor, sharing their memory where it can. Floats take `dtype`."""
+    if type(values) is not Tensor:
+        values = _without_mask(values)
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)
@@ -120,12 +161,51 @@ def as_tensor(values: Any, dtype: torch.dtype | None) -> Tensor:
     return values.detach().to(dtype or values.dtype) if values.is_floating_point() else values
 
 
+def _without_mask(values: Any) -> Any:
+    """Refuses masked entries, since the numbers beneath them mean nothing."""
+    if isinstance(values, torch.masked.MaskedTensor):
+        hidden, values = not values.get_mask().all(), values.get_data()
+    elif isinstance(values, list | tuple):
+        hidden = any(np.ma.is_masked(row) for row in values if isinstance(row, np.ndarray))
+    else:
+        hidden = isinstance(values, np.ndarray) and np.ma.is_masked(values)
+    if hidden:
+        raise DataError(
+            "The data have masked entries. Only rows whose targets are all masked can be left "
+            "out, from arrays. Drop the others, or fill them in with the array's filled()."
+        )
+    return values
+
+
+def without_masked_targets(data: Any) -> tuple[Batch, Tensor | None]:
+    """A labelled batch less the rows whose targets are masked, and a mask of those that stay."""
+    inputs, target = _split_target(data)
+    if not (isinstance(target, np.ma.MaskedArray) and target.ndim and np.ma.is_masked(target)):
+        return as_batch(data, None, labelled=True), None
+    kept = ~np.ma.getmaskarray(target).reshape(len(target), -1).all(1)
+    if not kept.any():
+        raise DataError("Every target is masked, so there is nothing to learn from or to score.")
+
+    def cut(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {key: cut(value) for key, value in part.items() if value is not None}
+        if _is_group(part):
+            return tuple(map(cut, part))
+        part = part if isinstance(part, np.ma.MaskedArray) else as_tensor(part, None)
+        if part.shape[:1] != kept.shape:
+            raise DataError(f"y has {len(kept)} rows, but an input has shape {tuple(part.shape)}.")
+        return part[kept]
+
+    return as_batch((cut(inputs), target[kept]), None, labelled=True), torch.from_numpy(kept)
+
+
 def check_finite(batch: Batch, place: str, first_row: int = 0) -> None:
     """Refuses a NaN or an infinity. The message names `place`, and counts from `first_row`."""
     for name, tensor in batch.named():
         # A finite sum clears the whole tensor without a second copy of it.
         if not tensor.is_floating_point() or tensor.sum().isfinite():
             continue
+        tensor = torch.atleast_1d(tensor)
         bad = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten()
         if len(bad):
             kind = "NaN" if tensor[bad[0]].isnan().any() else f"infinite (in {tensor.dtype})"

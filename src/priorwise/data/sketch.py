@@ -20,9 +20,9 @@ _PERIOD = 10_007  # a prime, so that no two rows of a tensor begin alike
 
 
 def sketch(batch: Batch) -> Sketch | None:
-    """The sketch of a batch's inputs, or None unless they are all dense real tensors."""
+    """The sketch of a batch's inputs, or None unless they are dense real tensors in rows."""
     inputs = [*batch.args, *batch.kwargs.values()]
-    if not inputs or not all(map(_can_be_sketched, inputs)):
+    if batch.ragged_rows or not inputs or not all(map(_can_be_sketched, inputs)):
         return None
     per_row = max(1, sum(map(Tensor.numel, inputs)) // batch.rows)
     rows = min(batch.rows, _MOST_ROWS, max(2, _MOST_NUMBERS // per_row))
@@ -51,8 +51,8 @@ def _table() -> Tensor:
     return torch.from_numpy(np.random.RandomState(0).uniform(-1, 1, _PERIOD).astype(np.float32))
 
 
-def _can_be_sketched(value: Any) -> bool:
-    is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+def _can_be_sketched(value: Tensor) -> bool:
+    is_dense = value.layout == torch.strided and not value.is_nested
     return is_dense and not value.is_complex() and value.numel() > 0
 
 

@@ -4,13 +4,29 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
-from priorwise.data.batches import TARGET_KEYS, Batch, as_batch, as_tensor, check_finite
+from priorwise.data.batches import (
+    TARGET_KEYS,
+    Batch,
+    as_batch,
+    as_tensor,
+    check_finite,
+    without_masked_targets,
+)
+from priorwise.data.order import aligned, unshuffled
+from priorwise.data.ragged import UNCOUNTED, as_ragged_batch
 from priorwise.errors import DataError
 
 _LARGEST_MOVED_BYTES = 2**30  # larger arrays reach the device one batch at a time
@@ -78,32 +94,51 @@ class DataSource(ABC):
         raise NotImplementedError
 
 
+class Reading(NamedTuple):
+    """What a fit has shown about how a model takes its data.
+
+    The data have targets, unless `inputs` says how many positional inputs to read from them.
+    `batching` is as `Batch.batching`, and `count_rows` counts ragged inputs that have no targets.
+    """
+
+    inputs: int | None = None
+    batching: str = "rows"
+    count_rows: Callable[[Batch], int] | None = None
+
+
 def as_source(
     data: Any,
     like: Tensor,
     place: str,
+    reading: Reading | None = None,
     *,
-    inputs: int | None = None,
     weight: Any = None,
     convert: Convert = Batch.cast,
 ) -> DataSource:
-    """The user's data as a source, for a model with weights `like`. Messages call it `place`.
-
-    The data have targets, unless `inputs` says how many positional inputs to read from them.
-    """
-    labelled = inputs is None
+    """The user's data as a source, for a model with weights `like`. Messages call it `place`."""
+    reading = reading or Reading()
     tensors = _tensors_of(data)
     if tensors is not None:
-        data = _without_target(tensors, inputs)
+        data = _without_target(tensors, reading.inputs)
     elif isinstance(data, Dataset | DataLoader):
         if weight is not None:
             raise DataError("sample_weight needs the data as arrays or tensors, to match its rows.")
-        return _LoaderSource(data, like, place, inputs, convert)
+        if isinstance(data, DataLoader) and reading.inputs is not None:
+            data = unshuffled(data)
+        return _LoaderSource(data, like, place, reading, convert)
     elif isinstance(data, Iterator):
         raise DataError(f"{place.capitalize()} can be read only once. Wrap it in a DataLoader.")
-    batch = as_batch(data, None, labelled=labelled)
+    elif reading.batching != "rows":  # it is one batch, as the collate function would make it
+        whole: Any = [data]
+        return _LoaderSource(DataLoader(whole, collate_fn=_only), like, place, reading, convert)
+    (data, weight), kept = aligned((data, weight)), None
+    if reading.inputs is None:
+        batch, kept = without_masked_targets(data)
+    else:
+        batch = as_batch(data, None, labelled=False)
     if weight is not None:
-        batch = batch._replace(weight=_weights(weight, batch.rows, like.dtype))
+        weight = _weights(weight, batch.rows if kept is None else len(kept), like.dtype)
+        batch = batch._replace(weight=weight if kept is None else weight[kept])
     for name, tensor in batch.named():
         if tensor.layout != torch.strided:
             raise DataError(
@@ -113,6 +148,10 @@ def as_source(
     batch = convert(batch, like.dtype)
     check_finite(batch, place)
     return _TensorSource(batch, like)
+
+
+def _only(items: list) -> Any:
+    return items[0]
 
 
 def _weights(given: Any, rows: int, dtype: torch.dtype) -> Tensor:
@@ -203,11 +242,15 @@ class _LoaderSource(DataSource):
         data: Dataset | DataLoader,
         like: Tensor,
         place: str,
-        inputs: int | None,
+        reading: Reading,
         convert: Convert,
     ):
         self._convert = convert
-        self._data, self.like, self._place, self._inputs = data, like, place, inputs
+        self._data, self.like, self._place, self._inputs = data, like, place, reading.inputs
+        self._batching, self._count_rows = reading.batching, reading.count_rows
+        self._may_be_ragged = (
+            isinstance(data, DataLoader) and data.collate_fn is not default_collate
+        )
         self._check: Callable[[Tensor], None] = lambda target: None
         self._checked = False
         self.streams = isinstance(
@@ -247,22 +290,41 @@ class _LoaderSource(DataSource):
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
         seen = 0
         for item in self._loader(size, shuffle):
-            wanted = _without_target(item, self._inputs)
-            batch = as_batch(wanted, None, labelled=self._inputs is None)
-            batch = self._convert(batch, self.like.dtype)
+            batch = self._as_batch(item)
             if not self._checked:
                 check_finite(batch, f"{self._place} (in the order that it was read)", seen)
                 if batch.target is not None:
                     self._check(batch.target)
             seen += batch.rows
-            # A copy to the host must block, or it would be read before it had arrived.
-            yield batch.map(lambda t: t.to(self.like.device, non_blocking=t.is_cpu))
+            yield batch.map(self._on_device)
         if not seen:
             raise DataError(
                 f"{self._place.capitalize()} yielded no batch. Check that it is not empty, can "
                 "be read more than once, and does not drop its only batch (drop_last)."
             )
         self._checked = True
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        # A copy to the host must block, or it would be read before it had arrived.
+        return tensor.to(self.like.device, non_blocking=tensor.is_cpu)
+
+    def _as_batch(self, item: Any) -> Batch:
+        """Once a batch has been ragged all are, even those whose lengths happen to agree."""
+        if self._batching == "rows":
+            try:
+                wanted = _without_target(item, self._inputs)
+                batch = as_batch(wanted, None, labelled=self._inputs is None)
+            except (DataError, LookupError, RuntimeError):  # NumPy may try to index a graph
+                if not self._may_be_ragged:
+                    raise
+            else:
+                return self._convert(batch, self.like.dtype)
+        batch = self._convert(as_ragged_batch(item, self._inputs, self._batching), self.like.dtype)
+        self._batching = batch.batching
+        if batch.ragged_rows != UNCOUNTED:
+            return batch
+        assert self._count_rows is not None
+        return batch._replace(ragged_rows=self._count_rows(batch.map(self._on_device)))
 
     def check_targets(self, check: Callable[[Tensor], None]) -> None:
         self._check, self._checked = check, False

@@ -58,8 +58,6 @@ class EarlyStopping:
         self._patience = count("patience", patience)
 
     def __call__(self, state: State) -> bool:
-        if state.validation is None:
-            raise ObjectiveError("EarlyStopping needs a score. Pass validation=(x, y) to fit.")
         return state.scores_since_best >= self._patience
 
 

@@ -44,6 +44,8 @@ class Replayed:
 
     def __call__(self, step: Callable[[Batch], Any], batch: Batch) -> Tensor:
         """`step` is always the same. To hold it would make a cycle, which keeps a fit's memory."""
+        if batch.ragged_rows:  # a graph would freeze whatever in it is not a tensor
+            return step(batch)
         shape = tuple((name, tensor.shape, tensor.dtype) for name, tensor in batch.named())
         if shape not in self._graphs:
             if not self._possible or len(self._graphs) == _MOST_GRAPHS:

@@ -62,6 +62,7 @@ class Job:
             seed=self.run.seed,
             target_axes=batch.target.ndim,
             inputs=len(batch.args),
+            batching=batch.batching,
             columns=self.data.columns,
             input_sketch=self.input_sketch,
         )

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -98,6 +99,8 @@ class Loop(Generic[P]):
         self.factors = [objective.factor for objective in job.objectives]
         self.epoch, self.epochs = 0, job.schedule.budget.epochs
         self.interrupted = False
+        self._on_leaving = contextlib.ExitStack()
+        self._diverged: DivergenceError | None = None
         self._batches_done = 0  # in the present epoch
         self._total: Any = 0.0  # of its losses
         self._rows = 0.0
@@ -112,73 +115,87 @@ class Loop(Generic[P]):
         ]
 
     def run(self) -> list[P]:
-        """Trains, and returns a posterior for each of the job's objectives."""
-        for hook in self.hooks:
-            hook.start(self)
-        self._check_validation()
-        with contextlib.ExitStack() as stack:
-            for hook in reversed(self.hooks):
-                stack.enter_context(hook.running(self))
+        """Trains, and returns a posterior for each of the job's objectives.
+
+        An error that ends the training keeps its type, and gains the `posterior` so far.
+        """
+        with self._on_leaving:
+            for hook in self.hooks:
+                hook.start(self)
+            self._check_validation()
             try:
-                self._train()
-            except KeyboardInterrupt:
-                self._on_interrupt()
-        return [self.result(index) for index in range(len(self.best))]
+                with contextlib.ExitStack() as stack:
+                    for hook in reversed(self.hooks):
+                        stack.enter_context(hook.running(self))
+                    try:
+                        self._train()
+                    except KeyboardInterrupt:
+                        self._on_interrupt()
+                return [self.result(index) for index in range(len(self.best))]
+            except Exception as error:
+                if self.step.count and error is not self._diverged:
+                    self._on_failure(error)
+                raise
 
     def _train(self) -> None:
         stride = math.ceil(self.epochs / _MOST_SCORED_EPOCHS)
         self._due = [hook.next_step(self.step.count) for hook in self.hooks]
         self._next_due = min(self._due, default=math.inf)
-        try:
-            while self.epoch < self.epochs and not all(best.ending for best in self.best):
-                losses = self._train_epoch()
-                for hook in self.hooks:
-                    hook.after_epoch(self)
-                if (self.epochs - self.epoch) % stride == 0:
-                    self._score(losses)
-        except ValueError as error:
-            # Torch's distributions raise at a NaN, rather than pass it on.
-            if not is_constraint_error(error):
-                raise
-            raise self._divergence(self.epoch + 1) from error
+        while self.epoch < self.epochs and not all(best.ending for best in self.best):
+            losses = self._train_epoch()
+            for hook in self.hooks:
+                hook.after_epoch(self)
+            if (self.epochs - self.epoch) % stride == 0:
+                self._score(losses)
         self.end("completed")
 
     def _train_epoch(self) -> Tensor:
         """Returns each posterior's mean loss."""
         step, data, may_diverge_alone = self.step, self.data, self.job.is_sweep
-        for batch in self._remaining_batches():
+        batches, previous = self._remaining_batches()
+        previous_rows = data.rows_of_all_processes(previous) if previous else 0
+        for batch in batches:
+            rows, given = data.rows_of_all_processes(batch), batch
+            if rows < previous_rows and batch.rows == 1 and previous:
+                given = batch.padded(previous, step.factors.dtype)
             try:
-                loss = step(batch)
+                loss = step(given)
             except ValueError as error:
-                if batch.rows == 1:
+                if given.rows == 1:
                     error.add_note("This batch has one row. Try a DataLoader with drop_last=True.")
+                self._refuse_nan(error)
                 raise
-            rows = data.rows_of_all_processes(batch) * self.counted_share
-            self._total, self._rows = self._total + loss, self._rows + rows
+            previous, previous_rows = batch, rows
+            counted = rows * self.counted_share
+            self._total, self._rows = self._total + loss, self._rows + counted
             self._batches_done += 1
             readable = isinstance(loss, float) or step.count % STEPS_BETWEEN_READINGS == 0
             if readable and not (may_diverge_alone or math.isfinite(self._total)):
                 raise self._divergence(self.epoch + 1)
             if step.count >= self._next_due:
-                self._last_batch = loss, rows
+                self._last_batch = loss, counted
                 self._call_due_hooks()
         mean = self._total / (self._rows * self._samples_per_row)
         self.epoch, self._batches_done, self._total, self._rows = self.epoch + 1, 0, 0.0, 0
         return torch.as_tensor(mean, dtype=torch.float64).view(-1)
 
-    def _remaining_batches(self) -> Iterator[Batch]:
-        """The rest of the epoch. A resumed one shuffles as it did, and skips what was done."""
+    def _remaining_batches(self) -> tuple[Iterator[Batch], Batch | None]:
+        """The rest of the epoch, and the batch before it.
+
+        A resumed epoch shuffles as it did, and skips what was done.
+        """
+        previous = None
         self.data.set_epoch(self.epoch)
         batches = self.data.batches(self.job.schedule.budget.batch_size, shuffle=True)
         if self._batches_done and self._epoch_start:
             now = self._generators.state()
             self._generators.restore(self._epoch_start)
-            for _ in itertools.islice(batches, self._batches_done):
-                pass
+            for batch in itertools.islice(batches, self._batches_done):
+                previous = batch
             self._generators.restore(now)
         elif self.job.run.checkpoint:
             self._epoch_start = self._generators.state()
-        return batches
+        return batches, previous
 
     def _call_due_hooks(self) -> None:
         count = self.step.count
@@ -226,7 +243,11 @@ class Loop(Generic[P]):
         if not (self.job.is_sweep or all(is_finite)):
             raise self._divergence(self.epoch)
         units = self._standardisation
-        all_scores = None if source is None else row_scores(self.step, source)
+        try:
+            all_scores = None if source is None else row_scores(self.step, source)
+        except ValueError as error:
+            self._refuse_nan(error)
+            raise
         for index, best in enumerate(self.best):
             best.ending = best.ending or (None if is_finite[index] else "diverged")
             if not best.ending:
@@ -244,8 +265,11 @@ class Loop(Generic[P]):
 
     # Results.
 
-    def result(self, index: int) -> P:
-        """One of the job's posteriors, at its best epoch."""
+    def result(self, index: int, failed: bool = False) -> P:
+        """One of the job's posteriors, at its best epoch.
+
+        Once training has `failed`, a hook that cannot finish it is passed over.
+        """
         best = self.best[index]
         contents = self.contents(
             best.snapshot,
@@ -255,8 +279,10 @@ class Loop(Generic[P]):
             history=tuple(best.history),
             ending=best.ending,
         )
-        for hook in self.hooks:
-            contents = hook.finalise(self, index, contents)
+        # After a failure other processes may be anywhere, so nothing is asked of them.
+        for hook in () if failed and self.job.run.processes.size > 1 else self.hooks:
+            with contextlib.suppress(Exception) if failed else contextlib.nullcontext():
+                contents = hook.finalise(self, index, contents)
         return self.wrap(contents)
 
     def wrap(self, contents: Contents) -> P:
@@ -282,6 +308,11 @@ class Loop(Generic[P]):
             member_buffers=snapshot.differing_buffers(),
         )
 
+    def _refuse_nan(self, error: ValueError) -> None:
+        """Torch's distributions raise at a NaN in the model or the loss, rather than pass it on."""
+        if is_constraint_error(error):
+            raise self._divergence(min(self.epochs, self.epoch + 1)) from error
+
     def _divergence(self, epoch: int) -> DivergenceError:
         names = self.step.snapshot().not_finite()
         cause = "the loss was not finite"
@@ -289,22 +320,42 @@ class Loop(Generic[P]):
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             cause = f"the gradient of {', '.join(map(repr, names[:3]))}{more} was not finite"
         self.end("diverged")
-        return DivergenceError(
+        self._diverged = DivergenceError(
             f"Training diverged in epoch {epoch}, by step {self.step.count}: {cause}. "
+            f"{self.job.objective.loss.divergence_hint}"
             "Standardise the data, lower `lr`, or check the model and the penalty for a log, root "
             "or division that can fail. This error's `posterior` holds the last good state, "
             f"from epoch {self.best[0].epoch}.",
             self.result(0),
         )
+        return self._diverged
+
+    def _keep_present_state(self) -> None:
+        """Takes the present state for the best, unless validation has chosen one."""
+        job, best = self.job, self.best[0]
+        nothing_scored = job.data.validation is None or not best.history
+        # Other processes may be anywhere in their step, so nothing is asked of them.
+        if nothing_scored and not (job.is_sweep or best.ending) and job.run.processes.size == 1:
+            snapshot = self.step.snapshot()
+            if snapshot.is_finite().all():
+                best.snapshot, best.factor = snapshot, self.factors[0]
+                best.epoch = min(self.epochs, self.epoch + bool(self._batches_done))
+
+    def _on_failure(self, error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors
+        # Whatever else goes wrong here, the first error is the one to report.
+        with contextlib.suppress(Exception):
+            self._keep_present_state()
+        self.end("failed")
+        with contextlib.suppress(Exception):
+            found = [self.result(index, failed=True) for index in range(len(self.best))]
+            vars(error).update(posterior=found[0], posteriors=found)
+            error.add_note(f"This error's `posterior` holds the fit at epoch {self.best[0].epoch}.")
 
     def _on_interrupt(self) -> None:
         job, best, epoch = self.job, self.best[0], min(self.epochs, self.epoch + 1)
-        nothing_scored = job.data.validation is None or not best.history
-        # Other processes may be anywhere in their step, so nothing is asked of them.
-        if nothing_scored and not job.is_sweep and job.run.processes.size == 1:
-            snapshot = self.step.snapshot()
-            if snapshot.is_finite().all():
-                best.snapshot, best.epoch = snapshot, epoch
+        self._keep_present_state()
         kept = f"the posterior from epoch {best.epoch}"
         kept = "each best posterior so far" if job.is_sweep else kept
         warn(f"Interrupted in epoch {epoch} of {self.epochs}. Returning {kept}.")
@@ -333,6 +384,7 @@ class Loop(Generic[P]):
         ranks, device = state["ranks"], self.step.factors.device
         local = ranks[0] | ranks[self.job.run.processes.rank % len(ranks)]
         self.step.restore(local["step"])
+        self._on_leaving.enter_context(self._generators.preserved())  # they are the caller's
         self._generators.restore(local["now"])
         self._epoch_start = local["start"]
         position = to_device(state["position"], device)

@@ -27,7 +27,7 @@ from priorwise.engine.run import Data
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
-from priorwise.objective.losses import Loss, as_loss, default_loss
+from priorwise.objective.losses import Loss, as_loss, default_loss, single_tensor
 
 LOSS_PREFIX = "loss:"  # marks the loss's parameters among the model's
 _HEURISTICS = {"heuristic": Heuristic(), "heuristic-rescaled": Heuristic(rescale=True)}
@@ -155,6 +155,8 @@ def _count_members(groups: Sequence[ParameterGroup], options: Options) -> int | 
 def _checked_on_data(objective: Objective, info: ModelInfo, data: Data) -> Objective:
     """The objective with its loss's parameters, once the loss has been tried on the first batch."""
     loss, output, batch = objective.loss, info.output, info.batch
+    if loss.likelihood is not None:  # its predictions would be refused
+        single_tensor(output, loss)
     loss_params = loss.start(output, batch.target)
     data.training.check_targets(lambda target: loss.check_targets(output, target))
     values = loss(output, batch.target, **loss_params)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from priorwise.data.containers import map_within
+
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -63,8 +65,7 @@ class Precision:
     def call(self, function: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:
         """`function(*args, **kwargs)`, in this precision."""
         if self.inputs:
-            args = tuple(map(self._narrowed, args))
-            kwargs = {key: self._narrowed(value) for key, value in kwargs.items()}
+            args, kwargs = map_within(self._narrowed, (args, kwargs))
         if self.autocast is None:
             return function(*args, **kwargs)
         with torch.autocast(self.device, self.autocast, cache_enabled=False):

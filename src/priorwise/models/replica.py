@@ -13,10 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from priorwise._util import compat
+from priorwise._util.trees import tensors_in
 from priorwise.data.batches import Batch
 from priorwise.errors import DataError, ModelError, PriorwiseError
 from priorwise.models.fast_cpu import remove_fast_layers
-from priorwise.models.precision import Precision, at_least_float32
+from priorwise.models.precision import Precision, at_least_float32, without_autograd
 from priorwise.models.spectral import SpectralNorms
 
 _TRAINABLE_TOGETHER = ({torch.float32, torch.bfloat16}, {torch.float64})
@@ -204,6 +205,13 @@ def logits_of(output: Any) -> Any:
 def forward(model: Callable[..., Any], batch: Batch, precision: Precision) -> Any:
     """Calls the model on a batch, and unwraps its output."""
     return unwrap(precision.call(model, batch.args, batch.kwargs), batch)
+
+
+def count_rows(model: nn.Module, batch: Batch) -> int:
+    """The number of examples in ragged inputs, which is the length of the model's output."""
+    with without_autograd(next(model.parameters()).device):
+        output = tensors_in(call(replicate(model, {}), batch.map(Tensor.clone)))[0]
+    return len(output) if output.ndim else 1
 
 
 def call(model: nn.Module, batch: Batch, precision: Precision | None = None) -> Any:

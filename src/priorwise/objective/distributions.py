@@ -197,7 +197,15 @@ def log_power_integral(p: d.Distribution, c: float) -> Tensor:
     levels, log_weights = (
         constant(values, like).view(-1, *[1] * len(p.batch_shape)) for values in _quantile_rule()
     )
-    return (c * p.log_prob(p.icdf(levels)) + log_weights).logsumexp(0)
+    log_powers = c * p.log_prob(p.icdf(levels))
+    return (log_powers + log_weights).logsumexp(0).masked_fill(_has_pole(log_powers), math.inf)
+
+
+def _has_pole(log_powers: Tensor) -> Tensor:
+    """Whether p**c grows as fast as 1/u toward either end, which a finite sum would not show."""
+    levels, outer, inner = _quantile_rule()[0], 2, 6  # further out, float32 cannot tell u from 1
+    rises = (log_powers[outer] - log_powers[inner], log_powers[~outer] - log_powers[~inner])
+    return torch.maximum(*rises) >= 0.999 * math.log(levels[inner] / levels[outer])
 
 
 def _any_parameter(p: d.Distribution) -> Tensor:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from priorwise._util.checks import count, number
 from priorwise.data.batches import Batch, check_columns
-from priorwise.data.sources import DataSource, as_source
+from priorwise.data.sources import DataSource, Reading, as_source
 from priorwise.errors import ObjectiveError
-from priorwise.models.replica import refresh, replicate, reset_to_eval
+from priorwise.models.replica import count_rows, refresh, replicate, reset_to_eval
 from priorwise.models.units import Units
 from priorwise.objective.block import Block
 from priorwise.objective.priors import Prior
@@ -211,9 +211,10 @@ class BasePosterior:
     ) -> Prediction:
         """Predicts from `samples` draws of the weights (32, or all particles), or from their means.
 
-        `x` is an array, a tuple or dict of arrays, a Dataset or a DataLoader. The same `seed`
-        gives the same draws, whichever rows are predicted together. A large prediction keeps only
-        its summaries, and reads `x` again for anything else.
+        `x` is an array, a tuple or dict of arrays, a Dataset or a DataLoader, which is read without
+        shuffling or dropping rows. The same `seed` gives the same draws, whichever rows are
+        predicted together. A large prediction keeps only its summaries, and reads `x` again for
+        anything else.
         """
         batches = RepeatableBatches(self._inputs(x), count("batch_size", batch_size))
         with self._predictor.cached_model(samples, seed, mean_weights) as model:
@@ -241,7 +242,9 @@ class BasePosterior:
     def source(self, data: Any, place: str = "the data", inputs: int | None = None) -> DataSource:
         """The user's data as this posterior's model and loss take them. See `as_source`."""
         like, convert = self.blocks[0].mu, self.units.for_prediction
-        return as_source(data, like, place, inputs=inputs, convert=convert)
+        counter = functools.partial(count_rows, self.contents.model)
+        reading = Reading(inputs, self.record.batching, counter)
+        return as_source(data, like, place, reading, convert=convert)
 
     def evaluate(
         self,

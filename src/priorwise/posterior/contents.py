@@ -38,6 +38,7 @@ class Record:
     seed: int
     target_axes: int  # predictions take the shape that the targets had
     inputs: int = 1  # how many the model takes by position
+    batching: str = "rows"  # as `Batch.batching`
     columns: tuple[str, ...] = ()  # of a data frame
     best_epoch: int = 0
     history: tuple[Epoch, ...] = ()
@@ -61,6 +62,7 @@ class Record:
             "seed": self.seed,
             "target_axes": self.target_axes,
             "inputs": self.inputs,
+            "batching": self.batching,
             "columns": list(self.columns),
             "best_epoch": self.best_epoch,
             "history": [[each.epoch, each.loss, each.validation] for each in self.history],
@@ -80,6 +82,7 @@ class Record:
             seed=state["seed"],
             target_axes=state["target_axes"],
             inputs=state["inputs"],
+            batching=state.get("batching", "rows"),
             columns=tuple(state["columns"]),
             best_epoch=state["best_epoch"],
             history=tuple(Epoch(*each) for each in state["history"]),

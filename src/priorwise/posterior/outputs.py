@@ -153,8 +153,7 @@ class RecomputedOutputs(Outputs):
         model = self._new_model()
         most = max(1, MOST_HELD_OUTPUTS // 4 // (self.draws * self.example[0].numel()))
         for batch in self._batches:
-            for start in range(0, batch.rows, most):
-                yield model(batch.select(slice(start, start + most)))
+            yield from map(model, batch.split(most))
 
     def whole(self) -> Tensor:
         return self._joined(iter(self))
@@ -247,7 +246,7 @@ class RepeatableBatches(Iterable[Batch]):
                 raise DataError(
                     "This prediction is too large to keep its draws or its inputs, so it reads "
                     "them again, and they have changed. Leave the arrays as they are and do not "
-                    "shuffle or augment the loader, or use `predict_batches`."
+                    "augment the loader, or use `predict_batches`."
                 )
             yield batch
 

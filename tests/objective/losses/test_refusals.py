@@ -85,7 +85,7 @@ def robust(function):
         (3, LABELS, losses.Categorical(class_weight=[1, 2]), "2 values, but the model has 3"),
         (1, LABELS, losses.Bernoulli([1, 2]), "2 values, but the model has 1"),
         (1, LABELS, None, "Bernoulli.*Poisson"),
-        (2, torch.stack([LABELS] * 2, 1), None, "Bernoulli.*Poisson"),
+        (2, torch.stack([LABELS, 1 - LABELS], 1), None, "Bernoulli.*Poisson"),
         (1, LABELS, robust(lambda o: d.Geometric(logits=o)), "define log_power_integral"),
         (1, REAL + 2, robust(lambda o: d.Gamma(0.2, o.exp())), "no finite integral"),
         (2, torch.ones(12, 2), losses.BetaRobust(losses.Bernoulli(2), 1.2), "sample_weight"),

@@ -72,7 +72,7 @@ class ShardedSource(DataSource):
         device = local.target.device
         first = self._processes.agree_on(local.map(Tensor.cpu))
         # Inputs may differ by a random augmentation, but a stream may also have split itself.
-        pairs = [*zip(first.named(), local.named(), strict=True)]
+        pairs = [*zip(first.named(), local.named(), strict=not local.ragged_rows)]
         same = all(a.equal(b.cpu()) for (n, a), (_, b) in pairs if n == "y" or self._whole.streams)
         if not (self._sampler or all(self._processes.gather(same))):
             raise DataError(
@@ -93,6 +93,11 @@ class ShardedSource(DataSource):
                 batch = next(batches, None)
             if batch is None:
                 return
+            if batch.ragged_rows and not self._sampler:
+                raise DataError(
+                    "A ragged batch cannot be cut up between the ranks. Give its DataLoader a "
+                    "DistributedSampler, so that each rank collates its own rows."
+                )
             yield batch
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from priorwise._util.randomness import derive_seed, forked_rng
-from priorwise.engine.callbacks import Callback, State, asks_to_stop
+from priorwise.engine.callbacks import Callback, EarlyStopping, State, asks_to_stop
 from priorwise.engine.loop import STEPS_BETWEEN_READINGS, Hook, Loop, next_multiple
 from priorwise.engine.snapshot import Snapshot
+from priorwise.errors import ObjectiveError
 
 # report(steps done, a note on the latest epoch)
 Report = Callable[[int, str], None]
@@ -22,6 +23,11 @@ class Callbacks(Hook):
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._callbacks = callbacks
         self._after_steps = [each.after_steps for each in callbacks if hasattr(each, "after_steps")]
+
+    def start(self, loop: Loop) -> None:
+        stops_early = any(isinstance(each, EarlyStopping) for each in self._callbacks)
+        if stops_early and loop.job.data.validation is None:
+            raise ObjectiveError("EarlyStopping needs a score. Pass validation=(x, y) to fit.")
 
     @contextlib.contextmanager
     def running(self, loop: Loop) -> Iterator[None]:

@@ -137,7 +137,9 @@ def _leaf_ids(outputs: list[Tensor]) -> Iterator[int]:
 def _is_linear(replica: nn.Module, weights: dict[str, Tensor], batch: Batch) -> bool:
     """Whether two equal moves of the weights change the output equally, as a mixed model's."""
     costly = batch.rows * sum(map(Tensor.numel, weights.values())) > _MUCH_WORK
-    sliceable = all(tensor.layout == torch.strided for _, tensor in batch.named())
+    sliceable = not batch.ragged_rows and all(
+        tensor.layout == torch.strided for _, tensor in batch.named()
+    )
     few = batch.map(lambda tensor: tensor[:_FEW_ROWS]) if costly and sliceable else batch
     moves = [torch.randn_like(weight).mul_(0.1) for weight in weights.values()]
     outputs = []

@@ -45,7 +45,7 @@ def choose_runner(
 
     The trials run on copies of the model and of the inputs. They may use torch's generator.
     """
-    if not Precision.of(model, autocast).is_plain:
+    if batch.ragged_rows or not Precision.of(model, autocast).is_plain:
         return LoopRunner(model, weights, gradients, autocast)
     mlp = None if batch.kwargs else as_mlp(model, weights, batch.args)
     spans = _spans_to_batch(model, mlp, weights, batch.rows)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from priorwise.errors import ObjectiveError
 from priorwise.objective.losses.custom import FromDistribution, FunctionLoss, Unstated
-from priorwise.objective.losses.discrete import Bernoulli, Categorical, Poisson
+from priorwise.objective.losses.discrete import Bernoulli, Categorical, Poisson, class_axes_of
 from priorwise.objective.losses.location_scale import Gaussian, Laplace, StudentT
 from priorwise.objective.losses.loss import Likelihood, Loss, single_tensor
 from priorwise.objective.losses.robust import BetaRobust, GammaRobust
@@ -45,13 +45,22 @@ def as_loss(given: Any) -> Loss:
 
 
 def default_loss(output: Any, target: Tensor) -> Loss:
-    """Categorical for integer targets and Gaussian for floats. Refuses to guess if in doubt."""
+    """Categorical for class numbers, Bernoulli for several 0/1 labels, and Gaussian for floats.
+
+    It refuses to guess if in doubt.
+    """
     output = single_tensor(output, "the default loss")
     width = output.shape[-1] if output.ndim > 1 else 1
     if not target.is_floating_point():
+        axes = class_axes_of(output, target)
+        if len(axes) == 1 and axes[0] != output.ndim - 1:
+            return Categorical(dim=axes[0])
         if width == 1:
             doubt = "The targets are integers but the model has one output"
-        elif target.shape == output.shape:
+        elif target.shape[1:] == output.shape[1:]:
+            is_one_hot = (target.sum(-1) == 1).all()
+            if ((target == 0) | (target == 1)).all() and not is_one_hot:
+                return Bernoulli()
             doubt = "The targets are integers, one for each of the model's outputs"
         else:
             return Categorical()

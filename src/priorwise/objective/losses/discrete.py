@@ -18,6 +18,7 @@ from priorwise.objective.losses.loss import (
     check_length,
     in_shape,
     positive_numbers,
+    same_when_squeezed,
     single_tensor,
 )
 
@@ -25,24 +26,41 @@ _TORCH_IGNORE_INDEX = -100  # as a label it is refused, unless the user names it
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Slice", "Clone", "Permute")
 
 
+class _LeftOut(int):
+    """The default of `dim`, which can be told from the same number given."""
+
+
+_LAST_AXIS = _LeftOut(-1)
+
+
+def class_axes_of(output: Tensor, target: Tensor) -> list[int]:
+    """The output's axes that could run over classes: without one, it has the target's shape."""
+    shape = tuple(output.shape)
+    axes = [axis for axis in range(1, output.ndim) if shape[axis] > 1]
+    return [a for a in axes if same_when_squeezed(shape[1:a] + shape[a + 1 :], target.shape[1:])]
+
+
 @dataclass(frozen=True, repr=False)
 class Categorical(Likelihood):
     """Cross-entropy: -class_weight[y] * log softmax(output)[y], for labels 0 to C - 1.
 
-    `dim` is the output's axis of classes. Its other axes, such as time, are summed over.
+    `dim` is the output's axis of classes: the last, unless another would fit the labels as well,
+    and then it must be given. The other axes, such as time, are summed over.
     A label equal to `ignore_index` is padding, and counts nowhere.
 
     >>> Categorical()(torch.zeros(1, 2), torch.tensor([1]))
     tensor([0.6931])
     """
 
-    dim: int = -1
+    dim: int = _LAST_AXIS
     class_weight: Any = None
     ignore_index: int | None = None
     predicts_labels = True
     class_axes = 1
 
     def __post_init__(self) -> None:
+        if self.dim is _LAST_AXIS:
+            vars(self).update(dim=-1, _dim_was_left_out=True)
         if type(self.dim) is not int or self.dim == 0:
             raise ObjectiveError(
                 f"dim must be the output's axis of classes, such as 1 or -1, not {self.dim!r}. "
@@ -105,6 +123,13 @@ class Categorical(Likelihood):
                 f"The model's output has shape {tuple(output.shape)}, but a categorical loss "
                 "needs one logit for each of at least two classes. Widen the last layer, or use "
                 "pw.losses.Bernoulli() for a single logit."
+            )
+        axes = class_axes_of(output, target)
+        if len(axes) > 1 and "_dim_was_left_out" in vars(self):
+            raise ModelError(
+                f"The model's output has shape {tuple(output.shape)}, so its classes could lie "
+                f"along axis {' or '.join(map(str, axes))}. Say which: Categorical(dim=1) for a "
+                "convolution's channels, or Categorical(dim=-1) for a linear layer's outputs."
             )
         is_probability = (output >= 0).all() and (output.sum(self.dim) - 1).abs().max() < 1e-5
         if is_probability:

@@ -112,6 +112,11 @@ class Loss(PickledByArguments, ABC):
         return False
 
     @property
+    def divergence_hint(self) -> str:
+        """A sentence and a space for the error of a fit that diverges, if this loss may be why."""
+        return ""
+
+    @property
     def can_be_standardised(self) -> bool:
         """Whether it means the same when the targets and the locations change their units."""
         return False

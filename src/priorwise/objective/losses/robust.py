@@ -71,6 +71,16 @@ class Robust(Loss):
         return costs
 
     @property
+    def divergence_hint(self) -> str:
+        if self.is_location_scale or self.predicts_labels:
+            return ""
+        return (
+            f"{self!r} needs the integral of a power of the density, which diverges if the "
+            f"density grows a sharp enough pole: bring {self._order[0]} nearer to 1, or bound "
+            "its shape. "
+        )
+
+    @property
     def can_be_standardised(self) -> bool:
         return self.likelihood.can_be_standardised
 
@@ -181,6 +191,8 @@ class GammaRobust(Robust):
 
     def _score(self, log_density: Tensor, log_integral: Tensor, c: float) -> Tensor:
         (density_term,) = _expm1_in_range(c * (log_density - log_integral / (1 + c)))
+        # Where I diverges the formula is a constant, which would pass for an outlier's loss.
+        density_term = density_term.masked_fill(log_integral.isposinf(), -math.inf)
         return -(1 + c) / c * density_term
 
     def unscaled(self, value: float, log_scale: float) -> float:

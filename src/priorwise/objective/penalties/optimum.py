@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise._util.randomness import forked_rng
 from priorwise.errors import ObjectiveError, PriorwiseError
 from priorwise.formulas import evaluate
 from priorwise.objective.block import Block, Family, Site
@@ -44,7 +45,14 @@ def preferred_sigma(form: Form, family: Family, positive: bool, name: str) -> fl
 
 
 def check_function(penalty: Penalty, family: Family, sites: tuple[Site, ...], mu: Tensor) -> None:
-    """Refuses a user's function whose gradient in sigma, at `mu`, has one sign at every scale."""
+    """Refuses a user's function that averages, or whose gradient in sigma never changes sign."""
+    for term in dict.fromkeys(t for site in sites for _, t in penalty.at_site(site).terms):
+        if term.given_function is not None and _averages(term, family, mu):
+            raise ObjectiveError(
+                f"{term!r} averages over the weights, so it would count as much as one weight "
+                "against a loss that is summed over the rows. Return each weight's cost, or "
+                "their sum. For a weaker penalty, lower `factor`."
+            )
     has_function = any(term.given_function is not None for _, term in penalty.terms)
     if not family.marginal.has_scale or not has_function:
         return
@@ -62,6 +70,30 @@ def check_function(penalty: Penalty, family: Family, sites: tuple[Site, ...], mu
         raise _no_optimum_error(repr(penalty), family, "0", repair)
     if not high and (torch.stack(grads) < 0).all():
         raise _no_optimum_error(repr(penalty), family, "infinity", repair)
+
+
+def _averages(penalty: Penalty, family: Family, like: Tensor) -> bool:
+    """Whether some of the function is a mean, as it shows on 1, 2 and 4 copies of some weights.
+
+    With k copies a sum and a mean give k * a + b, and the gradient a' + b' / k. A norm does not,
+    and a maximum's b' reaches few weights.
+    """
+    point = torch.stack([torch.linspace(-0.9, 1.3, 32), torch.linspace(0.1, 0.7, 32)]).to(like)
+    values, grads = [], []
+    try:
+        for copies in (1, 2, 4):
+            repeated = point.repeat(1, copies).requires_grad_()
+            with torch.enable_grad(), forked_rng(0, like.device):
+                value = penalty.each(repeated[0], repeated[1], family).sum()
+            values.append(float(value.detach()))
+            grads.append(torch.autograd.grad(value, repeated)[0][:, : point.shape[1]])
+    except Exception:  # the user's code need not take other sizes
+        return False
+    first, second = grads[0] - grads[1], grads[1] - grads[2]
+    follows = (first.abs() > 1e-3 * grads[0].abs()) & ((first - 2 * second).abs() < first.abs() / 8)
+    growth = values[2] - values[1], 2 * (values[1] - values[0])
+    is_affine = math.isclose(*growth, abs_tol=0.02 * abs(values[0]))
+    return is_affine and bool(follows.any(0).float().mean() > 0.5)
 
 
 def _first_entry(value: float | Tensor) -> float:
