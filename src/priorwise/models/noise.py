@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import contextlib
+import io
 import os
 import random
 import re
 import threading
 from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ import torch
 
 from priorwise._util import compat
 from priorwise._util.randomness import GENERATOR_TYPES, HOST_GENERATORS, GeneratorSet
-from priorwise.models.reach import Reach
+from priorwise.models.reach import Reach, is_a
 
 _SEEDING = threading.RLock()  # the global generators are seeded for one pass at a time
 _DRAWING_NAMES = re.compile("rand|bernoulli|multinomial|r?sample$")
@@ -75,19 +77,20 @@ class Noise:
 
 def own_generators(reach: Reach) -> list:
     """The generators among what a model reaches, each once."""
-    found = {id(each): each for each in reach.values if isinstance(each, GENERATOR_TYPES)}
-    return [each for each in found.values() if not isinstance(each, random.SystemRandom)]
+    found = {id(each): each for each in reach.values if is_a(each, GENERATOR_TYPES)}
+    return [each for each in found.values() if not is_a(each, random.SystemRandom)]
 
 
 def _is_unwatchable(value: Any) -> bool:
-    if isinstance(value, type):
+    if is_a(value, type):
         return issubclass(value, _UNWATCHABLE_CLASSES)
     if not callable(value):
-        return isinstance(value, _UNWATCHABLE_OBJECTS)
-    if isinstance(value, torch.jit.ScriptModule):
+        return is_a(value, _UNWATCHABLE_OBJECTS) and not is_a(value, io.IOBase)
+    if is_a(value, torch.jit.ScriptModule):
         value = getattr(value, "forward", None)
-    if isinstance(value, torch.jit.ScriptFunction | torch.ScriptMethod):
+    if is_a(value, torch.jit.ScriptFunction | torch.ScriptMethod):
         schema: Any = getattr(value, "schema")  # noqa: B009
         return any(_SCRIPTED_NUMBER.search(str(each.type)) for each in schema.returns)
     is_source = value is np.random.default_rng or value is os.urandom
-    return is_source or getattr(value, "__module__", None) in _UNWATCHABLE_MODULES
+    is_function = is_a(value, FunctionType | BuiltinFunctionType)
+    return is_source or (is_function and value.__module__ in _UNWATCHABLE_MODULES)

@@ -1,7 +1,9 @@
 """What a model's Python can reach: its attributes, and the closures and globals that it names.
 
 Shortcuts use it to find what a pass depends on besides its tensors. Nothing is run. The code of
-torch, NumPy and Python's own library is taken on trust, and is not looked into.
+torch, NumPy and Python's own library is taken on trust, and is not looked into. In any
+other installed package the search sees what a method names and goes no further, since from there
+it would reach most of the package.
 """
 
 import functools
@@ -24,8 +26,9 @@ from torch import Tensor, nn
 from priorwise._util import compat
 
 SCALARS = frozenset({type(None), bool, int, float, str})
-CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_SEQUENCES = (list, tuple, set, frozenset, deque)
 _TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "priorwise"}
+_INSTALLED = ("site-packages", "dist-packages")
 _MOST_VALUES = 200_000  # nearest first, since a model may refer to a whole data set
 _CALLED_IMPLICITLY = ("forward", "__call__", "__getattr__", "__getitem__", "__next__", "backward")
 
@@ -34,26 +37,38 @@ def _package(module_name: Any) -> str:
     return str(module_name).partition(".")[0]
 
 
+def is_a(value: Any, kinds: Any) -> bool:
+    """`isinstance` that runs none of the value's code, which in a lazy proxy could do anything."""
+    return issubclass(type(value), kinds)
+
+
 def attributes_of(value: Any) -> dict[str, Any] | None:
     """An object's live `__dict__`, unless it is code, a tensor, or such a thing as a logger."""
-    if isinstance(value, type | ModuleType | FunctionType | MethodType | Tensor):
-        return None
     kind = type(value)
-    is_data = kind is SimpleNamespace or kind.__name__ == "Namespace"
+    if issubclass(kind, type | ModuleType | Tensor):
+        return None
+    is_data = issubclass(kind, nn.Module | SimpleNamespace) or kind.__name__ == "Namespace"
     if not is_data and _package(kind.__module__) in sys.stdlib_module_names:
-        return vars(value) if isinstance(value, nn.Module) else None
-    attributes = getattr(value, "__dict__", None)
-    return attributes if isinstance(attributes, dict) else None
+        return None
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return attributes if type(attributes) is dict else None
+
+
+def contents_of(value: Any) -> list:
+    """What a container holds, read as its built-in class would. Anything else holds nothing."""
+    if is_a(value, dict):
+        return list((OrderedDict if is_a(value, OrderedDict) else dict).values(value))
+    kind: Any = next((each for each in _SEQUENCES if is_a(value, each)), None)
+    return list(kind.__iter__(value)) if kind else []
 
 
 def parts_of(value: Any) -> list:
     """What a container or an object holds directly. An object's is its `__dict__`."""
-    parts = []
-    if isinstance(value, CONTAINERS):
-        parts = list(value.values() if isinstance(value, dict) else value)
-    if (attributes := attributes_of(value)) is not None:
-        parts.append(attributes)
-    return parts
+    attributes = attributes_of(value)
+    return contents_of(value) + ([] if attributes is None else [attributes])
 
 
 def held_by(root: Any) -> Iterator[Any]:
@@ -64,7 +79,7 @@ def held_by(root: Any) -> Iterator[Any]:
         if type(value) not in SCALARS and id(value) not in seen:
             seen.add(id(value))
             yield value
-            if value.__class__ is not OrderedDict or value:  # most are empty tables of hooks
+            if type(value) is not OrderedDict or value:  # most are empty tables of hooks
                 pending += parts_of(value)
 
 
@@ -97,12 +112,12 @@ class Reach:
             self.values.append(value)
             if type(value) not in SCALARS and id(value) not in seen:
                 seen.add(id(value))
-                if value.__class__ is not OrderedDict or value:
+                if type(value) is not OrderedDict or value:
                     self._visit(value)
             if not self._pending:
                 self._look_in_classes()
         self.is_complete = not self._pending
-        self._versions = [_version(each) for each in self.values if isinstance(each, Tensor)]
+        self._versions = [_version(each) for each in self.values if is_a(each, Tensor)]
 
     def is_same(self, other: "Reach") -> bool:
         """Whether nothing was set, added or written to between the two searches."""
@@ -124,21 +139,21 @@ class Reach:
         return self._bindings + settings
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, FunctionType):
+        if is_a(value, FunctionType):
             self._visit_function(value)
-        elif isinstance(value, MethodType):
+        elif is_a(value, MethodType):
             self._pending += value.__self__, value.__func__
-        elif isinstance(value, BuiltinMethodType):
+        elif is_a(value, BuiltinMethodType):
             self._pending.append(value.__self__)
-        elif isinstance(value, functools.partial):
+        elif is_a(value, functools.partial):
             self._pending += value.func, value.args, value.keywords
-        elif isinstance(value, staticmethod | classmethod):
+        elif is_a(value, staticmethod | classmethod):
             self._pending.append(value.__func__)
-        elif isinstance(value, property):
+        elif is_a(value, property):
             self._pending.append(value.fget)
         else:
             self._pending += parts_of(value)
-            for kind in (value if isinstance(value, type) else type(value)).__mro__:
+            for kind in (value if is_a(value, type) else type(value)).__mro__:
                 if _package(kind.__module__) not in _TRUSTED:
                     self._classes.setdefault(kind, set())
 
@@ -152,11 +167,15 @@ class Reach:
         names = dict.fromkeys(_names_in(function.__code__))
         self.names.update(names)
         scopes: list[Mapping[str, Any]] = [function.__globals__]
+        is_installed = any(folder in function.__code__.co_filename for folder in _INSTALLED)
         for scope in scopes:  # it grows, as for `np.random.rand`
             for name in filter(scope.__contains__, names):
-                self._bind(scope.get, name)
                 value = scope[name]
-                if isinstance(value, ModuleType) and all(vars(value) is not s for s in scopes):
+                if not is_installed:
+                    self._bind(scope.get, name)
+                else:
+                    self.values.append(value.__self__ if is_a(value, MethodType) else value)
+                if is_a(value, ModuleType) and all(vars(value) is not s for s in scopes):
                     scopes.append(vars(value))
 
     def _look_in_classes(self) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from priorwise._util import compat
-from priorwise.models.reach import SCALARS, held_by
+from priorwise.models.reach import SCALARS, contents_of, held_by, is_a
 
+_PLAIN = (dict, OrderedDict, list, set)
 _MOST_ALWAYS_RESTORED = 2**16  # numbers; a larger tensor only if torch has counted a write
 
 
@@ -26,10 +27,14 @@ class SavedState:
         self, replica: nn.Module, shared: Iterable[Tensor] = (), source: nn.Module | None = None
     ) -> None:
         held = list(held_by(replica))
-        containers = [each for each in held if isinstance(each, dict | list | set | deque)]
-        self._empty = [each for each in containers if not each]
-        self._filled = [(each, _contents(each), list(each)) for each in containers if each]
-        self.tensors = [each for each in held if isinstance(each, Tensor)]
+        containers = [each for each in held if is_a(each, dict | list | set | deque)]
+        self._empty = [each for each in containers if type(each) in _PLAIN and not each]
+        self._filled = [
+            (each, contents_of(each), _keys(each))
+            for each in containers
+            if type(each) not in _PLAIN or each
+        ]
+        self.tensors = [each for each in held if is_a(each, Tensor)]
         left_out = {memory_of(each) for each in (*replica.parameters(), *shared)}
         originals: Mapping[str, Tensor] = {} if source is None else dict(source.named_buffers())
         copies = {
@@ -52,8 +57,8 @@ class SavedState:
         for container in filter(None, self._empty):
             container.clear()
         for container, contents, keys in self._filled:
-            present = container.values() if isinstance(container, dict) else container
-            if len(container) != len(contents) or not all(map(operator.is_, present, contents)):
+            present = contents_of(container)
+            if len(present) != len(contents) or not all(map(operator.is_, present, contents)):
                 _refill(container, keys, contents)
         for index, (tensor, data, saved) in enumerate(self._values):
             version = compat.version(tensor)
@@ -61,8 +66,10 @@ class SavedState:
                 tensor.data, self._versions[index] = data.copy_(saved), version
 
 
-def _contents(container: Any) -> list:
-    return list(container.values() if isinstance(container, dict) else container)
+def _keys(container: Any) -> list:
+    if not is_a(container, dict):
+        return []
+    return list((OrderedDict if is_a(container, OrderedDict) else dict).keys(container))
 
 
 def _refill(container: Any, keys: list, contents: list) -> None:
@@ -112,11 +119,11 @@ def forget_last_draw(replica: nn.Module, untrained: nn.Module) -> nn.Module:
 def _tensors_within(value: Any) -> list[Tensor]:
     """Those that an attribute holds, unless it leads on to layers, which answer for their own."""
     found: list[Tensor] = []
-    if type(value) in SCALARS or (isinstance(value, dict) and not value):
+    if type(value) in SCALARS or (type(value) in _PLAIN and not value):
         return found
     for each in held_by(value):
-        if isinstance(each, nn.Module):
+        if is_a(each, nn.Module):
             return []
-        if isinstance(each, Tensor):
+        if is_a(each, Tensor):
             found.append(each)
     return found
