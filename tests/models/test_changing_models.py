@@ -136,6 +136,16 @@ def test_a_model_may_come_with_the_results_of_its_last_pass():
     assert fit(model, DATA, **QUICK).predict(X).model_std.min() > 0
 
 
+def test_a_lazy_attribute_is_not_read():
+    class Lazy(dict):
+        def values(self):
+            raise ImportError
+
+    model = Then(lambda m, h: h.tanh())
+    model.registry = Lazy(a=1)
+    assert fit(model, DATA, validation=DATA, members=3, **QUICK).predict(X).model_std.min() > 0
+
+
 @pytest.mark.parametrize("shape", [(200, 120), (60, 300)])
 @pytest.mark.parametrize("rank", [1, 3, 1000])
 def test_a_large_matrixs_spectral_norm_is_found(shape, rank):

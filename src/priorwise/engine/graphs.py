@@ -1,26 +1,23 @@
 """Replays the whole step as one CUDA graph, where the model allows it."""
 
-import gc
 import logging
-import random
 import warnings
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from priorwise._util.randomness import HOST_GENERATORS, GeneratorSet
 from priorwise._util.runtime import collector_paused
 from priorwise.data.batches import Batch
+from priorwise.models.noise import own_generators
+from priorwise.models.reach import Reach, is_a, is_same
 
 _log = logging.getLogger(__name__)
 _REHEARSALS = 3  # ordinary steps of each shape first, to compile, allocate and watch
 _MOST_GRAPHS = 4
-_MOST_WATCHED = 200_000  # values, nearest first, since a model may refer to a whole data set
 _SYNCHRONISING = "called a synchronizing CUDA operation"
 
 
@@ -68,64 +65,29 @@ class Replayed:
     def _rehearse(self, step: Callable[[], Tensor], first: bool) -> Tensor:
         if first:  # it builds and compiles, so it shows nothing
             return self._recorder.rehearse(step)[0]
-        randomness, state = _host_randomness(), self._state()
+        own = own_generators(Reach(self._watched))
+        generators = GeneratorSet([*own, *HOST_GENERATORS, torch.default_generator])
+        randomness, state = generators.state(), self._state()
         loss, waited = self._recorder.rehearse(step)
         if waited:
             self._give_up("it makes the host wait for the device")
-        elif _host_randomness() != randomness:
+        elif not generators.is_at(randomness):
             self._give_up("it draws random numbers on the host")
-        elif not _unchanged(state, self._state()):
+        elif not is_same(state, self._state()):
             self._give_up("it sets an attribute of the model or the loss")
         return loss
 
     def _state(self) -> list:
-        return list(islice(_values_in(self._watched), _MOST_WATCHED))
+        """All that the step can reach. A tensor on the host that holds one number is as one."""
+        return [
+            each.item() if is_a(each, Tensor) and each.is_cpu and each.numel() == 1 else each
+            for each in Reach(self._watched).values
+        ]
 
     def _give_up(self, reason: str) -> None:
         _log.info("The step runs without a CUDA graph, since %s.", reason)
         self._possible = False
         self._graphs.clear()
-
-
-def _host_randomness() -> tuple:
-    _, keys, position, *_ = np.random.get_state()
-    torch_state = torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), np.asarray(keys).tobytes(), position, torch_state
-
-
-def _values_in(root: object) -> Iterator[Any]:
-    """What can be reached through attributes, containers and closures."""
-    pending, seen = deque([root]), set()
-    while pending:
-        value: Any = pending.popleft()
-        if isinstance(value, Tensor):
-            yield value.item() if value.is_cpu and value.numel() == 1 else value
-        elif (parts := _parts_of(value)) is None:
-            yield value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            pending.extend(islice(parts, _MOST_WATCHED))
-
-
-def _parts_of(value: Any) -> Any:
-    if isinstance(value, list | tuple | set | deque):
-        return value
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    if isinstance(value, FunctionType):  # an empty cell refers to nothing
-        return gc.get_referents(*value.__closure__ or ())
-    if hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
-        return vars(value).values()
-    return None
-
-
-def _unchanged(before: list, after: list) -> bool:
-    return len(before) == len(after) and all(
-        old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new)
-        for old, new in zip(before, after, strict=True)
-    )
 
 
 class CudaRecorder:

@@ -102,7 +102,8 @@ class Step:
         self._draw_afresh()
         self.runner = self._choose_runner()
         self._replayed = self._cuda_graphs()
-        self._settings = Settings(job.run.given)
+        # A graph would freeze the loss's variables as well.
+        self._settings = Settings(job.run.given, self._replayed and objective.loss)
         self._before_measuring: list[SavedState] = []
 
     def __call__(self, batch: Batch) -> Tensor | float:

@@ -121,11 +121,7 @@ class Reach:
 
     def is_same(self, other: "Reach") -> bool:
         """Whether nothing was set, added or written to between the two searches."""
-        return (
-            len(self.values) == len(other.values)
-            and all(map(_is_same, self.values, other.values))
-            and self._versions == other._versions
-        )
+        return is_same(self.values, other.values) and self._versions == other._versions
 
     def bindings(self) -> list[Binding]:
         """The globals, closures and class attributes that the code reads, and its settings."""
@@ -201,14 +197,18 @@ class Watch:
         if all(map(operator.is_, self._present(), self._values)):
             return False
         before, self._values = self._values, list(self._present())
-        return not all(map(_is_same, before, self._values))
+        return not is_same(before, self._values)
 
     def _present(self) -> Iterator[Any]:
         return map(operator.call, self._reads, self._names)
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
+def is_same(before: list, after: list) -> bool:
+    """Whether they hold the very same objects, or equal scalars."""
+    return len(before) == len(after) and all(
+        old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
+        for old, new in zip(before, after, strict=True)
+    )
 
 
 def _version(tensor: Tensor) -> int:

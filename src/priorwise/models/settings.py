@@ -9,9 +9,12 @@ from priorwise.models.reach import SCALARS, Binding, Reach, Watch
 
 
 class Settings:
-    """The variables that the user's model reads, its layers' plain attributes, and global hooks."""
+    """The variables that the user's model reads, its layers' plain attributes, and global hooks.
 
-    def __init__(self, model: nn.Module) -> None:
+    The variables that `other` reads are watched too.
+    """
+
+    def __init__(self, model: nn.Module, other: object = None) -> None:
         self._attributes = [
             (path, vars(layer), name)
             for path, layer in model.named_modules()
@@ -21,7 +24,7 @@ class Settings:
         self._values = [attributes[name] for _, attributes, name in self._attributes]
         own = [Binding(attributes.get, name) for _, attributes, name in self._attributes]
         hooks = Binding(lambda _: compat.has_global_hooks(), "")
-        self.has_changed = Watch([hooks, *own, *Reach(model).bindings()]).has_changed
+        self.has_changed = Watch([hooks, *own, *Reach([model, other]).bindings()]).has_changed
 
     def pass_on(self, replicas: Iterable[nn.Module]) -> None:
         """Gives the copies each number, flag or string that has been set on the user's layers."""
