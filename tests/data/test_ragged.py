@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 import priorwise as pw
+from priorwise.data.containers import map_within
 from priorwise.posterior import outputs
 
 WEIGHTS = torch.tensor([1.0, -1.0, 0.5])
@@ -125,6 +126,32 @@ def test_a_network_learns_from_graphs_that_hold_their_targets(options):
     posterior = fit(Pooling(lambda g: pooled(**g.store), head), data, epochs=60, **options)
     assert posterior.evaluate(data)["accuracy"] > 0.85
     assert posterior.predict(data).probs.shape == (60, 2)
+
+
+@pytest.mark.parametrize("form", ["segments", "packed", "list", "graph"])
+def test_ragged_inputs_may_have_any_units(form, tmp_path):
+    collate, pool = FORMS[form]
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.first, self.last = nn.Linear(3, 3), nn.Linear(3, 1)
+            nn.init.constant_(self.last.weight, 0.01)  # or it could pass for a trained model
+
+        def forward(self, x, *rest):
+            x = map_within(lambda t: self.first(t).tanh() if t.is_floating_point() else t, x)
+            return self.last(pool(x, *rest))
+
+    found = []
+    for scale, shift in (1, 0), (torch.tensor([1e4, 1, 1e-3]), torch.tensor([5e4, 100, 0])):
+        rows = [(x * scale + shift, y) for x, y in examples(30, seed=0)]
+        fit(Network(), loader(rows, collate), epochs=5).save(tmp_path / "posterior")
+        posterior = pw.load(tmp_path / "posterior", Network())
+        found.append(posterior.predict(loader(rows, collate), mean_weights=True).mean)
+        exported = posterior.mean_model()(*collate([x for x, _ in rows]))
+        assert torch.allclose(exported[:, 0], found[-1], atol=1e-2)
+    assert torch.allclose(*found, atol=1e-2)
 
 
 def test_a_recurrent_layer_takes_packed_sequences():

@@ -156,6 +156,9 @@ def test_frozen_weights_must_be_the_same(tmp_path):
     posterior.save(tmp_path / "posterior")
     loaded = pw.load(tmp_path / "posterior", mlp(4, 6, 3))
     assert torch.equal(loaded.predict(X).probs, posterior.predict(X).probs)
+    assert (
+        pw.load(tmp_path / "posterior", mlp(4, 6, 3).bfloat16()).predict(X).probs.isfinite().all()
+    )
     with pytest.raises(FileError, match=r"frozen parameter '0\.weight'"):
         pw.load(tmp_path / "posterior", mlp(4, 6, 3, seed=1))
 

@@ -139,7 +139,7 @@ def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str
 
 def _as_dense(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Dense real tensors, and what it takes to make the others from them again."""
-    dense, layouts = {}, {}
+    dense, layouts = {}, dict[str, Any]()
     for name, tensor in tensors.items():
         tensor, layout = tensor.detach(), dict[str, Any]()
         if tensor.layout != torch.strided:

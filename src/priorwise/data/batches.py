@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from priorwise.data.containers import map_within, tensors_within
+from priorwise.data.containers import map_within, paths_within, tensors_within
 from priorwise.errors import DataError
 
 TARGET_KEYS = ("labels", "label", "target", "y")
@@ -40,13 +40,36 @@ class Batch(NamedTuple):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         """The batch with `function` of each tensor."""
         if self.ragged_rows:
-            return self._make(map_within(function, tuple(self)))
+            return Batch(*map_within(function, tuple(self)))
         return Batch(
             tuple([function(tensor) for tensor in self.args]),
             {key: function(tensor) for key, tensor in self.kwargs.items()},
             None if self.target is None else function(self.target),
             None if self.weight is None else function(self.weight),
         )
+
+    def inputs(self) -> dict[int | str, list[Tensor]]:
+        """The input tensors by position or keyword, with a path for those within one: "0.nodes"."""
+        found: dict[int | str, list[Tensor]] = {}
+        given: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
+        for name, value in given:
+            # A tensor that an object holds under two names is listed once.
+            for path, tensor in {id(t): (path, t) for path, t in paths_within(value)}.values():
+                found.setdefault(f"{name}{path}" if path else name, []).append(tensor)
+        return found
+
+    def map_input(self, key: int | str, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """The batch with `function` of the tensors that `inputs` has under `key`."""
+        chosen = set(map(id, self.inputs()[key]))
+        own = str(key).partition(".")[0]
+
+        def mapped(name: int | str, value: Any) -> Any:
+            if str(name) != own:
+                return value
+            return map_within(lambda t: function(t) if id(t) in chosen else t, value)
+
+        args = tuple(mapped(*pair) for pair in enumerate(self.args))
+        return self._replace(args=args, kwargs={n: mapped(n, v) for n, v in self.kwargs.items()})
 
     def cast(self, dtype: torch.dtype) -> "Batch":
         """The batch with its floats in `dtype`."""
@@ -193,7 +216,7 @@ def without_masked_targets(data: Any) -> tuple[Batch, Tensor | None]:
             return tuple(map(cut, part))
         part = part if isinstance(part, np.ma.MaskedArray) else as_tensor(part, None)
         if part.shape[:1] != kept.shape:
-            raise DataError(f"y has {len(kept)} rows, but an input has shape {tuple(part.shape)}.")
+            raise DataError(f"y has {len(target)} rows, but an input has shape {tuple(part.shape)}.")
         return part[kept]
 
     return as_batch((cut(inputs), target[kept]), None, labelled=True), torch.from_numpy(kept)

@@ -7,6 +7,7 @@ model on the user's own data. Any other part is `attached` to the modules that a
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -150,7 +151,12 @@ class Units:
 
     def key(self, name: int | str) -> int | str:
         """An input's key in `inputs`, whether it came by position or by name."""
-        return self.positions.index(name) if name in self.positions else name  # type: ignore[arg-type]
+        if isinstance(name, int):
+            return name
+        own, dot, path = name.partition(".")
+        if own not in self.positions:
+            return name
+        return f"{self.positions.index(own)}.{path}" if dot else self.positions.index(own)
 
     # Data and outputs.
 
@@ -176,7 +182,25 @@ class Units:
 
         named = {name: converted(name, values) for name, values in batch.kwargs.items()}
         args = tuple([converted(*pair) for pair in enumerate(batch.args)])
-        return batch._replace(args=args, kwargs=named)
+        batch = batch._replace(args=args, kwargs=named)
+        return self._with_inner_inputs(batch, dtype) if self._inner_keys else batch
+
+    @functools.cached_property
+    def _inner_keys(self) -> list[str]:
+        """Those of the tensors within an input, such as a graph's."""
+        return [key for key in self.inputs if isinstance(key, str) and "." in key]
+
+    def _with_inner_inputs(self, batch: Batch, dtype: torch.dtype) -> Batch:
+        names = {self.key(name): name for name in batch.inputs()}
+        for key in self._inner_keys:
+            if key not in names:
+                raise DataError(
+                    f"The fit's inputs held a tensor at {key!r}, and these do not. "
+                    "Collate them as they were for the fit."
+                )
+            convert = functools.partial(self.inputs[key].standardised, dtype=dtype)
+            batch = batch.map_input(names[key], convert)
+        return batch
 
     def outputs(self, outputs: Any) -> Any:
         """A model's outputs on standardised inputs, in the user's units."""

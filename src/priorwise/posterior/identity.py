@@ -30,9 +30,11 @@ def model_identity(model: nn.Module, trained: Collection[str]) -> dict[str, Any]
     """What predictions depend on besides the saved tensors, as plain data."""
     parameters = dict(model.named_parameters())
     tensors = parameters | saved_buffers(model)
+    frozen = {name: p.detach() for name, p in parameters.items() if name not in trained}
     return {
         "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
-        "frozen": {name: _checksum(p) for name, p in parameters.items() if name not in trained},
+        "frozen": {name: _checksum(p) for name, p in frozen.items()},
+        "rounded": {n: _checksum(p.bfloat16()) for n, p in frozen.items() if p.is_floating_point()},
         # Users rename their classes, so only torch's layers are compared.
         "layers": {name: type(layer).__name__ for name, layer in torch_layers(model).items()},
     }
@@ -69,8 +71,11 @@ def model_difference(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str 
     for name, kind in saved["layers"].items():
         if given["layers"].get(name, kind) != kind:
             return f"layer {name!r} was a {kind} but here is a {given['layers'][name]}"
+    rounded = saved.get("rounded", {})
     for name, checksum in saved["frozen"].items():
-        if given["frozen"][name] != checksum:
+        # One of the two may be the other in bfloat16.
+        is_rounded = checksum == given["rounded"].get(name)
+        if not is_rounded and given["frozen"][name] not in (checksum, rounded.get(name)):
             return f"the frozen parameter {name!r}, which files do not hold, has other values"
     return None
 

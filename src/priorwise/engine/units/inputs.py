@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from priorwise._util.trees import tensors_in
-from priorwise.data.batches import Batch
 from priorwise.engine.units.probe import Probe
 from priorwise.engine.units.statistics import measure, without_shift
 from priorwise.models.inspection.dataflow import InputFlow, Layer
@@ -20,7 +19,7 @@ _MOST_COLUMNS = 2**14  # more entries than this are pixels, which share their un
 
 def input_units(probe: Probe, key: int | str) -> tuple[Affine, list[Fold]] | None:
     """One input's units and their folds, or None if it is to be left as it is."""
-    parts = [_input(batch, key) for batch in probe.sample]
+    parts = [part for batch in probe.sample for part in batch.inputs().get(key, ())]
     if not all(_is_real(part) and part.ndim == parts[0].ndim for part in parts):
         return None
     shape, flow = _grouping(probe, key, parts)
@@ -31,7 +30,8 @@ def input_units(probe: Probe, key: int | str) -> tuple[Affine, list[Fold]] | Non
     free = torch.tensor([g in read and g not in kept for g in range(1, math.prod(shape) + 1)])
     if not free.any():
         return None
-    free, found = free.view(shape), measure(parts, probe.row_weights, shape, probe.dtype)
+    weights = [None] * len(parts) if probe.batch.ragged_rows else probe.row_weights
+    free, found = free.view(shape), measure(parts, weights, shape, probe.dtype)
 
     def where_free(affine: Affine) -> Affine:
         return Affine(affine.shift * free, affine.scale.where(free, 1.0), wide=affine.wide)
@@ -47,16 +47,6 @@ def input_units(probe: Probe, key: int | str) -> tuple[Affine, list[Fold]] | Non
     if is_linear or whole.is_usual:
         return None
     return dataclasses.replace(whole, attached=True), []
-
-
-def _input(batch: Batch, key: int | str) -> Tensor:
-    return batch.args[key] if isinstance(key, int) else batch.kwargs[key]
-
-
-def _with_input(batch: Batch, key: int | str, x: Tensor) -> Batch:
-    if isinstance(key, int):
-        return batch._replace(args=(*batch.args[:key], x, *batch.args[key + 1 :]))
-    return batch._replace(kwargs=batch.kwargs | {key: x})
 
 
 def _is_real(x: object) -> bool:
@@ -138,12 +128,11 @@ def _folds_exactly(probe: Probe, key: int | str, flow: InputFlow, affine: Affine
     calls = Counter(name for layer in layers for name in (*layer.matrices, *layer.vectors))
     if flow.added or not units.folds or any(flow.uses[n] != calls[n] for n in units.names):
         return False
-    x = _input(probe.batch, key)
-    x = torch.where(moved.to(x.device), torch.randn_like(x), x)
+    batch = probe.batch.map_input(key, lambda x: torch.randn_like(x).where(moved.to(x.device), x))
     weights = probe.trial_weights(units)
-    plain = probe.flow(weights, _with_input(probe.batch, key, x))
-    x = trial.shift.to(x) + trial.scale.to(x) * x
-    folded = probe.flow(units.weights(weights), _with_input(probe.batch, key, x))
+    plain = probe.flow(weights, batch)
+    batch = batch.map_input(key, lambda x: trial.shift.to(x) + trial.scale.to(x) * x)
+    folded = probe.flow(units.weights(weights), batch)
     results = [
         [*(layer.result for layer in each.layers), *tensors_in(each.output)]
         for each in (plain, folded)

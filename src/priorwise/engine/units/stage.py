@@ -141,7 +141,7 @@ def _few(model: nn.Module, batch: Batch, most: int) -> Batch:
 def _measured(probe: Probe, options: Options) -> tuple[Units, Loss]:
     """The units that suit this model and these data, and the loss in the user's units."""
     batch, units = probe.batch, Units(positions=_positions(probe.model))
-    for name in [*range(len(batch.args)), *batch.kwargs]:
+    for name in batch.inputs():
         if found := input_units(probe, name):
             inputs = {**units.inputs, units.key(name): found[0]}
             units = dataclasses.replace(units, inputs=inputs, folds=(*units.folds, *found[1]))

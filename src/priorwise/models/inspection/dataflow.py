@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import map_tensors, tensors_in
 from priorwise.data.batches import Batch
+from priorwise.data.containers import tensors_within
 from priorwise.models.replica import allow_backward, call, replicate, reset_to_eval, trainable
 
 _CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.double, Tensor.bfloat16)
@@ -76,7 +77,7 @@ class Flow(TorchFunctionMode):
         return self
 
     def _begin(self, batch: Batch) -> None:
-        self._behind = {id(t): (t, frozenset()) for t in tensors_in([batch.args, batch.kwargs])}
+        self._behind = {id(t): (t, frozenset()) for t in tensors_within((batch.args, batch.kwargs))}
 
     def _layers_behind(self, tensors: list[Tensor]) -> frozenset[int]:
         return frozenset().union(
@@ -148,8 +149,9 @@ class InputFlow(Flow):
 
     def _begin(self, batch: Batch) -> None:
         super()._begin(batch)
-        x = batch.args[self._key] if isinstance(self._key, int) else batch.kwargs[self._key]
-        self._marks[id(x)] = self._groups.to(x.device, torch.float64).expand(x.shape).contiguous()
+        for x in batch.inputs()[self._key]:
+            groups = self._groups.to(x.device, torch.float64)
+            self._marks[id(x)] = groups.expand(x.shape).contiguous()
 
     def run(self, batch: Batch) -> "InputFlow":
         super().run(batch)
