@@ -130,6 +130,14 @@ def test_validation_does_not_score_a_cache_of_other_weights(kind):
     assert found.history == expected.history
 
 
+@pytest.mark.parametrize("kind", [parts.CachesInADict, parts.CachesInANewBuffer])
+def test_a_cache_that_the_model_came_with_changes_nothing(kind):
+    with torch.no_grad():
+        (used := around(kind).eval())(X)
+    found, expected = (fit(each, (50 * X, DATA[1]), epochs=3) for each in (used, around(kind)))
+    assert_close(found.predict(X).outputs, expected.predict(X).outputs)
+
+
 def test_a_model_may_come_with_the_results_of_its_last_pass():
     model = around(parts.KeepsActivations)
     model(X)

@@ -17,6 +17,7 @@ from priorwise.engine.units.inputs import input_units
 from priorwise.engine.units.probe import Probe
 from priorwise.engine.units.targets import target_units
 from priorwise.errors import PriorwiseError
+from priorwise.models.inspection.caches import without_caches
 from priorwise.models.inspection.pretrained import detect_pretrained
 from priorwise.models.replica import call, replicate, reset_to_eval, trainable
 from priorwise.models.statistical import Model
@@ -126,7 +127,7 @@ def _probe(run: Run, sample: list[Batch]) -> Probe:
     fresh = {n: p.detach() for n, p in trainable(run.model).items() if n not in found.pretrained}
     batch = _few(run.model, sample[0], 32).cast(run.like.dtype)
     batch = batch.map(lambda tensor: tensor.to(run.like.device))
-    return Probe(run.model, fresh, sample, batch, run.like.dtype)
+    return Probe(without_caches(run.model, batch), fresh, sample, batch, run.like.dtype)
 
 
 def _few(model: nn.Module, batch: Batch, most: int) -> Batch:

@@ -11,6 +11,7 @@ from priorwise._util.patterns import select
 from priorwise.data.batches import Batch
 from priorwise.data.sources import DataSource
 from priorwise.models.inspection.activations import activation_gain
+from priorwise.models.inspection.caches import without_caches
 from priorwise.models.inspection.fan_in import fan_in_priors
 from priorwise.models.inspection.padding import Padding
 from priorwise.models.inspection.pretrained import detect_pretrained
@@ -135,7 +136,9 @@ def inspect_model(
     trial = None
     if data is not None:
         usual_size = FINE_TUNING_BATCH_SIZE if found.fine_tuning else BATCH_SIZE
-        trial = run_trial(model, data.first(batch_size or usual_size))
+        batch = data.first(batch_size or usual_size)
+        model = without_caches(model, batch)
+        trial = run_trial(model, batch)
     priors, positive = fan_in_priors(model), positive_parameters(model)
     sites = tuple(
         Site(
