@@ -114,7 +114,7 @@ class WorkingCopy:
         states = {
             site.name: _mean_field_state(posterior, q, site, sigma)
             for q in posterior.blocks
-            for site, _, sigma in q.by_site()
+            for site, sigma in zip(q.sites, _scales(q), strict=True)
         }
         self.states = {name: states[name] for name in aliases(self.template)}
 
@@ -208,6 +208,12 @@ def require_scale(states: Collection[ParameterState], remedy: str) -> None:
                 f"{state.site.name!r} was fitted as a point, so it has no signal-to-noise "
                 f"ratio. {remedy}, or fit it with family='gaussian'."
             )
+
+
+def _scales(q: Block) -> list[Tensor]:
+    """Each site's scales. An ensemble's are not used."""
+    single = q.member(0) if q.members else q
+    return [*q.split(q.family.independent_scales(single)).values()]
 
 
 def _mean_field_state(

@@ -103,6 +103,11 @@ class Batch(NamedTuple):
         return joined._replace(weight=weight)
 
     @property
+    def requires_grad(self) -> bool:
+        """Whether gradients are wanted in any of its tensors."""
+        return any(tensor.requires_grad for _, tensor in self.named())
+
+    @property
     def rows(self) -> int:
         """The number of examples."""
         return self.ragged_rows or (self.args[0] if self.args else next(self.named())[1]).shape[0]
@@ -115,7 +120,7 @@ class Batch(NamedTuple):
         return "list" if [*map(type, self.args)] == [list] else "ragged"
 
 
-def as_batch(item: Any, dtype: torch.dtype | None, *, labelled: bool) -> Batch:
+def as_batch(item: Any, dtype: torch.dtype | None, *, labelled: bool, detach: bool = True) -> Batch:
     """A checked batch from `(x, y)`, `(x1, x2, y)`, `({...}, y)` or a dict with a "labels" entry.
 
     Without `labelled`, all of `item` is input. Floats take `dtype`, if it is given.
@@ -128,7 +133,7 @@ def as_batch(item: Any, dtype: torch.dtype | None, *, labelled: bool) -> Batch:
         kwargs = {key: value for key, value in inputs.items() if value is not None}
     else:
         args = tuple(inputs) if _is_group(inputs) else (inputs,)
-    batch = Batch(args, kwargs, target).map(lambda values: as_tensor(values, dtype))
+    batch = Batch(args, kwargs, target).map(lambda values: as_tensor(values, dtype, detach))
     lengths = {name: len(tensor) if tensor.ndim else None for name, tensor in batch.named()}
     if not lengths or None in lengths.values():
         raise DataError("The data have no rows axis. Give arrays with one row per example.")
@@ -165,7 +170,7 @@ def _split_target(item: Any) -> tuple[Any, Any]:
     return (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
 
 
-def as_tensor(values: Any, dtype: torch.dtype | None) -> Tensor:
+def as_tensor(values: Any, dtype: torch.dtype | None, detach: bool = True) -> Tensor:
     """Numbers as a tensor, sharing their memory where it can. Floats take `dtype`."""
     if type(values) is not Tensor:
         values = _without_mask(values)
@@ -181,7 +186,8 @@ def as_tensor(values: Any, dtype: torch.dtype | None) -> Tensor:
             ) from None
     if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch can hardly use them
         return values.long()
-    return values.detach().to(dtype or values.dtype) if values.is_floating_point() else values
+    values = values.detach() if detach else values
+    return values.to(dtype or values.dtype) if values.is_floating_point() else values
 
 
 def _without_mask(values: Any) -> Any:

@@ -135,7 +135,7 @@ def as_source(
     if reading.inputs is None:
         batch, kept = without_masked_targets(data)
     else:
-        batch = as_batch(data, None, labelled=False)
+        batch = as_batch(data, None, labelled=False, detach=False)  # a prediction may need a graph
     if weight is not None:
         weight = _weights(weight, batch.rows if kept is None else len(kept), like.dtype)
         batch = batch._replace(weight=weight if kept is None else weight[kept])

@@ -12,7 +12,7 @@ from priorwise._util.patterns import assign
 from priorwise.errors import ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
-from priorwise.objective.families import Dirac, Family, Gaussian, as_family
+from priorwise.objective.families import Dirac, Family, Gaussian, Linearised, as_family
 from priorwise.objective.penalties import KL, ByName, Form, Penalty
 from priorwise.objective.penalties.penalty import FormulaPenalty, Sum, as_penalty
 from priorwise.objective.priors import FanIn, Pretrained
@@ -31,6 +31,7 @@ class ParameterGroup:
         repulsions: the MMD terms between particles, each with its weight. For particles,
             `penalty` holds only the other terms.
         shared: whether all members hold the same values.
+        linearised: the family that they get after training as points, if any.
     """
 
     family: Family
@@ -40,6 +41,7 @@ class ParameterGroup:
     temperature: float = 0.0
     repulsions: tuple[tuple[float, Any], ...] = ()
     shared: bool = False
+    linearised: Linearised | None = None
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,13 @@ def group_parameters(
             return loosely_near if site.name in points else near
         return fan_in
 
+    linearised: dict[str, Linearised] = {}
     pending: dict[Any, tuple[Family, list[_Entry]]] = {}
     for site in sorted(sites, key=lambda site: site.name in points):
         is_point = site.name in points
         chosen = Dirac() if is_point else families.get(site.name, gaussian)
+        if isinstance(chosen, Linearised):
+            linearised[site.name], chosen = chosen, Dirac()
         site = dataclasses.replace(site, positive=site.positive or chosen.marginal.multiplicative)
         entry = _entry(site, penalties.get(site.name) or default_penalty(site), chosen, is_point)
         # Each mention of a correlated family is one block; independent weights group freely.
@@ -97,8 +102,11 @@ def group_parameters(
         if not chosen.is_joint:
             chosen = chosen.at(site)
             key = (chosen, entry.penalty, site.positive, entry.form and entry.form.formulas)
-        pending.setdefault(key, (chosen, []))[1].append(entry)
+        pending.setdefault((key, site.name in linearised), (chosen, []))[1].append(entry)
     groups = [_group(*pair) for pair in pending.values()]
+    if linearised:
+        _refuse_mixed_linearisation(groups, linearised)
+        return [dataclasses.replace(g, linearised=linearised.get(g.sites[0].name)) for g in groups]
     if groups[0].family.particles:  # they all hold the same points
         return [dataclasses.replace(g, shared=g.sites[0].name in points) for g in groups]
     return groups
@@ -141,6 +149,16 @@ def _refuse_idle_families(
                 f"The family for {pattern!r} would have no effect: `random` names none of its "
                 "parameters, so they are points. Add them to `random`, or remove the pattern."
             )
+
+
+def _refuse_mixed_linearisation(
+    groups: Sequence[ParameterGroup], linearised: Mapping[str, Linearised]
+) -> None:
+    if len(set(linearised.values())) > 1 or any(group.family != Dirac() for group in groups):
+        raise ObjectiveError(
+            "A network is linearised as a whole, so only points can stand beside that family. "
+            "Give family='linearised' alone, and name its parameters with `random`."
+        )
 
 
 def _entry(site: Site, penalty: Penalty, family: Family, outside_random: bool) -> _Entry:

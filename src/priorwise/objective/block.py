@@ -15,7 +15,7 @@ from torch import Tensor
 
 from priorwise._util.checks import number
 from priorwise.errors import ObjectiveError
-from priorwise.objective.covariance import Covariance, DiagonalPlusLowRank
+from priorwise.objective.covariance import Covariance, CovarianceOperator, DiagonalPlusLowRank
 from priorwise.objective.settings import PickledByArguments, short_repr
 
 if TYPE_CHECKING:
@@ -155,6 +155,8 @@ class Family(PickledByArguments, ABC):
     is_joint: ClassVar[bool] = False
     # Whether draws are exactly normal, so that a sampler may bypass `draw`. Never inherited.
     is_gaussian: ClassVar[bool] = False
+    # Whether its draws belong to the network's linearisation at `mu`, and `mu` trains as a point.
+    is_linearised: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -243,6 +245,14 @@ class Family(PickledByArguments, ABC):
         """The covariance of the weights, with logarithms standing in for log-normal ones."""
         variances = q.sigma**2 * float(self.marginal.variance)
         return DiagonalPlusLowRank(variances, q.mu.new_zeros(len(q.mu), 0))
+
+    def covariance_operator(self, q: Block) -> CovarianceOperator:
+        """`covariance` in any form. Only a family that is trained by gradients needs that one's."""
+        return self.covariance(q)
+
+    def independent_scales(self, q: Block) -> Tensor:
+        """The `sigma` of independent weights that stand in for `q`, as in compression."""
+        return q.sigma
 
     def mean(self, q: Block) -> Tensor:
         """Each weight's mean."""

@@ -2,23 +2,26 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Covariance(ABC):
-    """The matrix diag(diagonal) + factor @ factor.T, with what a Gaussian's KL needs of it."""
+class CovarianceOperator(ABC):
+    """A covariance matrix, by what a Gaussian's KL needs of it. It need never be formed."""
 
-    diagonal: Tensor
-    factor: Tensor
+    @abstractmethod
+    def to(self, like: Tensor) -> Self:
+        """The same matrix in the dtype and on the device of `like`."""
 
-    def dense(self) -> Tensor:
-        return torch.diag(self.diagonal) + self.factor @ self.factor.T
-
+    @abstractmethod
     def variances(self) -> Tensor:
-        return self.diagonal + self.factor.square().sum(1)
+        """The diagonal."""
+
+    @abstractmethod
+    def among(self, places: Tensor) -> Tensor:
+        """The rows and columns at these indices, as a dense matrix."""
 
     @abstractmethod
     def log_det(self) -> Tensor:
@@ -31,6 +34,26 @@ class Covariance(ABC):
     @abstractmethod
     def precisions(self) -> Tensor:
         """The diagonal of the inverse."""
+
+
+@dataclass(frozen=True)
+class Covariance(CovarianceOperator):
+    """The matrix diag(diagonal) + factor @ factor.T."""
+
+    diagonal: Tensor
+    factor: Tensor
+
+    def dense(self) -> Tensor:
+        return torch.diag(self.diagonal) + self.factor @ self.factor.T
+
+    def to(self, like: Tensor) -> Self:
+        return type(self)(self.diagonal.to(like), self.factor.to(like))
+
+    def variances(self) -> Tensor:
+        return self.diagonal + self.factor.square().sum(1)
+
+    def among(self, places: Tensor) -> Tensor:
+        return type(self)(self.diagonal[places], self.factor[places]).dense()
 
 
 class Cholesky(Covariance):

@@ -22,14 +22,20 @@ from priorwise.objective.priors.per_parameter import FittedPrior
 from priorwise.posterior import files, moments
 from priorwise.posterior.contents import Contents, Epoch
 from priorwise.posterior.diagnostics import Diagnostics
-from priorwise.posterior.export import Ensemble, plain_copy, seed_copies
+from priorwise.posterior.export import Ensemble, plain_copy
 from priorwise.posterior.metrics import summarise, validation_scores
 from priorwise.posterior.outputs import RepeatableBatches
 from priorwise.posterior.prediction import Prediction
 from priorwise.posterior.predictor import Predictor, predict
 from priorwise.posterior.sampler import as_seed, draw_weights, seed_or_any
 from priorwise.posterior.summary import summary
-from priorwise.posterior.units import EarlierPosterior, covariance, folded_blocks, stds
+from priorwise.posterior.units import (
+    EarlierPosterior,
+    covariance,
+    folded_blocks,
+    stds,
+    unlinearised,
+)
 
 _BATCH_SIZE = 1024
 
@@ -156,7 +162,7 @@ class BasePosterior:
 
     def folded(self) -> Self:
         """An approximation without `units`, whose blocks hold the user's own weights."""
-        blocks = folded_blocks(self.blocks, self.units)
+        blocks = folded_blocks([*map(unlinearised, self.blocks)], self.units)
         return type(self)(dataclasses.replace(self.contents, blocks=blocks, units=Units()))
 
     def covariance(self, *names: str) -> Tensor:
@@ -183,18 +189,14 @@ class BasePosterior:
                 "The mean of an ensemble's weights is not a working network. Use "
                 "predict(mean_weights=True), which runs each member at its own."
             )
-        return self._exported(means)
-
-    def _exported(self, trained: dict[str, Tensor]) -> nn.Module:
-        return self.units.attached_to(plain_copy(self.contents.model, self.units.weights(trained)))
+        return self.units.attached_to(plain_copy(self.contents.model, self.units.weights(means)))
 
     def sample_models(self, samples: int | None = None, *, seed: int = 0) -> list[nn.Module]:
-        """Plain copies of the model, in eval mode, at the draws that `predict` would use."""
-        sampler = self._predictor.new_model(samples, as_seed(seed)).sampler
-        means = _by_name(self.contents, moments.mean)  # points are not drawn
-        copies = [self._exported(means | draw) for draw in sampler]
-        seed_copies(copies, self.contents.model, sampler.seed)
-        return copies
+        """Plain copies of the model, in eval mode, at the draws that `predict` would use.
+
+        For a linearised posterior each is a small module that evaluates the linearised network.
+        """
+        return self._predictor.new_model(samples, as_seed(seed)).copies(self.units)
 
     def ensemble_model(self, samples: int | None = None, *, seed: int = 0) -> nn.Module:
         """One module that runs all of `sample_models`, and stacks their outputs by draw."""
@@ -214,11 +216,14 @@ class BasePosterior:
         `x` is an array, a tuple or dict of arrays, a Dataset or a DataLoader, which is read without
         shuffling or dropping rows. The same `seed` gives the same draws, whichever rows are
         predicted together. A large prediction keeps only its summaries, and reads `x` again for
-        anything else.
+        anything else. If a tensor in `x` requires a gradient, means and sds are differentiable.
         """
-        batches = RepeatableBatches(self._inputs(x), count("batch_size", batch_size))
+        source, size = self._inputs(x), count("batch_size", batch_size)
+        keeps_graph = bool(source.in_memory and source.in_memory.requires_grad)
+        keeps_graph = keeps_graph and torch.is_grad_enabled()
+        batches = [*source.batches(size)] if keeps_graph else RepeatableBatches(source, size)
         with self._predictor.cached_model(samples, seed, mean_weights) as model:
-            return predict(model, batches).summarised()
+            return predict(model, batches, keeps_graph).summarised()
 
     def predict_batches(
         self,
@@ -233,7 +238,7 @@ class BasePosterior:
         batches = self._inputs(x).batches(count("batch_size", batch_size))
         with self._predictor.cached_model(samples, seed, mean_weights) as model:
             for batch in batches:
-                yield predict(model, [batch]).summarised()
+                yield predict(model, [batch], batch.requires_grad).summarised()
 
     def _inputs(self, x: Any) -> DataSource:
         check_columns(x, self.record.columns)
@@ -271,6 +276,9 @@ class BasePosterior:
         model = self._predictor.new_model(samples, seed=0)
 
         def scores(batch: Batch) -> Tensor:
+            if model.marginal_model and self.loss.is_log_loss:
+                return -predict(model, [batch]).log_prob(batch.target)
+
             def losses(output: Any, _: Any) -> Tensor:
                 return self.loss(self.units.outputs(output), batch.target, **self.learned)
 

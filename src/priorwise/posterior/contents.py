@@ -123,6 +123,11 @@ class Contents:
         """Whether any weight is random within a member, rather than a point."""
         return any(q.family.marginal.has_scale for q in self.blocks)
 
+    @property
+    def is_linearised(self) -> bool:
+        """Whether it predicts through the network's linearisation. All else is then points."""
+        return any(q.family.is_linearised for q in self.blocks)
+
     def to_state(self) -> dict[str, Any]:
         """What a pickle holds. The model, the blocks and the loss pickle themselves."""
         return {

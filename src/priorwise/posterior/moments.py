@@ -55,10 +55,8 @@ def covariance(blocks: Sequence[Block], names: Sequence[str]) -> Tensor:
         target = torch.cat([places[name] for name in chosen])
         share = 1 / (q.members or 1)
         for member in _random_members(q):
-            whole = q.family.covariance(member)
-            factor = whole.factor[source]
-            within[target[:, None], target] += share * factor @ factor.T
-            within[target, target] += share * whole.diagonal[source]
+            whole = q.family.covariance_operator(member)
+            within[target[:, None], target] += share * whole.among(source)
         if q.members:
             locations = q.location if q.family.marginal.is_gaussian else q.mu
             centres[:, target] = locations[:, source]

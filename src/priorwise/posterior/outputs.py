@@ -7,19 +7,24 @@ import functools
 import itertools
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from priorwise.data.batches import Batch
 from priorwise.data.sources import DataSource
 from priorwise.errors import DataError
-from priorwise.models.precision import without_autograd
+from priorwise.models.precision import Precision, without_autograd
+from priorwise.models.replica import allow_backward, call
 from priorwise.models.runners import FixedRunner, ForwardRunner, OutputFn, TapeRunner
+from priorwise.models.units import Units
 from priorwise.objective.losses.loss import single_tensor
 from priorwise.posterior.contents import Contents
+from priorwise.posterior.export import plain_copy, seed_copies
+from priorwise.posterior.linearised import LinearisedRunner, MarginalModel, linearised_models
+from priorwise.posterior.moments import mean
 from priorwise.posterior.sampler import WeightSampler
 
 MOST_HELD_OUTPUTS = 2**24
@@ -31,6 +36,8 @@ def prediction_runner(posterior: Contents, sampler: WeightSampler) -> ForwardRun
     """How a posterior's model is evaluated at the sampler's weights. Nothing else decides that."""
     if not sampler.weights:
         return FixedRunner(posterior.model, lambda: sampler.seed)
+    if posterior.is_linearised:
+        return LinearisedRunner(posterior, sampler.weights)
     antithetic = sampler.antithetic_names()
     return TapeRunner(posterior.model, sampler.weights, antithetic, lambda: sampler.seed)
 
@@ -44,10 +51,42 @@ class SampledModel:
     def __init__(self, posterior: Contents, draws: int | None, seed: int, fresh: bool = False):
         self.posterior = posterior
         self.sampler = WeightSampler(posterior, draws, seed, fresh)
+        self._copies: tuple[int | None, list[nn.Module]] = None, []  # with their seed
 
     @functools.cached_property
     def _runner(self) -> ForwardRunner:
         return prediction_runner(self.posterior, self.sampler)
+
+    @functools.cached_property
+    def marginal_model(self) -> MarginalModel | None:
+        """What gives each row's Gaussian marginal, if the posterior is linearised and is drawn."""
+        is_drawn = self.posterior.is_linearised and self.sampler.weights
+        return MarginalModel(self.posterior) if is_drawn else None
+
+    def copies(self, units: Units) -> list[nn.Module]:
+        """A new module for each draw, in eval mode, that works in these units."""
+        model = self.posterior.model
+        if self.marginal_model:
+            copies = linearised_models(self.posterior, self.sampler, units)
+        else:
+            means = {n: m for q in self.posterior.blocks for n, m in q.split(mean(q)).items()}
+            copies = [plain_copy(model, units.weights(means | draw)) for draw in self.sampler]
+            seed_copies(copies, model, self.sampler.seed)
+        return [*map(units.attached_to, copies)]
+
+    def with_graph(self, batches: Sequence[Batch]) -> Tensor:
+        """The outputs by draw and row, differentiable in the batches' inputs."""
+        with without_autograd(self.sampler.device):
+            if self._copies[0] != self.sampler.seed:
+                self._copies = self.sampler.seed, [*map(allow_backward, self.copies(Units()))]
+            precision = Precision.of(self.posterior.model)
+
+            def output(copy: nn.Module, batch: Batch) -> Tensor:
+                return self._output(call(copy, batch.map(Tensor.clone), precision), {})
+
+            with torch.enable_grad():
+                by_draw = [[output(copy, batch) for batch in batches] for copy in self._copies[1]]
+                return torch.stack([*map(torch.cat, by_draw)])
 
     def __call__(self, batch: Batch, output_fn: OutputFn | None = None) -> Tensor:
         """`output_fn` of the output at each draw, stacked. By default, the output itself."""
@@ -87,6 +126,7 @@ class Outputs(ABC):
     example: Tensor
     draws: int
     rows: int
+    is_costly = True  # whether a pass runs the model again
 
     @abstractmethod
     def __iter__(self) -> Iterator[Tile]:
@@ -100,9 +140,15 @@ class Outputs(ABC):
     def whole(self) -> Tensor:
         """All the outputs, as (draw, row, ...)."""
 
+    def joint(self) -> "Outputs":
+        """Outputs in which all the rows of a draw share their weights."""
+        return self
+
 
 class HeldOutputs(Outputs):
     """Outputs that are in memory, as one tensor."""
+
+    is_costly = False
 
     def __init__(self, outputs: Tensor) -> None:
         self._outputs, self.example = outputs, outputs[0]
@@ -254,6 +300,6 @@ class RepeatableBatches(Iterable[Batch]):
 def _checksum(batch: Batch) -> int:
     checksum = 0
     for _, tensor in batch.named():
-        numbers = tensor.cpu().contiguous().view(-1)
+        numbers = tensor.detach().cpu().contiguous().view(-1)
         checksum = zlib.crc32(numbers.view(torch.uint8).numpy().data, checksum)
     return checksum

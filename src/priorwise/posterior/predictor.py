@@ -10,19 +10,39 @@ from priorwise.data.batches import Batch
 from priorwise.models.frozen import FrozenParameters
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.moments import member_means
-from priorwise.posterior.outputs import RecomputedOutputs, SampledModel
+from priorwise.posterior.outputs import HeldOutputs, Outputs, RecomputedOutputs, SampledModel
 from priorwise.posterior.prediction import Prediction, prediction
+from priorwise.posterior.prediction.marginal import MarginalOutputs, marginal_prediction
 from priorwise.posterior.sampler import as_seed
 
 _DEFAULT_DRAWS = 32
 _MOST_CACHED_WEIGHTS = 2**23
 
 
-def predict(model: SampledModel, batches: Iterable[Batch]) -> Prediction:
-    """The prediction for these batches, which a large one must be able to read again."""
-    posterior = model.posterior
-    outputs = RecomputedOutputs(model, batches).held_if_small()
-    return prediction(outputs, posterior.loss, posterior.learned, posterior.record.target_axes)
+def predict(
+    model: SampledModel, batches: Iterable[Batch], differentiable: bool = False
+) -> Prediction:
+    """The prediction for these batches, which a large one must be able to read again.
+
+    If `differentiable`, it keeps its graph back to their inputs.
+    """
+    posterior, sampler = model.posterior, model.sampler
+    context = posterior.loss, posterior.learned, posterior.record.target_axes
+    if marginals := model.marginal_model and model.marginal_model(batches, differentiable):
+        seed = sampler.seed  # `model` is only borrowed, and goes on to other seeds
+
+        def draw() -> Outputs:
+            return _drawn(SampledModel(posterior, sampler.draws, seed), batches, differentiable)
+
+        outputs = MarginalOutputs(marginals, posterior.loss, posterior.units, sampler.draws, draw)
+        return marginal_prediction(outputs, *context)
+    return prediction(_drawn(model, batches, differentiable), *context)
+
+
+def _drawn(model: SampledModel, batches: Iterable[Batch], differentiable: bool) -> Outputs:
+    if differentiable:
+        return HeldOutputs(model.with_graph([*batches]))
+    return RecomputedOutputs(model, batches).held_if_small()
 
 
 class Predictor:

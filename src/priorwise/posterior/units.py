@@ -59,6 +59,7 @@ def folded_blocks(blocks: Sequence[Block], units: Units) -> list[Block]:
     """
     if not units.folds:
         return [*blocks]
+    blocks = [unlinearised(q) if q.size > _MOST_COVARIED else q for q in blocks]
     means = units.weights({n: m for q in blocks for n, m in q.split(moments.mean(q)).items()})
     sds = stds(blocks, units)
 
@@ -79,6 +80,13 @@ def folded_blocks(blocks: Sequence[Block], units: Units) -> list[Block]:
         return Block(q.family, q.sites, mu, sd / variance**0.5, q.extras)
 
     return [*map(folded, blocks)]
+
+
+def unlinearised(q: Block) -> Block:
+    """A linearised block as independent weights, whose draws the real network can take."""
+    if q.members or not q.family.is_linearised:
+        return q
+    return Block(Gaussian(), q.sites, q.mu, q.family.independent_scales(q))
 
 
 class EarlierPosterior(FittedPrior):

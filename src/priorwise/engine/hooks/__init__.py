@@ -4,6 +4,7 @@
 - `automatic_factor` steers `factor="auto"` by the gap that `calibration` measures.
 - `particles`: the paths and the batch norms of Langevin particles.
 - `reporting`: the progress bar and the user's callbacks.
+- `linearisation`: the linearised Gaussian around trained points.
 - `evidence`: the evidence lower bound.
 - `checkpointing`, which tells jobs apart by their `fingerprint`.
 """
@@ -11,6 +12,7 @@
 from priorwise.engine.hooks.automatic_factor import AutomaticFactor
 from priorwise.engine.hooks.checkpointing import Checkpointing, SameJobInEachProcess
 from priorwise.engine.hooks.evidence import EvidenceBound
+from priorwise.engine.hooks.linearisation import Linearisation
 from priorwise.engine.hooks.particles import BatchNormSettling, Tracing
 from priorwise.engine.hooks.precise import precise_hooks
 from priorwise.engine.hooks.reporting import Callbacks, Progress
@@ -33,6 +35,8 @@ def default_hooks(step: Step) -> list[Hook]:
         hooks.append(Progress())
     if run.processes.size > 1:
         hooks.append(SameJobInEachProcess())
+    if any(group.linearised for group in job.objective.groups):
+        hooks.append(Linearisation())
     if run.checkpoint:  # after all that it saves
         hooks.append(Checkpointing(run.checkpoint, run.options.checkpoint_every))
     return [*hooks, EvidenceBound()]

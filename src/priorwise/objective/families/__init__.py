@@ -1,7 +1,7 @@
 """Families: the distributions that a posterior may be.
 
 `Family`, in `objective.block`, says how to add one. `mean_field` holds those with independent
-weights, and `correlated` the multivariate Gaussians.
+weights, `correlated` the multivariate Gaussians, and `linearised` the one that a curvature gives.
 """
 
 import re
@@ -10,6 +10,7 @@ from typing import Any
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Family
 from priorwise.objective.families.correlated import Correlated, FullCovariance, LowRank
+from priorwise.objective.families.linearised import Linearised
 from priorwise.objective.families.mean_field import (
     Dirac,
     FromDensity,
@@ -35,6 +36,7 @@ __all__ = [
     "Gaussian",
     "Gumbel",
     "Laplace",
+    "Linearised",
     "LogNormal",
     "Logistic",
     "LowRank",
@@ -56,6 +58,7 @@ _BY_NAME: dict[str, type[Family]] = {
     "gamma": Gamma,
     "low-rank": LowRank,
     "full": FullCovariance,
+    "linearised": Linearised,
 }
 
 

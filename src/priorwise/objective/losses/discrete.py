@@ -108,6 +108,21 @@ class Categorical(Likelihood):
             return None
         return _categorical_value_and_grad
 
+    def curvature_root(
+        self, output: Tensor, target: Tensor, vectors: Tensor, /, **learned: Tensor
+    ) -> Tensor:
+        # With s the root of the probabilities p, diag(s) - p s' times its transpose is the Hessian.
+        axis = self.dim % output.ndim + 1
+        roots = (output.movedim(self.dim, -1).log_softmax(-1) / 2).exp()
+        scaled = roots * vectors.movedim(axis, -1)
+        found = scaled - roots.square() * scaled.sum(-1, keepdim=True)
+        labels = _labels(target, roots.shape[:-1])
+        if self.weighted:
+            found = found * self.class_weights(labels, found).sqrt()[..., None]
+        if (counted := self.counted(labels)) is not None:
+            found = found.where(counted[..., None], 0)
+        return found.movedim(-1, axis)
+
     def class_count(self, output: Tensor) -> int:
         return output.shape[self.dim]
 
@@ -187,6 +202,7 @@ class Bernoulli(Likelihood):
     pos_weight: Any = None
     predicts_labels = True
     has_binary_labels = True
+    is_elementwise = True
 
     def __post_init__(self) -> None:
         if self.pos_weight is not None:
@@ -213,6 +229,14 @@ class Bernoulli(Likelihood):
     @property
     def value_and_grad(self) -> ValueAndGrad | None:
         return None if self.weighted else _bernoulli_value_and_grad
+
+    def curvature_root(
+        self, output: Tensor, target: Tensor, vectors: Tensor, /, **learned: Tensor
+    ) -> Tensor:
+        curvature = output.sigmoid() * output.neg().sigmoid()
+        if self.weighted:
+            curvature = curvature * self.class_weights(self.read(output, target)[1], output)
+        return curvature.sqrt() * vectors
 
     def class_probs(self, distribution: Any) -> Tensor:
         return torch.stack([1 - distribution.probs, distribution.probs], -1)
@@ -258,8 +282,16 @@ def _bernoulli_value_and_grad(
 class Poisson(Likelihood):
     """The loss for counts, exp(output) - y * output + log(y!), where the output is the log-rate."""
 
+    is_elementwise = True
+    has_log_link = True
+
     def distribution(self, output: Tensor, /, **learned: Tensor) -> LogRatePoisson:
         return LogRatePoisson(output)
+
+    def curvature_root(
+        self, output: Tensor, target: Tensor, vectors: Tensor, /, **learned: Tensor
+    ) -> Tensor:
+        return (output / 2).exp() * vectors
 
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         if _ends_with(single_tensor(output, self), "Exp", "Softplus"):

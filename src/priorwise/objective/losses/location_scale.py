@@ -55,6 +55,10 @@ class LocationScale(Likelihood):
     def _best_scale(self, residuals: Tensor) -> Tensor:
         """A starting scale for these residuals, estimated along their first axis."""
 
+    def _information(self, learned: Mapping[str, Tensor]) -> tuple[Any, Any] | None:
+        """The Fisher information about the location and about the scale, at a scale of 1."""
+        return None
+
     def __post_init__(self) -> None:
         if isinstance(self.noise, str):
             if self.noise != _FROM_INPUT:
@@ -67,6 +71,10 @@ class LocationScale(Likelihood):
 
     @property
     def output_in_target_units(self) -> bool:  # type: ignore[override]
+        return self.noise != _FROM_INPUT
+
+    @property
+    def is_elementwise(self) -> bool:  # type: ignore[override]
         return self.noise != _FROM_INPUT
 
     @property
@@ -102,6 +110,19 @@ class LocationScale(Likelihood):
             )
         scale = learned["log_noise"].exp() if self.noise is None else constant(self.noise, output)
         return self._with_scale(output, scale, learned)
+
+    def curvature_root(
+        self, output: Tensor, target: Tensor, vectors: Tensor, /, **learned: Tensor
+    ) -> Tensor:
+        information = self._information(learned)
+        if information is None:
+            return super().curvature_root(output, target, vectors, **learned)
+        distribution: Any = self.distribution(output, **learned)
+        root = information[0] ** 0.5 / distribution.scale
+        if self.noise == _FROM_INPUT:
+            slope = output.chunk(2, dim=-1)[1].sigmoid()
+            root = torch.cat([root, information[1] ** 0.5 * slope / distribution.scale], -1)
+        return root * vectors
 
     def observed(self, distribution: Distribution, target: Tensor) -> Tensor:
         hint = (
@@ -146,6 +167,13 @@ class Gaussian(LocationScale):
     def _best_scale(self, residuals: Tensor) -> Tensor:
         return residuals.square().mean(0).sqrt()
 
+    def _information(self, learned: Mapping[str, Tensor]) -> tuple[Any, Any]:
+        return 1.0, 2.0
+
+    @property
+    def has_normal_noise(self) -> bool:  # type: ignore[override]
+        return self.noise != _FROM_INPUT
+
     @property
     def resists_outliers(self) -> bool:
         return False
@@ -171,6 +199,9 @@ class Laplace(LocationScale):
     def _best_scale(self, residuals: Tensor) -> Tensor:
         return residuals.abs().mean(0)
 
+    def _information(self, learned: Mapping[str, Tensor]) -> tuple[Any, Any]:
+        return 1.0, 1.0
+
 
 @dataclass(frozen=True, repr=False)
 class StudentT(LocationScale):
@@ -192,6 +223,10 @@ class StudentT(LocationScale):
 
     def _best_scale(self, residuals: Tensor) -> Tensor:
         return residuals.abs().median(0).values
+
+    def _information(self, learned: Mapping[str, Tensor]) -> tuple[Any, Any]:
+        df = learned["log_df"].exp() if self.df is None else self.df
+        return (df + 1) / (df + 3), 2 * df / (df + 3)
 
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         learned = super().start(output, target)

@@ -1,16 +1,18 @@
 """The base classes `Loss` and `Likelihood`, and the checks that their subclasses share."""
 
+import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, kl_divergence
 
 from priorwise._util.checks import number
 from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.objective import distributions
+from priorwise.objective.losses.curvature import hessian_root_times
 from priorwise.objective.settings import PickledByArguments, short_repr
 
 # A setting that is one number, or one for each class or output column.
@@ -18,6 +20,7 @@ Numbers = float | tuple[float, ...]
 # Each member's summed loss, its gradient in the output, and those in the loss's parameters.
 LossAndGrads = tuple[Tensor, Tensor, dict[str, Tensor]]
 ValueAndGrad = Callable[[Tensor, Tensor, Mapping[str, Tensor], Tensor | None], LossAndGrads]
+_CLOSED_FORMS = {"curvature_root", "is_elementwise", "has_normal_noise", "has_log_link"}
 
 
 class Loss(PickledByArguments, ABC):
@@ -41,6 +44,11 @@ class Loss(PickledByArguments, ABC):
         super().__init_subclass__(**options)
         if "value_and_grad" not in vars(cls):  # its parent's is the gradient of another value
             cls.value_and_grad = vars(Loss)["value_and_grad"]  # type: ignore[method-assign]
+        if vars(cls).keys() & {"__call__", "distribution"}:  # nor do its parent's formulas hold
+            for name in _CLOSED_FORMS - vars(cls).keys():
+                base = next(each for each in cls.__mro__ if each.__module__ == __name__)
+                if hasattr(base, name):
+                    setattr(cls, name, getattr(base, name))
 
     @abstractmethod
     def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
@@ -56,6 +64,16 @@ class Loss(PickledByArguments, ABC):
     def check_targets(self, output: Any, target: Tensor) -> None:
         """Refuses impossible values. `output` is from the first batch, not from these rows."""
         return
+
+    def curvature_root(
+        self, output: Tensor, target: Tensor, vectors: Tensor, /, **learned: Tensor
+    ) -> Tensor:
+        """R v for each of `vectors`, which are (vector, *output.shape).
+
+        R R' is the curvature of each row's loss in that row's output: its Hessian or, for a
+        likelihood, the Fisher information. A subclass may give it in closed form.
+        """
+        return hessian_root_times(lambda at: self(at, target, **learned), output, vectors)
 
     @property
     def is_log_loss(self) -> bool:
@@ -159,6 +177,10 @@ class Likelihood(Loss):
     output_in_target_units: ClassVar[bool] = False
     learns_noise: ClassVar[bool] = False
     fixed_noise: ClassVar[Numbers | None] = None
+    # What lets a prediction integrate over a Gaussian output more exactly.
+    is_elementwise: ClassVar[bool] = False  # each target depends on one output, its own
+    has_normal_noise: ClassVar[bool] = False  # it is that output plus normal noise of a fixed sd
+    has_log_link: ClassVar[bool] = False  # its mean is the exponential of that output
 
     @abstractmethod
     def distribution(self, output: Any, /, **learned: Tensor) -> Distribution:
@@ -221,6 +243,19 @@ class Likelihood(Loss):
 
     def __call__(self, output: Any, target: Tensor, /, **learned: Tensor) -> Tensor:
         return per_row(self._costs(output, target, learned))
+
+    def curvature_root(
+        self, output: Tensor, target: Tensor, vectors: Tensor, /, **learned: Tensor
+    ) -> Tensor:
+        fitted, observed = self.read(output.detach(), target, **learned)
+
+        def divergence(at: Tensor) -> Tensor:  # its Hessian is the Fisher information
+            return kl_divergence(fitted, self.distribution(at, **learned))
+
+        if self.is_log_loss and self.counted(observed) is None:
+            with contextlib.suppress(NotImplementedError):
+                return hessian_root_times(divergence, output, vectors)
+        return super().curvature_root(output, target, vectors, **learned)
 
     @property
     def is_log_loss(self) -> bool:

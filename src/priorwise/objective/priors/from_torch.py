@@ -19,7 +19,12 @@ from torch.distributions import Distribution, LowRankMultivariateNormal, Multiva
 from priorwise.calculus import THETA
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
-from priorwise.objective.covariance import Cholesky, Covariance, DiagonalPlusLowRank
+from priorwise.objective.covariance import (
+    Cholesky,
+    Covariance,
+    CovarianceOperator,
+    DiagonalPlusLowRank,
+)
 from priorwise.objective.distributions import elementwise, support_of
 from priorwise.objective.priors.log_density import LogDensity
 from priorwise.objective.priors.prior import (
@@ -303,14 +308,18 @@ class JointNormal(Prior):
 
 
 def normal_coupling(
-    q: Block, order: Tensor, loc: Tensor, covariance: Covariance, marginals: tuple[Tensor, Tensor]
+    q: Block,
+    order: Tensor,
+    loc: Tensor,
+    covariance: CovarianceOperator,
+    marginals: tuple[Tensor, Tensor],
 ) -> Tensor:
     """E_q[log of independent normals - log N(loc, covariance)], on the weights in `order`.
 
     `marginals` holds the means and variances of the independent normals.
     """
     posterior, location = q.family.covariance(q), q.location[order]
-    prior = type(covariance)(covariance.diagonal.to(q.mu), covariance.factor.to(q.mu))
+    prior = covariance.to(q.mu)
     columns = torch.column_stack([location - loc.to(q.mu), posterior.factor[order]])
     joint = prior.mahalanobis(columns) + prior.log_det()
     if posterior.diagonal.any():

@@ -12,6 +12,7 @@ from priorwise._util.checks import number
 from priorwise.calculus import MU, SIGMA, THETA, Z
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site
+from priorwise.objective.covariance import CovarianceOperator
 from priorwise.objective.priors.from_torch import DistributionPrior, normal_coupling
 from priorwise.objective.priors.prior import LINE, LOC, POSITIVES, SCALE, Density, Prior, normal
 from priorwise.objective.settings import short_repr
@@ -140,6 +141,9 @@ class FittedPrior(Prior):
         self.blocks = tuple(blocks)
         self._block_by_name = {site.name: q for q in blocks for site in q.sites}
         self._densities: dict[Site | None, Density] = {}  # autograd asks at every step
+        self._covariances = {
+            id(q): q.family.covariance_operator(q) for q in self.blocks if q.family.is_joint
+        }
 
     def _block_of(self, site: Site | None) -> Block:
         if site is None or site.name not in self._block_by_name:
@@ -191,13 +195,13 @@ class FittedPrior(Prior):
     def coupling(self, q: Block, sites: Sequence[Site]) -> Tensor | float:
         coupled = [self._block_of(site) for site in sites if self.is_coupled(site)]
         distinct = {id(block): block for block in coupled}
-        return sum(_coupling(q, sites, block) for block in distinct.values())
+        return sum(_coupling(q, sites, b, self._covariances[key]) for key, b in distinct.items())
 
     def __repr__(self) -> str:
         return "earlier posterior"
 
 
-def _coupling(q: Block, sites: Sequence[Site], prior: Block) -> Tensor:
+def _coupling(q: Block, sites: Sequence[Site], prior: Block, earlier: CovarianceOperator) -> Tensor:
     """E_q[log of the prior's marginals - log prior], for a prior that is a correlated Gaussian."""
     is_positive = {site.name: site.positive for site in sites}
     for site in prior.sites:
@@ -207,5 +211,5 @@ def _coupling(q: Block, sites: Sequence[Site], prior: Block) -> Tensor:
                 f"The earlier posterior correlates {', '.join(s.name for s in prior.sites)}, so "
                 "they must share one penalty and one family again. Use the same family as before."
             )
-    order, earlier = q.places(prior.sites), prior.family.covariance(prior)
+    order = q.places(prior.sites)
     return normal_coupling(q, order, prior.location, earlier, (prior.location, earlier.variances()))

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from priorwise.posterior.prediction.nodes import safe_sqrt
+
 
 class RunningSummary(ABC):
     """A statistic of values that arrive a few draws at a time, along a first axis."""
@@ -61,8 +63,8 @@ class RunningStd(RunningSummary):
         shift = deviations.mean(0)
         mean, deviations = values[0] + shift, deviations.sub_(shift)
         # Scaled, since squares could overflow.
-        scale = deviations.abs().amax(0).clamp(min=torch.finfo(deviations.dtype).tiny)
-        sd = scale * deviations.div_(scale).square_().mean(0).sqrt()
+        scale = deviations.detach().abs().amax(0).clamp(min=torch.finfo(deviations.dtype).tiny)
+        sd = scale * safe_sqrt(deviations.div_(scale).square_().mean(0))
         if self._count:
             new = len(values) / (self._count + len(values))
             within = torch.hypot(self._sd * math.sqrt(1 - new), sd * math.sqrt(new))

@@ -90,7 +90,7 @@ class Prediction:
 
     def summarised(self) -> Self:
         """Takes every summary in one pass, unless the outputs are held to take them from."""
-        if not isinstance(self._tiles, HeldOutputs):
+        if self._tiles.is_costly:
             self._summaries = self._over_draws(self._SUMMARIES)
         return self
 

@@ -25,6 +25,7 @@ from priorwise.posterior.outputs import Outputs
 from priorwise.posterior.prediction.averages import RunningLogMean, RunningMean
 from priorwise.posterior.prediction.base import Prediction, Summaries, UndefinedSummary
 from priorwise.posterior.prediction.inversion import by_bisection, by_secants
+from priorwise.posterior.prediction.nodes import safe_sqrt
 from priorwise.posterior.sampler import seed_or_any
 
 _MOST_SAMPLED_OUTPUTS = 2**22
@@ -35,10 +36,15 @@ def prediction(
     outputs: Tensor | Outputs, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
 ) -> Prediction:
     """The kind of prediction that the loss supports, for outputs by draw and row."""
+    example = outputs[0] if isinstance(outputs, Tensor) else outputs.example
+    return prediction_type(example, loss, learned)(outputs, loss, learned, target_axes)
+
+
+def prediction_type(example: Tensor, loss: Loss, learned: Mapping[str, Tensor]) -> type[Prediction]:
+    """That kind, from one draw's output."""
     likelihood = loss.likelihood
     if likelihood is None:
-        return Prediction(outputs, loss, learned, target_axes)
-    example = outputs[0] if isinstance(outputs, Tensor) else outputs.example
+        return Prediction
     distribution = likelihood.distribution(example, **learned)
     if not distribution.batch_shape:
         raise DataError(
@@ -46,10 +52,10 @@ def prediction(
             "Give a single example as x[None]."
         )
     if isinstance(distribution, Bernoulli):
-        return BinaryPrediction(outputs, loss, learned, target_axes)
+        return BinaryPrediction
     if likelihood.predicts_labels or isinstance(distribution, Categorical):
-        return ClassPrediction(outputs, loss, learned, target_axes)
-    return RegressionPrediction(outputs, loss, learned, target_axes)
+        return ClassPrediction
+    return RegressionPrediction
 
 
 class MixturePrediction(Prediction):
@@ -83,7 +89,7 @@ class MixturePrediction(Prediction):
 
     @property
     def noise_std(self) -> Tensor:
-        return self._like_means(self._summary("noise_variance").sqrt())
+        return self._like_means(safe_sqrt(self._summary("noise_variance")))
 
     def log_prob(self, y: Any) -> Tensor:
         return self._over_draws(self._log_probs(self._target(y)))["log_prob"]
@@ -127,7 +133,7 @@ class MixturePrediction(Prediction):
     def _sample_at(self, draws: Tensor) -> Tensor:
         """One new observation of every row for each of these draws."""
         result = None
-        for tile in self._tiles:
+        for tile in self._tiles.joint():
             inside = ((draws >= tile.draws.start) & (draws < tile.draws.stop)).nonzero().flatten()
             most = max(1, _MOST_SAMPLED_OUTPUTS // max(1, tile.outputs[0].numel()))
             for places in inside.split(most) if len(inside) else ():
@@ -159,7 +165,7 @@ class ClassPrediction(MixturePrediction):
             return self._by_draw(distribution.probs)
         # Its logits are normalised already, and torch's softmax is slow for a few classes.
         probs = distribution.logits.exp()
-        return self._by_draw(probs.div_(probs.sum(-1, keepdim=True)))
+        return self._by_draw(probs / probs.sum(-1, keepdim=True))
 
     def _like_means(self, values: Tensor) -> Tensor:
         return values
@@ -242,6 +248,7 @@ class RegressionPrediction(MixturePrediction):
             raise self._unknown("a cdf, so it has no exact intervals", remedy) from None
         return self._by_draw(each)
 
+    @torch.no_grad()
     def _quantiles(self, *probabilities: float) -> list[Tensor]:
         wanted = [number("probability", each, above=0, below=1) for each in probabilities]
         is_far = min(min(wanted), 1 - max(wanted)) < _FAR_TAIL

@@ -43,6 +43,11 @@ def plan(model: nn.Module, options: Options, rows: int | None) -> Plan:
     classifies = info.last_matrix is not None and info.last_matrix.shape[0] > 1
     options = dataclasses.replace(options, loss=Categorical() if classifies else Gaussian())
     objective = bind(info, options, rows=rows)
+    if any(group.linearised for group in objective.groups):
+        raise ObjectiveError(
+            "A linearised Gaussian is fitted after training. Train the model itself in your "
+            "loop, and then call pw.laplace(model, data)."
+        )
     if objective.particles:
         raise ObjectiveError(
             "Particles follow dynamics of their own, which an optimiser cannot give them. "
