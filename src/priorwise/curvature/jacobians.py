@@ -325,5 +325,5 @@ def _backward(
     if not (inputs and output.requires_grad):
         return [each.new_zeros(len(along), *each.shape) for each in inputs]
     options = {"retain_graph": True, "create_graph": differentiable, "materialize_grads": True}
-    grads = [torch.autograd.grad(output, inputs, each, **options) for each in along]  # type: ignore[arg-type]
+    grads = [torch.autograd.grad(output, inputs, each, **options) for each in along]
     return [torch.stack(each) for each in zip(*grads, strict=True)]

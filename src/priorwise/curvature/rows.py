@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ def weighted_sample(
     They come from the whole of a pass, since a loader may be sorted. Where each process reads a
     shard, `gather` lists a value from each.
     """
-    total, seen, kept = source.rows, 0, []
+    total, seen, kept = source.rows, 0, list[Batch]()
     generator = torch.Generator().manual_seed(0)
     for batch in source.batches(BATCH_SIZE):
         seen += source.rows_of_all_processes(batch)
@@ -44,7 +44,7 @@ def weighted_sample(
         shards = gather(kept)
         kept = [b.map(lambda t: t.to(source.like.device)) for shard in shards for b in shard]
     gain = total / (sum(batch.rows for batch in kept) if most < total else seen)
-    return [batch._replace(weight=gain * batch.weight) for batch in kept]  # type: ignore[operator]
+    return [batch._replace(weight=gain * cast(Tensor, batch.weight)) for batch in kept]
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ class _LocationAndSd(Likelihood):
     """Normal targets, whose mean and sd lie along the output's last axis."""
 
     def distribution(self, output: Tensor, /, **learned: Tensor) -> Normal:
-        return Normal(*output.unbind(-1), validate_args=False)
+        return Normal(output[..., 0], output[..., 1], validate_args=False)
 
 
 class MarginalRegression(_MarginalDensity, RegressionPrediction):
