@@ -247,7 +247,7 @@ def test_kronecker_blocks_have_the_curvature_along_their_directions(rank):
     close(covariance.precisions(), dense.inverse().diag())
     roots = covariance.deviations(torch.eye(q.size).double())
     close(roots.T @ roots, dense)
-    batch = next(as_source(x, x, "x", inputs=1).batches(25))
+    batch = next(as_source((x, x), x, "x").batches(25))
     close(output_moments(Jacobians(model, q.sites, batch), covariance, batch)[1], j @ dense @ j.mT)
     # Each eigenvalue is the mean of the true curvature over its directions, so these traces agree.
     whitened = j.flatten(0, 1) * covariance.scale / 0.3
