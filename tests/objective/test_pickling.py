@@ -57,6 +57,7 @@ FAMILIES = [
     families.Gaussian(sigma=0.1),
     families.Gumbel(),
     families.Laplace(min_sigma=0.1, max_sigma=1),
+    families.Linearised("kronecker", 8),
     families.LogNormal(),
     families.Logistic(),
     families.LowRank(2),

@@ -133,15 +133,13 @@ class Jacobians:
                     )
         return RowGradients(output if differentiable else output.detach(), layers, others)
 
-    def chunks(self, batch: Batch, directions: int, dense: bool = True) -> Iterator[Batch]:
+    def chunks(self, batch: Batch, directions: int, dense: bool = True) -> list[Batch]:
         """The batch in pieces whose gradients fit a bounded memory, as factors unless `dense`."""
         if not self._separable:
-            yield batch
-            return
+            return [batch]
         numbers = directions * (self._numbers + dense * sum(site.size for site in self.sites))
         rows = max(1, _MOST_NUMBERS[self._device.type == "cpu"] // (numbers + self._inputs))
-        for start in range(0, batch.rows, rows):
-            yield batch.select(slice(start, start + rows))
+        return batch.split(rows)
 
     def matrix(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The output, and its whole Jacobian as (row, output, weight)."""
@@ -212,12 +210,13 @@ class Jacobians:
             [site.name for site in self._others],
             along.reshape(len(along), batch.rows, -1),
         )
-        if self._batched:
+        can_be_cut = self._separable and not batch.ragged_rows
+        if self._batched and can_be_cut:
             with contextlib.suppress(*_FAILURES):  # whatever vmap cannot do, the loop can
                 return self._by_vmap(batch, by_row, names, differentiable)
         rows = []
         for row in range(batch.rows):
-            if self._separable:
+            if can_be_cut:
                 alone = self._forward(batch.select(slice(row, row + 1)))[0]
                 rows.append(self._of_one_row(alone, by_row[:, [row]], 0, names, differentiable))
             else:
@@ -258,8 +257,10 @@ class Jacobians:
     # The trials.
 
     def _choose(self, batch: Batch) -> None:
-        few = batch.map(lambda t: t[torch.arange(_TRIAL_ROWS, device=t.device) % batch.rows])
-        self._separable = self._is_separable(batch, few)
+        few = batch
+        if not batch.ragged_rows:
+            few = batch.map(lambda t: t[torch.arange(_TRIAL_ROWS, device=t.device) % batch.rows])
+        self._separable = not batch.ragged_rows and self._is_separable(batch, few)
         trial = few if self._separable else batch
         candidates = candidate_layers(self.module, self.sites)
         output, calls = self._forward(trial, candidates)
@@ -277,6 +278,8 @@ class Jacobians:
         self.work = sum(parameter.numel() for parameter in self.module.parameters())
         for candidate, each in zip(candidates, calls, strict=True):
             pairs = [(x.detach(), next(grads)) for x, _ in each]
+            if not self._separable and any(len(x) != trial.rows for x, _ in pairs):
+                continue  # the next batch may divide its positions otherwise
             for layer in (candidate, dataclasses.replace(candidate, row_axis=1)) if pairs else ():
                 with contextlib.suppress(*_FAILURES):
                     factors = layer.gradients(pairs, trial.rows)

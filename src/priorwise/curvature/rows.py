@@ -1,6 +1,8 @@
 """The rows that a curvature is measured on, and the root of the loss's curvature at each."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -33,13 +35,15 @@ def weighted_sample(
         seen += source.rows_of_all_processes(batch)
         weight = source.like.new_ones(batch.rows) if batch.weight is None else batch.weight
         batch = batch._replace(weight=weight[:, member] if weight.ndim == 2 else weight)
-        chosen = torch.arange(batch.rows)
-        if most < total:
-            expected = batch.rows * most / total
-            count = int(expected + (float(torch.rand((), generator=generator)) if kept else 0.999))
-            chosen = torch.randperm(batch.rows, generator=generator)[: max(count, not kept)]
-        if len(chosen):  # a copy, since a loader may refill one buffer
-            kept.append(batch.map(lambda tensor, rows=chosen: tensor[rows.to(tensor.device)]))  # type: ignore[misc]
+        if most >= total:
+            kept.append(batch.map(Tensor.clone))  # a loader may refill one buffer
+            continue
+        luck = float(torch.rand((), generator=generator)) if kept else 0.0
+        if batch.ragged_rows:
+            kept += [batch] * (luck < most / total)
+        elif count := math.ceil(batch.rows * most / total - luck):
+            chosen = torch.randperm(batch.rows, generator=generator)[:count].to(source.like.device)
+            kept.append(batch.map(operator.itemgetter(chosen)))
     if gather is not None:
         shards = gather(kept)
         kept = [b.map(lambda t: t.to(source.like.device)) for shard in shards for b in shard]
