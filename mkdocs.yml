@@ -48,6 +48,7 @@ nav:
   - Fitting:
       - training.md
       - predictions.md
+      - guarantees.md
       - statistical-models.md
       - choosing.md
       - factor.md

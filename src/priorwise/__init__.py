@@ -9,6 +9,7 @@ from priorwise._util.runtime import collector_paused
 if TYPE_CHECKING:
     from priorwise import errors as errors
     from priorwise import plots as plots
+    from priorwise.certification import certify as certify
     from priorwise.engine import callbacks as callbacks
     from priorwise.engine.heuristic import Heuristic as Heuristic
     from priorwise.explanation import explain as explain
@@ -67,6 +68,7 @@ _HOMES = {
     "Penalty": "priorwise.objective.penalties",
     "Posterior": "priorwise.results",
     "Variational": "priorwise.training.variational",
+    "certify": "priorwise.certification",
     "explain": "priorwise.explanation",
     "fit": "priorwise.training.fit",
     "load": "priorwise.results",

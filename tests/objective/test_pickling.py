@@ -41,6 +41,7 @@ LOSSES = [
     losses.BetaRobust(losses.Gaussian(0.5), 1.2),
     losses.Categorical(1, [1.0, 2.0], ignore_index=-1),
     losses.FromDistribution(exponential),
+    losses.Predictive(losses.Categorical(ignore_index=-1)),
     losses.GammaRobust(losses.Laplace("input"), 1.1),
     losses.Gaussian(),
     losses.Laplace([1.0, 2.0]),

@@ -13,13 +13,17 @@ import torch
 @contextlib.contextmanager
 def forked_rng(seed: int, device: torch.device) -> Iterator[None]:
     """Seeds torch's generators, and leaves them afterwards as they were."""
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
+    with rewound_rng(device):
         torch.default_generator.manual_seed(seed % 2**64)
-        if not on_cpu:
+        if device.type != "cpu":
             state = torch.Generator(device).manual_seed(seed % 2**64).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
         yield
+
+
+def rewound_rng(device: torch.device) -> contextlib.AbstractContextManager:
+    """Leaves torch's generators as they were, so that what follows draws the same numbers."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def derive_seed(*numbers: int) -> int:

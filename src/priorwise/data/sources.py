@@ -332,14 +332,18 @@ class _LoaderSource(DataSource):
 
 def _rows_to_hold_out(data: Batch, most: int) -> Tensor:
     """Random rows. Copies of one, as after oversampling, go together, so none is trained on."""
-    keys = torch.stack([_row_hashes(tensor) for _, tensor in data.named()]).sum(0)
-    distinct, groups, sizes = keys.unique(return_inverse=True, return_counts=True)
+    distinct, groups, sizes = row_keys(data).unique(return_inverse=True, return_counts=True)
     if len(distinct) < _FEWEST_DISTINCT:
         return torch.randperm(data.rows)[:most]
     order = torch.randperm(len(distinct))
     order = order[sizes[order] <= most / 4]
     chosen = order[sizes[order].cumsum(0) <= most]
     return torch.isin(groups, chosen).nonzero().flatten()
+
+
+def row_keys(data: Batch) -> Tensor:
+    """A random hash of each whole example, from torch's generator."""
+    return torch.stack([_row_hashes(tensor) for _, tensor in data.named()]).sum(0)
 
 
 def _row_hashes(tensor: Tensor) -> Tensor:

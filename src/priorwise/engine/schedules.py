@@ -23,6 +23,7 @@ from priorwise.objective.block import Site
 from priorwise.objective.priors.per_parameter import is_filters, typical_size, unit_sizes
 
 _DEFAULT_STEPS, _FEWEST_EPOCHS = 4_000, 20
+MIXED_DRAWS = 16  # of all members together, for a loss that mixes them
 _SEARCHING_SHARE, _ADAPTING_SHARE = 0.3, 0.5  # of the steps
 _LEAST_PEAK = 0.04  # a network's largest step, in units
 _SMALL_SIZE = 0.02  # the size assumed for a bias, or for weights that start at 0
@@ -141,7 +142,9 @@ class Schedule(ABC):
         batches, rows_per_epoch = data.epoch(batch_size)
         members = self._objective.members or 1
         self._work = members * self._info.work_per_row * rows_per_epoch // batches
-        draws = (options.draws or self._default_draws()) if self._objective.has_scales else 1
+        mixes = self._objective.loss.mixes_draws
+        usual = 2 * math.ceil(MIXED_DRAWS / 2 / members) if mixes else self._default_draws()
+        draws = (options.draws or usual) if self._objective.has_scales else 1
         return Budget(
             epochs=self._default_epochs(batches) if options.epochs is None else options.epochs,
             batches=batches,
@@ -346,7 +349,7 @@ class PreciseSchedule(Schedule):
 
     @property
     def reference_samples(self) -> int:
-        is_cheap = self._work <= self._FREE_WORK
+        is_cheap = self._work <= self._FREE_WORK and not self._objective.loss.mixes_draws
         return 2 if is_cheap and self.budget.batches > 1 and not self._objective.members else 0
 
     @property

@@ -21,6 +21,7 @@ from priorwise.engine.graphs import RECORDERS, Replayed
 from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.initialisation import Initialiser
 from priorwise.engine.job import Job
+from priorwise.engine.mixture import Mixture
 from priorwise.engine.objective import without_prefix
 from priorwise.engine.snapshot import Snapshot
 from priorwise.engine.update import (
@@ -78,6 +79,10 @@ class Step:
         self._pools = schedule.langevin is not None and schedule.langevin.pools_second_moments
         self._loss = functools.partial(_with_loss_params, objective.loss)
         self._value_and_grad = objective.loss.value_and_grad
+        mixes = objective.loss.mixes_draws
+        self._mixture = (
+            Mixture(job, self._loss, self._of_all_members, self._local) if mixes else None
+        )
 
         self._rates = self.factors.new_zeros(len(Rates._fields))
         self._rates_on_host = self._rates.cpu()  # the same tensor, on a CPU
@@ -210,7 +215,7 @@ class Step:
     def _cuda_graphs(self) -> Replayed | None:
         device = self.factors.device
         is_fused = all(isinstance(state, FusedState) for state in self.states)
-        if not (is_fused and self.can_replay and device.type in RECORDERS):
+        if self._mixture or not (is_fused and self.can_replay and device.type in RECORDERS):
             return None
         return Replayed(RECORDERS[device.type](device), [self.runner, self.job.objective.loss])
 
@@ -319,6 +324,8 @@ class Step:
         self.job.info.padding.restore(self._weights_by_name)
 
     def _loss_sums(self, batch: Batch) -> Tensor:
+        if self._mixture:
+            return self._mixture.backward(self.runner, batch)
         return self.runner.backward(batch, self._loss, self._value_and_grad)
 
     def _mean_of_members(self, values: Tensor) -> Tensor:

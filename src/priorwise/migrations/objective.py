@@ -92,6 +92,8 @@ def current_arguments(state: Mapping[str, Any]) -> dict[str, Any]:
     if "version" in state:
         return dict(state["arguments"])
     arguments = {_ARGUMENT_NAMES.get(name, name): value for name, value in state.items()}
+    if "ignore_index" in state:  # a Categorical
+        arguments.setdefault("label_smoothing", 0.0)
     if "_homes" in state:  # a FittedPrior held its block under each parameter's name
         arguments["blocks"] = list({id(q): q for q in state["_homes"].values()}.values())
     return arguments

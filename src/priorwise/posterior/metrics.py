@@ -16,11 +16,14 @@ _CALIBRATION_BINS = 15
 def validation_scores(losses: Tensor, loss: Loss) -> Tensor:
     """What validation minimises, for each row, from losses as (..., draw, row).
 
-    For a log-loss it is the predictive NLL, -log mean(exp(-loss)), and otherwise the mean loss.
+    For a log-loss it is the predictive NLL, and otherwise the loss that was trained.
     """
-    if loss.is_log_loss:
-        return math.log(losses.shape[-2]) - (-losses).logsumexp(-2)
-    return losses.mean(-2)
+    return mixture_loss(losses) if loss.is_log_loss or loss.mixes_draws else losses.mean(-2)
+
+
+def mixture_loss(losses: Tensor) -> Tensor:
+    """The log-loss of the even mixture over draws, -log mean(exp(-loss)), for each row."""
+    return math.log(losses.shape[-2]) - (-losses).logsumexp(-2)
 
 
 def summarise(batches: Iterable[dict[str, Tensor]]) -> dict[str, float]:

@@ -26,7 +26,9 @@ def default_hooks(step: Step) -> list[Hook]:
     job, run = step.job, step.job.run
     hooks: list[Hook] = [SingleThread(), *precise_hooks(step)]
     if job.schedule.langevin:
-        hooks += [BatchNormSettling(), Tracing()]
+        hooks.append(BatchNormSettling())
+        if not job.objective.loss.mixes_draws:  # such particles divide the rows, and stay apart
+            hooks.append(Tracing())
     if run.options.callbacks:
         hooks.append(Callbacks(run.options.callbacks))
     if automatic := AutomaticFactor.if_useful(step):

@@ -8,10 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from priorwise.errors import ObjectiveError
-from priorwise.objective.losses.custom import FromDistribution, FunctionLoss, Unstated
+from priorwise.objective.losses.custom import FromDistribution, Unstated
+from priorwise.objective.losses.custom import FunctionLoss as FunctionLoss
+from priorwise.objective.losses.custom import as_loss as as_loss
 from priorwise.objective.losses.discrete import Bernoulli, Categorical, Poisson, class_axes_of
 from priorwise.objective.losses.location_scale import Gaussian, Laplace, StudentT
 from priorwise.objective.losses.loss import Likelihood, Loss, single_tensor
+from priorwise.objective.losses.predictive import Predictive
 from priorwise.objective.losses.robust import BetaRobust, GammaRobust
 
 __all__ = [
@@ -25,23 +28,10 @@ __all__ = [
     "Likelihood",
     "Loss",
     "Poisson",
+    "Predictive",
     "StudentT",
     "Unstated",
 ]
-
-
-def as_loss(given: Any) -> Loss:
-    """The `Loss` that a user's `loss` argument stands for."""
-    if isinstance(given, Loss):
-        return given
-    if isinstance(given, type):
-        raise ObjectiveError(f"{given.__name__} is a class. Make one: {given.__name__}(...).")
-    if callable(given):
-        return FunctionLoss(given)
-    raise ObjectiveError(
-        f"{given!r} is not a loss. Use one of pw.losses, such as pw.losses.Categorical() or "
-        "pw.losses.Gaussian(noise=0.5), or a function of (output, target)."
-    )
 
 
 def default_loss(output: Any, target: Tensor) -> Loss:

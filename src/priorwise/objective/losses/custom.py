@@ -171,5 +171,19 @@ class Unstated(Loss):
         return "an unstated loss (see bnn.posterior(loss=...))"
 
 
+def as_loss(given: Any) -> Loss:
+    """The `Loss` that a user's `loss` argument stands for."""
+    if isinstance(given, Loss):
+        return given
+    if isinstance(given, type):
+        raise ObjectiveError(f"{given.__name__} is a class. Make one: {given.__name__}(...).")
+    if callable(given):
+        return FunctionLoss(given)
+    raise ObjectiveError(
+        f"{given!r} is not a loss. Use one of pw.losses, such as pw.losses.Categorical() or "
+        "pw.losses.Gaussian(noise=0.5), or a function of (output, target)."
+    )
+
+
 def _name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or type(function).__name__

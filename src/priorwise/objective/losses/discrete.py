@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributions
 from torch.nn import functional
 
+from priorwise._util.checks import number
 from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.objective.distributions import LogRatePoisson, constant
 from priorwise.objective.losses.loss import (
@@ -47,6 +48,7 @@ class Categorical(Likelihood):
     `dim` is the output's axis of classes: the last, unless another would fit the labels as well,
     and then it must be given. The other axes, such as time, are summed over.
     A label equal to `ignore_index` is padding, and counts nowhere.
+    `label_smoothing` is the share of each label that is spread evenly over all the classes.
 
     >>> Categorical()(torch.zeros(1, 2), torch.tensor([1]))
     tensor([0.6931])
@@ -55,6 +57,7 @@ class Categorical(Likelihood):
     dim: int = _LAST_AXIS
     class_weight: Any = None
     ignore_index: int | None = None
+    label_smoothing: float = 0.0
     predicts_labels = True
     class_axes = 1
 
@@ -68,6 +71,9 @@ class Categorical(Likelihood):
             )
         if self.ignore_index is not None and type(self.ignore_index) is not int:
             raise ObjectiveError(f"ignore_index must be an int, not {self.ignore_index!r}.")
+        if self.label_smoothing != 0:
+            smoothing = number("label_smoothing", self.label_smoothing, above=0, below=1)
+            object.__setattr__(self, "label_smoothing", smoothing)
         if self.class_weight is not None:
             weights = positive_numbers("class_weight", self.class_weight, or_zero=True)
             if not isinstance(weights, tuple):
@@ -95,8 +101,18 @@ class Categorical(Likelihood):
         logits = output if output.ndim == 2 else output.movedim(self.dim, 1)
         labels = _labels(target, logits.shape[:1] + logits.shape[2:])
         padding = _TORCH_IGNORE_INDEX if self.ignore_index is None else self.ignore_index
-        costs = functional.cross_entropy(logits, labels, ignore_index=padding, reduction="none")
-        return costs if self.class_weight is None else costs * self.class_weights(labels, costs)
+        return functional.cross_entropy(
+            logits,
+            labels,
+            None if self.class_weight is None else constant(self.class_weight, logits),
+            ignore_index=padding,
+            reduction="none",
+            label_smoothing=self.label_smoothing,
+        )
+
+    @property
+    def is_log_loss(self) -> bool:
+        return super().is_log_loss and not self.label_smoothing
 
     @property
     def can_be_calibrated(self) -> bool:
@@ -104,7 +120,7 @@ class Categorical(Likelihood):
 
     @property
     def value_and_grad(self) -> ValueAndGrad | None:
-        if self.weighted or self.ignore_index is not None:
+        if self.weighted or self.label_smoothing or self.ignore_index is not None:
             return None
         return _categorical_value_and_grad
 

@@ -36,9 +36,11 @@ class Loss(PickledByArguments, ABC):
     tensor([1., 2.])
 
     `likelihood` is the model of the observations that predictions use, if the loss has one.
+    `mixes_draws` says that a row costs -log E_q[exp(-loss)], as under `Predictive`.
     """
 
     likelihood: "Likelihood | None" = None
+    mixes_draws: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

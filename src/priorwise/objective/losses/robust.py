@@ -45,6 +45,11 @@ class Robust(Loss):
                 f"{type(self).__name__} needs a likelihood's density, and {self.likelihood!r} has "
                 "none. Give one such as pw.losses.Gaussian() or pw.losses.Categorical()."
             )
+        if getattr(self.likelihood, "label_smoothing", 0):
+            raise ObjectiveError(
+                f"{type(self).__name__} scores the density of the label itself, so it would ignore "
+                "label_smoothing. Use one or the other."
+            )
         name, given = self._order
         order = number(name, given)
         if order <= 1:
