@@ -75,7 +75,7 @@ def check_training(recipe):
             for gradient in gradients.values():
                 gradient.zero_()
     assert torch.equal(x, given)
-    assert all(seen.detach().numpy().shape[0] == len(x) for seen in parts.SEEN)  # none of vmap's
+    assert all(seen.detach().numpy().ndim == 2 for seen in parts.SEEN)  # none of vmap's
     parts.SEEN.clear()
     return type(chosen).__name__
 
@@ -85,6 +85,7 @@ def check_prediction(recipe):
     data = x, torch.randn(len(x), 2)
     family = pw.families.Gaussian(sigma=0.05)
     options = {"family": family, "factor": 1.0, "epochs": 1, "draws": recipe.samples}
+    options |= [{}, {"members": 2}, {}, {"random": "last"}, {}][recipe.seed % 5]
     validation = data if recipe.seed % 3 == 0 else None
     posterior = fit(
         recipe.build(), data, loss=lambda z, y: loss(z, y), validation=validation, **options
@@ -102,14 +103,16 @@ def check_prediction(recipe):
         return put(twin, dict(drawn.named_parameters()))(x.clone()).detach()
 
     models = posterior.sample_models(draws)
-    expected, at_mean = torch.stack([*map(reference, models)]), reference(posterior.mean_model())
+    singles = [posterior.member(0), posterior.member(1)] if posterior.members else [posterior]
+    means = [each.mean_model() for each in singles]
+    expected, at_means = (torch.stack([*map(reference, each)]) for each in (models, means))
     assert expected.std(0).max() > 1e-3
     with torch.no_grad():
         for _ in range(2):
-            assert_near(posterior.predict(x, mean_weights=True).outputs[0], at_mean, recipe)
+            assert_near(posterior.predict(x, mean_weights=True).outputs, at_means, recipe)
         for _ in range(2):
             assert_near(posterior.predict(x, draws).outputs, expected, recipe)
-        assert_near(posterior.mean_model()(x.clone()), at_mean, recipe)
+        assert_near(torch.stack([model(x.clone()) for model in means]), at_means, recipe)
         assert_near(torch.stack([model(x.clone()) for model in models]), expected, recipe)
         assert_near(posterior.ensemble_model(draws)(x), expected, recipe)
     parts.SEEN.clear()
