@@ -222,7 +222,9 @@ def without_masked_targets(data: Any) -> tuple[Batch, Tensor | None]:
             return tuple(map(cut, part))
         part = part if isinstance(part, np.ma.MaskedArray) else as_tensor(part, None)
         if part.shape[:1] != kept.shape:
-            raise DataError(f"y has {len(target)} rows, but an input has shape {tuple(part.shape)}.")
+            raise DataError(
+                f"y has {len(target)} rows, but an input has shape {tuple(part.shape)}."
+            )
         return part[kept]
 
     return as_batch((cut(inputs), target[kept]), None, labelled=True), torch.from_numpy(kept)
