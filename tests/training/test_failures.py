@@ -167,6 +167,14 @@ def test_what_would_be_refused_later_is_refused_first(no_training):
         fit(mlp(4, 3), (X, Y), callbacks=pw.callbacks.EarlyStopping(2))
 
 
+@pytest.mark.parametrize(
+    ("link", "loss"), [(nn.Sigmoid(), pw.losses.Bernoulli()), (nn.Softplus(), pw.losses.Poisson())]
+)
+def test_a_model_that_applies_the_link_itself_is_refused(link, loss, no_training):
+    with pytest.raises(ModelError, match="Remove the final"):
+        fit(nn.Sequential(nn.Linear(4, 1), link), (X, (Y > 0).float()), loss=loss)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_an_integral_that_diverges_is_infinite(dtype):
     """A Weibull density's power 1 + c has an integral if its shape exceeds c / (1 + c)."""

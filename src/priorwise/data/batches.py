@@ -29,10 +29,13 @@ class Batch(NamedTuple):
 
     def named(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor, with what a message calls it."""
-        for key, value in (*enumerate(self.args), *self.kwargs.items()):
-            name = "x" if key == 0 and len(self.args) == 1 else f"input {key!r}"
-            for tensor in tensors_within(value) if self.ragged_rows else (value,):
-                yield name, tensor
+        if self.ragged_rows:
+            yield from (("x", tensor) for tensor in tensors_within((self.args, self.kwargs)))
+        else:
+            for index, tensor in enumerate(self.args):
+                yield "x" if len(self.args) == 1 else f"input {index}", tensor
+            for key, tensor in self.kwargs.items():
+                yield f"input {key!r}", tensor
         for name, last in (("y", self.target), ("sample_weight", self.weight)):
             if last is not None:
                 yield name, last
@@ -172,9 +175,7 @@ def _split_target(item: Any) -> tuple[Any, Any]:
 
 def as_tensor(values: Any, dtype: torch.dtype | None, detach: bool = True) -> Tensor:
     """Numbers as a tensor, sharing their memory where it can. Floats take `dtype`."""
-    if type(values) is not Tensor:
-        values = _without_mask(values)
-    if not isinstance(values, Tensor):
+    if type(values) is not Tensor and not isinstance(values := _without_mask(values), Tensor):
         try:
             array = np.asarray(values)
             array = array.astype(float) if array.dtype == object else array

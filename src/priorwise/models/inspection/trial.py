@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from priorwise._util.compat import CONVOLUTION, own_parameters
+from priorwise._util.provenance import without_graph
 from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import map_tensors, tensors_in
 from priorwise.data.batches import Batch
@@ -79,7 +80,7 @@ def run_trial(model: nn.Module, batch: Batch) -> Trial:
         and _is_linear(replica, weights, batch)
     )
     # The output's graph holds a copy of the weights and of their gradients.
-    return Trial(batch, map_tensors(Tensor.detach, output), used, is_linear, input_sizes)
+    return Trial(batch, map_tensors(without_graph, output), used, is_linear, input_sizes)
 
 
 def _refuse_other_than_tensors(output: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, distributions
 from torch.nn import functional
 
 from priorwise._util.checks import number
+from priorwise._util.provenance import last_operation
 from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.objective.distributions import LogRatePoisson, constant
 from priorwise.objective.losses.loss import (
@@ -24,7 +25,6 @@ from priorwise.objective.losses.loss import (
 )
 
 _TORCH_IGNORE_INDEX = -100  # as a label it is refused, unless the user names it
-_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Slice", "Clone", "Permute")
 
 
 class _LeftOut(int):
@@ -262,7 +262,7 @@ class Bernoulli(Likelihood):
 
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         output = single_tensor(output, self)
-        if _ends_with(output, "Sigmoid", "Softmax"):
+        if last_operation(output) in ("Sigmoid", "Softmax"):
             raise ModelError(
                 "The model returns probabilities, but a Bernoulli loss needs logits. "
                 "Remove the final sigmoid or softmax."
@@ -310,7 +310,7 @@ class Poisson(Likelihood):
         return (output / 2).exp() * vectors
 
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
-        if _ends_with(single_tensor(output, self), "Exp", "Softplus"):
+        if last_operation(single_tensor(output, self)) in ("Exp", "Softplus"):
             raise ModelError(
                 "The model returns rates, but a Poisson loss needs their logs. "
                 "Remove the final exp or softplus."
@@ -325,15 +325,3 @@ class Poisson(Likelihood):
                 f"The target {float(wrong[0]):g} is not a count, and a Poisson loss needs whole "
                 "numbers from 0 up. Give the raw counts, unscaled, or use a loss for real numbers."
             )
-
-
-def _ends_with(output: Tensor, *operations: str) -> bool:
-    """Whether the last operation that autograd recorded for `output` is one of these.
-
-    This catches a model that applies the link function itself, such as "Sigmoid". The values
-    cannot tell: an untrained model's logits often all lie between 0 and 1.
-    """
-    node = output.grad_fn
-    while node is not None and node.name().startswith(_RESHAPES):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().partition("Backward")[0] in operations
