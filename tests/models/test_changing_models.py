@@ -188,10 +188,12 @@ NOISES = {
 }
 
 
-def noisy(finish):
+def noisy(finish, family=None):
     model = Then(finish)
     model.held = {"numpy": np.random.RandomState(0), "torch": torch.Generator()}
     model.body.requires_grad_(False)
+    if family:
+        return fit(model, DATA, family=family, factor=1.0, epochs=1)
     # With no likelihood, the fit spends no draws on an evidence bound.
     options = QUICK | {"family": pw.families.Gaussian(sigma=1e-9), "epochs": 0}
     return fit(model, DATA, loss=lambda z, y: (z[:, 0] - y) ** 2, **options)
@@ -214,6 +216,38 @@ def test_noise_is_fresh_for_each_draw_and_follows_the_seed(name):
     assert next_numbers() == before
     assert torch.equal(first, again) and torch.equal(*at_means)
     assert first.std(0).max() > 0.01 and (first - other).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("name", ["dropout", "numpy", "a closure", "an attribute"])
+def test_so_it_does_for_a_linearised_network_and_with_gradients(name, monkeypatch):
+    monkeypatch.setattr("priorwise.engine.hooks.evidence._MOST_DRAWS", 2)
+    posterior = noisy(NOISES[name], "linearised")
+    before = next_numbers()
+    for x in (X, X.clone().requires_grad_()):
+        assert torch.equal(posterior.predict(x, 4).mean, posterior.predict(x, 4).mean)
+    assert next_numbers() == before
+
+
+@pytest.mark.parametrize(
+    "name", ["backward pre-hook", "activation hook", "cache in a dict", "cache in a new buffer"]
+)
+def test_a_linearised_network_has_the_functions_own_derivative(name):
+    posterior = fit(around(parts.ODD[name]), DATA, family="linearised", factor=1.0, epochs=2)
+    models = posterior.sample_models(128)
+    twin = around(parts.ODD[name]).double()  # in training mode, where it caches nothing
+    centre = {n: mean.double() for n, mean in posterior.mean.items()}
+
+    @torch.no_grad()
+    def along(model, size):
+        steps = dict(zip(model.names, model.steps, strict=True))
+        twin.load_state_dict({n: mean + size * steps[n].double() for n, mean in centre.items()})
+        return twin(X.double())
+
+    expected = torch.stack([along(m, 0) + (along(m, 1e-6) - along(m, 0)) / 1e-6 for m in models])
+    assert_close(posterior.predict(X, 128).outputs[:4], expected[:4].float(), atol=1e-3, rtol=1e-3)
+    exported = torch.stack([model(X) for model in models[:4]])
+    assert_close(exported, expected[:4].float(), atol=1e-3, rtol=1e-3)
+    assert_close(posterior.predict(X).model_std, expected.std(0)[:, 0].float(), atol=0, rtol=0.35)
 
 
 def test_exported_copies_do_not_share_their_noise():

@@ -83,6 +83,12 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name, True) for name in ("_backward_hooks", "_backward_pre_hooks"))
 
 
+def remove_backward_hooks(module: nn.Module) -> None:
+    """Removes the hooks around its own backward pass."""
+    for name in ("_backward_hooks", "_backward_pre_hooks"):
+        vars(module).get(name, {}).clear()
+
+
 def spectral_vectors(module: nn.Module) -> tuple[Tensor, ...]:
     """The left and right vectors if it is the parametrization `spectral_norm`, or else none."""
     is_spectral = isinstance(module, _find("nn.utils.parametrizations._SpectralNorm") or ())

@@ -8,7 +8,7 @@ parameters one batched pass in which each row has its own copy of them.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,16 @@ from priorwise._util.runtime import uncompiled, warnings_as_errors
 from priorwise.curvature.layers import Layer, LayerGradients, candidate_layers
 from priorwise.data.batches import Batch
 from priorwise.errors import ModelError
-from priorwise.models.linearised import call_with, plain_kernels
+from priorwise.models.linearised import (
+    IgnoringGradientHooks,
+    call_with,
+    plain_kernels,
+    with_true_derivatives,
+)
 from priorwise.models.precision import Precision, at_least_float32, without_autograd
-from priorwise.models.replica import allow_backward, call, replicate, reset_to_eval, unwrap
+from priorwise.models.reach import Reach
+from priorwise.models.replica import allow_backward, call, refresh, replicate, reset_to_eval, unwrap
+from priorwise.models.state import SavedState
 from priorwise.objective.block import Site
 from priorwise.objective.losses.loss import single_tensor
 from priorwise.objective.spectral import LayerLayout, joined
@@ -94,7 +101,8 @@ class Jacobians:
             for parameter in self.module.parameters():
                 parameter.requires_grad_(False)
             self._leaves = {s.name: self._tensors[s.name].requires_grad_() for s in self.sites}
-            allow_backward(reset_to_eval(self.module))
+            self._reach = Reach(with_true_derivatives(self.module))
+            self._settle(names)
             self._precision = Precision.of(self.module)
             self._choose(batch._replace(target=None, weight=None).map(Tensor.detach))
 
@@ -106,12 +114,26 @@ class Jacobians:
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Moves the copy to these values of parameters or buffers."""
+        if self._state:
+            self._state.restore()
         for name, value in weights.items():
             if name in self._leaves or not isinstance(self._tensors[name], nn.Parameter):
                 self._tensors[name].copy_(value)
             else:  # its memory may be the original's
                 self._tensors[name].data = value.to(self._tensors[name], copy=True)
-        allow_backward(reset_to_eval(self.module))
+        self._settle(weights)
+
+    def _settle(self, changed: Collection[str]) -> None:
+        """Brings the copy up to date with new weights, as the state that each pass starts from."""
+        refresh(allow_backward(reset_to_eval(self.module)), changed)
+        self._state = SavedState(self.module) if self._reach.has_user_code else None
+
+    def _new_pass(self) -> contextlib.AbstractContextManager:
+        """A context for a forward pass that meets no cache, and registers no gradient hook."""
+        if self._state:
+            self._state.restore()
+        has_hooks = "register_hook" in self._reach.names
+        return IgnoringGradientHooks() if has_hooks else contextlib.nullcontext()
 
     def gradients(
         self, batch: Batch, directions: Directions = each_output, differentiable: bool = False
@@ -164,7 +186,7 @@ class Jacobians:
             return output
 
         calls: list[list[tuple[Tensor, Tensor]]] = [[] for _ in layers]
-        with contextlib.ExitStack() as hooks:
+        with self._new_pass(), contextlib.ExitStack() as hooks:
             for layer, seen in zip(layers, calls, strict=True):
                 hook = functools.partial(record, seen)
                 hooks.enter_context(layer.module.register_forward_hook(hook, prepend=True))
@@ -248,7 +270,8 @@ class Jacobians:
 
         leaves = {name: self._leaves[name].detach() for name in names}
         copies = {n: w.expand(batch.rows, *w.shape).requires_grad_() for n, w in leaves.items()}
-        with warnings_as_errors(), plain_kernels(True):  # vmap warns where it falls back to a loop
+        # vmap warns where it falls back to a loop.
+        with self._new_pass(), warnings_as_errors(), plain_kernels(True):
             output = torch.vmap(one_row)(copies, batch.args, batch.kwargs)
             grads = _backward(output, [*copies.values()], by_row, differentiable)
         flat = (at_least_float32(grad.reshape(len(grad), batch.rows, -1)) for grad in grads)

@@ -1,6 +1,7 @@
 """A network's linearisation in its weights, f(x; mu) + J(x) (w - mu), as a module of its own."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
+from priorwise._util import compat
 from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import map_tensors
 from priorwise.models.replica import allow_backward, logits_of
+from priorwise.models.state import keeping_nothing
 
 # In float64 the quotient is then good to eight digits, and hardly ever straddles a ReLU's kink.
 _STEP = 2.0**-27
@@ -36,6 +40,24 @@ def call_with(model: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, **
 def plain_kernels(wanted: bool = True) -> contextlib.AbstractContextManager:
     """A context in which attention avoids the fused kernels, which have only a first derivative."""
     return sdpa_kernel(SDPBackend.MATH) if wanted else contextlib.nullcontext()
+
+
+def with_true_derivatives(replica: nn.Module) -> nn.Module:
+    """Removes its backward hooks, which steer training but are no part of the function."""
+    for layer in replica.modules():
+        compat.remove_backward_hooks(layer)
+    return replica
+
+
+class IgnoringGradientHooks(TorchFunctionMode):
+    """The same for the hooks that a `forward` puts on its activations."""
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if function is Tensor.register_hook:
+            return RemovableHandle(OrderedDict())
+        return function(*args, **(kwargs or {}))
 
 
 class LinearisedModel(nn.Module):
@@ -68,7 +90,9 @@ def linearised_output(
     """
     if not torch.compiler.is_exporting():
         for method in (_by_forward_mode, _by_two_backward_passes):
-            with contextlib.suppress(RuntimeError), uncompiled(), plain_kernels():
+            # A cache would keep this step's derivative for the next.
+            fresh = keeping_nothing(network)
+            with contextlib.suppress(RuntimeError), uncompiled(), plain_kernels(), fresh:
                 return method(network, steps, *map_tensors(Tensor.clone, (args, kwargs)))
     return _by_differences(network, steps, args, kwargs)
 
@@ -97,7 +121,8 @@ def _by_two_backward_passes(
     own = dict(network.named_parameters())
     with torch.inference_mode(False), torch.enable_grad():
         args, kwargs = map_tensors(Tensor.clone, (args, kwargs))  # out of inference mode
-        output = logits_of(allow_backward(network)(*args, **kwargs))
+        with IgnoringGradientHooks():
+            output = logits_of(allow_backward(network)(*args, **kwargs))
         u = torch.zeros_like(output, requires_grad=True)
         weights = [own[name] for name in steps]
         grads = torch.autograd.grad(output, weights, u, create_graph=True, materialize_grads=True)

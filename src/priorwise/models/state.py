@@ -1,9 +1,10 @@
 """What a module keeps between passes, which must not carry one draw's work to another."""
 
+import contextlib
 import copy
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -64,6 +65,18 @@ class SavedState:
             version = compat.version(tensor)
             if saved.numel() <= _MOST_ALWAYS_RESTORED or version != self._versions[index]:
                 tensor.data, self._versions[index] = data.copy_(saved), version
+
+
+@contextlib.contextmanager
+def keeping_nothing(replica: nn.Module) -> Iterator[None]:
+    """Undoes at its end whatever the replica has stored. Torch's own layers cache nothing."""
+    is_torchs = all(type(layer).__module__.startswith("torch.nn.") for layer in replica.modules())
+    state = None if is_torchs else SavedState(replica)
+    try:
+        yield
+    finally:
+        if state:
+            state.restore()
 
 
 def _keys(container: Any) -> list:

@@ -8,13 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.randomness import derive_seed
 from priorwise.curvature import Jacobians, output_moments
 from priorwise.data.batches import Batch
-from priorwise.models.linearised import LinearisedModel, linearised_output
+from priorwise.models.linearised import LinearisedModel, linearised_output, with_true_derivatives
+from priorwise.models.noise import Noise
 from priorwise.models.precision import Precision, without_autograd
+from priorwise.models.reach import Reach
 from priorwise.models.replica import call
 from priorwise.models.runners import ForwardRunner, OutputFn
 from priorwise.models.runners.base import Weights, count_samples, select
+from priorwise.models.runners.replay import Seed
 from priorwise.models.units import Units
 from priorwise.objective.block import Block
 from priorwise.objective.spectral import SpectralCovariance
@@ -51,12 +55,16 @@ def centres_of(posterior: Contents) -> list[Centre]:
     return centres
 
 
+def _network(posterior: Contents, weights: Weights) -> nn.Module:
+    return with_true_derivatives(plain_copy(posterior.model, weights))
+
+
 def linearised_models(
     posterior: Contents, draws: Iterable[Weights], units: Units
 ) -> list[nn.Module]:
     """A module for each draw, with `units` folded in. The members take turns."""
     centres, models = centres_of(posterior), list[nn.Module]()
-    networks = [plain_copy(posterior.model, units.weights(centre.weights)) for centre in centres]
+    networks = [_network(posterior, units.weights(centre.weights)) for centre in centres]
     with torch.inference_mode(False):
         for draw, centre, network in zip(draws, cycle(centres), cycle(networks)):
             steps = centre.steps(draw)
@@ -68,9 +76,11 @@ def linearised_models(
 class LinearisedRunner(ForwardRunner):
     """Evaluates the linearised network at each sample of `weights`, by one tangent pass each."""
 
-    def __init__(self, posterior: Contents, weights: Weights) -> None:
+    def __init__(self, posterior: Contents, weights: Weights, seed: Seed = int) -> None:
         self._weights, self._centres = weights, centres_of(posterior)
-        self._networks = [plain_copy(posterior.model, centre.weights) for centre in self._centres]
+        self._networks = [_network(posterior, centre.weights) for centre in self._centres]
+        self._noise = Noise(Reach(self._networks), self._centres[0].block.mu.device)
+        self._seed = seed
         self._precision = Precision.of(posterior.model)
 
     def outputs(self, batch: Batch, output_fn: OutputFn) -> Tensor:
@@ -86,7 +96,9 @@ class LinearisedRunner(ForwardRunner):
                     select(self._weights, sample)
                 )
                 model = functools.partial(linearised_output, network, steps)
-                yield output_fn(call(model, batch, self._precision), {})[None]  # type: ignore[arg-type]
+                run = functools.partial(call, model, batch, self._precision)  # type: ignore[arg-type]
+                seed = functools.partial(derive_seed, self._seed(), draw)
+                yield output_fn(self._noise.repeatably(run, seed), {})[None]
 
 
 class Marginals(NamedTuple):
@@ -107,12 +119,21 @@ class MarginalModel:
         self._covariances = [SpectralCovariance.of(centre.block) for centre in self._centres]
         self._shapes: list[tuple[str, torch.Size]] | None = None  # of the inputs that were tried
         self._jacobians: list[Jacobians] = []
+        self._noise = Noise(Reach(posterior.model), self._centres[0].block.mu.device)
 
     def __call__(self, batches: Iterable[Batch], differentiable: bool = False) -> Marginals | None:
-        """The marginals of all the rows, or None if the outputs are too many, or do not line up."""
+        """The marginals of all the rows, or None if the outputs are too many, or do not line up.
+
+        Nor has a model with noise of its own any Gaussian marginals.
+        """
         found: list[Marginals] = []
+        noise = self._noise
+        if noise.is_used or noise.own or not noise.is_watchable:
+            return None
         for batch in batches:
-            each = self._of(batch, differentiable)
+            each = noise.repeatably(functools.partial(self._of, batch, differentiable), int)
+            if noise.is_used:
+                return None
             if each is None or (found and each.means.shape[2:] != found[0].means.shape[2:]):
                 return None
             found.append(each)

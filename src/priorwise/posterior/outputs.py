@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from priorwise.data.batches import Batch
 from priorwise.data.sources import DataSource
 from priorwise.errors import DataError
+from priorwise.models.noise import Noise
 from priorwise.models.precision import Precision, without_autograd
+from priorwise.models.reach import Reach
 from priorwise.models.replica import allow_backward, call
 from priorwise.models.runners import FixedRunner, ForwardRunner, OutputFn, TapeRunner
 from priorwise.models.units import Units
@@ -37,7 +39,7 @@ def prediction_runner(posterior: Contents, sampler: WeightSampler) -> ForwardRun
     if not sampler.weights:
         return FixedRunner(posterior.model, lambda: sampler.seed)
     if posterior.is_linearised:
-        return LinearisedRunner(posterior, sampler.weights)
+        return LinearisedRunner(posterior, sampler.weights, lambda: sampler.seed)
     antithetic = sampler.antithetic_names()
     return TapeRunner(posterior.model, sampler.weights, antithetic, lambda: sampler.seed)
 
@@ -79,14 +81,18 @@ class SampledModel:
         with without_autograd(self.sampler.device):
             if self._copies[0] != self.sampler.seed:
                 self._copies = self.sampler.seed, [*map(allow_backward, self.copies(Units()))]
+                self._noise = Noise(Reach(self._copies[1]), self.sampler.device)
             precision = Precision.of(self.posterior.model)
 
             def output(copy: nn.Module, batch: Batch) -> Tensor:
                 return self._output(call(copy, batch.map(Tensor.clone), precision), {})
 
-            with torch.enable_grad():
+            @torch.enable_grad()
+            def outputs() -> Tensor:
                 by_draw = [[output(copy, batch) for batch in batches] for copy in self._copies[1]]
                 return torch.stack([*map(torch.cat, by_draw)])
+
+            return self._noise.repeatably(outputs, lambda: self.sampler.seed)
 
     def __call__(self, batch: Batch, output_fn: OutputFn | None = None) -> Tensor:
         """`output_fn` of the output at each draw, stacked. By default, the output itself."""
