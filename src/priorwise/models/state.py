@@ -99,6 +99,8 @@ def _refill(container: Any, keys: list, contents: list) -> None:
 def _is_writable(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
         return False
+    if not tensor.untyped_storage().nbytes():  # FSDP frees a parameter's, and keeps its shape
+        return False
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return not tensor.is_quantized and all(stride or size < 2 for size, stride in steps)
 
