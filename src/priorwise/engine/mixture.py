@@ -50,6 +50,11 @@ class Mixture:
                 f"{objective.loss!r} averages the predictions of a step's draws, and there is only "
                 "one. Raise `draws`, or leave it out."
             )
+        if not self._is_ensemble and any(group.linearised for group in objective.groups):
+            raise ObjectiveError(
+                f"{objective.loss!r} trains a posterior's spread, and a linearised one gets its "
+                "spread after training. Use family='gaussian', or pw.Particles(m)."
+            )
         if job.run.processes.mode == "fsdp" or (weight is not None and weight.ndim == 2):
             raise ObjectiveError(
                 f"{objective.loss!r} takes neither distributed='fsdp' nor a sample_weight for each "

@@ -7,7 +7,7 @@ its prior, `fits` a posterior and its training, and `predictions` intervals and 
 
 from priorwise.plots.analysis import plot_analysis
 from priorwise.plots.fits import plot_history, plot_layers, plot_sweep
-from priorwise.plots.predictions import plot_bands, plot_reliability
+from priorwise.plots.predictions import plot_bands, plot_reliability, plot_risk_coverage, plot_roc
 
 __all__ = [
     "plot_analysis",
@@ -15,5 +15,7 @@ __all__ = [
     "plot_history",
     "plot_layers",
     "plot_reliability",
+    "plot_risk_coverage",
+    "plot_roc",
     "plot_sweep",
 ]

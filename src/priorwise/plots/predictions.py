@@ -1,4 +1,4 @@
-"""Figures of a prediction: its intervals, and how well it is calibrated."""
+"""Figures of a prediction: its intervals, its calibration, and what its doubt is worth."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -66,6 +66,44 @@ def _wilson_interval(share: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray,
     centre = share + shrinkage / 2
     half_width = np.sqrt(shrinkage * share * (1 - share) + shrinkage**2 / 4)
     return (centre - half_width) / (1 + shrinkage), (centre + half_width) / (1 + shrinkage)
+
+
+def plot_risk_coverage(prediction: "Prediction", y: Any, *, ax: Axes | None = None) -> Figure:
+    """Draws the risk of the rows that are kept, as the least sure are set aside.
+
+    The risk is the error rate of labels, or the mean squared error of quantities. The further it
+    falls towards the left, the better the prediction knows where it is wrong.
+    """
+    expect(prediction, "risk_coverage", _PREDICTION)
+    kept, risk = map(as_array, prediction.risk_coverage(y))
+    figure, ax = canvas(ax, (4.8, 3.8))
+    ax.axhline(risk[-1], color=GREY, linestyle=":", label="set aside at random")
+    ax.plot(kept, risk, color=BLUE, label="least sure set aside")
+    ax.set(xlim=(0, 1), xlabel="share kept", ylabel="risk", title=f"area {risk.mean():.3g}")
+    ax.set_ylim(bottom=0)
+    ax.legend(frameon=False)
+    return figure
+
+
+def plot_roc(
+    prediction: "Prediction",
+    unfamiliar: "Prediction",
+    *,
+    by: str | None = None,
+    ax: Axes | None = None,
+) -> Figure:
+    """Draws how well doubt tells `unfamiliar` rows from those of `prediction`.
+
+    `by` names the doubt, as for `Prediction.roc_curve`. The diagonal is chance.
+    """
+    expect(prediction, "roc_curve", _PREDICTION)
+    false, true = map(as_array, prediction.roc_curve(unfamiliar, by))
+    figure, ax = canvas(ax, (4.4, 4.2))
+    ax.plot([0, 1], [0, 1], color=GREY, linestyle=":")
+    ax.plot(false, true, color=BLUE)
+    ax.set(xlabel="familiar rows flagged", ylabel="unfamiliar rows flagged")
+    ax.set(xlim=(-0.02, 1), ylim=(0, 1.02), title=f"AUROC {prediction.auroc(unfamiliar, by):.3f}")
+    return figure
 
 
 def plot_bands(

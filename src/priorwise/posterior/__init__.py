@@ -6,6 +6,8 @@ has three stages, which `predictor.py` joins:
 1. `sampler.py` draws the weights.
 2. `outputs.py` runs the model at those draws, through a runner.
 3. `prediction/` summarises the outputs over the draws.
+
+`conformal.py` calibrates any prediction's intervals and sets, within the groups of `grouping.py`.
 """
 
 from priorwise.posterior.base import BasePosterior

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from priorwise._util.checks import count, number
 from priorwise.data.batches import Batch, check_columns
-from priorwise.data.sources import DataSource, Reading, as_source
+from priorwise.data.order import unshuffled
+from priorwise.data.sources import Convert, DataSource, Reading, as_source
 from priorwise.errors import ObjectiveError
 from priorwise.models.replica import count_rows, refresh, replicate, reset_to_eval
 from priorwise.models.units import Units
@@ -20,9 +22,11 @@ from priorwise.objective.block import Block
 from priorwise.objective.priors import Prior
 from priorwise.objective.priors.per_parameter import FittedPrior
 from priorwise.posterior import files, moments
+from priorwise.posterior.conformal import BY_CLASS, CalibratedRows, Calibration
 from priorwise.posterior.contents import Contents, Epoch
 from priorwise.posterior.diagnostics import Diagnostics
 from priorwise.posterior.export import Ensemble, plain_copy
+from priorwise.posterior.grouping import as_rule, by_batch, group_names, groups_by_rule
 from priorwise.posterior.metrics import summarise, validation_scores
 from priorwise.posterior.outputs import RepeatableBatches
 from priorwise.posterior.prediction import Prediction
@@ -154,7 +158,7 @@ class BasePosterior:
 
     def standardised(self) -> Self:
         """This posterior as it was trained: for standardised inputs and targets."""
-        target, changes = self.units.target, dict[str, Any](units=Units())
+        target, changes = self.units.target, dict[str, Any](units=Units(), calibration=None)
         if target:
             changes["loss"] = self.loss.rescaled(target.scale.squeeze().numpy())
             changes["learned"] = self.units.learned(self.learned, inverse=True)
@@ -163,7 +167,8 @@ class BasePosterior:
     def folded(self) -> Self:
         """An approximation without `units`, whose blocks hold the user's own weights."""
         blocks = folded_blocks([*map(unlinearised, self.blocks)], self.units)
-        return type(self)(dataclasses.replace(self.contents, blocks=blocks, units=Units()))
+        contents = dataclasses.replace(self.contents, calibration=None)
+        return type(self)(dataclasses.replace(contents, blocks=blocks, units=Units()))
 
     def covariance(self, *names: str) -> Tensor:
         """The covariance matrix of these parameters, by default all, flattened in that order.
@@ -210,6 +215,7 @@ class BasePosterior:
         mean_weights: bool = False,
         batch_size: int = _BATCH_SIZE,
         seed: int = 0,
+        by: Any = None,
     ) -> Prediction:
         """Predicts from `samples` draws of the weights (32, or all particles), or from their means.
 
@@ -217,13 +223,15 @@ class BasePosterior:
         shuffling or dropping rows. The same `seed` gives the same draws, whichever rows are
         predicted together. A large prediction keeps only its summaries, and reads `x` again for
         anything else. If a tensor in `x` requires a gradient, means and sds are differentiable.
+        After `calibrate` by groups that the inputs do not show, `by` gives each row's.
         """
+        samples, rows = self._calibrated(x, self.record.inputs, by, samples, seed, mean_weights)
         source, size = self._inputs(x), count("batch_size", batch_size)
         keeps_graph = bool(source.in_memory and source.in_memory.requires_grad)
         keeps_graph = keeps_graph and torch.is_grad_enabled()
         batches = [*source.batches(size)] if keeps_graph else RepeatableBatches(source, size)
         with self._predictor.cached_model(samples, seed, mean_weights) as model:
-            return predict(model, batches, keeps_graph).summarised()
+            return predict(model, batches, keeps_graph).summarised().with_calibration(rows)
 
     def predict_batches(
         self,
@@ -233,20 +241,98 @@ class BasePosterior:
         mean_weights: bool = False,
         batch_size: int = _BATCH_SIZE,
         seed: int = 0,
+        by: Any = None,
     ) -> Iterator[Prediction]:
         """As `predict`, for one batch at a time. All of them meet the same draws."""
+        samples, rows = self._calibrated(x, self.record.inputs, by, samples, seed, mean_weights)
         batches = self._inputs(x).batches(count("batch_size", batch_size))
         with self._predictor.cached_model(samples, seed, mean_weights) as model:
-            for batch in batches:
-                yield predict(model, [batch], batch.requires_grad).summarised()
+            for batch, part in by_batch(rows, batches):
+                yield (
+                    predict(model, [batch], batch.requires_grad).summarised().with_calibration(part)
+                )
+
+    def calibrate(
+        self,
+        data: Any,
+        by: Any = None,
+        *,
+        joint: bool = False,
+        samples: int | None = None,
+        batch_size: int = _BATCH_SIZE,
+    ) -> Self:
+        """A copy whose `interval(level)` and `sets(level)` are conformal, at every level.
+
+        They hold a new row's target with probability at least `level`, however wrong the model is,
+        provided that the row is exchangeable with those of `data`. All else is unchanged.
+
+        Args:
+            data: labelled rows that played no part in the fit, not even as validation.
+            by: gives that coverage within each group: "class", a column's name or number, a
+                function of the inputs, or a group for each row. The last must be given to
+                `predict` too, and so must a function after `load`.
+            joint: whether all of a row's targets are covered at once, and not each on its own.
+            samples: draws of the weights, which the copy then predicts with.
+            batch_size: rows per pass.
+        """
+        check_columns(data, self.record.columns)
+        data, columns = _in_order(data), self.record.columns
+        is_class = (
+            isinstance(by, str)
+            and by == BY_CLASS
+            and (self.loss.predicts_labels or by not in columns)
+        )
+        rule = BY_CLASS if is_class else as_rule(by, columns)
+        groups = None if is_class else self._groups(data, None, by)
+        batches = self.source(data).batches(count("batch_size", batch_size))
+        with self._predictor.cached_model(samples, 0, mean_weights=False) as model:
+            held_out = [predict(model, [batch]).held_out(batch.target) for batch in batches]
+        found = Calibration.of(held_out, rule, groups, bool(joint))
+        found = dataclasses.replace(found, samples=self._predictor.draws(samples))
+        return type(self)(dataclasses.replace(self.contents, calibration=found))
+
+    def _groups(self, data: Any, inputs: int | None, by: Any) -> list | None:
+        """Each row's group, from the user's own values."""
+        if (rule := as_rule(by, self.record.columns)) is None:
+            return None if by is None else group_names(by)
+        source = self.source(data, "the data", inputs, lambda batch, _: batch)
+        return groups_by_rule(rule, source.batches(_BATCH_SIZE))
+
+    def _calibrated(
+        self, data: Any, inputs: int | None, by: Any, samples: int | None, seed: int, at_means: bool
+    ) -> tuple[int | None, CalibratedRows | None]:
+        """The draws to predict these rows with, and the calibration that applies to them."""
+        found = self.contents.calibration
+        if found is None or not found.has_groups:
+            if by is not None:
+                raise ObjectiveError("`by` is for a posterior from calibrate(data, by=groups).")
+            if found is None:
+                return samples, None
+        groups = (
+            self._groups(data, inputs, found.by if by is None else by) if found.has_groups else None
+        )
+        samples, doubt = found.samples if samples is None else samples, ""
+        is_redrawn = self.contents.has_spread and (seed != 0 or at_means)
+        if is_redrawn or self._predictor.draws(samples) != found.samples:
+            doubt = (
+                f"The calibration is for {found.samples} draws at seed 0, so with others its "
+                "coverage is not guaranteed. Leave out `samples`, `seed` and `mean_weights`."
+            )
+        return samples, CalibratedRows(found, groups, doubt)
 
     def _inputs(self, x: Any) -> DataSource:
         check_columns(x, self.record.columns)
         return self.source(x, "the inputs", self.record.inputs)
 
-    def source(self, data: Any, place: str = "the data", inputs: int | None = None) -> DataSource:
+    def source(
+        self,
+        data: Any,
+        place: str = "the data",
+        inputs: int | None = None,
+        convert: Convert | None = None,
+    ) -> DataSource:
         """The user's data as this posterior's model and loss take them. See `as_source`."""
-        like, convert = self.blocks[0].mu, self.units.for_prediction
+        like, convert = self.blocks[0].mu, convert or self.units.for_prediction
         counter = functools.partial(count_rows, self.contents.model)
         reading = Reading(inputs, self.record.batching, counter)
         return as_source(data, like, place, reading, convert=convert)
@@ -257,19 +343,24 @@ class BasePosterior:
         samples: int | None = None,
         *,
         level: float = 0.9,
+        full: bool = False,
         mean_weights: bool = False,
         batch_size: int = _BATCH_SIZE,
         seed: int = 0,
+        by: Any = None,
     ) -> dict[str, float]:
         """`Prediction.metrics` on labelled data, which are read one batch at a time."""
         check_columns(data, self.record.columns)
-        source = self.source(data)
+        data = _in_order(data) if self.contents.calibration else data
+        samples, rows = self._calibrated(data, None, by, samples, seed, mean_weights)
+        batches = self.source(data).batches(count("batch_size", batch_size))
         level = number("level", level, above=0, below=1)
         with self._predictor.cached_model(samples, seed, mean_weights) as model:
-            return summarise(
-                predict(model, [batch]).scores(batch.target, level)
-                for batch in source.batches(count("batch_size", batch_size))
+            scores = (
+                predict(model, [batch]).with_calibration(part).scores(batch.target, level, full)
+                for batch, part in by_batch(rows, batches)
             )
+            return summarise(scores, full)
 
     def row_scores(self, source: DataSource, samples: int) -> Tensor:
         """What validation minimises: each row's predictive NLL, or else its expected loss."""
@@ -296,6 +387,11 @@ class BasePosterior:
         return summary(self.contents, self.mean, self.std, self.diagnostics)
 
     __repr__ = summary
+
+
+def _in_order(data: Any) -> Any:
+    """The data in an order that a second pass, or a group for each row, will match."""
+    return unshuffled(data) if isinstance(data, DataLoader) else data
 
 
 def _by_name(contents: Contents, statistic: Callable[[Block], Tensor]) -> dict[str, Tensor]:

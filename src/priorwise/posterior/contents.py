@@ -13,6 +13,7 @@ from priorwise.objective.block import Block
 from priorwise.objective.losses import Loss
 from priorwise.objective.penalties import KL
 from priorwise.objective.priors import FanIn, Pretrained
+from priorwise.posterior.conformal import Calibration
 
 
 class Epoch(NamedTuple):
@@ -101,7 +102,7 @@ class Contents:
     members, and `trace` some parameters' paths as (member, record, ...).
 
     With `units`, the model and the blocks are those of standardised data. All else is in the user's
-    units.
+    units. A `calibration` holds only for these very weights, so whatever changes them drops it.
     """
 
     model: nn.Module
@@ -112,6 +113,7 @@ class Contents:
     member_buffers: Mapping[str, Tensor] = field(default_factory=dict)
     trace: Mapping[str, Tensor] = field(default_factory=dict)
     units: Units = field(default_factory=Units)
+    calibration: Calibration | None = None
 
     @property
     def members(self) -> int | None:
@@ -139,6 +141,7 @@ class Contents:
             "member_buffers": dict(self.member_buffers),
             "trace": dict(self.trace),
             "units": self.units.to_state(),
+            "calibration": self.calibration and self.calibration.to_state(),
         }
 
     @classmethod
@@ -153,4 +156,5 @@ class Contents:
             member_buffers=state["member_buffers"],
             trace=state["trace"],
             units=Units.from_state(state.get("units")),
+            calibration=(saved := state.get("calibration")) and Calibration.from_state(saved),
         )

@@ -23,6 +23,7 @@ from priorwise.objective.families import as_family
 from priorwise.objective.losses import as_loss
 from priorwise.objective.settings import Unavailable, describe, rebuild
 from priorwise.posterior import moments
+from priorwise.posterior.conformal import Calibration
 from priorwise.posterior.contents import Contents, Record
 from priorwise.posterior.identity import (
     behaviour,
@@ -77,6 +78,10 @@ def _to_state(saved: Contents) -> archive.Archive:
         "record": saved.record.to_state(),
         "units": saved.units.to_state(),
     }
+    if saved.calibration:
+        calibration = saved.calibration.to_plain_state()
+        tensors["calibration/scores"] = calibration.pop("scores")
+        return archive.Archive({**header, "calibration": calibration}, tensors)
     return archive.Archive(header, tensors)
 
 
@@ -163,6 +168,7 @@ def _from_state(
         member_buffers=under("member_buffer/"),
         trace=under("trace/"),
         units=Units.from_state(header.get("units")),
+        calibration=_calibration(header, tensors),
     )
     if saved := header["behaviour"]:
         problem = behaviour_difference(saved, contents.model, _typical_weights(contents))
@@ -170,6 +176,11 @@ def _from_state(
         problem = layer_difference(header["model"], model)
     _refuse_another_model(path, problem)
     return contents
+
+
+def _calibration(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Calibration | None:
+    state = header.get("calibration")
+    return state and Calibration.from_state({**state, "scores": tensors["calibration/scores"]})
 
 
 def _with_buffers(model: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:

@@ -11,6 +11,7 @@ from priorwise.errors import DataError
 from priorwise.objective.losses import Loss
 
 _CALIBRATION_BINS = 15
+_PLAIN_MEANS = ("brier", "nll_per_token", "set_size", "width", "crps")
 
 
 def validation_scores(losses: Tensor, loss: Loss) -> Tensor:
@@ -26,15 +27,18 @@ def mixture_loss(losses: Tensor) -> Tensor:
     return math.log(losses.shape[-2]) - (-losses).logsumexp(-2)
 
 
-def summarise(batches: Iterable[dict[str, Tensor]]) -> dict[str, float]:
+def summarise(batches: Iterable[dict[str, Tensor]], full: bool = False) -> dict[str, float]:
     """The metrics of a data set, from `Prediction.scores` of each of its batches."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
     counts: Counter[str] = Counter()
+    ranked = []  # each label's confidence, and whether it is right
     for batch in batches:
         scores = {key: values.cpu().double() for key, values in batch.items()}
         for key, values in scores.items():
             sums[key] += (values.square() if key == "error" else values).sum()
             counts[key] += values.numel()
+        if "correct" in scores and full:
+            ranked.append(torch.stack([scores["confidence"], scores["correct"]]).float())
         if "correct" in scores:
             sums["gaps"] = sums["gaps"] + _calibration_gaps(scores["confidence"], scores["correct"])
     if not all(counts.values()):
@@ -48,11 +52,33 @@ def summarise(batches: Iterable[dict[str, Tensor]]) -> dict[str, float]:
     if "correct" in means:
         metrics["accuracy"] = means["correct"]
         metrics["calibration_error"] = sums["gaps"].abs().sum() / counts["correct"]
+    if ranked:
+        confidence, correct = torch.cat(ranked, 1)
+        metrics["aurc"] = risk_coverage(-confidence, 1 - correct)[1].mean()
     if "error" in means:
         metrics["rmse"] = means["error"].sqrt()
     if "covered" in means:
         metrics["coverage"] = means["covered"]
+    metrics |= {name: means[name] for name in _PLAIN_MEANS if name in means}
     return {name: float(value) for name, value in metrics.items()}
+
+
+def risk_coverage(doubt: Tensor, risks: Tensor) -> tuple[Tensor, Tensor]:
+    """Each share k / n, and the mean risk of the k least doubted. Ties share their risk."""
+    doubt, order = doubt.detach().cpu().sort()
+    _, ties, sizes = doubt.unique_consecutive(return_inverse=True, return_counts=True)
+    shared = torch.bincount(ties, risks.detach().cpu().double()[order]) / sizes
+    kept = torch.arange(1, len(doubt) + 1, dtype=torch.float64)
+    return kept / len(doubt), shared[ties].cumsum(0) / kept
+
+
+def roc_curve(familiar: Tensor, unfamiliar: Tensor) -> tuple[Tensor, Tensor]:
+    """The shares of both kinds of row that are flagged, as a threshold on their doubt falls."""
+    kinds = [each.detach().cpu().double().sort().values for each in (familiar, unfamiliar)]
+    thresholds = torch.cat(kinds).unique().flip(0)
+    flagged = [len(each) - torch.searchsorted(each, thresholds) for each in kinds]
+    false, true = (torch.cat([each.new_zeros(1), each]).double() / each[-1] for each in flagged)
+    return false, true
 
 
 def _calibration_gaps(confidence: Tensor, correct: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ def summary(
     if contents.members:
         mixing = f", {diagnostics}" if diagnostics else ""
         facts.append(("members", f"{contents.members:,}{mixing}"))
+    if contents.calibration:
+        facts.append(("coverage", str(contents.calibration)))
     rows = _each_weight(mean, std) if size <= _MOST_LISTED_WEIGHTS else _each_tensor(mean, std)
     examples = f", from {record.rows:,} examples" if record.rows else ""
     title = f"Posterior over {size:,} weights{examples}"

@@ -1,6 +1,7 @@
 """The scikit-learn estimators: their parameters, their checks of the input, and their state."""
 
 import dataclasses
+import numbers
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 from torch import Tensor, nn
@@ -21,7 +22,9 @@ from priorwise.errors import DataError, FileError, ObjectiveError
 from priorwise.migrations.table_model import upgrade_pickled_estimator
 from priorwise.objective.families import Dirac, as_family
 from priorwise.objective.losses import Loss, as_loss
+from priorwise.posterior.conformal import BY_CLASS, CalibratedRows, Calibration, check_count
 from priorwise.posterior.files import decode, encode
+from priorwise.posterior.grouping import group_names
 from priorwise.posterior.prediction import Prediction
 from priorwise.results import Posterior
 from priorwise.tables import Encoded, Schema
@@ -36,7 +39,14 @@ from priorwise.tabular.search import Search, Settings
 from priorwise.tabular.task import Task
 
 _CHUNK_ROWS = 8_192
-_FITTED_ATTRIBUTES = ("schema_", "model_", "classes_", "target_name_", "target_unit_")
+_FITTED_ATTRIBUTES = (
+    "schema_",
+    "model_",
+    "classes_",
+    "target_name_",
+    "target_unit_",
+    "calibration_",
+)
 
 
 class Estimator(BaseEstimator, ABC):
@@ -75,6 +85,10 @@ class Estimator(BaseEstimator, ABC):
     def _read_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
         """The target as numbers, and the attributes that it sets."""
 
+    def _known_target(self, y: np.ndarray) -> np.ndarray:
+        """The target of further rows, as the fitted model takes it."""
+        return self._read_target(y)[0]
+
     @abstractmethod
     def _task(self, rows: Rows, loss: Loss | None) -> Task:
         """The task for this loss, which is refused if it suits another kind of target."""
@@ -105,6 +119,28 @@ class Estimator(BaseEstimator, ABC):
         self.schema_, self.model_ = schema, model
         self.target_name_ = None if name is None else str(name)
         self.target_unit_: str | None = None  # only the command line sees how y was written
+        self.calibration_: Calibration | None = None
+        return self
+
+    def calibrate(self, X: Any, y: Any, by: Any = None) -> Self:
+        """Makes the intervals or sets conformal, from rows that `fit` did not see.
+
+        They then hold a new row's target with at least the probability asked for, if the row is
+        exchangeable with these. `by` gives that coverage within each group: "class", a column's
+        name or number, or a group for each row, which new rows must then come with too.
+        """
+        inputs, X = self._encode(X), _table(X)
+        y = _target(y, len(X))
+        by = int(by) if isinstance(by, numbers.Integral) else by
+        rule: Any = {"column": by} if isinstance(by, str | int) else None
+        groups = None if rule or by is None else group_names(by)
+        if is_classifier(self) and (rule == {"column": BY_CLASS} or groups == group_names(y)):
+            rule, groups = BY_CLASS, None
+        elif rule:
+            groups = group_names(_column(X, by))
+        target = self._known_target(y)
+        held_out = [part.held_out(target[rows]) for rows, part in self._chunks(inputs)]
+        self.calibration_ = Calibration.of(held_out, rule, groups)
         return self
 
     def _settings(self) -> Settings:
@@ -145,10 +181,23 @@ class Estimator(BaseEstimator, ABC):
             raise AttributeError("The estimator was fitted on columns without names.")
         return np.array([column.name for column in self.schema_.columns], dtype=object)
 
-    def predict_distribution(self, X: Any) -> Prediction:
+    def predict_distribution(self, X: Any, by: Any = None) -> Prediction:
         """A priorwise prediction: with `log_prob`, `sample`, `metrics` and the rest."""
         inputs = self._encode(X)
-        return self.model_.predict(inputs)
+        return self.model_.predict(inputs).with_calibration(self._calibrated(X, by))
+
+    def _calibrated(self, X: Any, by: Any) -> CalibratedRows | None:
+        """The calibration that applies to these rows. `by` holds their groups."""
+        found, X = self.calibration_, _table(X)
+        if found is None or not found.has_groups:
+            if by is not None:
+                raise ObjectiveError("`by` is for an estimator after calibrate(X, y, by=groups).")
+            return CalibratedRows(found) if found else None
+        by = found.by["column"] if by is None and found.by else by
+        by = _column(X, by) if isinstance(by, str | numbers.Integral) else by
+        groups = None if by is None else group_names(by)
+        check_count(groups, len(X))
+        return CalibratedRows(found, groups)
 
     def _encode(self, X: Any) -> Encoded:
         check_is_fitted(self)
@@ -160,16 +209,26 @@ class Estimator(BaseEstimator, ABC):
             )
         return self.schema_.encode(X)
 
-    def _in_chunks(self, X: Any) -> Iterator[Prediction]:
+    def _chunks(self, inputs: Encoded) -> Iterator[tuple[slice, Prediction]]:
         """The prediction for each chunk of rows, since one holds every draw of all its rows."""
-        inputs = self._encode(X)
         for start in range(0, len(inputs.numbers), _CHUNK_ROWS):
-            yield self.model_.predict(inputs.take(slice(start, start + _CHUNK_ROWS)))
+            rows = slice(start, start + _CHUNK_ROWS)
+            yield rows, self.model_.predict(inputs.take(rows))
+
+    def _in_chunks(self, X: Any) -> Iterator[Prediction]:
+        return (part for _, part in self._chunks(self._encode(X)))
+
+    def _in_calibrated_chunks(self, X: Any, by: Any) -> Iterator[Prediction]:
+        inputs, found = self._encode(X), self._calibrated(X, by)
+        for rows, part in self._chunks(inputs):
+            yield part.with_calibration(found and found.select(rows))
 
     def summary(self) -> str:
         """What the fit chose."""
         check_is_fitted(self)
-        return str(self.model_)
+        return str(self.model_) + (
+            f"\nCoverage is {self.calibration_}." if self.calibration_ else ""
+        )
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one file, with no pickle. An earlier file stays whole until the new one is."""
@@ -179,11 +238,13 @@ class Estimator(BaseEstimator, ABC):
 
     def _fitted_state(self, store: Callable[[Posterior], Any]) -> dict[str, Any]:
         """What `fit` learned, as files and pickles hold it. See `TableModel.to_state`."""
+        conformal = self.calibration_ and self.calibration_.to_state()
         return {
             "target": self.target_name_,
             "unit": self.target_unit_,
             "classes": getattr(self, "classes_", None),
             "schema": self.schema_.to_state(),
+            "conformal": conformal and conformal | {"scores": conformal["scores"].tolist()},
             **self.model_.to_state(store),
         }
 
@@ -195,6 +256,7 @@ class Estimator(BaseEstimator, ABC):
             self.classes_ = state["classes"]
         self.schema_ = Schema.from_state(state["schema"])
         self.model_ = TableModel.from_state(state, restore)
+        self.calibration_ = (saved := state.get("conformal")) and Calibration.from_state(saved)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduced(self, "priorwise.tabular", self.__getstate__())
@@ -252,9 +314,15 @@ class Regressor(RegressorMixin, Estimator):
             return _joined(part.mean for part in self._in_chunks(X))
         return tuple(map(_joined, zip(*((p.mean, p.std) for p in self._in_chunks(X)), strict=True)))
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """The ends of the central interval that holds a new observation with this probability."""
-        low, high = zip(*(part.interval(level) for part in self._in_chunks(X)), strict=True)
+    def predict_interval(
+        self, X: Any, level: float = 0.9, by: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of the central interval that holds a new observation with this probability.
+
+        After `calibrate` it is conformal, and `by` gives any groups that are not in `X`.
+        """
+        parts = self._in_calibrated_chunks(X, by)
+        low, high = zip(*(part.interval(level) for part in parts), strict=True)
         return _joined(low), _joined(high)
 
 
@@ -283,6 +351,15 @@ class Classifier(ClassifierMixin, Estimator):
             )
         return codes, {"classes_": classes}
 
+    def _known_target(self, y: np.ndarray) -> np.ndarray:
+        codes = pd.Index(self.classes_).get_indexer(y)
+        if (codes < 0).any():
+            raise DataError(
+                f"y holds the label {y[codes < 0].tolist()[0]!r}, which the fit never saw, so no "
+                "set could cover it. Fit with rows of every class."
+            )
+        return codes
+
     def _task(self, rows: Rows, loss: Loss | None) -> Task:
         if loss and loss.likelihood and (loss.has_binary_labels or not loss.predicts_labels):
             raise ObjectiveError(
@@ -294,6 +371,14 @@ class Classifier(ClassifierMixin, Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """One column for each of `classes_`."""
         return _joined(part.probs for part in self._in_chunks(X))
+
+    def predict_set(self, X: Any, level: float = 0.9, by: Any = None) -> np.ndarray:
+        """For each row and each of `classes_`, whether it is in a set that holds the label.
+
+        The set does so with probability `level`: by the model's own probabilities, or after
+        `calibrate` whatever they are worth. `by` gives any groups that are not in `X`.
+        """
+        return _joined(part.sets(level) for part in self._in_calibrated_chunks(X, by))
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest of `classes_` for each row."""
@@ -335,6 +420,15 @@ def _table(X: Any) -> Any:
     if X.empty:
         raise DataError(f"The table is empty: its shape is {X.shape}. Give it rows and columns.")
     return X
+
+
+def _column(X: Any, key: Any) -> Any:
+    """A table's column, by its name or else by its number."""
+    names = list(getattr(X, "columns", ()))
+    index = names.index(key) if key in names else key
+    if isinstance(index, str) or not -X.shape[1] <= index < X.shape[1]:
+        raise DataError(f"X has no column {key!r} to group by. Give `by` a group for each row.")
+    return X.iloc[:, index] if names else X[:, index]
 
 
 def _target(y: Any, rows: int) -> np.ndarray:

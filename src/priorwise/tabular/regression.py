@@ -270,16 +270,19 @@ class BoundedPrediction(RegressionPrediction):
     def quantile(self, probability: float) -> Tensor:
         return super().quantile(probability).clamp(*self.ends)
 
-    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        low, high = super().interval(level)
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        return self.ends
+
+    def _own_interval(self, level: float) -> tuple[Tensor, Tensor]:
+        low, high = super()._own_interval(level)
         return low.clamp(*self.ends), high.clamp(*self.ends)
 
-    def scores(self, y: Any, level: float) -> dict[str, Tensor]:
-        scores, (least, most) = super().scores(y, level), self.ends
+    def _own_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        scores, (least, most) = super()._own_scores(y, level), self.ends
         target = as_tensor(y, least.dtype).reshape(-1)
         scores["error"] = target - self.mean
         if ((target <= least) | (target >= most)).any():  # between them, the cdf has told
-            low, high = self.interval(level)
+            low, high = self._own_interval(level)
             scores["covered"] = (low <= target) & (target <= high)
         return scores
 

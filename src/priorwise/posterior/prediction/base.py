@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -12,12 +13,21 @@ from priorwise._util.checks import number
 from priorwise.data.batches import as_tensor
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.objective.losses import Loss
-from priorwise.posterior.metrics import summarise
+from priorwise.objective.losses.loss import same_when_squeezed
+from priorwise.posterior.conformal import (
+    Band,
+    CalibratedRows,
+    HeldOut,
+    as_scores,
+    class_scores,
+)
+from priorwise.posterior.metrics import risk_coverage, roc_curve, summarise
 from priorwise.posterior.outputs import HeldOutputs, Outputs
 from priorwise.posterior.prediction.averages import RunningMean, RunningStd, RunningSummary
 
 # By name: how to summarise over draws, and the values by draw, given a part and its rows.
 Summaries = Mapping[str, tuple[type[RunningSummary], Callable[[Any, slice], Tensor]]]
+_DOUBTS = ("entropy", "model_entropy", "std", "model_std")
 
 
 class UndefinedSummary(ObjectiveError):
@@ -48,6 +58,7 @@ class Prediction:
         "mean": (RunningMean, lambda part, _: part._means),
         "model_std": (RunningStd, lambda part, _: part._means),
     }
+    _calibrated: CalibratedRows | None = None
 
     def __init__(
         self, outputs: Tensor | Outputs, loss: Loss, learned: Mapping[str, Tensor], target_axes: int
@@ -183,11 +194,62 @@ class Prediction:
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval that holds a new observation with probability `level`.
 
-        For counts it includes both ends, and holds at least that probability.
+        For counts it includes both ends, and holds at least that probability. After `calibrate` it
+        is conformal, and holds that probability even if the model is wrong.
         """
+        if self._calibrated is None:
+            return self._own_interval(level)
+        band, like = self._band, self._tiles.example
+        low, high = band.interval(self._calibrated.thresholds(level, band.centre.shape))
+        dtype = like.dtype if like.is_floating_point() else torch.float32
+        return low.to(like.device, dtype), high.to(like.device, dtype)
+
+    def _own_interval(self, level: float) -> tuple[Tensor, Tensor]:
         tail = (1 - number("level", level, above=0, below=1)) / 2
         low, high = self._quantiles(tail, 1 - tail)
         return low, high
+
+    def sets(self, level: float = 0.9) -> Tensor:
+        """Which classes are in a set that holds the label with probability `level`, classes last.
+
+        After `calibrate` it is conformal, and may be empty. Before, it is the fewest classes whose
+        probabilities add up to `level`. A yes-or-no label has two classes, 0 and 1.
+        """
+        probs = self._class_probs_like_targets()
+        if self._calibrated is None:
+            ranked, order = probs.sort(-1, descending=True)
+            is_needed = ranked.cumsum(-1) - ranked < number("level", level, above=0, below=1)
+            return torch.empty_like(is_needed).scatter_(-1, order, is_needed)
+        thresholds = self._calibrated.thresholds(level, probs.shape[:-1], probs.shape[-1])
+        return (class_scores(probs) <= thresholds).to(probs.device)
+
+    def _class_probs_like_targets(self) -> Tensor:
+        """The probabilities of each label's classes. A label for each row gives two axes."""
+        probs = self._of_classes("classes")
+        if probs.shape == self.probs.shape:
+            return probs
+        return probs.view(*self.probs.shape, -1)
+
+    def with_calibration(self, rows: CalibratedRows | None) -> Self:
+        """Returns this prediction, with its intervals and sets made conformal by any `rows`."""
+        self._calibrated = rows
+        return self
+
+    def held_out(self, y: Any) -> HeldOut:
+        """The conformal scores of these rows' targets, from which a calibration is made."""
+        band, target = self._band, as_scores(self._target(y))
+        if not same_when_squeezed(target.shape, band.centre.shape):
+            raise DataError(
+                f"y has shape {tuple(target.shape)}, and the mean {tuple(band.centre.shape)}. "
+                "Intervals need one output for each target."
+            )
+        return HeldOut(band.scores(target.reshape(band.centre.shape)).reshape(len(target), -1))
+
+    @functools.cached_property
+    def _band(self) -> Band:
+        """What a calibration stretches. Nothing is known of the noise, so all rows' are alike."""
+        mean = self.mean
+        return Band(as_scores(mean), *as_scores(torch.tensor([1, 1, -math.inf, math.inf])))
 
     def quantile(self, probability: float) -> Tensor:
         """The least value that a new observation is at or below with this probability."""
@@ -204,8 +266,24 @@ class Prediction:
         """New observations, along a new first axis. The rows of one sample share their weights."""
         raise self._needs_likelihood()
 
-    def scores(self, y: Any, level: float) -> dict[str, Tensor]:
+    def scores(self, y: Any, level: float, full: bool = False) -> dict[str, Tensor]:
         """What each row or target adds to the metrics."""
+        scores = self._own_scores(y, level)
+        scores |= self._region_scores(y, level) if self._calibrated else {}
+        return (self._further_scores(y, level) if full else {}) | scores
+
+    def _further_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        """Those that may take further passes over the outputs."""
+        return {}
+
+    def _region_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        """Whether each target is in its interval or set, and how large that is."""
+        low, high = self.interval(level)
+        target = self._target(y).reshape(low.shape)
+        is_covered = (low <= target) & (target <= high)
+        return {"covered": is_covered.flatten(), "width": (high - low).clamp(min=0).flatten()}
+
+    def _own_scores(self, y: Any, level: float) -> dict[str, Tensor]:
         target = self._target(y)
 
         @torch.no_grad()
@@ -214,12 +292,49 @@ class Prediction:
 
         return self._over_draws({"loss": (RunningMean, losses)})
 
-    def metrics(self, y: Any, level: float = 0.9) -> dict[str, float]:
+    def metrics(self, y: Any, level: float = 0.9, *, full: bool = False) -> dict[str, float]:
         """NLL, with accuracy and calibration error or with RMSE and the coverage at `level`.
 
-        A loss that is not a likelihood gives only its mean.
+        A loss that is not a likelihood gives its mean. `full` adds the Brier score, the NLL of a
+        token and the area under `risk_coverage`, or else CRPS and the intervals' width.
         """
-        return summarise([self.scores(y, number("level", level, above=0, below=1))])
+        return summarise([self.scores(y, number("level", level, above=0, below=1), full)], full)
+
+    def risk_coverage(self, y: Any) -> tuple[Tensor, Tensor]:
+        """Each share of the targets that might be kept, surest first, and the mean risk of those.
+
+        Labels are ranked by confidence, and their risk is the error rate. Quantities are ranked by
+        `std`, and theirs is the squared error.
+        """
+        scores = self._own_scores(y, 0.5)
+        if "correct" in scores:
+            return risk_coverage(-scores["confidence"], ~scores["correct"])
+        if "error" not in scores:
+            raise self._needs_likelihood()
+        return risk_coverage(self.std.flatten(), scores["error"].square())
+
+    def roc_curve(self, unfamiliar: "Prediction", by: str | None = None) -> tuple[Tensor, Tensor]:
+        """The shares of these rows, and of `unfamiliar`'s, whose doubt is above each threshold.
+
+        `by` names the doubt: by default "entropy" for labels, and otherwise "model_std". It may
+        also be "model_entropy" or "std". A row with several targets has their mean.
+        """
+        by = by or ("entropy" if self._has_labels else "model_std")
+        if by not in _DOUBTS:
+            raise ObjectiveError(f"by must be one of {_DOUBTS}, not {by!r}.")
+        if not isinstance(unfamiliar, Prediction):
+            raise DataError("Give the unfamiliar rows as a prediction: posterior.predict(x).")
+        doubts = (getattr(each, by) for each in (self, unfamiliar))
+        return roc_curve(*(each.reshape(len(each), -1).mean(1) for each in doubts))
+
+    def auroc(self, unfamiliar: "Prediction", by: str | None = None) -> float:
+        """The area under `roc_curve`: the chance that an `unfamiliar` row is the more doubted."""
+        false, true = self.roc_curve(unfamiliar, by)
+        return float(torch.trapezoid(true, false))
+
+    @property
+    def _has_labels(self) -> bool:
+        return False
 
     def _needs_likelihood(self) -> ObjectiveError:
         return ObjectiveError(

@@ -197,6 +197,9 @@ class MarginalRegression(_MarginalDensity, RegressionPrediction):
         outputs = torch.stack(self._with_noise(rows), -1)
         return RegressionPrediction(outputs, _LocationAndSd(), {}, self._target_axes)
 
+    def _cdf_parts(self) -> Iterator[RegressionPrediction]:
+        return map(self._for_cdfs, self._tiles.spans())
+
     def _quantiles(self, *probabilities: float) -> list[Tensor]:
         if self._likelihood.has_normal_noise and len(self._tiles.means) == 1:
             (mean,), (sd,) = self._with_noise(slice(None))

@@ -7,7 +7,8 @@ Each is the even mixture over S draws of the likelihood's distributions:
 
 import contextlib
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, cast
 
 import torch
@@ -20,15 +21,19 @@ from priorwise.errors import DataError, ObjectiveError
 from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.distributions import support_of
 from priorwise.objective.losses import Likelihood, Loss
+from priorwise.objective.losses.implied import implied_likelihood
 from priorwise.objective.losses.loss import per_row
+from priorwise.posterior.conformal import Band, HeldOut, class_scores
 from priorwise.posterior.outputs import Outputs
 from priorwise.posterior.prediction.averages import RunningLogMean, RunningMean
 from priorwise.posterior.prediction.base import Prediction, Summaries, UndefinedSummary
+from priorwise.posterior.prediction.crps import crps
 from priorwise.posterior.prediction.inversion import by_bisection, by_secants
 from priorwise.posterior.prediction.nodes import safe_sqrt
 from priorwise.posterior.sampler import seed_or_any
 
 _MOST_SAMPLED_OUTPUTS = 2**22
+_BAND_TAIL = 0.05
 _FAR_TAIL = 1e-5  # a float32 cdf rounds it by about 1%
 
 
@@ -44,7 +49,7 @@ def prediction_type(example: Tensor, loss: Loss, learned: Mapping[str, Tensor]) 
     """That kind, from one draw's output."""
     likelihood = loss.likelihood
     if likelihood is None:
-        return Prediction
+        return OwnLossPrediction
     distribution = likelihood.distribution(example, **learned)
     if not distribution.batch_shape:
         raise DataError(
@@ -112,7 +117,7 @@ class MixturePrediction(Prediction):
         """What each target adds to the metrics, in the shape of `observed`."""
         return {}
 
-    def scores(self, y: Any, level: float) -> dict[str, Tensor]:
+    def _own_scores(self, y: Any, level: float) -> dict[str, Tensor]:
         target, pieces = self._target(y), []
         for rows, found in self._by_rows({**self._log_probs(target), **self._to_score(target)}):
             observed = self._observed(target[rows])
@@ -157,6 +162,7 @@ class ClassPrediction(MixturePrediction):
         ),
     }
     _CLASSES: ClassVar[str] = "mean"  # the summary that has each class's probability
+    _BRIER_SHARE: ClassVar[float] = 1.0
 
     @functools.cached_property
     def _means(self) -> Tensor:
@@ -179,7 +185,7 @@ class ClassPrediction(MixturePrediction):
         return self._summary(self._CLASSES if name == "classes" else name)
 
     def _quantiles(self, *probabilities: float) -> list[Tensor]:
-        raise ObjectiveError("Classes have no order, so no intervals. Use `probs` or `entropy`.")
+        raise ObjectiveError("Classes have no order, so no intervals. Use `probs` or `sets`.")
 
     def _to_score(self, target: Tensor) -> Summaries:
         return {"classes": self._SUMMARIES[self._CLASSES]}
@@ -190,6 +196,42 @@ class ClassPrediction(MixturePrediction):
         confidence, labels = found["classes"].max(-1)
         return {"confidence": confidence, "correct": labels == observed}
 
+    def _further_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        probs = self._of_classes("classes")
+        chosen, _, counted = self._at_labels(probs, y)
+        brier = (probs.square().sum(-1).view_as(chosen) - 2 * chosen + 1).clamp(min=0)
+        scores = {"brier": self._BRIER_SHARE * brier[counted]}
+        if counted.shape[1] > 1:
+            scores["nll_per_token"] = (
+                -chosen[counted].clamp(min=torch.finfo(probs.dtype).tiny).log()
+            )
+        return scores
+
+    @property
+    def _has_labels(self) -> bool:
+        return True
+
+    def _at_labels(self, values: Tensor, y: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Of values for each class, each label's own, with the labels and which are not padding."""
+        observed = self._observed(self._target(y))
+        counted = self._likelihood.counted(observed)
+        counted = torch.ones_like(observed, dtype=torch.bool) if counted is None else counted
+        labels = observed.long().where(counted, 0).reshape(len(values), -1).to(values.device)
+        chosen = values.reshape(*labels.shape, -1).gather(-1, labels[..., None])[..., 0]
+        return chosen, labels, counted.reshape(labels.shape).to(values.device)
+
+    def held_out(self, y: Any) -> HeldOut:
+        scores, labels, counted = self._at_labels(class_scores(self._of_classes("classes")), y)
+        return HeldOut(scores.where(counted, math.nan), labels)
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        return self._own_interval(level)  # which refuses, calibrated or not
+
+    def _region_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        sets = self.sets(level)
+        covered, _, counted = self._at_labels(sets, y)
+        return {"covered": covered[counted], "set_size": sets.sum(-1).view_as(counted)[counted]}
+
 
 class BinaryPrediction(ClassPrediction):
     """A prediction of yes-or-no labels. `probs` is that of a 1, in the targets' shape."""
@@ -199,6 +241,7 @@ class BinaryPrediction(ClassPrediction):
         "classes": (RunningMean, lambda part, _: part._class_probs),
     }
     _CLASSES = "classes"
+    _BRIER_SHARE = 0.5  # by convention it counts the error of one class, and not of both
 
     def _like_means(self, values: Tensor) -> Tensor:
         return self._like_targets(values)
@@ -282,6 +325,48 @@ class RegressionPrediction(MixturePrediction):
             values[unsolved] = by_bisection(rest._cdf, probability, values[unsolved])
         return values
 
+    @functools.cached_property
+    def _support(self) -> Any:
+        return support_of(self._distribution_at(self._tiles.example[None]))
+
+    def _ends(self) -> tuple[Any, Any]:
+        """The least and the most that a target can be. Bounds that vary by row are left out."""
+        low, high = (getattr(self._support, f"{end}_bound", None) for end in ("lower", "upper"))
+        return (
+            low if isinstance(low, int | float) else -math.inf,
+            high if isinstance(high, int | float) else math.inf,
+        )
+
+    @functools.cached_property
+    def _band(self) -> Band:
+        try:
+            low, centre, high = self._quantiles(_BAND_TAIL, 0.5, 1 - _BAND_TAIL)
+        except UndefinedSummary:
+            centre, spread = self.mean, self.std.nan_to_num(posinf=1.0)
+            low, high = centre - spread, centre + spread
+        return Band.of(low, centre, high, self._ends(), self._support.is_discrete)
+
+    def _cdf_parts(self) -> Iterator["RegressionPrediction"]:
+        """Parts with all the draws of a few rows each, whose cdfs are this prediction's."""
+        return map(self._part, self._tiles.strips())
+
+    @torch.no_grad()
+    def _further_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        try:
+            low, high = self._own_interval(level)
+        except UndefinedSummary:
+            return {}
+        observed, found, done = self._observed(self._target(y)), [], 0
+        columns = [
+            observed,
+            *(each.reshape(observed.shape).to(observed) for each in self._band[:3]),
+        ]
+        for part in self._cdf_parts():
+            rows = slice(done, done := done + part.outputs.shape[1])
+            target, centre, below, above = (each[rows] for each in columns)
+            found.append(crps(part._cdf, target, centre, below, above, self._band.whole).flatten())
+        return {"width": (high - low).flatten(), "crps": torch.cat(found)}
+
     def _to_score(self, target: Tensor) -> Summaries:
         def cdfs(part: RegressionPrediction, rows: slice) -> Tensor:
             """P(Y < y) and P(Y <= y) for each target y, along a last axis."""
@@ -301,4 +386,52 @@ class RegressionPrediction(MixturePrediction):
         if "cdfs" in found:
             below, up_to = found["cdfs"].unbind(-1)
             scores["covered"] = (up_to >= tail) & (below < 1 - tail)
+        return scores
+
+
+class OwnLossPrediction(Prediction):
+    """A prediction under a loss that has no likelihood. Its moments are of the raw outputs.
+
+    If the loss reads those as logits, it also has all that their softmax or sigmoid gives.
+    """
+
+    @functools.cached_property
+    def _as_labels(self) -> Prediction | None:
+        example, axes = self._tiles.example, self._target_axes
+        found = implied_likelihood(self._loss, self._learned, example, axes)
+        return prediction(self._tiles, found, {}, axes) if found else None
+
+    @property
+    def _has_labels(self) -> bool:
+        return self._as_labels is not None
+
+    def _of_classes(self, name: str) -> Tensor:
+        return self._as_labels._of_classes(name) if self._as_labels else super()._of_classes(name)
+
+    @property
+    def probs(self) -> Tensor:
+        return self._as_labels.probs if self._as_labels else super().probs
+
+    def held_out(self, y: Any) -> HeldOut:
+        return self._as_labels.held_out(y) if self._as_labels else super().held_out(y)
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        return self._as_labels.interval(level) if self._as_labels else super().interval(level)
+
+    def _region_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        if self._as_labels and self._calibrated:
+            return self._as_labels.with_calibration(self._calibrated)._region_scores(y, level)
+        return super()._region_scores(y, level)
+
+    def _further_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        return (
+            self._as_labels._further_scores(y, level)
+            if self._as_labels
+            else super()._further_scores(y, level)
+        )
+
+    def _own_scores(self, y: Any, level: float) -> dict[str, Tensor]:
+        scores = super()._own_scores(y, level)
+        with contextlib.suppress(DataError):  # the loss may take soft labels, or padding
+            scores |= self._as_labels._own_scores(y, level) if self._as_labels else {}
         return scores
