@@ -251,3 +251,16 @@ def test_huber_is_traced_however_it_is_written(huber):
     theta = torch.linspace(-3, 3, 10, dtype=torch.float64)
     found = pw.explain(huber, "laplace", 0.5)
     assert torch.allclose(found.prior.log_prob(theta), written.prior.log_prob(theta))
+
+
+def test_values_do_not_overrule_a_traced_term_that_lies_beyond_them():
+    def rounded(mu, sigma):  # its long constants leave the verdict to the values
+        return (mu**2 + sigma**2) / torch.pi - sigma.log()
+
+    def far(mu, sigma):
+        return rounded(mu, sigma) + torch.pi * (sigma - 5000).relu()
+
+    assert pw.explain(rounded).verdict == "bayesian"
+    assert pw.explain(far).verdict in ("not-bayesian", "undecided")
+    kinked = pw.explain(lambda mu: mu**2 + torch.pi * (mu - 1e5).relu(), sigma=0.5)
+    assert kinked.verdict in ("not-bayesian", "undecided")

@@ -72,7 +72,7 @@ def explain(
     if not isinstance(penalty, Penalty):
         return audit_function(penalty, family, sigma, audit_seconds)
     if penalty.grouping:
-        return _explain_one_group(penalty, family, sigma, options)
+        return _explain_one_group(penalty, family, sigma, options | {"time_limit": time_limit})
     terms = [term for _, term in penalty.terms]
     if any(map(_depends_on_fan_in, terms)):
         return _explain_one_layer(penalty, family, sigma, options | {"time_limit": time_limit})

@@ -1,4 +1,5 @@
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,6 +23,12 @@ def test_endless_work_is_stopped_even_when_nested_and_off_the_main_thread():
     with ThreadPoolExecutor(1) as pool, pytest.raises(OutOfTime):
         pool.submit(within, 0.3, lambda: within(600, lambda: spin(stopped))).result()
     assert stopped.wait(30)
+
+
+def test_time_in_which_the_process_does_not_run_is_not_counted():
+    assert within(0.25, lambda: time.sleep(0.3)) is None
+    with pytest.raises(OutOfTime):  # but waiting does not last for ever
+        within(0.005, lambda: [time.sleep(0.01) for _ in range(6000)])
 
 
 def test_a_verdict_is_undecided_when_time_runs_out(monkeypatch):

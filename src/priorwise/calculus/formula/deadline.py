@@ -1,7 +1,8 @@
 """How symbolic work gives up: the `Undecided` exception, and a time limit that raises it.
 
 SymPy may never return from an innocent call, so every step that might not runs `within` a limit.
-Limits nest, and hold from any thread.
+Limits nest, and hold from any thread. They count processor time, so that a verdict does not depend
+on what else the machine is doing.
 """
 
 import contextvars
@@ -19,6 +20,7 @@ from priorwise.errors import ObjectiveError, PriorwiseError
 
 TIME_LIMIT = 4.5  # seconds, the default for one verdict
 T = TypeVar("T")
+_PATIENCE = 20  # times the limit by the wall clock, for work that waits rather than computes
 _PARTING = 0.25  # seconds, to wait for a stopped worker to exit
 # How SymPy shows that a problem is beyond it.
 _GIVING_UP = (
@@ -40,6 +42,20 @@ class OutOfTime(Undecided):
 
 class _Stop(BaseException):
     """Raised in a worker to end it. It is no Exception, so SymPy's handlers let it through."""
+
+
+class Deadline:
+    """A number of seconds from now, of which only those in which this process runs are counted."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._wall, self._processor = seconds, time.monotonic(), time.process_time()
+
+    @property
+    def left(self) -> float:
+        """The seconds that remain, which are negative once it has passed."""
+        wall = time.monotonic() - self._wall
+        running = min(time.process_time() - self._processor, wall)  # threads may run side by side
+        return self._seconds - max(running, wall / _PATIENCE)
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:
@@ -87,8 +103,8 @@ def within(seconds: float, work: Callable[[], T]) -> T:
 
 def _wait(event: threading.Event, seconds: float) -> None:
     """Waits in short steps, since a thread can only be stopped between them."""
-    end = time.monotonic() + seconds
-    while not event.is_set() and (left := end - time.monotonic()) > 0:
+    deadline = Deadline(seconds)
+    while not event.is_set() and (left := deadline.left) > 0:
         event.wait(min(left, 0.05))
 
 

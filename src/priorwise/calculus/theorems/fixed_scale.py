@@ -34,6 +34,7 @@ from priorwise.calculus.analysis.piecewise import (
     pieces,
     without_removable_kinks,
 )
+from priorwise.calculus.analysis.probes import telling_points
 from priorwise.calculus.analysis.quadrature import landmarks
 from priorwise.calculus.analysis.signs import sign
 from priorwise.calculus.analysis.singularities import singularity_within, vanishing_parts
@@ -262,6 +263,8 @@ def invert_numerically(
     marks = np.array([0.0, *landmarks(penalty, MU)[:3]])[:, None]
     offsets = np.sinh(np.linspace(-4, 4, 81)) * max(1, float(sigma)) / 2
     fitted, held_out = (marks + offsets + 0.0123).ravel(), (marks + 1.07 * offsets - 0.031).ravel()
+    telling = telling_points(penalty, False, 10 * _TOLERANCE)
+    held_out = np.append(held_out, [float(point[MU]) for point in telling])
     for n, fraction in _FILTERS:
         spacing = rational(float(f"{deviation * fraction:.2g}"))
         steps = np.arange(-n, n + 1)

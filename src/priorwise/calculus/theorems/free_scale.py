@@ -15,6 +15,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator
 
 import sympy
 
@@ -24,8 +25,9 @@ from priorwise.calculus.analysis.expectation import (
     is_real_everywhere,
     to_additive,
 )
-from priorwise.calculus.analysis.identity import ConstantValue, branch_probes, constant_value
+from priorwise.calculus.analysis.identity import ConstantValue, constant_value
 from priorwise.calculus.analysis.piecewise import has_kinks, switches
+from priorwise.calculus.analysis.probes import branch_probes, telling_points
 from priorwise.calculus.analysis.quadrature import integrate, landmarks
 from priorwise.calculus.analysis.signs import sign, witness
 from priorwise.calculus.analysis.small_scale import small_scale_limit
@@ -50,6 +52,7 @@ from priorwise.calculus.theorems.smoothness import isolated_jump, roughness
 
 _PROBED_SCALES = [sympy.Rational(*ratio) for ratio in ((1, 1), (1, 11), (11, 1), (1009, 1))]
 _LONGEST_QUOTE = 120
+_LEAST_SHARE = 1e-5  # of a sum, for quadrature to notice a term
 
 
 def at_free_scale(penalty: sympy.Expr, family: Family) -> Finding:
@@ -177,7 +180,10 @@ def by_heat_equation(penalty: sympy.Expr, family: Family) -> Refusal | None:
     if has_kinks(line, MU) or has_kinks(line, SIGMA):
         return None
     temperature = SIGMA * (SIGMA * line.diff(MU, 2) - line.diff(SIGMA))
-    found = constant_value(temperature, beside=temperature)
+    try:
+        found = constant_value(temperature, beside=temperature)
+    except Undecided:
+        return None
     if found is None:
         return Refusal(
             "depends-on-scale",
@@ -190,27 +196,47 @@ def by_heat_equation(penalty: sympy.Expr, family: Family) -> Refusal | None:
 def _constant_by_quadrature(
     gap: sympy.Expr, rest: sympy.Expr, family: Family, sigma: sympy.Expr
 ) -> tuple[ConstantValue | None, float]:
-    """The value of gap - E[rest] if it is constant over a grid, and its relative variation."""
+    """The value of gap - E[rest] if it is constant, and its relative variation.
+
+    It is measured on a grid, and then wherever each part of `gap` shows.
+    """
     if family.log_density is None or (gap + rest).free_symbols - {MU, SIGMA, THETA}:
         raise Undecided("the candidate's KL has no closed form")
-    marks = landmarks(rest, THETA)
-    means = [0.37, -1.3, 3.1, *(mark + 0.11 for mark in marks[:4])]
-    scales = (0.6, 0.13, 2.3) if sigma == SIGMA else (float(sigma),)
-    closed, values, errors, magnitude = real_function(gap, MU, SIGMA), [], [], 0.0
+    closed = real_function(gap, MU, SIGMA)
+    level, variation, is_precise = None, 1e-16, True
+    for mean, scale in _quadrature_points(gap, rest, family, sigma):
+        expected, error = _expected_value(rest, family, mean, scale)
+        value = closed(mean, scale) - expected
+        error += 1e-14 * abs(value)
+        if not math.isfinite(value + error):
+            is_precise = False
+            continue
+        if level is None:
+            level, first_error, first_size = value, error, abs(expected) + abs(value)
+        change, error = abs(value - level), error + first_error
+        size = abs(expected) + first_size
+        if change > 1e-7 * size + 1e3 * error:
+            return None, change / (size + change)
+        is_precise &= change + error < 1e-9 * size
+        variation = max(variation, change / (size or 1))
+    if not is_precise:
+        raise Undecided("quadrature cannot tell the penalty from the candidate's KL")
+    return ConstantValue(sympy.Float(level), variation), variation
+
+
+def _quadrature_points(
+    gap: sympy.Expr, rest: sympy.Expr, family: Family, sigma: sympy.Expr
+) -> Iterator[tuple[float, float]]:
+    """A few points (mu, sigma), since each costs an integral. They may end in Undecided."""
+    means = [math.pi / 9, -math.sqrt(2), math.e, *(x + 0.11 for x in landmarks(rest, THETA)[:4])]
+    scales = (1 / math.e, math.pi / 23, math.sqrt(5)) if sigma == SIGMA else (float(sigma),)
     for mean, scale in itertools.product(means, scales):
-        mean = abs(mean) if family.multiplicative else mean
-        value, error = _expected_value(rest, family, mean, scale)
-        values.append(closed(mean, scale) - value)
-        errors.append(error + 1e-14 * abs(values[-1]))
-        magnitude = max(magnitude, abs(value))
-    spread = max(values) - min(values)
-    if all(map(math.isfinite, values)) and magnitude:
-        variation = spread / magnitude
-        if spread > 1e-7 * magnitude + 1e3 * max(errors):
-            return None, variation
-        if spread + max(errors) < 1e-9 * magnitude:
-            return ConstantValue(sympy.Float(values[0]), max(variation, 1e-16)), variation
-    raise Undecided("quadrature cannot tell the penalty from the candidate's KL")
+        yield abs(mean) if family.multiplicative else mean, scale
+    for point in telling_points(gap, family.multiplicative, _LEAST_SHARE):
+        mean = float(point[MU])
+        yield mean, float(point[SIGMA] if sigma == SIGMA else sigma)
+        if sigma == SIGMA and not family.multiplicative and abs(mean) > 10:
+            yield mean, abs(mean) / math.e  # a broad term changes only under broad smoothing
 
 
 def _expected_value(

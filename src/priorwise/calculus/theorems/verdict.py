@@ -18,7 +18,6 @@ If the search raises `Undecided` or runs out of time, the verdict is `undecided`
 import contextlib
 import dataclasses
 import functools
-import time
 from collections.abc import Mapping
 
 import sympy
@@ -32,6 +31,7 @@ from priorwise.calculus.formula import blocks
 from priorwise.calculus.formula.algebra import terms
 from priorwise.calculus.formula.deadline import (
     TIME_LIMIT,
+    Deadline,
     OutOfTime,
     Undecided,
     checked_time_limit,
@@ -156,7 +156,7 @@ def analyse_kl(
 def _analyse(question: Question, time_limit: float) -> Analysis:
     """Answers the question within the time limit, and adds what was assumed of its constants."""
     time_limit = checked_time_limit(time_limit) * max(1, len(question.block) / _WEIGHTS_PER_LIMIT)
-    end = time.monotonic() + time_limit
+    end = Deadline(time_limit)
     penalty = question.internal_form(question.penalty)
     remainder = question.internal_form(question.remainder)
     undecided = Analysis(
@@ -176,23 +176,25 @@ def _analyse(question: Question, time_limit: float) -> Analysis:
                 finish = functools.partial(
                     _analysis_of_prior, undecided, question, finding, remainder, end
                 )
-                result = within(end + _GRACE - time.monotonic(), finish)
+                result = within(end.left + _GRACE, finish)
         except Undecided as doubt:
             checks = checks_of_doubt(question, str(doubt))
             return dataclasses.replace(undecided, exact=False, checks=checks)
     return dataclasses.replace(result, conditions=question.conditions(assumptions))
 
 
-def _find_in_time(question: Question, penalty: sympy.Expr, seconds: float, end: float) -> Finding:
+def _find_in_time(
+    question: Question, penalty: sympy.Expr, seconds: float, end: Deadline
+) -> Finding:
     """`_find` within `seconds`, with the time until `end` for a last attempt to refute."""
     try:
         return within(seconds, lambda: _find(question, penalty))
     except OutOfTime:
         # The heat equation is quick, and may still refute it.
-        if question.family.is_gaussian and question.sigma is None and not question.block:
-            left = end - time.monotonic()
-            if refusal := within(left, lambda: by_heat_equation(penalty, question.family)):
-                return refusal
+        family = question.family
+        applies = family.is_gaussian and question.sigma is None and not question.block
+        if applies and (refusal := within(end.left, lambda: by_heat_equation(penalty, family))):
+            return refusal
         raise
 
 
@@ -233,7 +235,11 @@ def _prior_from_limit(
 
 
 def _analysis_of_prior(
-    undecided: Analysis, question: Question, finding: FoundPrior, remainder: sympy.Expr, end: float
+    undecided: Analysis,
+    question: Question,
+    finding: FoundPrior,
+    remainder: sympy.Expr,
+    end: Deadline,
 ) -> Analysis:
     """Completes the analysis of a penalty that has a prior: its integral, K and the verdict."""
     temperature = finding.temperature
@@ -282,28 +288,30 @@ def _with_logs_joined(constant: sympy.Expr) -> sympy.Expr:
     return min(constant, sympy.expand_mul(constant.xreplace(of_primes)), key=sympy.count_ops)
 
 
-def _normalisation(log_prior: sympy.Expr, question: Question, end: float) -> Normalisation | None:
+def _normalisation(
+    log_prior: sympy.Expr, question: Question, end: Deadline
+) -> Normalisation | None:
     """Whether the prior is proper, with its normaliser if there is time. None if undecided."""
     work = functools.partial(
         normalise_over, log_prior, question.block, question.family.multiplicative
     )
     with contextlib.suppress(Undecided):
         try:
-            return within(0.8 * (end - time.monotonic()), work)
+            return within(0.8 * end.left, work)
         except OutOfTime:
-            return within(end - time.monotonic(), lambda: work(value=False))
+            return within(end.left, lambda: work(value=False))
     return None
 
 
 def _analysis_of_refusal(
-    undecided: Analysis, question: Question, refusal: Refusal, end: float
+    undecided: Analysis, question: Question, refusal: Refusal, end: Deadline
 ) -> Analysis:
     """Completes the analysis of a penalty that has no prior, with a repair if there is time."""
     repair, penalty = None, question.internal_form(question.penalty)
     with contextlib.suppress(Undecided):
-        within(end - time.monotonic(), lambda: record_conditions(penalty, refusal))
+        within(end.left, lambda: record_conditions(penalty, refusal))
     with contextlib.suppress(Undecided, ObjectiveError):
-        repair = within(end - time.monotonic(), lambda: _repair(question))
+        repair = within(end.left, lambda: _repair(question))
     return dataclasses.replace(
         undecided,
         verdict="not-bayesian",

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, Analysis, Check
-from priorwise.calculus.formula.deadline import Undecided, within
+from priorwise.calculus.formula.deadline import Deadline, Undecided, within
 from priorwise.calculus.formula.symbols import without_constant
 from priorwise.calculus.theorems.findings import NO_ENTROPY, Refusal
 from priorwise.errors import PriorwiseError
@@ -51,10 +50,10 @@ def audit_function(
     The result is never marked exact.
     """
     case = AuditCase(family, sigma)
-    deadline = time.monotonic() + time_limit
+    deadline = Deadline(time_limit)
 
     def in_time(work: Callable[..., T], *arguments: Any) -> T:
-        return within(deadline - time.monotonic(), torch.no_grad()(lambda: work(*arguments)))
+        return within(deadline.left, torch.no_grad()(lambda: work(*arguments)))
 
     with torch.random.fork_rng([]):  # the function may draw random numbers
         try:
@@ -71,6 +70,8 @@ def audit_function(
             hint = -symbolic.repair_log_prior - log_jacobian(family)
             case = dataclasses.replace(case, limit_hint=hint)
         try:
+            if symbolic is not None and symbolic.verdict != "bayesian":  # values may overrule it
+                case = dataclasses.replace(case, formula=symbolic.penalty)
             result = in_time(judge_by_values, probe, case)
         except Undecided as doubt:
             result = AuditResult(case.undecided(doubt))

@@ -58,16 +58,20 @@ class CommutationResult:
         return next(rounded for rounded in roundings if abs(rounded - measured) <= tolerance)
 
 
-def commutation_test(probe: Probe, family: calculus.Family) -> CommutationResult:
+def commutation_test(
+    probe: Probe, family: calculus.Family, also_at: tuple[Tensor, ...] | None = None
+) -> CommutationResult:
     """Measures the temperature at many points, and compares the estimates.
 
-    Raises Undecided if their disagreement is too large to pass and too small to refuse.
+    Raises Undecided if their disagreement is too large to pass and too small to refuse. `also_at`
+    holds further means and scales.
     """
     count = 40 if probe.is_slow else 900
     point_sets = (
         ordinary_points(family, count),
         wide_points(family, count * 3 // 2),
         points_near_minimum(probe, family, count),
+        *([also_at] if also_at else []),
     )
     mu, sigma = map(torch.cat, zip(*point_sets, strict=True))
 

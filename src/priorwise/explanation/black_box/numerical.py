@@ -12,6 +12,7 @@ import torch
 
 from priorwise import calculus
 from priorwise.calculus import MU, SIGMA, THETA, Analysis
+from priorwise.calculus.analysis.probes import telling_points
 from priorwise.calculus.formula.algebra import rational
 from priorwise.calculus.formula.deadline import Undecided
 from priorwise.calculus.theorems import results
@@ -30,11 +31,13 @@ from priorwise.explanation.black_box.limit import (
 from priorwise.explanation.black_box.probe import Probe, ordinary_points, weight_grid
 from priorwise.explanation.repair import with_repair
 from priorwise.explanation.setting import log_jacobian
+from priorwise.formulas import evaluate
 from priorwise.objective.penalties import KL, Penalty
 from priorwise.objective.priors import LogDensity
 from priorwise.objective.priors.prior import FunctionPrior
 
 ILL_POSED = "at one scale, values alone cannot show that an inverse exists"
+_ELSEWHERE = "its values are a KL's, except where its own constants point"
 _UNKNOWN_PENALTY = sympy.Function("r")(MU, SIGMA)  # what the account shows in place of a formula
 
 
@@ -50,12 +53,14 @@ class AuditResult(NamedTuple):
 class AuditCase:
     """The family and scale of an audit. Its methods write up each verdict as the calculus would.
 
-    `limit_hint` is a guess, in theta, at the penalty's limit as sigma tends to 0.
+    `limit_hint` is a guess, in theta, at the penalty's limit as sigma tends to 0. `formula` is the
+    traced one, whose constants say where else to look.
     """
 
     family: calculus.Family
     sigma: float | None
     limit_hint: sympy.Expr | None = None
+    formula: sympy.Expr | None = None
 
     @property
     def _question(self) -> Question:
@@ -126,6 +131,7 @@ def _judge_at_free_scale(probe: Probe, case: AuditCase) -> AuditResult:
             probe, case, _diagnose(probe, case, detail, test.residual, [sigma, 1.0, 0.1])
         )
     if test.is_kl:
+        _require_whole_formula(probe, case)
         return _accept(_verified_limit(probe, case, test), case, test.residual)
     values = probe(*ordinary_points(case.family, 64))
     spread = float((values - values.nanmedian()).abs().nanmedian())
@@ -146,6 +152,7 @@ def _judge_at_fixed_scale(probe: Probe, case: AuditCase, sigma: float) -> AuditR
     test = commutation_test(probe, case.family)
     if not test.is_kl:
         raise Undecided(ILL_POSED)
+    _require_whole_formula(probe, case)
     limit = dataclasses.replace(_verified_limit(probe, case, test), temperature=1.0)
     return _accept(limit, case, test.residual)
 
@@ -157,8 +164,33 @@ def _judge_as_polynomial(probe: Probe, case: AuditCase, sigma: float) -> AuditRe
     formula = fit_formula(theta, probe(theta, sigma), error)
     if formula is None:
         raise Undecided(ILL_POSED)
+    if case.formula is not None:
+        traced = case.formula.xreplace({SIGMA: rational(sigma)})
+        theta = _telling(traced, probe, case)[0]
+        gaps = probe(theta, sigma) - evaluate(formula, {"theta": theta}, theta)
+        rounding = 100 * probe.error(theta, sigma)
+        if ((gaps - gaps[:1]).abs() > rounding + rounding[:1]).any():
+            raise Undecided(_ELSEWHERE)
     analysis = calculus.analyse(formula.xreplace({THETA: MU}), case.family, case.sigma)
     return _as_evidence(analysis, probe.precision)
+
+
+def _telling(formula: sympy.Expr, probe: Probe, case: AuditCase) -> tuple[torch.Tensor, ...]:
+    """The means and scales at which each part of a formula shows above the function's rounding."""
+    share = max(1e-6, 1e3 * probe.precision)
+    points = telling_points(formula, case.family.multiplicative, share)
+    return tuple(
+        torch.tensor([float(point[x]) for point in points], dtype=torch.float64)
+        for x in (MU, SIGMA)
+    )
+
+
+def _require_whole_formula(probe: Probe, case: AuditCase) -> None:
+    """Raises Undecided unless the test also passes wherever a part of the traced formula shows."""
+    if case.formula is not None:
+        again = commutation_test(probe, case.family, also_at=_telling(case.formula, probe, case))
+        if not again.is_kl:
+            raise Undecided(_ELSEWHERE)
 
 
 def _accept(limit: Limit, case: AuditCase, residual: float) -> AuditResult:
