@@ -1,86 +1,67 @@
 """Writes gallery.md by running the calculus: python docs/make_gallery.py"""
 
 from pathlib import Path
-from typing import NamedTuple
 
-from priorwise.calculus import analyse
+from priorwise.calculus import REGULARISERS, explain, to_text
 
-
-class Entry(NamedTuple):
-    title: str
-    remark: str
-    penalty: str
-    family: str = "gaussian"
-    sigma: float | None = None
-
-
-KL = "(mu**2 + sigma**2 - 1)/2 - log(sigma)"
-HUBER = "where(abs(mu) < 1, mu**2/2, abs(mu) - 1/2)"
-ENTRIES = [
-    Entry("Weight decay", "It lacks the variance and entropy terms of a KL.", "lambda*mu**2"),
-    Entry(
-        "Weight decay at a fixed scale",
-        "The missing terms are constant once sigma is.",
-        "lambda*mu**2",
-        sigma=0.1,
-    ),
-    Entry("L1", "A kink cannot come from averaging over a Gaussian.", "lambda*abs(mu)"),
-    Entry(
-        "L1 with point estimates",
-        "With no averaging, it is the Laplace prior.",
-        "lambda*abs(mu)",
-        "dirac",
-    ),
-    Entry("Elastic net", "The kink of L1 remains.", "abs(mu) + mu**2/2"),
-    Entry(
-        "Group lasso",
-        "Two groups of weights, each repaired as a block.",
-        "norm(mu[0:2]) + norm(mu[2:4])",
-    ),
-    Entry("Huber", "One continuous derivative is too few for a Gaussian.", HUBER, sigma=0.5),
-    Entry(
-        "Huber with Laplace posteriors",
-        "One continuous derivative is enough here.",
-        HUBER,
-        "laplace",
-        0.5,
-    ),
-    Entry("Log-cosh", "Smooth on the real line, but singular off it.", "log(cosh(mu))", sigma=0.5),
-    Entry("Cosine quantisation", "It pulls weights towards multiples of tau.", "-cos(2*pi*mu/tau)"),
-    Entry(
-        "Cosine quantisation, damped",
-        "With weight decay, so that the prior is proper.",
-        f"{KL} - exp(-2*pi**2*sigma**2)*cos(2*pi*mu)",
-    ),
-    Entry("Beta-VAE", "A factor tempers the KL. It does not rescale the prior.", f"beta*({KL})"),
-    Entry("Free bits", "The KL, with a floor of half a nat.", f"max({KL}, 1/2)"),
-    Entry(
-        "Sparse variational dropout",
-        "A fitted approximation to the KL to the log-uniform prior, which the repair recovers.",
-        "log(1 + mu**2/sigma**2)/2 - 0.63576*sigmoid(1.8732 + 1.48695*log(sigma**2/mu**2))",
-    ),
-    Entry("Squared Wasserstein distance", "To a standard Gaussian.", "mu**2 + (sigma - 1)**2"),
-]
 PAGE = Path(__file__).with_name("gallery.md")
+# The same regularisers in other settings: a name, a family, a fixed sigma, and what that shows.
+SETTINGS = [
+    ("L1", "dirac", None, "Point weights average nothing, so this is the Laplace prior."),
+    ("weight decay", "gaussian", 0.1, "The terms that it lacks are constant once sigma is."),
+    ("Huber", "gaussian", 0.5, "One continuous derivative is too few for a Gaussian."),
+    ("Huber", "laplace", 0.5, "One continuous derivative is enough here."),
+    ("log-cosh", "gaussian", 0.5, "It is smooth on the real line, but singular off it."),
+]
+TEXT = """\
+# Gallery
+
+[`explain`](auditing.md) knows these regularisers by name. Case, hyphens and plurals do not matter.
+A number beside the name, as in `"L1 1e-4"`, sets the first constant, and `constants=` sets any of
+them. `python docs/make_gallery.py` writes this page.
+
+| Name | Formula | Constants by default |
+|---|---|---|
+{names}
+
+The `anchor` is a weight's earlier value, and `fisher` is its Fisher information. The formula of
+variational dropout is a fitted approximation to the KL to the log-uniform prior.
+
+## Verdicts for Gaussian posteriors
+
+[The calculus](calculus.md#from-a-penalty-to-a-prior) explains each verdict and reason. The last
+column is the log-prior whose KL `explain` advises you to train with.
+
+| Name | Verdict | Reason | Log-prior to use |
+|---|---|---|---|
+{verdicts}
+
+## The family and the scale matter
+
+| Name | Family | Fixed `sigma` | Verdict | Why |
+|---|---|---|---|---|
+{settings}
+"""
+
+
+def table(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def render() -> str:
-    table = ["| Regulariser | Family | Scale | Verdict | Reason |", "|---|---|---|---|---|"]
-    sections = []
-    for title, remark, penalty, family, sigma in ENTRIES:
-        found = analyse(penalty, family, sigma, time_limit=120)
-        scale = sigma or ("free" if found.family.has_scale else "none")
-        link = f"[{title}](#{title.lower().replace(',', '').replace(' ', '-')})"
-        table.append(f"| {link} | {family} | {scale} | `{found.verdict}` | {found.reason or ''} |")
-        options = f" --family {family}" * (family != "gaussian") + f" --sigma {sigma}" * bool(sigma)
-        command = f'$ priorwise explain "{penalty}"{options}'
-        sections.append(f"## {title}\n\n{remark}\n\n```text\n{command}\n{found}\n```")
-    introduction = (
-        "# Gallery\n\nWhat the calculus says about well-known regularisers. "
-        "[The calculus](calculus.md) explains each field.\n"
-        "`python docs/make_gallery.py` writes this page."
-    )
-    return "\n\n".join([introduction, "\n".join(table), *sections]) + "\n"
+    names, verdicts, settings = [], [], []
+    for known in REGULARISERS:
+        constants = ", ".join(f"{name} = {value:g}" for name, value in known.constants.items())
+        names.append(
+            [" or ".join([known.name, *known.other_names[:1]]), f"`{known.formula}`", constants]
+        )
+        account = explain(known.name, time_limit=120)
+        found, advised = account.analysis, to_text(account.advised_log_prior)
+        verdicts.append([known.name, f"`{found.verdict}`", found.reason or "", f"`{advised}`"])
+    for name, family, sigma, why in SETTINGS:
+        verdict = explain(name, family, sigma, time_limit=120).analysis.verdict
+        settings.append([name, family, str(sigma or ""), f"`{verdict}`", why])
+    return TEXT.format(names=table(names), verdicts=table(verdicts), settings=table(settings))
 
 
 if __name__ == "__main__":

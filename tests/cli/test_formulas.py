@@ -25,6 +25,15 @@ def test_explain_prints_the_verdict_and_the_repair(run):
     assert "mu**2/2 + sigma**2/2 - log(sigma)" in out
 
 
+def test_explain_takes_a_name_and_the_rows_and_gives_details_on_request(run):
+    _, out, _ = run("explain", "weight", "decay", "1e-4", "--rows", "40000")
+    assert out.startswith("For point weights, weight decay stands for the prior Normal(0, 0.5)")
+    assert "(iii) one prior" not in out
+    assert "(iii) one prior" in run("explain", "L2", "--details")[1]
+    found = json.loads(run("explain", "L1", "--rows", "3", "--json")[1])
+    assert (found["name"], found["rows"], found["penalty"]) == ("L1", 3, "3*abs(mu)")
+
+
 def test_options_reach_the_calculus(run):
     _, out, _ = run(
         "explain", "k*mu**4", "--sigma", "1", "--family", "uniform", "--constant", "k=2", "--json"
@@ -80,6 +89,7 @@ def test_penalty_derives_the_kl(run):
         (("explain", "mu**2", "--jsn"), "no option --jsn"),
         (("explain", "mu", "+", "1"), "in quotes"),
         (("explain", "mu", "--family", "laplace", "--density", "1"), "only one"),
+        (("explain", "laso"), "Did you mean L1"),
         (("explain",), "Missing argument"),
         (("solve", "mu**2"), "no unknown function"),
         (("penalty", "-exp(theta**4)"), "diverges"),
@@ -98,7 +108,7 @@ def test_version(run):
 
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
-    [(["--help"], {"sympy", "torch"}), (["explain", "abs(mu)"], {"torch", "numpy", "scipy"})],
+    [(["--help"], {"sympy", "torch"}), (["explain", "L1"], {"torch", "numpy", "scipy"})],
 )
 def test_commands_import_only_what_they_need(arguments, unwanted):
     command = [sys.executable, "-X", "importtime", "-m", "priorwise.cli", *arguments]

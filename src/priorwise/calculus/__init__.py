@@ -12,8 +12,11 @@ Each part imports only those above it, and none imports torch or SciPy:
 - `custom_families.py` derives a family from a density or a characteristic function.
 - `theorems/` applies the results of Wolinski, Charpiat and Ollivier, "An Equivalence between
   Bayesian Priors and Penalties in Variational Inference", whose numbering is used throughout.
+- `account/` knows regularisers by name, and puts an analysis in plain words: `explain`.
 """
 
+from priorwise.calculus.account.regularisers import REGULARISERS
+from priorwise.calculus.account.wording import Account, explain
 from priorwise.calculus.analysis.normaliser import log_normaliser
 from priorwise.calculus.custom_families import from_characteristic, from_density
 from priorwise.calculus.families import FAMILY_NAMES, Family, gamma, get_family, student_t
@@ -31,9 +34,11 @@ __all__ = [
     "FAMILY_NAMES",
     "FUNCTIONS",
     "MU",
+    "REGULARISERS",
     "SIGMA",
     "THETA",
     "TIME_LIMIT",
+    "Account",
     "Analysis",
     "Check",
     "Derivation",
@@ -45,6 +50,7 @@ __all__ = [
     "analyse",
     "analyse_kl",
     "derive",
+    "explain",
     "from_characteristic",
     "from_density",
     "gamma",

@@ -33,7 +33,16 @@ AsLatex = Annotated[bool, typer.Option("--latex", help="Print LaTeX.")]
 
 
 def explain(
-    formula: Annotated[list[str], typer.Argument(metavar="PENALTY", help="In mu and sigma.")],
+    formula: Annotated[
+        list[str],
+        typer.Argument(metavar="PENALTY", help="A formula in mu and sigma, or a name such as L1."),
+    ],
+    rows: Annotated[
+        int | None, typer.Option(help="The number of rows, if it stood beside a mean loss.")
+    ] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Add each condition of the theorem.")
+    ] = False,
     family: FamilyName = None,
     density: Density = None,
     characteristic: Characteristic = None,
@@ -49,21 +58,27 @@ def explain(
 ) -> None:
     """Say which prior a penalty stands for, or how to repair it.
 
-    Example: priorwise explain "mu**2/2" --sigma 0.5
+    Example: priorwise explain "weight decay 1e-4" --rows 50000
     """
     from priorwise import calculus
+    from priorwise.calculus.account.regularisers import is_name
 
-    analysis = calculus.analyse(
-        _one(formula),
+    words = " ".join(formula)
+    account = calculus.explain(
+        words if is_name(words) and "--" not in words else _one(formula),
         _family(family, density, characteristic),
         sigma,
         _values(constants),
+        rows=rows,
         dimension=dimension,
         time_limit=calculus.TIME_LIMIT if time_limit is None else time_limit,
     )
-    _show(analysis, as_json, as_latex)
+    if details and not (as_json or as_latex):
+        print(account.details())
+    else:
+        _show(account, as_json, as_latex)
     if plot:
-        _draw(analysis, plot)
+        _draw(account.analysis, plot)
 
 
 def solve(

@@ -2,22 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import sympy
 import torch
-from sympy import log, sqrt
 from torch import Tensor, distributions
 from torch.distributions import Distribution, MultivariateNormal, constraints
 
 from priorwise.calculus import THETA
+from priorwise.calculus.account.priors import candidates
 from priorwise.calculus.formula import blocks, symbols
 from priorwise.formulas import evaluate
 from priorwise.objective.priors import LogDensity
-
-_MOST_OPERATIONS = 40  # in a formula that may be one of torch's
-_POSITIVE_THETA = sympy.Symbol("theta", positive=True)
-_Candidate = tuple[Callable[..., Distribution], Sequence[sympy.Expr]]  # a class and its arguments
 
 
 def as_distribution(
@@ -54,78 +50,11 @@ def recognise(log_prior: sympy.Expr, positive: bool) -> Distribution | None:
     >>> recognise(-2 * abs(THETA - 1), positive=False)
     Laplace(loc: 1.0, scale: 0.5)
     """
-    if log_prior.free_symbols != {THETA} or sympy.count_ops(log_prior) > _MOST_OPERATIONS:
-        return None
-    if positive:
-        log_prior = log_prior.xreplace({THETA: _POSITIVE_THETA})
-    expanded = sympy.expand_mul(sympy.expand_log(log_prior))
-    _, varying = expanded.as_independent(_POSITIVE_THETA, THETA, as_Add=True)
-    for kind, arguments in _positive_candidates(varying) if positive else _real_candidates(varying):
-        with contextlib.suppress(TypeError, ValueError):  # a parameter is out of range
+    for name, arguments in candidates(log_prior, positive):
+        kind = getattr(distributions, name)
+        with contextlib.suppress(TypeError, ValueError):  # one is a symbol, or out of range
             return kind(*(torch.tensor(float(x), dtype=torch.float64) for x in arguments))
     return None
-
-
-def _real_candidates(log_density: sympy.Expr) -> Iterator[_Candidate]:
-    """The distributions on the line whose log-density has this form."""
-    if square := _completed_square(-log_density, THETA):
-        a, centre, _ = square
-        yield distributions.Normal, (centre, 1 / sqrt(2 * a))
-    multiple, call = log_density.as_independent(THETA, as_Add=False)
-    if call.func is sympy.Abs and (linear := _coefficients(call.args[0], THETA, degree=1)):
-        a, b = linear
-        yield distributions.Laplace, (-b / a, -1 / (multiple * abs(a)))
-    if call.func is log and (square := _completed_square(call.args[0], THETA)):
-        a, centre, least = square
-        df = -2 * multiple - 1
-        if df == 1:
-            yield distributions.Cauchy, (centre, sqrt(least / a))
-        yield distributions.StudentT, (df, centre, sqrt(least / (a * df)))
-    rate = -log_density.coeff(THETA)
-    if rate.is_number and rate != 0:  # -rate * theta - c * exp(-rate * theta)
-        c = sympy.powsimp(-(log_density + rate * THETA) * sympy.exp(rate * THETA))
-        if c.is_number:
-            yield distributions.Gumbel, (log(c) / rate, 1 / rate)
-
-
-def _positive_candidates(log_density: sympy.Expr) -> Iterator[_Candidate]:
-    """The distributions on the positive numbers whose log-density has this form."""
-    x = _POSITIVE_THETA
-    if square := _completed_square(-log_density.xreplace({log(x): THETA}) - THETA, THETA):
-        a, centre, _ = square
-        yield distributions.LogNormal, (centre, 1 / sqrt(2 * a))
-    # The others are power * log(x) + multiple * rest.
-    power = log_density.coeff(log(x))
-    multiple, rest = (log_density - power * log(x)).as_independent(x, as_Add=False)
-    if rest == x and power == 0:
-        yield distributions.Exponential, (-multiple,)
-    if rest == x:
-        yield distributions.Gamma, (power + 1, -multiple)
-    if rest == 1 / x:
-        yield distributions.InverseGamma, (-power - 1, -multiple)
-    if rest == x**2 and power == 0:
-        yield distributions.HalfNormal, (1 / sqrt(-2 * multiple),)
-    is_inverse = rest.func is log and power == 0 and multiple == -1
-    if is_inverse and (square := _completed_square(rest.args[0], x)):
-        a, centre, least = square
-        if centre == 0:
-            yield distributions.HalfCauchy, (sqrt(least / a),)
-
-
-def _coefficients(formula: sympy.Expr, x: sympy.Symbol, degree: int) -> list[sympy.Expr] | None:
-    """Its coefficients, highest power first, if it is a polynomial of exactly this degree."""
-    if formula.free_symbols != {x} or not formula.is_polynomial(x):
-        return None
-    coefficients = sympy.Poly(formula, x).all_coeffs()
-    return coefficients if len(coefficients) == degree + 1 else None
-
-
-def _completed_square(formula: sympy.Expr, x: sympy.Symbol) -> tuple[sympy.Expr, ...] | None:
-    """(a, centre, least) with formula = a * (x - centre)**2 + least, if it is a quadratic."""
-    if not (coefficients := _coefficients(formula, x, degree=2)):
-        return None
-    a, b, c = coefficients
-    return a, -b / (2 * a), c - b**2 / (4 * a)
 
 
 def _as_multivariate_normal(log_prior: sympy.Expr, block: Sequence[int]) -> Distribution | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from priorwise import calculus
-from priorwise._util.checks import number
+from priorwise._util.checks import count, number
 from priorwise.calculus.formula.deadline import checked_time_limit
 from priorwise.errors import ObjectiveError
 from priorwise.explanation.black_box import audit_divergence, audit_function, audit_kls
@@ -19,7 +19,7 @@ from priorwise.explanation.setting import analyse_penalty, read_setting, trainab
 from priorwise.objective.block import Block, Site
 from priorwise.objective.families import Family
 from priorwise.objective.penalties import Grouped, Penalty
-from priorwise.objective.penalties.penalty import Sum
+from priorwise.objective.penalties.penalty import Sum, of_mu_and_sigma
 from priorwise.objective.priors import Prior
 
 _AUDIT_TIME_LIMIT = 30.0  # seconds
@@ -32,6 +32,7 @@ def explain(
     sigma: float | None = None,
     constants: Mapping[str, float] | None = None,
     *,
+    rows: int | None = None,
     dimension: int | None = None,
     time_limit: float | None = None,
 ) -> Explanation:
@@ -40,10 +41,12 @@ def explain(
     It looks for a prior, a temperature T and a constant K with r(q) + K = T * KL(q, prior) for
     every q in the family. The penalty is Bayesian if T is 1.
 
-    `penalty` is a formula in `mu` and `sigma`, a `Penalty`, or a torch function `r(mu, sigma)`.
-    A `sigma` fixes the scale. Names without a value in `constants` stay symbolic. `dimension` is
-    the size of the block that `norm(mu)` is taken over (Wolinski et al., Theorem 1). What is not
-    settled in `time_limit` seconds, by default 4.5, or 30 without a formula, is undecided.
+    `penalty` is a name such as "weight decay 1e-4", a formula in `mu` and `sigma`, a `Penalty`, or
+    a torch function `r(mu, sigma)`. It is read as standing beside a summed loss; if it stood beside
+    a mean loss, give the number of `rows`. A `sigma` fixes the scale. Names without a value in
+    `constants` stay symbolic. `dimension` is the size of the block that `norm(mu)` is taken over
+    (Wolinski et al., Theorem 1). What is not settled in `time_limit` seconds of processor time, by
+    default 4.5, or 30 without a formula, is undecided.
 
     >>> explain("mu**2/2").repair
     KL(Normal(0, 1))
@@ -59,20 +62,26 @@ def explain(
         "time_limit": seconds,
     }
     if isinstance(penalty, str | sympy.Expr):
-        return Explanation(calculus.analyse(penalty, family, sigma, **options))
+        return _from_account(calculus.explain(penalty, family, sigma, rows=rows, **options))
     if isinstance(penalty, Distribution | Prior):
         raise ObjectiveError(f"{penalty!r} is a prior. Its penalty is pw.KL(prior).")
     if not callable(penalty):
         raise ObjectiveError(
-            f"{penalty!r} is not a penalty. Give a formula such as 'mu**2/2', a function of mu "
-            "and sigma, or pw.KL(prior)."
+            f"{penalty!r} is not a penalty. Give a name such as 'L1', a formula such as "
+            "'mu**2/2', a function of mu and sigma, or pw.KL(prior)."
         )
+    if isinstance(penalty, Penalty) and penalty.grouping:
+        given = {"rows": rows, "time_limit": time_limit}
+        return _explain_one_group(penalty, family, sigma, options | given)
+    if rows is not None:
+        scaled = _times(count("rows", rows), penalty)
+        explanation = explain(scaled, family, sigma, **options | {"time_limit": time_limit})
+        explanation.reading = {"row_count": rows}
+        return explanation
     if isinstance(penalty, Penalty) and penalty.given_function is not None:
         penalty = penalty.given_function
     if not isinstance(penalty, Penalty):
         return audit_function(penalty, family, sigma, audit_seconds)
-    if penalty.grouping:
-        return _explain_one_group(penalty, family, sigma, options | {"time_limit": time_limit})
     terms = [term for _, term in penalty.terms]
     if any(map(_depends_on_fan_in, terms)):
         return _explain_one_layer(penalty, family, sigma, options | {"time_limit": time_limit})
@@ -122,7 +131,30 @@ def _explain_one_group(
         options = options | {"dimension": groups}
     one = explain(on_one_group, family, sigma, **options)
     repair = None if one.repair is None else Grouped(one.repair, groups)
-    return Explanation(one.analysis, repair=repair)
+    explanation = Explanation(one.analysis, repair=repair)
+    explanation.reading = {**one.reading, "groups": groups}
+    return explanation
+
+
+def _from_account(account: calculus.Account) -> Explanation:
+    """The explanation of a formula or a name. A name says how its repair is grouped."""
+    explanation = Explanation(account.analysis)
+    groups: Any = account.groups
+    if groups and explanation.repair is not None:
+        explanation = Explanation(account.analysis, repair=Grouped(explanation.repair, groups))
+    asked = ("regulariser", "row_count", "groups", "is_text")
+    explanation.reading = {name: getattr(account, name) for name in asked}
+    return explanation
+
+
+def _times(rows: int, penalty: Any) -> Any:
+    """A penalty or a function, multiplied by the number of rows."""
+    function = penalty.given_function if isinstance(penalty, Penalty) else penalty
+    if function is not None:
+        of_both = of_mu_and_sigma(function)
+        return lambda mu, sigma: rows * of_both(mu, sigma)
+    # In floats, rows * (1 / rows) may fall short of 1, which would count as tempering.
+    return Sum(*((float(f"{rows * weight:.15g}"), term) for weight, term in penalty.terms))
 
 
 def _depends_on_fan_in(term: Penalty) -> bool:

@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,13 +14,16 @@ from torch.distributions import Distribution
 
 from priorwise import calculus
 from priorwise.calculus.formula import symbols
+from priorwise.calculus.theorems.proper import log_tails
 from priorwise.calculus.theorems.results import Displayable, Row
 from priorwise.errors import ObjectiveError
 from priorwise.explanation.distributions import as_distribution, recognise
 from priorwise.explanation.repair import Repair
 from priorwise.explanation.setting import trainable
-from priorwise.objective.penalties import KL, Penalty
+from priorwise.objective.penalties import KL, Grouped, Penalty
+from priorwise.objective.priors import FanIn
 from priorwise.objective.priors.from_torch import describe_distribution
+from priorwise.objective.priors.prior import FormulaPrior
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,14 +56,16 @@ class _AnalysisWrapper(Displayable):
 class Explanation(_AnalysisWrapper):
     """The verdict on whether a penalty is a KL divergence, and to which prior. `print` shows it.
 
-    Besides `prior` and `repair`, it has every field of its `analysis`: `verdict`, `reason`,
-    `log_prior`, `temperature`, `exact`, `unique`, `residual`, `conditions`, `normaliser`,
-    `constant` and `checks`.
+    Besides `summary`, `code`, `remedy`, `prior` and `repair`, it has the fields of its `analysis`:
+    `verdict`, `reason`, `log_prior`, `temperature`, `exact`, `unique`, `residual`, `conditions`,
+    `normaliser`, `constant` and `checks`.
 
     >>> explanation = Explanation(calculus.analyse("(mu**2 + sigma**2)/8 - log(sigma)"))
     >>> explanation.verdict, explanation.prior
     ('bayesian', Normal(loc: 0.0, scale: 2.0))
     """
+
+    reading: Mapping[str, Any] = MappingProxyType({})  # how it was asked, as fields of `Account`
 
     def __init__(
         self,
@@ -87,18 +93,62 @@ class Explanation(_AnalysisWrapper):
             return self._repair
         return Repair(self.analysis.repair, self.analysis.family)
 
+    @functools.cached_property
+    def remedy(self) -> Penalty | None:
+        """The KL that the summary advises. Unlike the repair's, its prior is always proper.
+
+        None if the verdict is undecided.
+        """
+        account, family = self._account, self.analysis.family
+        groups: Any = account.group_size
+        if self.analysis.verdict == "undecided":
+            return None
+        if self._prior is not None:
+            return KL(self._prior)
+        if (log_prior := account.advised_log_prior) is not None:
+            remedy = KL(FormulaPrior(log_prior, positive=family.multiplicative))
+            return remedy if groups is None else Grouped(remedy, groups)
+        if self._repair is None or account.given_repair_is_proper is None:
+            return KL(FanIn())
+        if account.given_repair_is_proper:
+            return self._repair
+        tails = calculus.kl(log_tails((), family.multiplicative), family)
+        return self._repair + Penalty(sympy.expand(tails.closed + family.entropy))
+
+    @functools.cached_property
+    def _account(self) -> calculus.Account:
+        """The analysis in words, with what is known of it only as torch objects."""
+        facts: dict[str, Any] = {"is_text": False}
+        if self._prior is not None:
+            facts["given_prior"] = describe_distribution(self._prior)
+        if self._repair is not None:
+            facts["given_repair"] = repr(self._repair)
+            if self._repair.kl_prior is not None:
+                facts["given_repair_is_proper"] = self._repair.kl_prior.at(None).proper
+        return calculus.Account(self.analysis, **facts | dict(self.reading))
+
+    @property
+    def summary(self) -> str:
+        """In plain words: what the penalty is, and what to use instead."""
+        return self._account.summary
+
+    @property
+    def code(self) -> str | None:
+        """A call of `pw.fit` that follows the summary's advice, as text."""
+        return self._account.code
+
+    def details(self) -> str:
+        """The printed account, followed by the constants and each condition of the theorem."""
+        return self._account.details()
+
     def rows(self) -> list[Row]:
-        """The analysis's rows, with the prior and the repair named as the user would write them."""
-        rows: list[Row] = []
-        for label, value in self.analysis.rows():
-            if label == "log prior":
-                rows.append(("prior", self._prior_name()))
-            if label == "repair" and self.repair is not None:
-                rows.append(("repair", repr(self.repair)))
-                label = "its formula"
-            if label != "its log prior":
-                rows.append((label, value))
-        return rows
+        return self._account.rows()
+
+    def to_text(self) -> str:
+        return self._account.to_text()
+
+    def _repr_markdown_(self) -> str:
+        return self._account._repr_markdown_()
 
     def _prior_name(self) -> str | None:
         analysis = self.analysis
@@ -108,7 +158,7 @@ class Explanation(_AnalysisWrapper):
         return describe_distribution(known) if known else None
 
     def to_dict(self) -> dict[str, Any]:
-        return self.analysis.to_dict() | {"prior": self._prior_name()}
+        return self._account.to_dict() | {"prior": self._prior_name()}
 
     def plot(self) -> "Figure":
         """Draws the penalty, its repair and the prior, and returns the Matplotlib figure."""

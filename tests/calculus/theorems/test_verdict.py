@@ -388,7 +388,7 @@ def test_a_result_renders_as_text_latex_and_json():
         (("mu/(sigma - 1)", "gaussian", 1), ObjectiveError, "no finite real value"),
         (("mu[0]**2 + sigma",), FormulaError, "needs an index"),
         (("Sigma[0, 0]", "laplace"), ObjectiveError, "Only the gaussian"),
-        (("ridge",), FormulaError, "nothing is known by name"),
+        (("ridge",), FormulaError, "Only explain knows"),
         (("w**2/2",), FormulaError, "has no mu"),
         (("(mu**2 + exp(logvar) - logvar - 1)/2",), FormulaError, "has no sigma"),
         ((["mu"],), FormulaError, "not list"),

@@ -25,6 +25,16 @@ def to_latex(expression: sympy.Basic) -> str:
     return sympy.latex(expression, symbol_names=names)
 
 
+def rounded(expression: sympy.Basic) -> sympy.Basic:
+    """The expression for reading: its floats and its very long fractions have 8 digits."""
+    fractions = expression.atoms(sympy.Rational)
+    if expression.is_number and any(max(abs(r.p), r.q) > 10**12 for r in fractions):
+        expression = expression.evalf()
+    long = {r for r in fractions if min(abs(r.p), r.q) > 10**8}
+    numbers = expression.atoms(sympy.Float) | long
+    return expression.xreplace({x: sympy.Float(f"{x.evalf(20):.8g}", 20) for x in numbers})
+
+
 def _latex_name(name: str) -> str:
     if entry := re.fullmatch(r"(\w+)\[(.*)\]", name):
         return rf"\{entry[1]}_{{{entry[2]}}}"

@@ -97,8 +97,8 @@ def refuse_stand_ins(formula: sympy.Expr, variables: Iterable[sympy.Symbol]) -> 
         return
     if formula in constants:
         raise FormulaError(
-            f"{formula} would be a mere constant: nothing is known by name. Write its formula, "
-            "such as mu**2/2 for a penalty, or -abs(theta) for a log-prior."
+            f"{formula} would be a mere constant. Only explain knows regularisers by name, so "
+            "write its formula, such as mu**2/2 for a penalty, or -abs(theta) for a log-prior."
         )
     for variable in (v for v in variables if not formula.has(v)):
         pattern, advice = _STAND_INS[variable]

@@ -9,28 +9,21 @@ An `Analysis` holds a verdict, and a `Check` for Assumption 1 and each condition
 """
 
 import abc
-import contextlib
 import dataclasses
-import functools
 import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import sympy
 
-from priorwise.calculus.analysis.normaliser import normalise_over
-from priorwise.calculus.analysis.signs import assuming
 from priorwise.calculus.families import Family
-from priorwise.calculus.formula import blocks
-from priorwise.calculus.formula.deadline import Undecided, within
-from priorwise.calculus.formula.printer import to_latex, to_text
+from priorwise.calculus.formula.printer import rounded, to_latex, to_text
 from priorwise.calculus.formula.symbols import constants_of, without_constant
 from priorwise.calculus.theorems.findings import Reason, Refusal
+from priorwise.calculus.theorems.proper import is_proper, made_proper
 from priorwise.calculus.theorems.question import Question
 
 Verdict = Literal["bayesian", "improper", "tempered", "not-bayesian", "undecided"]
-_FOR_THE_REPAIR = 2.0  # seconds, to tell whether its prior is proper
-_NO_TAILS = "infinite; to train with it, add tails to its log prior, such as -theta**2/200"
 _CONDITIONS = {
     "grows-too-fast": "(i) growth",
     "too-rough": "(ii) smoothness",
@@ -41,7 +34,7 @@ _INTEGRAL = {
     False: "the prior's integral is infinite",
     None: "whether the prior has a finite integral is unknown",
 }
-_WIDTH = 100
+WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -73,19 +66,11 @@ class Displayable(abc.ABC):
 
     def to_text(self) -> str:
         """The account that `print` gives."""
-        rows = [(label, value) for label, value in self.rows() if value is not None]
-        margin = max(len(label) for label, _ in rows) + 2
-        lines = []
-        for label, value in rows:
-            # Only prose is wrapped, so that a formula can be copied whole.
-            wrapped = textwrap.wrap(value, _WIDTH - margin) if isinstance(value, str) else None
-            lines.append(label.ljust(margin) + f"\n{' ' * margin}".join(wrapped or [_text(value)]))
-        return "\n".join(lines)
+        return as_text(self.rows())
 
     def to_latex(self) -> str:
         """The same account, for a paper or a notebook."""
-        rows = [f"{_words(name)} & {_latex(v)}" for name, v in self.rows() if v is not None]
-        return "\\begin{array}{ll}\n" + " \\\\\n".join(rows) + "\n\\end{array}"
+        return as_latex(self.rows())
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, fit for JSON. Formulas are text that `parse` reads."""
@@ -145,17 +130,14 @@ class Analysis(Displayable):
         """The integral of exp(log_prior), where it is finite and known."""
         return None if self.log_normaliser is None else sympy.exp(self.log_normaliser)
 
-    @functools.cached_property
-    def _repair_is_improper(self) -> bool:
-        """Whether `fit` would refuse the repair. It is lazy, so that no verdict waits for it."""
-        if self.repair_log_prior is None:
-            return False
-        block, positive = list(self.block), self.family.multiplicative
-        log_prior = blocks.in_coordinates(self.repair_log_prior, block)
-        work = functools.partial(normalise_over, log_prior, block, positive, value=False)
-        with contextlib.suppress(Undecided), assuming(constants_of(log_prior)):
-            return not within(_FOR_THE_REPAIR, work).proper
-        return False
+    def _repair_integral(self) -> str | None:
+        """What to do if the repair's prior is improper. No verdict waits for this."""
+        question = self.repair_log_prior, self.block, self.family.multiplicative
+        if self.repair_log_prior is None or is_proper(*question) is not False:
+            return None
+        if (proper := made_proper(*question)) is None:
+            return "infinite"
+        return f"infinite; to train with it, {proper.change}: {_text(proper.log_prior)}"
 
     def rows(self) -> list[Row]:
         scale = "" if self.sigma is None else f", sigma = {float(self.sigma):g}"
@@ -176,7 +158,7 @@ class Analysis(Displayable):
             ("constant K", self.constant),
             ("repair", up_to_a_constant(self.repair) if self.repair else None),
             ("its log prior", self.repair_log_prior),
-            ("its integral", _NO_TAILS if self._repair_is_improper else None),
+            ("its integral", self._repair_integral()),
             ("evidence", None if self.verdict == "undecided" else evidence),
         ]
         marks = {True: "holds", False: "fails", None: "open"}
@@ -265,25 +247,36 @@ def as_plain_data(value: Any) -> Any:
     return [as_plain_data(entry) for entry in value] if isinstance(value, tuple) else value
 
 
+def as_text(rows: list[Row]) -> str:
+    """Rows in two columns. A formula that is wrapped can still be copied, since it parses."""
+    rows = [(label, value) for label, value in rows if value is not None]
+    margin = max(len(label) for label, _ in rows) + 2
+    wrapper = textwrap.TextWrapper(WIDTH - margin, break_long_words=False, break_on_hyphens=False)
+    indent = "\n" + " " * margin
+    return "\n".join(name.ljust(margin) + indent.join(wrapper.wrap(_text(v))) for name, v in rows)
+
+
+def as_latex(rows: list[Row]) -> str:
+    """Rows as a LaTeX array."""
+    lines = [f"{_words(label)} & {_latex(value)}" for label, value in rows if value is not None]
+    return "\\begin{array}{ll}\n" + " \\\\\n".join(lines) + "\n\\end{array}"
+
+
 def _text(value: Any) -> str:
+    if isinstance(value, Divergence):
+        return str(Divergence(rounded(value.closed), rounded(value.remainder)))
     if isinstance(value, tuple):
         return ", ".join(map(to_text, value))
-    return to_text(_rounded(value)) if isinstance(value, sympy.Basic) else str(value)
-
-
-def _rounded(expression: sympy.Basic) -> sympy.Basic:
-    """The expression with its floats at 8 digits, since they come from quadrature."""
-    floats = expression.atoms(sympy.Float)
-    return expression.xreplace({f: sympy.Float(f"{f:.8g}", 20) for f in floats})
+    return to_text(rounded(value)) if isinstance(value, sympy.Basic) else str(value)
 
 
 def _latex(value: Any) -> str:
     if isinstance(value, tuple):
         return r",\; ".join(map(to_latex, value))
     if isinstance(value, Divergence):
-        rest = rf" + \mathbb{{E}}_q\left[{to_latex(value.remainder)}\right]"
-        return to_latex(value.closed) + (rest if value.remainder != 0 else "")
-    return _words(value) if isinstance(value, str) else to_latex(_rounded(value))
+        rest = rf" + \mathbb{{E}}_q\left[{to_latex(rounded(value.remainder))}\right]"
+        return to_latex(rounded(value.closed)) + (rest if value.remainder != 0 else "")
+    return _words(value) if isinstance(value, str) else to_latex(rounded(value))
 
 
 def _words(text: str) -> str:

@@ -22,6 +22,7 @@ from collections.abc import Mapping
 
 import sympy
 
+from priorwise._util.checks import count
 from priorwise.calculus.analysis.expectation import block_entropy, has_expectation, to_additive
 from priorwise.calculus.analysis.normaliser import Normalisation, normalise_over
 from priorwise.calculus.analysis.signs import assuming, require, sign
@@ -88,6 +89,7 @@ def analyse(
     sigma: float | None = None,
     constants: Mapping[str, float] | None = None,
     *,
+    rows: int | None = None,
     dimension: int | None = None,
     time_limit: float = TIME_LIMIT,
 ) -> Analysis:
@@ -98,8 +100,9 @@ def analyse(
         penalty(mu, sigma) + K = T * KL(q, prior).
 
     The family is Gaussian unless given, or carried by a `Divergence`. A `sigma` fixes the scale.
-    Names without a value in `constants` stay symbolic. After `time_limit` seconds, whatever is not
-    settled is undecided.
+    Names without a value in `constants` stay symbolic. A penalty that stood beside a mean loss
+    over so many `rows` is first multiplied by their number. After `time_limit` seconds, whatever is
+    not settled is undecided.
 
     >>> analyse("mu**4", sigma=1).log_prior
     -theta**4 + 6*theta**2
@@ -111,7 +114,8 @@ def analyse(
     family = get_family(family or given.family or "gaussian")
     closed = read(given.closed, ("mu", "sigma"), constants)
     remainder = read(given.remainder, ("theta",), constants)
-    question = pose(closed, remainder, family, sigma, dimension)
+    times = 1 if rows is None else count("rows", rows)
+    question = pose(times * closed, times * remainder, family, sigma, dimension)
     if isinstance(penalty, str):
         refuse_stand_ins(closed, [MU, SIGMA] if question.sigma is None else [MU])
     return _analyse(question, time_limit)
