@@ -61,6 +61,7 @@ def explain(
         "dimension": dimension,
         "time_limit": seconds,
     }
+    as_given: dict[str, Any] = options | {"time_limit": time_limit}  # to pass on to `explain`
     if isinstance(penalty, str | sympy.Expr):
         return _from_account(calculus.explain(penalty, family, sigma, rows=rows, **options))
     if isinstance(penalty, Distribution | Prior):
@@ -71,11 +72,9 @@ def explain(
             "'mu**2/2', a function of mu and sigma, or pw.KL(prior)."
         )
     if isinstance(penalty, Penalty) and penalty.grouping:
-        given = {"rows": rows, "time_limit": time_limit}
-        return _explain_one_group(penalty, family, sigma, options | given)
+        return _explain_one_group(penalty, family, sigma, as_given | {"rows": rows})
     if rows is not None:
-        scaled = _times(count("rows", rows), penalty)
-        explanation = explain(scaled, family, sigma, **options | {"time_limit": time_limit})
+        explanation = explain(_times(count("rows", rows), penalty), family, sigma, **as_given)
         explanation.reading = {"row_count": rows}
         return explanation
     if isinstance(penalty, Penalty) and penalty.given_function is not None:
@@ -84,7 +83,7 @@ def explain(
         return audit_function(penalty, family, sigma, audit_seconds)
     terms = [term for _, term in penalty.terms]
     if any(map(_depends_on_fan_in, terms)):
-        return _explain_one_layer(penalty, family, sigma, options | {"time_limit": time_limit})
+        return _explain_one_layer(penalty, family, sigma, as_given)
     if analysis := analyse_penalty(penalty, family, sigma, **options):
         return Explanation(analysis, _given_prior(penalty, analysis))
 

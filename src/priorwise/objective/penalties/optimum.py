@@ -3,6 +3,7 @@
 A fit starts its scales from it, and refuses a penalty that sends them to 0 or to infinity.
 """
 
+import contextlib
 import dataclasses
 import math
 
@@ -142,19 +143,12 @@ def _no_optimum_error(name: str, family: Family, limit: str, repair: str) -> Obj
 
 
 def _proper_log_prior(form: Form, family: Family) -> sympy.Expr:
-    """The log-prior that the penalty points to, given Gaussian tails if it needs them."""
-    tails = -(calculus.THETA**2) / 2
-    if form.remainder != 0:
-        return tails
-    numbers = {s: form.values[s.name] for s in form.closed.free_symbols if s.name in form.values}
-    try:
-        analysis = calculus.analyse(form.closed.xreplace(numbers), family.marginal)
-    except PriorwiseError:
-        return tails
-    for log_prior in (analysis.repair_log_prior, analysis.log_prior):
-        if log_prior is None:
-            continue
-        for candidate in (log_prior, log_prior + tails):
-            if calculus.log_normaliser(candidate) is not None:
-                return candidate
-    return tails
+    """The log-prior that `explain` advises in the penalty's place, or else a standard Gaussian."""
+    advised = None
+    if form.remainder == 0:
+        values = {
+            s.name: form.values[s.name] for s in form.closed.free_symbols if s.name in form.values
+        }
+        with contextlib.suppress(PriorwiseError):
+            advised = calculus.explain(form.closed, family.marginal, None, values).advised_log_prior
+    return -(calculus.THETA**2) / 2 if advised is None else advised
