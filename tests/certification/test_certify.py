@@ -103,6 +103,12 @@ def test_any_bounded_loss_is_certified_in_its_own_units(is_smooth):
     assert found.held_out_risk < found.held_out_bound < found.bound
 
 
+def test_a_label_loss_of_the_users_own_is_certified_by_its_errors():
+    found = certify(mlp(4, 3), blobs(300), loss=nn.CrossEntropyLoss(reduction="none"))
+    assert found.risk == "error rate"
+    assert 1 - found.posterior.evaluate(blobs(999, seed=1))["accuracy"] < found.bound < 0.25
+
+
 def test_padding_and_several_labels_a_row():
     tokens = torch.randint(1, 6, (300, 8))
     tokens[::2, -2:] = 0

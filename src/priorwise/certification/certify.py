@@ -96,8 +96,9 @@ def certify(
         example = next(run.read(as_data(parts.prior)).training.batches(_TRIAL_ROWS))
         output = _output(model, example)
         loss = default_loss(output, parts.prior.target) if loss is None else as_loss(loss)
-        measure = choose_risk(risk, risk_range, loss, example.target)
-        risk_at_start = functools.partial(measure, output, **loss.start(output, example.target))
+        learned = loss.start(output, example.target)
+        measure = choose_risk(risk, risk_range, loss, output, example.target, learned)
+        risk_at_start = functools.partial(measure, output, **learned)
         for part in (parts.prior, parts.bound):
             loss.check_targets(output, part.target)
         checked(risk_at_start(example.target), measure)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from priorwise.errors import ModelError, ObjectiveError
 from priorwise.models.replica import call, replicate
 from priorwise.models.runners import choose_runner
 from priorwise.objective.losses import Likelihood, Loss, as_loss
+from priorwise.objective.losses.implied import implied_likelihood
 from priorwise.posterior.contents import Contents
 
 _ROWS_PER_DRAW = 32
@@ -128,17 +129,22 @@ class FunctionRisk(Risk):
         return as_loss(self) if gradient.any() and gradient.isfinite().all() else None
 
 
-def choose_risk(given: Any, limits: Any, loss: Loss, target: Tensor) -> Risk:
-    """The user's risk, or else the error rate of a loss for labels."""
+def choose_risk(
+    given: Any, limits: Any, loss: Loss, output: Any, target: Tensor, learned: Mapping[str, Tensor]
+) -> Risk:
+    """The user's risk, or else the error rate of a loss for labels. The rest is an example."""
     if given is not None:
         return FunctionRisk(given, limits)
-    if loss.likelihood is None or not loss.predicts_labels:
+    likelihood = loss.likelihood
+    if likelihood is None and isinstance(output, Tensor) and (target % 1 == 0).all():
+        likelihood = implied_likelihood(loss, learned, output, target.ndim)
+    if likelihood is None or not likelihood.predicts_labels:
         raise ObjectiveError(
             f"A certificate needs a bounded loss, and {loss!r} predicts no labels. "
             "Give one with values from 0 to 1, such as "
             "risk=lambda output, y: (output.squeeze(-1) - y).abs().clamp(max=1)."
         )
-    return ErrorRate(loss.likelihood, target)
+    return ErrorRate(likelihood, target)
 
 
 class AsPredicted(Loss):
