@@ -20,7 +20,7 @@ from priorwise.calculus import MU, SIGMA, THETA
 from priorwise.calculus.analysis.expectation import expectation
 from priorwise.compression.structure import BATCH_NORMS
 from priorwise.compression.working_copy import ParameterState, WorkingCopy
-from priorwise.engine.hooks import default_hooks
+from priorwise.engine.hooks.choice import default_hooks
 from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
 from priorwise.engine.objective import bind

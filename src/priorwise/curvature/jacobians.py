@@ -135,6 +135,11 @@ class Jacobians:
         has_hooks = "register_hook" in self._reach.names
         return IgnoringGradientHooks() if has_hooks else contextlib.nullcontext()
 
+    @torch.no_grad()
+    def output(self, batch: Batch) -> Tensor:
+        """The output at the present weights."""
+        return self._forward(batch._replace(target=None, weight=None))[0]
+
     def gradients(
         self, batch: Batch, directions: Directions = each_output, differentiable: bool = False
     ) -> RowGradients:

@@ -3,10 +3,13 @@
 import copy
 import itertools
 import sys
-from collections.abc import Mapping
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -66,6 +69,39 @@ def unshuffled(loader: DataLoader) -> DataLoader:
     if batches is None:  # its sampler gives what the data set takes as one batch
         return _replaced(loader, sampler=_in_order(loader.sampler))
     return _replaced(loader, batch_sampler=_in_order(batches), drop_last=False)
+
+
+def recording_indices(loader: DataLoader) -> tuple[DataLoader, deque[Tensor]]:
+    """A loader like this one, and a queue that gets each batch's indices before it is yielded.
+
+    The queue stays empty if the batches have no indices, or may come in another order.
+    """
+    indices: deque[Tensor] = deque()
+    is_indexed = loader.batch_sampler is not None and not isinstance(
+        loader.dataset, IterableDataset
+    )
+    if not (is_indexed and loader.in_order):
+        return loader, indices
+    other = copy.copy(loader)
+    vars(other).update(batch_sampler=_Recorder(loader.batch_sampler, indices), _iterator=None)
+    return other, indices
+
+
+class _Recorder:
+    """A batch sampler that notes what another yields."""
+
+    def __init__(self, batches: Any, indices: deque[Tensor]) -> None:
+        self._batches, self._indices = batches, indices
+
+    def __iter__(self) -> Iterator[Any]:
+        self._indices.clear()  # of a pass that was left unfinished
+        for batch in self._batches:
+            keys = [zlib.crc32(repr(index).encode()) for index in _as_plain(batch)]
+            self._indices.append(torch.tensor(keys, device="cpu"))
+            yield batch
+
+    def __len__(self) -> int:
+        return len(self._batches)
 
 
 def _replaced(loader: DataLoader, **attributes: Any) -> DataLoader:

@@ -17,6 +17,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from priorwise._util.randomness import forked_rng
 from priorwise.data.batches import (
     TARGET_KEYS,
     Batch,
@@ -25,7 +26,7 @@ from priorwise.data.batches import (
     check_finite,
     without_masked_targets,
 )
-from priorwise.data.order import aligned, unshuffled
+from priorwise.data.order import aligned, recording_indices, unshuffled
 from priorwise.data.ragged import UNCOUNTED, as_ragged_batch
 from priorwise.errors import DataError
 
@@ -43,6 +44,7 @@ class DataSource(ABC):
     like: Tensor  # has the model's dtype and device
     in_memory: Batch | None = None  # all the rows, if they are arrays
     streams = False  # whether it is an iterable data set
+    is_sharded = False  # whether this process reads only its share
     sampler: Any = None  # a DataLoader's
     generators: Sequence[torch.Generator] = ()  # likewise
 
@@ -84,6 +86,14 @@ class DataSource(ABC):
             if (rows := rows - self.rows_of_all_processes(batch)) < batch.rows / 2:
                 break
         return chosen
+
+    def keyed_batches(self, size: int, shuffle: bool) -> Iterator[tuple[Tensor, Batch]]:
+        """The batches, each after numbers on the host that tell its rows apart in every pass."""
+        raise NotImplementedError
+
+    def reweighted(self, weights_of: Callable[[Tensor], Tensor]) -> "DataSource":
+        """The same rows, with their weights times what their keys give, as (row, member)."""
+        return _ReweightedSource(self, weights_of)
 
     def holding_out(self, rows: int) -> tuple["DataSource", "DataSource", Callable[[], Any]]:
         """Holds out up to so many random rows, of data in memory.
@@ -217,6 +227,18 @@ class _TensorSource(DataSource):
         for rows in order(self.rows, device=self._storage_device).tensor_split(self.epoch(size)[0]):
             yield self._select(rows)
 
+    def keyed_batches(self, size: int, shuffle: bool) -> Iterator[tuple[Tensor, Batch]]:
+        order = (torch.randperm if shuffle else torch.arange)(self.rows, device="cpu")
+        if size >= self.rows and not shuffle:  # all of them, where they are
+            yield order, self._all
+            return
+        for rows in order.split(size):
+            yield rows, self._select(rows.to(self._storage_device))
+
+    def reweighted(self, weights_of: Callable[[Tensor], Tensor]) -> DataSource:
+        weights = weights_of(torch.arange(self.rows, device="cpu"))
+        return _TensorSource(_times(self._all, weights, self.like.dtype), self.like)
+
     def holding_out(self, rows: int) -> tuple[DataSource, DataSource, Callable[[], Any]]:
         whole = self._all.weight
         if whole is None:
@@ -253,6 +275,7 @@ class _LoaderSource(DataSource):
         )
         self._check: Callable[[Tensor], None] = lambda target: None
         self._checked = False
+        self._recording: Any = None  # kept, since its workers may persist
         self.streams = isinstance(
             data.dataset if isinstance(data, DataLoader) else data, IterableDataset
         )
@@ -288,8 +311,24 @@ class _LoaderSource(DataSource):
         return len(sizes), sum(sizes)
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        return self._read(self._loader(size, shuffle))
+
+    def keyed_batches(self, size: int, shuffle: bool) -> Iterator[tuple[Tensor, Batch]]:
+        """A row's key is its index, which survives augmentation. A stream's is a hash of it."""
+        loader = self._loader(size, shuffle)
+        if self._recording is None or loader is not self._data:
+            self._recording = recording_indices(loader)
+        loader, indices = self._recording
+        for batch in self._read(loader):
+            keys = indices.popleft() if indices else None
+            if keys is None or len(keys) != batch.rows:
+                with forked_rng(0, torch.device("cpu")):
+                    keys = row_keys(batch)
+            yield keys, batch
+
+    def _read(self, loader: DataLoader) -> Iterator[Batch]:
         seen = 0
-        for item in self._loader(size, shuffle):
+        for item in loader:
             batch = self._as_batch(item)
             if not self._checked:
                 check_finite(batch, f"{self._place} (in the order that it was read)", seen)
@@ -328,6 +367,36 @@ class _LoaderSource(DataSource):
 
     def check_targets(self, check: Callable[[Tensor], None]) -> None:
         self._check, self._checked = check, False
+
+
+class _ReweightedSource(DataSource):
+    """Another source's rows, with weights that follow from their keys."""
+
+    def __init__(self, whole: DataSource, weights_of: Callable[[Tensor], Tensor]) -> None:
+        self._whole, self._weights_of = whole, weights_of
+        self.like, self.streams = whole.like, whole.streams
+        self.sampler, self.generators = whole.sampler, whole.generators
+
+    @property
+    def rows(self) -> int:
+        return self._whole.rows
+
+    def epoch(self, size: int) -> tuple[int, int]:
+        return self._whole.epoch(size)
+
+    def check_targets(self, check: Callable[[Tensor], None]) -> None:
+        self._whole.check_targets(check)
+
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
+        for keys, batch in self._whole.keyed_batches(size, shuffle):
+            yield _times(batch, self._weights_of(keys), self.like.dtype)
+
+
+def _times(batch: Batch, weights: Tensor, dtype: torch.dtype) -> Batch:
+    """The batch with its weights times these, of which a single column stands for all members."""
+    weights = weights.to(batch.target.device, dtype)
+    weights = weights if batch.weight is None else weights * batch.weight[:, None]
+    return batch._replace(weight=weights.squeeze(1))
 
 
 def _rows_to_hold_out(data: Batch, most: int) -> Tensor:

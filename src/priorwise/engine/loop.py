@@ -32,7 +32,7 @@ _MOST_SCORED_EPOCHS = 100  # beyond this many epochs, only every few are scored
 class Hook:
     """Something that only some fits do. A subclass overrides the moments that it needs.
 
-    The loop calls its hooks in their order. To add one, list it in `hooks.default_hooks`.
+    The loop calls its hooks in their order. To add one, list it in `hooks.choice.default_hooks`.
     """
 
     name = ""  # under which a checkpoint holds its `state`; without one, it has none
@@ -122,7 +122,7 @@ class Loop(Generic[P]):
         with self._on_leaving:
             for hook in self.hooks:
                 hook.start(self)
-            self._check_validation()
+            self.check_validation()
             try:
                 with contextlib.ExitStack() as stack:
                     for hook in reversed(self.hooks):
@@ -218,7 +218,7 @@ class Loop(Generic[P]):
 
     # Validation.
 
-    def _check_validation(self) -> None:
+    def check_validation(self) -> None:
         """Finds what is wrong with the validation data before any training."""
         job, source = self.job, self.job.data.validation
         if source is None:

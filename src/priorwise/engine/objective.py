@@ -13,6 +13,7 @@ from torch import Tensor
 
 from priorwise._util.checks import number
 from priorwise.data.sources import DataSource
+from priorwise.engine.default_posterior.plan import Plan, plan_default
 from priorwise.engine.groups import (
     ParameterGroup,
     group_parameters,
@@ -46,6 +47,7 @@ class Objective:
         loss_params: the starting values of the loss's parameters, such as a noise, by their
             names after `LOSS_PREFIX`.
         factor_is_automatic: whether `factor` is only a start, which held-out rows may move.
+        plan: how a network's default posterior is made from what these groups train.
         prior_scale: how much a sweep has widened the priors, if it has.
     """
 
@@ -57,6 +59,7 @@ class Objective:
     factor: float = 1.0
     loss_params: Mapping[str, Tensor] = field(default_factory=dict)
     factor_is_automatic: bool = False
+    plan: Plan | None = None
     prior_scale: float | None = None
 
     @property
@@ -66,6 +69,11 @@ class Objective:
         if not sites:
             return [*self.groups]
         return [*self.groups, unpenalised_points(sites, shared=self.members is not None)]
+
+    @property
+    def steers_loss_params(self) -> bool:
+        """Whether held-out rows, and not the optimiser, set the loss's parameters."""
+        return self.plan is not None and self.plan.trains_points and self.loss.learns_noise
 
     @property
     def has_scales(self) -> bool:
@@ -93,9 +101,12 @@ def bind(
     """
     loss = as_loss(options.loss) if data is None else _loss(info, options, data.training)
     sites = info.sites
+    plan = data and plan_default(info, options, loss, data)
+    if plan and plan.trains_points:
+        options = dataclasses.replace(options, family="dirac")
     groups = group_parameters(info, sites, options.penalty, options.family)
-    description = _describe(options.penalty, groups)
-    objective = Objective(loss, sites, groups, description, _count_members(groups, options))
+    description, members = _describe(options.penalty, groups), _count_members(groups, options)
+    objective = Objective(loss, sites, groups, description, members, plan=plan)
     if data is not None:
         objective = _checked_on_data(objective, info, data)
         rows = data.training.rows
@@ -186,6 +197,8 @@ def _with_factor(
     objective: Objective, info: ModelInfo, options: Options, rows: int | None
 ) -> Objective:
     factor = options.factor
+    if objective.plan and objective.plan.factors:
+        return dataclasses.replace(objective, factor=objective.plan.factors[0])
     if isinstance(factor, str):
         factor = _HEURISTICS.get(factor, factor)
     if isinstance(factor, Heuristic):

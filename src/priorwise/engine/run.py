@@ -96,9 +96,10 @@ class Run:
         checkpoint = None
         if options.checkpoint is not None:
             checkpoint = CheckpointFile(options.checkpoint, options.resume)
-        seed = options.seed
+        seed, header = options.seed, checkpoint.header() if checkpoint else None
+        if header and options.family is None:  # an earlier release's fit goes on as it began
+            options = dataclasses.replace(options, family=header.get("family"))
         if seed is None:
-            header = checkpoint.header() if checkpoint else None
             seed = processes.agree_on(header["seed"] if header else int(torch.randint(2**31, ())))
         with torch.inference_mode(False):
             model = processes.synchronised(model)

@@ -159,7 +159,9 @@ class Schedule(ABC):
         return BATCH_SIZE
 
     def _default_epochs(self, batches: int) -> int:
-        return max(_FEWEST_EPOCHS, math.ceil(_DEFAULT_STEPS / batches))
+        plan = self._objective.plan
+        steps = _DEFAULT_STEPS * (plan.share_of_steps if plan else 1)
+        return max(_FEWEST_EPOCHS, math.ceil(steps / batches))
 
     def _default_draws(self) -> int:
         return 1
@@ -239,6 +241,8 @@ class NetworkSchedule(Schedule):
         return per_unit, 0.0, 0.0, self._log_sigma_peak * cosine, self._ahead
 
     def step_unit(self, site: Site, weight: Tensor) -> float:
+        if self._objective.steers_loss_params and site.name.startswith(LOSS_PREFIX):
+            return 0.0
         if self._lr:
             return 1.0
         if site.pretrained:

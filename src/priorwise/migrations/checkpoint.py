@@ -16,6 +16,8 @@ def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
         header["fingerprint"].pop("prior's values", None)
     if version <= 2 and (layers := header["fingerprint"].get("layers")):
         header["fingerprint"]["layers"] = {name: _settings(text) for name, text in layers.items()}
+    if version <= 2:
+        header["family"] = "gaussian"  # if the fit is given none
     if version <= 2 and state is not None:
         shared = {"trace": state.pop("trace"), "automatic_factor": state.pop("tuner")}
         for rank in state["ranks"]:

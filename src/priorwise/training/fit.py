@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from priorwise.engine.distributed.choice import choose_step
-from priorwise.engine.hooks import default_hooks
+from priorwise.engine.hooks.choice import default_hooks
 from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
 from priorwise.engine.objective import bind

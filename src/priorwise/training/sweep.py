@@ -15,7 +15,7 @@ from priorwise.engine.distributed.choice import choose_step
 from priorwise.engine.distributed.data import sharded
 from priorwise.engine.distributed.processes import Processes
 from priorwise.engine.heuristic import Heuristic
-from priorwise.engine.hooks import default_hooks
+from priorwise.engine.hooks.choice import default_hooks
 from priorwise.engine.hooks.reporting import Progress, Report, progress_report
 from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
@@ -67,7 +67,9 @@ def sweep(
             raise ObjectiveError(f"A sweep takes no `{name}`. {remedy}.")
     bound = inspect.signature(fit).bind(model, data, validation=validation, **options)
     bound.apply_defaults()
-    run = Run.begin(model, Options.among(bound.arguments | {"factor": 1.0}), "members")
+    # The factor is the temperature of a mean-field posterior, unless another family is given.
+    given = bound.arguments | {"factor": 1.0, "family": options.get("family") or "gaussian"}
+    run = Run.begin(model, Options.among(given), "members")
     # Ranks that do not split the data take whole groups of members, and work apart until the end.
     apart = run.processes if run.processes.mode == "members" else Processes()
     local = dataclasses.replace(run, processes=Processes()) if apart.size > 1 else run

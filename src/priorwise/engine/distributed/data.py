@@ -36,6 +36,8 @@ class ShardedSource(DataSource):
     Loading leaves the global generator alike on all ranks.
     """
 
+    is_sharded = True
+
     def __init__(self, whole: DataSource, processes: Processes) -> None:
         self._whole, self._processes, self.like = whole, processes, whole.like
         self._sampler = whole.sampler if isinstance(whole.sampler, DistributedSampler) else None

@@ -32,82 +32,33 @@ _HARDEST = 2.0  # nats of entropy for a label
 _ROWS_TO_FALL = 40  # in regression, twice as many rows let the factor fall by half
 _BEST_EXCESS = 1.1  # in regression, the NLL is least when slightly overconfident
 _LOWEST, _CAUTIOUS = 0.1, 4.0  # times the start; a few rows mostly miss the rare, costly mistakes
-_MARGIN = 3.0  # earlier epochs had not settled on the factor, nor seen every row
+LAST_EPOCH_MARGIN = 3.0  # earlier epochs had not settled on the factor, nor seen every row
 
 
-class AutomaticFactor(Hook):
-    """A feedback controller on the logarithm of the factor."""
+class FactorController:
+    """A feedback controller on the logarithm of the factor, for `rows` that are held out.
 
-    name = "automatic_factor"
+    Attributes:
+        checks: the steps after which `update` is to be given the calibration of a `share` of them.
+    """
 
-    def __init__(self, job: Job) -> None:
-        self._start = self._factor = job.objective.factor
-        self._classifies = job.objective.loss.predicts_labels
+    def __init__(self, job: Job, rows: int, share: float) -> None:
+        self._start = self.factor = job.objective.factor
+        self._classifies, self._rows, self._share = job.objective.loss.predicts_labels, rows, share
         self._level, self._levels = 0.0, list[float]()  # logarithms, relative to the start
-        steps, data, validation = job.schedule.budget.steps, job.data.training, job.data.validation
-        checks = min(_MOST_CHECKS, steps // _STEPS_PER_CHECK)
-        self._checks = (torch.linspace(_FIRST, _LAST, checks) * steps).long().tolist()
-        self._data, self._held_out, self._give_back = data, validation, None
-        wanted = min(_WANTED_ROWS, int(_LARGEST_SHARE * data.rows))
-        enough = validation is not None and validation.rows >= _FEWEST_ROWS
-        if not enough and data.in_memory and wanted >= _FEWEST_ROWS and checks >= _FEWEST_CHECKS:
-            self._data, self._held_out, self._give_back = data.holding_out(wanted)
-        self._rows = self._held_out.rows if self._held_out else 0
-        affordable = min(_ROWS_PER_CHECK, _OUTPUTS_PER_CHECK // job.info.output[0].numel())
-        self._share = min(self._rows, affordable) / (self._rows or 1)  # of the rows, in one check
+        self.checks = _checks(job)
 
-    @classmethod
-    def if_useful(cls, step: Step) -> Self | None:
-        """The hook, if the factor is automatic and there are enough rows and steps to steer it."""
-        job, objective = step.job, step.job.objective
-        if not (objective.factor_is_automatic and job.schedule.can_steer_factor):
-            return None
-        is_weighted = job.info.batch.weight is not None  # held-out rows are then no fair sample
-        if objective.particles or is_weighted or not objective.loss.can_be_calibrated:
-            return None
-        with forked_rng(job.run.seed, step.factors.device):  # alike for any number of ranks
-            hook = cls(job)
-        has_checks = len(hook._checks) >= _FEWEST_CHECKS
-        return hook if has_checks and hook._rows >= _FEWEST_ROWS and hook._share > 0 else None
-
-    def start(self, loop: Loop) -> None:
-        loop.data, loop.best[0].margin = self._data, _MARGIN
-        if self._give_back:
-            loop.counted_share = 1 - self._rows / self._data.rows
-
-    @contextlib.contextmanager
-    def running(self, loop: Loop) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self._give_back and loop.best[0].ending in ("stopped", "interrupted"):
-                warn(
-                    f"The fit ended before it had trained on the {self._rows} rows that "
-                    "factor='auto' holds out at first. Pass `validation`, or a number as `factor`."
-                )
-            self._release_rows(loop)  # for the evidence bound
-
-    def next_step(self, count: int) -> float:
-        index = bisect.bisect_right(self._checks, count)
-        return self._checks[index] if index < len(self._checks) else math.inf
-
-    def after_step(self, loop: Loop) -> None:
-        step, checks = loop.step, self._checks
-        assert self._held_out is not None
-        rows = math.ceil(self._share * self._rows)
-        found = calibration(step, self._held_out.sample(rows, scoring_batch_size(step)))
+    def update(self, found: Calibration, step: int) -> float:
+        """The next factor. The last is an average, since it has to serve the rest of the run."""
+        checks = self.checks
         if all(map(math.isfinite, found)):  # noise with heavy tails may have no variance
             if self._classifies:
                 self._steer_classification(found)
             else:
-                self._steer_regression(found, is_late=step.count >= checks[len(checks) // 2])
-        recent = self._levels[-1:]
-        if step.count == checks[-1]:
-            recent = self._levels[-len(checks) // 4 :]
-            self._release_rows(loop)
-        self._factor = float(f"{self._start * math.exp(sum(recent) / (len(recent) or 1)):.2g}")
-        step.factors.fill_(self._factor)
-        loop.factors[0] = self._factor
+                self._steer_regression(found, is_late=step >= checks[len(checks) // 2])
+        recent = self._levels[-len(checks) // 4 :] if step == checks[-1] else self._levels[-1:]
+        self.factor = float(f"{self._start * math.exp(sum(recent) / (len(recent) or 1)):.2g}")
+        return self.factor
 
     def _steer_classification(self, found: Calibration) -> None:
         """Follows the gap either way. The fewer mistakes the rows can show, the more caution."""
@@ -117,7 +68,7 @@ class AutomaticFactor(Hook):
         gap = max(-1.0, min(1.0, gap))
         # A hard task's ratio barely answers to the factor, and its overfitting is not undone later.
         hardness = min(_HARDEST, found.expected / found.targets)
-        haste = (1 + hardness) ** 2 * math.sqrt(_MOST_CHECKS / len(self._checks))
+        haste = (1 + hardness) ** 2 * math.sqrt(_MOST_CHECKS / len(self.checks))
         rise = min(1.0, _INTEGRAL_GAIN * gap * (haste if gap > 0 else 1))
         self._level = self._bounded(self._level + rise)
         self._levels.append(self._bounded(self._level + _PROPORTIONAL_GAIN * gap))
@@ -141,6 +92,84 @@ class AutomaticFactor(Hook):
         """The level, kept so that no posterior is hotter than Bayes."""
         return max(math.log(_LOWEST), min(-math.log(self._start), level))
 
+    def state(self) -> list:
+        """What a checkpoint holds."""
+        return [self.factor, self._level, self._levels]
+
+    def restore(self, state: Any) -> None:
+        """The inverse of `state`."""
+        self.factor, self._level, self._levels = state
+
+
+def _checks(job: Job) -> list[int]:
+    """None in a run that is too short to be steered."""
+    steps = job.schedule.budget.steps
+    count = min(_MOST_CHECKS, steps // _STEPS_PER_CHECK)
+    shares = torch.linspace(_FIRST, _LAST, count, device="cpu")
+    return (shares * steps).long().tolist() if count >= _FEWEST_CHECKS else []
+
+
+class AutomaticFactor(Hook):
+    """Steers the factor of a posterior whose family the user chose."""
+
+    name = "automatic_factor"
+
+    def __init__(self, job: Job) -> None:
+        self._start, self._checks = job.objective.factor, _checks(job)
+        data, validation = job.data.training, job.data.validation
+        self._data, self._held_out, self._give_back = data, validation, None
+        wanted = min(_WANTED_ROWS, int(_LARGEST_SHARE * data.rows))
+        enough = validation is not None and validation.rows >= _FEWEST_ROWS
+        if not enough and data.in_memory and wanted >= _FEWEST_ROWS and self._checks:
+            self._data, self._held_out, self._give_back = data.holding_out(wanted)
+        self._rows = self._held_out.rows if self._held_out else 0
+        affordable = min(_ROWS_PER_CHECK, _OUTPUTS_PER_CHECK // job.info.output[0].numel())
+        self._share = min(self._rows, affordable) / (self._rows or 1)  # of the rows, in one check
+        self._controller = FactorController(job, self._rows, self._share)
+
+    @classmethod
+    def if_useful(cls, step: Step) -> Self | None:
+        """The hook, if the factor is automatic and there are enough rows and steps to steer it."""
+        job, objective = step.job, step.job.objective
+        if not (objective.factor_is_automatic and job.schedule.can_steer_factor):
+            return None
+        is_weighted = job.info.batch.weight is not None  # held-out rows are then no fair sample
+        if objective.particles or is_weighted or not objective.loss.can_be_calibrated:
+            return None
+        with forked_rng(job.run.seed, step.factors.device):  # alike for any number of ranks
+            hook = cls(job)
+        return hook if hook._checks and hook._rows >= _FEWEST_ROWS and hook._share > 0 else None
+
+    def start(self, loop: Loop) -> None:
+        loop.data, loop.best[0].margin = self._data, LAST_EPOCH_MARGIN
+        if self._give_back:
+            loop.counted_share = 1 - self._rows / self._data.rows
+
+    @contextlib.contextmanager
+    def running(self, loop: Loop) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._give_back and loop.best[0].ending in ("stopped", "interrupted"):
+                warn(
+                    f"The fit ended before it had trained on the {self._rows} rows that "
+                    "factor='auto' holds out at first. Pass `validation`, or a number as `factor`."
+                )
+            self._release_rows(loop)  # for the evidence bound
+
+    def next_step(self, count: int) -> float:
+        index = bisect.bisect_right(self._checks, count)
+        return self._checks[index] if index < len(self._checks) else math.inf
+
+    def after_step(self, loop: Loop) -> None:
+        step, rows = loop.step, math.ceil(self._share * self._rows)
+        assert self._held_out is not None
+        found = calibration(step, self._held_out.sample(rows, scoring_batch_size(step)))
+        loop.factors[0] = self._controller.update(found, step.count)
+        step.factors.fill_(loop.factors[0])
+        if step.count == self._checks[-1]:
+            self._release_rows(loop)
+
     def _release_rows(self, loop: Loop) -> None:
         if self._give_back:
             self._give_back()
@@ -150,10 +179,10 @@ class AutomaticFactor(Hook):
         return {"factor": ["auto", self._start]}
 
     def state(self) -> list:
-        return [self._factor, self._level, self._levels]
+        return self._controller.state()
 
     def restore(self, loop: Loop, state: Any) -> None:
-        self._factor, self._level, self._levels = state
-        loop.factors[0] = self._factor
+        self._controller.restore(state)
+        loop.factors[0] = self._controller.factor
         if loop.step.count >= self._checks[-1]:
             self._release_rows(loop)

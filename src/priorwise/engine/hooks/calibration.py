@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from priorwise.data.batches import Batch
+from priorwise.data.folds import HeldOut
 from priorwise.engine.step import Step
 from priorwise.engine.validation import measure_at_draws
 from priorwise.objective.losses.loss import Likelihood
@@ -25,15 +27,25 @@ class Calibration(NamedTuple):
     targets: int
 
 
-def calibration(step: Step, batches: list[Batch]) -> Calibration:
-    """For labels, the NLL and the entropy. For numbers, half the squared z-score, and a half."""
+def calibration(step: Step, batches: Sequence[Batch], folds: HeldOut | None = None) -> Calibration:
+    """For labels, the NLL and the entropy. For numbers, half the squared z-score, and a half.
+
+    The members predict as a mixture, or with `folds` each predicts the rows of its own.
+    """
     likelihood = step.job.objective.loss.likelihood
     assert likelihood is not None
-    draws = math.ceil(_DRAWS / len(step.factors))
+    draws = _DRAWS if folds else math.ceil(_DRAWS / len(step.factors))
     measure = _probabilities if likelihood.predicts_labels else _residuals
     found = measure_at_draws(
         step, batches, functools.partial(measure, likelihood), draws, step.count
-    ).flatten(0, 1)
+    )
+    if folds:
+        rows = torch.arange(folds.rows, device=found.device)
+        found = (
+            found.unflatten(2, (folds.rows, -1))[folds.folds, :, rows].transpose(0, 1).flatten(1)
+        )
+    else:
+        found = found.flatten(0, 1)
     if likelihood.predicts_labels:
         classes = likelihood.class_count(step.job.info.output)
         probs = found.mean(0).view(-1, 1 + classes)
@@ -45,6 +57,9 @@ def calibration(step: Step, batches: list[Batch]) -> Calibration:
         met = (residuals.mean(0).square() - spread / len(found)) / (noise.mean(0) + spread) / 2
         expected = torch.full_like(met, 0.5)
     met = met.clamp(max=_WORST_NLL)
+    if folds:
+        weight = (folds.weight / folds.weight.mean()).repeat_interleave(len(met) // folds.rows)
+        met, expected = weight * met, weight * expected
     excess = met - expected * met.sum() / expected.sum().clamp(min=1e-12)
     return Calibration(
         float(met.sum()), float(expected.sum()), float(excess.square().sum()), met.numel()

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Normal
+from torch.distributions import Chi2, Distribution, Normal
 
 from priorwise._util.checks import number
 from priorwise.formulas.tensors import widest_dtype
 from priorwise.models.units import Units
+from priorwise.objective.distributions import SharedStudentT
 from priorwise.objective.losses import Likelihood, Loss
 from priorwise.posterior.linearised import Marginals
 from priorwise.posterior.outputs import HeldOutputs, Outputs, Tile
@@ -38,6 +39,8 @@ _MOST_NUMBERS = {True: 2**19, False: 2**24}  # in one tile, on a CPU and elsewhe
 # Far from the data, a log-normal rate's mean comes from values that have all but no probability.
 _LOG_MOST_RATE_OVER_MEDIAN = math.log(100)
 _LOG_LARGEST_RATE = 80.0  # in float32
+# Among a posterior's learned values, it makes a normal prediction a Student-t of the same variance.
+TAIL_DF = "log_tail_df"
 
 
 class MarginalOutputs(Outputs):
@@ -175,10 +178,14 @@ class MarginalLabels(_MarginalDensity, BinaryPrediction):
 
 
 class _LocationAndSd(Likelihood):
-    """Normal targets, whose mean and sd lie along the output's last axis."""
+    """Normal or Student-t targets, whose mean and sd lie along the output's last axis."""
 
-    def distribution(self, output: Tensor, /, **learned: Tensor) -> Normal:
-        return Normal(output[..., 0], output[..., 1], validate_args=False)
+    def distribution(self, output: Tensor, /, **learned: Tensor) -> Distribution:
+        mean, sd = output[..., 0], output[..., 1]
+        if TAIL_DF not in learned:
+            return Normal(mean, sd, validate_args=False)
+        df = learned[TAIL_DF].to(output).exp()
+        return SharedStudentT(df, mean, sd * (1 - 2 / df).sqrt())
 
 
 class MarginalRegression(_MarginalDensity, RegressionPrediction):
@@ -195,7 +202,7 @@ class MarginalRegression(_MarginalDensity, RegressionPrediction):
         if not self._likelihood.has_normal_noise:
             return self._part(self._tiles.nodes(rows, for_moments=False))
         outputs = torch.stack(self._with_noise(rows), -1)
-        return RegressionPrediction(outputs, _LocationAndSd(), {}, self._target_axes)
+        return RegressionPrediction(outputs, _LocationAndSd(), self._learned, self._target_axes)
 
     def _cdf_parts(self) -> Iterator[RegressionPrediction]:
         return map(self._for_cdfs, self._tiles.spans())
@@ -204,9 +211,33 @@ class MarginalRegression(_MarginalDensity, RegressionPrediction):
         if self._likelihood.has_normal_noise and len(self._tiles.means) == 1:
             (mean,), (sd,) = self._with_noise(slice(None))
             wanted = [number("probability", each, above=0, below=1) for each in probabilities]
-            return [self._like_targets(mean + NormalDist().inv_cdf(p) * sd) for p in wanted]
+            return [self._like_targets(mean + self._z_score(p) * sd) for p in wanted]
         found = [self._for_cdfs(rows)._quantiles(*probabilities) for rows in self._tiles.spans()]
         return [torch.cat(pieces) for pieces in zip(*found, strict=True)]
+
+    def _z_score(self, probability: float) -> float:
+        if TAIL_DF not in self._learned:
+            return NormalDist().inv_cdf(probability)
+        from scipy.special import stdtrit  # slow to import
+
+        df = math.exp(float(self._learned[TAIL_DF]))
+        return float(stdtrit(df, probability)) * math.sqrt(1 - 2 / df)
+
+    def _log_probs(self, target: Tensor) -> Summaries:
+        if TAIL_DF not in self._learned:
+            return super()._log_probs(target)
+
+        def densities(_: Any, rows: slice) -> Tensor:
+            return self._for_cdfs(rows).log_prob(target[rows])[None]
+
+        return {"log_prob": (RunningLogMean, densities)}
+
+    def _sample_at(self, draws: Tensor) -> Tensor:
+        values = super()._sample_at(draws)
+        if TAIL_DF not in self._learned:
+            return values
+        df = self._learned[TAIL_DF].to(values).exp()
+        return self.mean.lerp(values, ((df - 2) / Chi2(df).sample(values.shape)).sqrt())
 
     def _to_score(self, target: Tensor) -> Summaries:
         summaries = super()._to_score(target)

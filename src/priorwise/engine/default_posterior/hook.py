@@ -1,0 +1,285 @@
+"""The hook that gives a network its default posterior."""
+
+import bisect
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from priorwise._util.randomness import derive_seed, forked_rng
+from priorwise.curvature import GaussianPrior, Jacobians, linearise, prior_of
+from priorwise.data.folds import Folds, HeldOut
+from priorwise.data.sources import DataSource
+from priorwise.engine.default_posterior.spread import Calibrator, Copy, Spread, curvature_loss
+from priorwise.engine.default_posterior.steering import (
+    Setting,
+    Steering,
+    apply,
+)
+from priorwise.engine.groups import ParameterGroup
+from priorwise.engine.hooks.automatic_factor import LAST_EPOCH_MARGIN
+from priorwise.engine.hooks.reporting import progress_report
+from priorwise.engine.hooks.threads import fewest_threads
+from priorwise.engine.job import Job
+from priorwise.engine.loop import STEPS_BETWEEN_READINGS, Hook, Loop
+from priorwise.engine.objective import LOSS_PREFIX, without_prefix
+from priorwise.engine.snapshot import Snapshot
+from priorwise.engine.step import Step
+from priorwise.errors import ObjectiveError, warn
+from priorwise.objective.block import Block, per_weight
+from priorwise.objective.families import Linearised
+from priorwise.objective.spectral import SpectralCovariance
+from priorwise.posterior.contents import Contents
+
+_HELD_OUT_SHARE = 0.8  # of the epochs of a fit without a pilot, after which its fold counts too
+
+
+def default_posterior(step: Step) -> Hook:
+    """The hook that the step's plan calls for."""
+    plan = step.job.objective.plan
+    assert plan is not None
+    return AfterPilot(step.job) if plan.folds else SelfChecked(step.job)
+
+
+class DefaultPosterior(Hook):
+    """Steers a fit by held-out rows, and then linearises it with the spread that they chose."""
+
+    name = "default_posterior"
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._checks = job, list[int]()
+        self._spread: Spread | None = None
+        assert job.objective.plan is not None
+        self._plan = job.objective.plan
+        self._candidates = self._plan.factors or (job.objective.factor,)
+        self._is_resumed = (
+            job.run.checkpoint is not None and job.run.checkpoint.header() is not None
+        )
+        random = job.info.random
+        self._groups = [g for g in job.objective.groups if not random or g.sites[0].name in random]
+        self._sites = [site for group in self._groups for site in group.sites]
+        self._jacobians = Jacobians(job.info.model, self._sites, job.info.batch)
+        self._prior, is_gaussian = _prior(job, self._groups)
+        # What the user wrote is then the whole posterior, but for a noise that they left out.
+        is_given = job.run.options.penalty is not None and not self._plan.factors
+        self._keeps_prior = is_given and is_gaussian and self._plan.trains_points
+
+    def next_step(self, count: int) -> float:
+        index = bisect.bisect_right(self._checks, count)
+        return self._checks[index] if index < len(self._checks) else math.inf
+
+    def _calibrate(
+        self, snapshot: Snapshot, members: Sequence[int], data: DataSource, held_out: HeldOut
+    ) -> tuple[Spread, Tensor]:
+        """The spread that suits these members, one for each fold, and the rows' NLLs under it."""
+        copies = [Copy(_weights(snapshot, member), data, member) for member in members]
+        trained = {n: w for n, w in copies[0].weights.items() if n.startswith(LOSS_PREFIX)}
+        for copy, name in itertools.product(copies, trained):
+            del copy.weights[name]  # type: ignore[attr-defined]
+        loss, rows = self._job.objective.loss, self._job.data.training.rows
+        calibrator = Calibrator(self._jacobians, loss, self._prior, rows)
+        return calibrator.spread(copies, held_out, without_prefix(trained))
+
+    def _pilot(
+        self, data: DataSource, held_out: HeldOut, folds: int
+    ) -> tuple[float, Spread, dict[int, Setting]]:
+        """Trains so many copies for each candidate factor, and compares them on `held_out`.
+
+        Returns the best one's factor, its spread, and its settings by the step that they follow.
+        """
+        job, factors = self._job, self._candidates
+        objectives = [dataclasses.replace(job.objective, factor=factor) for factor in factors]
+        step = Step(
+            dataclasses.replace(job, objectives=[o for o in objectives for _ in range(folds)])
+        )
+        paths = _train(step, data, Steering(step, held_out, factors))
+        snapshot, found = step.snapshot(), []
+        for index in range(len(factors)):
+            members = range(index * folds, (index + 1) * folds)
+            if snapshot.is_finite()[members].all():
+                found.append((index, *self._calibrate(snapshot, members, data, held_out)))
+        # If the pilot has diverged, the fit will probably do the same, and explain it.
+        loss_params = without_prefix(job.objective.loss_params)
+        index, spread = _best(found) if found else (0, Spread(loss_params=loss_params))
+        return factors[index], spread, {count: each[index] for count, each in paths.items()}
+
+    def finalise(self, loop: Loop, index: int, contents: Contents) -> Contents:
+        if contents.record.ending in ("diverged", "failed"):  # the data or the weights are at fault
+            return contents
+        spread = Spread(repetition=contents.record.factor, loss_params=contents.learned)
+        if not self._keeps_prior:
+            spread = self._final_spread(loop)
+        weights = {name: mu for q in contents.blocks for name, mu in q.split(q.mu).items()}
+        self._jacobians.load(weights | dict(contents.model.named_buffers()))
+        loss, data = curvature_loss(contents.loss), self._job.data.training
+        block = linearise(self._jacobians, self._sites, loss, spread.loss_params, data, self._prior)
+        # A 16-bit model holds only a rounded copy of the means.
+        mu = torch.cat([weights[site.name].flatten() for site in self._sites])
+        block = Linearised().block(mu, spread.of(SpectralCovariance.of(block)))
+        points = [q for q in contents.blocks if q.sites[0] not in self._sites]
+        return dataclasses.replace(contents, blocks=[block, *points], learned=spread.learned())
+
+    def _final_spread(self, loop: Loop) -> Spread:
+        assert self._spread is not None
+        return self._spread
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"family": ["the default"]}
+
+    def state(self) -> dict[str, Any]:
+        return {"spread": self._spread and self._spread.state()}
+
+    def restore(self, loop: Loop, state: Mapping[str, Any]) -> None:
+        self._spread = state["spread"] and Spread(**state["spread"])
+        loop.factors[0] = _rounded(float(loop.step.factors[0]))
+
+
+class AfterPilot(DefaultPosterior):
+    """Cross-validates first. The fit then trains on all the rows, with the pilot's settings.
+
+    It replays them step for step, so that it is the twin of the copies that were measured.
+    """
+
+    def start(self, loop: Loop) -> None:
+        self._settings: list[Setting] = []
+        run = self._job.run
+        has_nothing_to_choose = self._keeps_prior and not self._job.objective.loss_params
+        if not (self._is_resumed or has_nothing_to_choose):
+            with forked_rng(derive_seed(run.seed, 1), loop.step.factors.device):
+                self._run_pilot()
+            self.after_step(loop)
+
+    def _run_pilot(self) -> None:
+        job, plan = self._job, self._plan
+        dealt = Folds(
+            job.data.training, plan.folds, plan.fold_rows, job.objective.loss.predicts_labels
+        )
+        data = dealt.training(repeats=len(self._candidates))
+        _, self._spread, path = self._pilot(data, dealt.held_out(), plan.folds)
+        self._checks, self._settings = [*path], [*path.values()]
+
+    def after_step(self, loop: Loop) -> None:
+        setting = self._settings[self._checks.index(loop.step.count)]
+        apply(loop.step, [setting])
+        loop.factors[0] = _rounded(setting.factor)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"checks": self._checks, "settings": [*map(list, self._settings)]}
+
+    def restore(self, loop: Loop, state: Mapping[str, Any]) -> None:
+        super().restore(loop, state)
+        self._checks, self._settings = state["checks"], [Setting(*s) for s in state["settings"]]
+
+
+class SelfChecked(DefaultPosterior):
+    """Measures the fit itself: on its validation rows, or on a fold that it trains on only last."""
+
+    def start(self, loop: Loop) -> None:
+        job = self._job
+        self._holds_out = bool(self._plan.fold_rows)
+        with forked_rng(derive_seed(job.run.seed, 1), loop.step.factors.device):
+            if self._holds_out:
+                dealt = Folds(
+                    loop.data, 1, self._plan.fold_rows, job.objective.loss.predicts_labels
+                )
+                self._held_out, loop.data = dealt.held_out(), dealt.training()
+                loop.counted_share = 1 - self._held_out.rows / loop.data.rows
+            else:
+                loop.check_validation()
+                assert job.data.validation is not None
+                self._held_out = HeldOut.sample_of(job.data.validation)
+            if len(self._candidates) > 1 and not self._is_resumed:
+                loop.factors[0] = self._pilot(loop.data, self._held_out, folds=1)[0]
+        self._steering = Steering(loop.step, self._held_out, loop.factors[:1])
+        self._checks, loop.best[0].margin = self._steering.checks, LAST_EPOCH_MARGIN
+        apply(loop.step, self._steering.settings)
+
+    def after_step(self, loop: Loop) -> None:
+        self._steering.adjust()
+        loop.factors[0] = _rounded(self._steering.settings[0].factor)
+
+    def after_epoch(self, loop: Loop) -> None:
+        if self._holds_out and loop.epoch >= math.floor(_HELD_OUT_SHARE * loop.epochs):
+            snapshot = loop.step.snapshot()
+            if snapshot.is_finite().all():
+                self._spread = self._calibrate(snapshot, [0], loop.data, self._held_out)[0]
+                self._release(loop)
+
+    def _release(self, loop: Loop) -> None:
+        loop.data, loop.counted_share = self._job.data.training, 1.0
+        self._holds_out, self._checks = False, []
+
+    def _final_spread(self, loop: Loop) -> Spread:
+        if self._holds_out:
+            warn(
+                f"The fit ended before it had trained on the {self._held_out.rows} rows that it "
+                "holds out at first. Pass `validation`, so that it needs none of the training rows."
+            )
+        return (
+            self._spread
+            or self._calibrate(loop.best[0].snapshot, [0], loop.data, self._held_out)[0]
+        )
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | self._steering.state()
+
+    def restore(self, loop: Loop, state: Mapping[str, Any]) -> None:
+        super().restore(loop, state)
+        self._steering.restore(state)
+        if self._spread:
+            self._release(loop)
+
+
+def _train(step: Step, data: DataSource, steering: Steering) -> dict[int, list[Setting]]:
+    """Runs a pilot. Returns the candidates' settings at the start and after each check, by step."""
+    budget, checks, paths = step.job.schedule.budget, set(steering.checks), {0: steering.settings}
+    apply(step, steering.settings)
+    with progress_report(budget.steps, step.job.run.shows_progress) as report, fewest_threads(step):
+        for epoch in range(budget.epochs):
+            data.set_epoch(epoch)
+            for batch in data.batches(budget.batch_size, shuffle=True):
+                step(batch)
+                if step.count in checks:
+                    steering.adjust()
+                    paths[step.count] = steering.settings
+                if step.count % STEPS_BETWEEN_READINGS == 0:
+                    report(step.count, "cross-validating")
+    return paths
+
+
+def _best(found: Sequence[tuple[int, Spread, Tensor]]) -> tuple[int, Spread]:
+    """The first candidate, unless a later one has lower NLLs by more than their standard error."""
+    best = found[0]
+    for other in found[1:]:
+        gains = best[2] - other[2]
+        if gains.mean() > gains.std(correction=0) / math.sqrt(len(gains)):
+            best = other
+    return best[:2]
+
+
+def _prior(job: Job, groups: Sequence[ParameterGroup]) -> tuple[GaussianPrior, bool]:
+    """The penalties' Gaussian prior and True, or if they have none the fan-in prior and False."""
+    weights, sites = job.info.weights, [site for group in groups for site in group.sites]
+    means = [torch.cat([weights[site.name].flatten() for site in g.sites]) for g in groups]
+    if job.run.options.penalty is not None:
+        try:
+            terms = [(g.penalty, g.sites, mu) for g, mu in zip(groups, means, strict=True)]
+            return prior_of(terms), True
+        except ObjectiveError:
+            pass
+    return GaussianPrior(per_weight([site.spread for site in sites], sites, means[0])), False
+
+
+def _weights(snapshot: Snapshot, member: int) -> dict[str, Tensor]:
+    """One member's means and buffers, by name."""
+    blocks: list[Block] = [q.member(member) for q in snapshot.blocks]
+    means = {name: mu for q in blocks for name, mu in q.split(q.mu).items()}
+    return means | dict(snapshot.buffers[member % len(snapshot.buffers)])
+
+
+def _rounded(factor: float) -> float:
+    return float(f"{factor:.3g}")

@@ -1,0 +1,254 @@
+"""Scales a linearised Gaussian's covariance until it covers the errors on held-out rows.
+
+Under the training prior, the covariance is too narrow away from the data: weight decay has removed
+the units that could have bent the function there. Held-out rows cannot show that, since they lie
+among the others. So of all the priors and scales that predict them about equally well, this takes
+the one that is widest far away.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from priorwise.curvature import GaussianPrior, Jacobians, linearise, output_moments
+from priorwise.data.batches import Batch
+from priorwise.data.folds import HeldOut
+from priorwise.data.sources import DataSource
+from priorwise.engine.default_posterior.steering import LEAST_NOISE, fitted_loss_params, repetition
+from priorwise.models.units import Units
+from priorwise.objective.distributions import SharedStudentT
+from priorwise.objective.losses import Loss
+from priorwise.objective.spectral import SpectralCovariance
+from priorwise.posterior.linearised import Marginals
+from priorwise.posterior.prediction.marginal import TAIL_DF, MarginalOutputs, marginal_prediction
+
+
+class _Grid(NamedTuple):
+    """The `Spread`s to try. `widest` bounds the product: the variance far from the data."""
+
+    widths: tuple[float, ...]
+    scales: tuple[float, ...]
+    widest: float
+
+
+_SCALES = tuple(10 ** (third / 3) for third in range(-12, 4))
+_FOR_LOGITS = _Grid((1e1, 1e3, 1e6), _SCALES, math.inf)
+_FOR_LOCATIONS = _Grid((3.0, 30.0, 300.0), tuple(2 ** (half / 2) for half in range(-16, 8)), 45.0)
+_FOR_OTHERS = _Grid((3.0,), _SCALES[6:], 30.0)  # a log rate or a scale must not run away
+_TAIL_DFS = (4.0, 6.0, 10.0, 30.0, 1_000.0)  # the last stands for none
+_TAIL_NATS = 2.0  # heavier tails are taken unless the rows speak against them by more
+# Few rows miss the rare, costly mistakes. So a wider spread is taken if it costs each row at most:
+_TOLERATED_NATS, _TOLERATED_NATS_OF_ALL_ROWS = 0.03, 10.0
+_WORST_NLL = 12.5  # of one label, so that no one row decides
+_TRAINING_ROWS = 512  # that a noise is measured on
+_ENOUGH_ROWS = 200  # once so many are measured, the other folds are not linearised
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The covariance  scale * (GGN / repetition + prior precision / width)^-1,  and its noise.
+
+    `loss_params` hold the noise, at which the GGN is taken.
+    `tail_df` makes predictions Student-t, with the same variance.
+    """
+
+    width: float = 1.0
+    scale: float = 1.0
+    repetition: float = 1.0
+    loss_params: Mapping[str, Tensor] = field(default_factory=dict)
+    tail_df: float | None = None
+
+    def of(self, covariance: SpectralCovariance) -> SpectralCovariance:
+        """Rescales the covariance of the training prior and the plain GGN."""
+        curvature = 1 / (self.scale * self.repetition)
+        return covariance.rescaled(math.sqrt(self.width * self.scale), curvature)
+
+    def learned(self) -> dict[str, Tensor]:
+        """The loss's parameters, as the posterior holds them."""
+        learned = dict(self.loss_params)
+        if self.tail_df:
+            learned[TAIL_DF] = learned["log_noise"].new_tensor(self.tail_df).log()
+        return learned
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds, which are the constructor's arguments."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+
+
+class Copy(NamedTuple):
+    """A trained copy's parameters and buffers, and the data with its fold at no weight."""
+
+    weights: Mapping[str, Tensor]
+    data: DataSource
+    member: int
+
+
+def curvature_loss(loss: Loss) -> Loss:
+    """The loss whose curvature shapes the covariance."""
+    return _Undecided(loss) if loss.predicts_labels else loss
+
+
+class _Undecided(Loss):
+    """A classification loss with the curvature that it has between equally likely classes.
+
+    At a label that is predicted with confidence the real loss is flat. It would let the logit vary
+    so widely that its sign changed, which the loss in fact forbids.
+    """
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss = loss
+
+    def __call__(self, output: Tensor, target: Tensor, /, **learned: Tensor) -> Tensor:
+        return self._loss(output, target, **learned)
+
+    def curvature_root(
+        self, output: Tensor, target: Tensor, vectors: Tensor, /, **learned: Tensor
+    ) -> Tensor:
+        possible = output.where(output.isinf(), 0.0)  # -inf is a masked class
+        return self._loss.curvature_root(possible, target, vectors, **learned)
+
+
+class Calibrator:
+    """Chooses the `Spread` of one model, loss and prior, from copies and their held-out rows."""
+
+    def __init__(self, jacobians: Jacobians, loss: Loss, prior: GaussianPrior, rows: int) -> None:
+        self._jacobians, self._loss, self._prior = jacobians, loss, prior
+        self._tolerance = min(_TOLERATED_NATS, _TOLERATED_NATS_OF_ALL_ROWS / rows)
+
+    @torch.no_grad()
+    def spread(
+        self, copies: Sequence[Copy], held_out: HeldOut, loss_params: Mapping[str, Tensor]
+    ) -> tuple[Spread, Tensor]:
+        """The spread, and the least NLL of each measured row, times its weight.
+
+        `loss_params` are those from training, which serve if the loss has no noise to fit.
+        """
+        loss, output = self._loss, self._outputs(copies, held_out)
+        if loss.learns_noise:
+            loss_params = self._with_noise(copies, output, held_out)
+        grid = _FOR_LOCATIONS if loss.output_in_target_units else _FOR_OTHERS
+        grid = _FOR_LOGITS if loss.predicts_labels else grid
+        if loss.likelihood is not loss:  # a robust loss, whose outliers must not widen anything
+            grid = _Grid(_FOR_OTHERS.widths, (1.0,), math.inf)
+        repeated = repetition(loss, loss_params, output, held_out)
+        spreads = [Spread(width, 1.0, repeated, loss_params) for width in grid.widths]
+        rows = held_out.first_folds(_ENOUGH_ROWS)
+        pairs = zip(spreads, self._marginals(copies, rows, spreads), strict=True)
+        assert loss.likelihood is not None
+        has_tails = loss.learns_noise and loss.is_log_loss and loss.likelihood.has_normal_noise
+        tried: list[tuple[Spread, Tensor]] = []
+        for spread, marginals in pairs:
+            scales = [scale for scale in grid.scales if scale * spread.width <= grid.widest]
+            scored = _with_tails if has_tails else self._scored
+            tried += scored(spread, scales, marginals, rows)
+        weight = rows.weight / rows.weight.mean()
+        means = torch.stack([nlls @ weight / rows.rows for _, nlls in tried]).nan_to_num(math.inf)
+        tolerated = (means <= means.min() + self._tolerance).nonzero().flatten().tolist()
+        widest = max(tolerated, key=lambda index: tried[index][0].width * tried[index][0].scale)
+        return tried[widest][0], weight * tried[int(means.argmin())][1]
+
+    def _with_noise(
+        self, copies: Sequence[Copy], output: Tensor, held_out: HeldOut
+    ) -> dict[str, Tensor]:
+        """The loss's parameters, with a noise between the held-out and the training errors.
+
+        A linear smoother of leverage h has squared errors of 1 / (1 - h) and of 1 - h times the
+        noise's variance on those, so their geometric mean is the noise.
+        """
+        loss, (weights, data, member) = self._loss, copies[0]
+        outside = fitted_loss_params(loss, output, held_out.target, held_out.weight)
+        self._jacobians.load(weights)
+        batches = data.sample(_TRAINING_ROWS, _TRAINING_ROWS)
+        output = torch.cat([*map(self._jacobians.output, batches)])
+        target = torch.cat([batch.target for batch in batches])
+        weight = torch.cat([_weight_of(batch, member, output) for batch in batches])
+        kept = weight > 0
+        inside = fitted_loss_params(loss, output[kept], target[kept], weight[kept])["log_noise"]
+        log_ratio = (inside - outside["log_noise"]).clamp(math.log(LEAST_NOISE), 0.0)
+        return outside | {"log_noise": outside["log_noise"] + log_ratio / 2}
+
+    def _outputs(self, copies: Sequence[Copy], held_out: HeldOut) -> Tensor:
+        """Each row's output under the copy that was not trained on it."""
+        outputs = []
+        for fold, batches in held_out.by_fold():
+            self._jacobians.load(copies[fold].weights)
+            outputs += map(self._jacobians.output, batches)
+        return torch.cat(outputs)
+
+    def _marginals(
+        self, copies: Sequence[Copy], held_out: HeldOut, spreads: Sequence[Spread]
+    ) -> list[Marginals]:
+        """The same with its covariance, under each of `spreads`."""
+        jacobians, loss = self._jacobians, curvature_loss(self._loss)
+        found: list[list[tuple[Tensor, Tensor]]] = [[] for _ in spreads]
+        for fold, batches in held_out.by_fold():
+            weights, data, member = copies[fold]
+            jacobians.load(weights)
+            given = jacobians.sites, loss, spreads[0].loss_params, data, self._prior
+            covariance = SpectralCovariance.of(linearise(jacobians, *given, member=member))
+            for (moments, spread), batch in itertools.product(
+                zip(found, spreads, strict=True), batches
+            ):
+                moments.append(output_moments(jacobians, spread.of(covariance), _inputs(batch)))
+        return [
+            Marginals(*(torch.cat(part)[None] for part in zip(*each, strict=True)))
+            for each in found
+        ]
+
+    def _scored(
+        self, spread: Spread, scales: Sequence[float], marginals: Marginals, rows: HeldOut
+    ) -> Iterator[tuple[Spread, Tensor]]:
+        """The spread at each scale, with the rows' NLLs."""
+        loss, target = self._loss, rows.target
+        worst = _WORST_NLL * target[0].numel() if loss.predicts_labels else math.inf
+        for scale in scales:
+            scaled = marginals._replace(covariances=scale * marginals.covariances)
+            outputs = MarginalOutputs(scaled, loss, Units(), draws=0, draw=NotImplemented)
+            prediction = marginal_prediction(outputs, loss, spread.loss_params, target.ndim)
+            nlls = prediction.log_prob(target).neg().clamp(max=worst)
+            yield dataclasses.replace(spread, scale=scale), nlls
+
+
+def _inputs(batch: Batch) -> Batch:
+    return batch._replace(target=None, weight=None)
+
+
+def _weight_of(batch: Batch, member: int, like: Tensor) -> Tensor:
+    if batch.weight is None:
+        return like.new_ones(batch.rows)
+    return batch.weight if batch.weight.ndim == 1 else batch.weight[:, member]
+
+
+def _with_tails(
+    spread: Spread, scales: Sequence[float], marginals: Marginals, rows: HeldOut
+) -> Iterator[tuple[Spread, Tensor]]:
+    """Like `_scored` for a normal noise, with the tails that suit the errors.
+
+    A network's errors are far larger in some places than in others that look alike, and a scale
+    from few rows is itself uncertain. Both give the errors heavier tails than a Gaussian's.
+    """
+    mean, groups = marginals.means[0], len(rows.groups.unique())
+    model = marginals.covariances[0].diagonal(dim1=-2, dim2=-1).reshape(mean.shape)
+    noise = spread.loss_params["log_noise"].mul(2).exp()
+    variances = torch.stack([scale * model + noise for scale in scales])
+    errors = (rows.target.reshape(mean.shape) - mean).expand_as(variances)
+    most = math.inf if groups > _TAIL_DFS[-2] else max(_TAIL_DFS[0], groups - 1)
+    nlls = {}
+    for df in (df for df in _TAIL_DFS if df <= most):
+        law = SharedStudentT(mean.new_tensor(df), errors, (variances * (1 - 2 / df)).sqrt())
+        nlls[df] = (
+            -law.log_prob(torch.zeros_like(errors)).reshape(len(scales), rows.rows, -1).sum(2)
+        )
+    totals = {
+        df: float((each @ rows.weight).min()) / spread.repetition for df, each in nlls.items()
+    }
+    df = min((df for df in totals if totals[df] <= min(totals.values()) + _TAIL_NATS), default=4.0)
+    tail_df = df if df < _TAIL_DFS[-1] else None
+    for scale, each in zip(scales, nlls[df], strict=True):
+        yield dataclasses.replace(spread, scale=scale, tail_df=tail_df), each
