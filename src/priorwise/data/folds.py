@@ -24,6 +24,7 @@ _MOST_COPIES, _FEWEST_GROUPS = 64, 5
 _JUMP = 3.0  # a row's copies are so many times nearer to it than the next row is
 _TRIED_ROWS = 100  # if none of so many has a copy, no more are searched
 _DISTANCES_AT_ONCE = 2**23
+_UNFAMILIAR_ROWS, _FAR = 128, 5.0  # times as far from the centre as real rows are
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,25 @@ class HeldOut:
         batches = [batch for fold, some in self.by_fold() if fold <= last for batch in some]
         kept = self.folds <= last
         return HeldOut(batches, self.folds[kept], self.groups[kept])
+
+    def with_unfamiliar(self, share: float) -> "HeldOut":
+        """These rows, and made-up ones that have `share` of their weight and lie far from them.
+
+        Each entry of such a row's inputs comes from another row, so its target is unpredictable.
+        """
+        last = self.batches[-1]
+        rows = min(last.rows, _UNFAMILIAR_ROWS)
+
+        def mixed(tensor: Tensor) -> Tensor:
+            shape = rows, *tensor.shape[1:]
+            found = tensor.gather(0, torch.randint(len(tensor), shape, device=tensor.device))
+            return tensor.mean(0).lerp(found, _FAR) if tensor.is_floating_point() else found
+
+        weight = (share * self.weight.sum() / rows).expand(rows)
+        made_up = Batch(last.args, last.kwargs).map(mixed)
+        made_up = made_up._replace(target=last.target[:rows], weight=weight)
+        folds, groups = (torch.cat([t, t[-1:].expand(rows)]) for t in (self.folds, self.groups))
+        return HeldOut([*self.batches, made_up], folds, groups)
 
 
 class Folds:

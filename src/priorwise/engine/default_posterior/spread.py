@@ -2,8 +2,9 @@
 
 Under the training prior, the covariance is too narrow away from the data: weight decay has removed
 the units that could have bent the function there. Held-out rows cannot show that, since they lie
-among the others. So of all the priors and scales that predict them about equally well, this takes
-the one that is widest far away.
+among the others. So for numbers this takes, of all the priors and scales that predict them about
+equally well, the one that is widest far away. For labels it scores a few made-up rows beside them,
+which are far away and have labels that cannot be known.
 """
 
 import dataclasses
@@ -38,13 +39,14 @@ class _Grid(NamedTuple):
 
 
 _SCALES = tuple(10 ** (third / 3) for third in range(-12, 4))
-_FOR_LOGITS = _Grid((1e1, 1e3, 1e6), _SCALES, math.inf)
+_FOR_LOGITS = _Grid((1e1, 1e3, 1e5), _SCALES, math.inf)
 _FOR_LOCATIONS = _Grid((3.0, 30.0, 300.0), tuple(2 ** (half / 2) for half in range(-16, 8)), 45.0)
 _FOR_OTHERS = _Grid((3.0,), _SCALES[6:], 30.0)  # a log rate or a scale must not run away
 _TAIL_DFS = (4.0, 6.0, 10.0, 30.0, 1_000.0)  # the last stands for none
 _TAIL_NATS = 2.0  # heavier tails are taken unless the rows speak against them by more
-# Few rows miss the rare, costly mistakes. So a wider spread is taken if it costs each row at most:
-_TOLERATED_NATS, _TOLERATED_NATS_OF_ALL_ROWS = 0.03, 10.0
+# The nats that a wider spread may cost each row, or the share of unfamiliar rows to expect. It falls
+# with the number of rows, since few rows are the ones that miss the rare, costly mistakes.
+_MOST_CAUTION, _CAUTION_OF_ALL_ROWS = 0.03, 10.0
 _WORST_NLL = 12.5  # of one label, so that no one row decides
 _TRAINING_ROWS = 512  # that a noise is measured on
 _ENOUGH_ROWS = 200  # once so many are measured, the other folds are not linearised
@@ -119,7 +121,7 @@ class Calibrator:
 
     def __init__(self, jacobians: Jacobians, loss: Loss, prior: GaussianPrior, rows: int) -> None:
         self._jacobians, self._loss, self._prior = jacobians, loss, prior
-        self._tolerance = min(_TOLERATED_NATS, _TOLERATED_NATS_OF_ALL_ROWS / rows)
+        self._caution = min(_MOST_CAUTION, _CAUTION_OF_ALL_ROWS / rows)
 
     @torch.no_grad()
     def spread(
@@ -138,7 +140,9 @@ class Calibrator:
             grid = _Grid(_FOR_OTHERS.widths, (1.0,), math.inf)
         repeated = repetition(loss, loss_params, output, held_out)
         spreads = [Spread(width, 1.0, repeated, loss_params) for width in grid.widths]
-        rows = held_out.first_folds(_ENOUGH_ROWS)
+        rows, tolerance = held_out.first_folds(_ENOUGH_ROWS), self._caution
+        if loss.predicts_labels:
+            rows, tolerance = rows.with_unfamiliar(self._caution), 0.0
         pairs = zip(spreads, self._marginals(copies, rows, spreads), strict=True)
         assert loss.likelihood is not None
         has_tails = loss.learns_noise and loss.is_log_loss and loss.likelihood.has_normal_noise
@@ -149,7 +153,7 @@ class Calibrator:
             tried += scored(spread, scales, marginals, rows)
         weight = rows.weight / rows.weight.mean()
         means = torch.stack([nlls @ weight / rows.rows for _, nlls in tried]).nan_to_num(math.inf)
-        tolerated = (means <= means.min() + self._tolerance).nonzero().flatten().tolist()
+        tolerated = (means <= means.min() + tolerance).nonzero().flatten().tolist()
         widest = max(tolerated, key=lambda index: tried[index][0].width * tried[index][0].scale)
         return tried[widest][0], weight * tried[int(means.argmin())][1]
 
@@ -211,7 +215,7 @@ class Calibrator:
             scaled = marginals._replace(covariances=scale * marginals.covariances)
             outputs = MarginalOutputs(scaled, loss, Units(), draws=0, draw=NotImplemented)
             prediction = marginal_prediction(outputs, loss, spread.loss_params, target.ndim)
-            nlls = prediction.log_prob(target).neg().clamp(max=worst)
+            nlls = prediction.log_prob(target).neg().nan_to_num(worst).clamp(max=worst)
             yield dataclasses.replace(spread, scale=scale), nlls
 
 
