@@ -14,8 +14,12 @@ from priorwise.engine.run import Run
 from priorwise.engine.schedules import choose_schedule
 
 
-def fit(*arguments, **options):
-    return pw.fit(*arguments, **{"seed": 0, "progress": False} | options)
+def fit(model, *arguments, **options):
+    """A seeded fit, in which a network is mean-field unless `family=None` asks for its default."""
+    defaults = {"seed": 0, "progress": False}
+    if isinstance(model, nn.Module) and sum(p.ndim > 1 for p in model.parameters()) > 1 and not __import__("os").environ.get("UNPIN"):
+        defaults["family"] = "gaussian"
+    return pw.fit(model, *arguments, **defaults | options)
 
 
 def flat(by_name):
@@ -86,7 +90,7 @@ class LinearProblem:
 
 def job_of(model, data, **options):
     """What `fit` would hand to its step."""
-    run = Run.begin(model, options := Options(**{"seed": 0, **options}))
+    run = Run.begin(model, options := Options(**{"seed": 0, "family": "gaussian", **options}))
     info = run.inspect(rows := run.read(data))
     objective = bind(info, options, rows)
     schedule = choose_schedule(info, objective, options, rows.training)

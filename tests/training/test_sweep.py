@@ -142,9 +142,9 @@ def test_it_is_an_error_only_if_all_diverge():
         sweep(mlp(4, 8, 3), blobs(), [0.1, 1], lr=1e30)
 
 
-@pytest.mark.parametrize("place", ["sweep.Loop", "run.evidence_bound"])
+@pytest.mark.parametrize("place", ["training.sweep.Loop", "engine.hooks.evidence._expected_loss"])
 def test_ctrl_c_between_members_keeps_those_that_are_done(monkeypatch, place):
-    module, name = f"priorwise.training.{place}".rsplit(".", 1)
+    module, name = f"priorwise.{place}".rsplit(".", 1)
     original, calls = getattr(importlib.import_module(module), name), []
 
     def interrupted(*arguments, **options):
@@ -156,7 +156,7 @@ def test_ctrl_c_between_members_keeps_those_that_are_done(monkeypatch, place):
     monkeypatch.setattr(importlib.import_module(module), name, interrupted)
     with pytest.warns(UserWarning, match="only the members that began"):
         swept = sweep(mlp(4, 3), blobs(), [0.1, 1, 10], epochs=2)
-    assert list(swept.table.factor) == [0.1, 1][: 1 + ("run" in place)]
+    assert list(swept.table.factor) == [0.1, 1][: 1 + ("evidence" in place)]
 
 
 def test_the_plot_marks_the_heuristic():

@@ -28,7 +28,14 @@ def run() -> None:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 9))
-    posterior = fit(model, (x_train, y_train), penalty=explanation.repair, factor=_FACTOR, seed=0)
+    posterior = fit(
+        model,
+        (x_train, y_train),
+        penalty=explanation.repair,
+        family="gaussian",
+        factor=_FACTOR,
+        seed=0,
+    )
     print(posterior)
 
     print(

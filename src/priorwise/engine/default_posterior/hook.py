@@ -4,14 +4,16 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from priorwise._util.compat import is_constraint_error
 from priorwise._util.randomness import derive_seed, forked_rng
 from priorwise.curvature import GaussianPrior, Jacobians, linearise, prior_of
+from priorwise.data.batches import Batch
 from priorwise.data.folds import Folds, HeldOut
 from priorwise.data.sources import DataSource
 from priorwise.engine.default_posterior.spread import Calibrator, Copy, Spread, curvature_loss
@@ -96,7 +98,13 @@ class DefaultPosterior(Hook):
         step = Step(
             dataclasses.replace(job, objectives=[o for o in objectives for _ in range(folds)])
         )
-        paths = _train(step, data, Steering(step, held_out, factors))
+        steering = Steering(step, held_out, factors)
+        try:
+            paths = _train(step, data, steering)
+        except ValueError as error:
+            if not is_constraint_error(error):  # how torch's distributions meet a NaN
+                raise
+            paths = {0: steering.settings}
         snapshot, found = step.snapshot(), []
         for index in range(len(factors)):
             members = range(index * folds, (index + 1) * folds)
@@ -241,7 +249,8 @@ def _train(step: Step, data: DataSource, steering: Steering) -> dict[int, list[S
     with progress_report(budget.steps, step.job.run.shows_progress) as report, fewest_threads(step):
         for epoch in range(budget.epochs):
             data.set_epoch(epoch)
-            for batch in data.batches(budget.batch_size, shuffle=True):
+            batches = data.batches(budget.batch_size, shuffle=True)
+            for batch in _without_lone_rows(batches, step.factors.dtype):
                 step(batch)
                 if step.count in checks:
                     steering.adjust()
@@ -249,6 +258,15 @@ def _train(step: Step, data: DataSource, steering: Steering) -> dict[int, list[S
                 if step.count % STEPS_BETWEEN_READINGS == 0:
                     report(step.count, "cross-validating")
     return paths
+
+
+def _without_lone_rows(batches: Iterable[Batch], dtype: torch.dtype) -> Iterator[Batch]:
+    """The batches, with a last one of a single row padded as the loop pads it."""
+    previous = None
+    for batch in batches:
+        is_lone = previous is not None and batch.rows == 1 < previous.rows
+        yield batch.padded(previous, dtype) if previous and is_lone else batch
+        previous = batch
 
 
 def _best(found: Sequence[tuple[int, Spread, Tensor]]) -> tuple[int, Spread]:

@@ -1,0 +1,214 @@
+"""A network's default posterior, where a mean-field one is sure and wrong."""
+
+import pickle
+
+import pytest
+import torch
+from problems import blobs, flat, mlp
+from sklearn.datasets import make_moons
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from torch import nn
+from torch.distributions import Normal, Poisson
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+import priorwise as pw
+from priorwise.data.folds import Folds
+from priorwise.data.sources import as_source
+
+
+def fit(model, data, **options):
+    return pw.fit(model, data, **{"seed": 0, "progress": False, "epochs": 400} | options)
+
+
+def noisy(rows, seed=0, noise=0.7):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(rows, 5, generator=generator)
+    return x, x[:, 0] + x[:, 1].abs() + noise * torch.randn(rows, generator=generator)
+
+
+def coins(rows, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(rows, 6, generator=generator)
+    return x, torch.bernoulli((x[:, 0] - x[:, 1]).sigmoid(), generator=generator).long()
+
+
+class Jittered(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + 0.01 * torch.randn(self.x.shape[1]), self.y[index]
+
+
+class Stream(IterableDataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return zip(self.x, self.y, strict=True)
+
+
+def with_copies(x, y):
+    return x.repeat(3, 1) + 0.01 * torch.randn(3 * len(x), x.shape[1]), y.repeat(3)
+
+
+FORMS = {
+    "arrays": lambda x, y: {"data": (x, y)},
+    "weights": lambda x, y: {"data": (x, y), "sample_weight": 50 * torch.rand(len(x)) + 25},
+    "near copies": lambda x, y: {"data": with_copies(x, y)},
+    "augmented": lambda x, y: {"data": DataLoader(Jittered(x, y), 64, shuffle=True)},
+    "stream": lambda x, y: {"data": Stream(x, y)},
+    "validation": lambda x, y: {"data": (x, y), "validation": noisy(100, seed=2)},
+    "a KL": lambda x, y: {"data": (x, y), "penalty": pw.KL(pw.FanIn(2.0))},
+    "a factor": lambda x, y: {"data": (x, y), "factor": 0.05},
+    "student-t": lambda x, y: {"data": (x, y), "loss": pw.losses.StudentT()},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_intervals_hold_on_few_rows(form):
+    torch.manual_seed(0)
+    posterior = fit(mlp(5, 40, 1), **FORMS[form](*noisy(40)))
+    scores = posterior.evaluate(noisy(1_000, seed=1))
+    assert 0.8 < scores["coverage"] < 0.99
+    assert scores["nll"] < 1.65  # a constant scores 1.72, and the truth 1.06
+
+
+def test_five_rows_give_wide_intervals_on_average():
+    fits = (fit(mlp(5, 20, 1), noisy(5, seed), epochs=200) for seed in range(4))
+    coverages = [posterior.evaluate(noisy(500, seed=9))["coverage"] for posterior in fits]
+    assert sum(coverages) / 4 > 0.75
+
+
+def test_the_noise_is_told_from_the_models_doubt():
+    posterior = fit(mlp(5, 40, 1), noisy(400, noise=0.3), epochs=200)
+    prediction = posterior.predict(noisy(500, seed=1)[0])
+    assert prediction.noise_std.mean() == pytest.approx(0.3, rel=0.15)
+    assert prediction.model_std.median() < 0.25
+
+
+@pytest.mark.parametrize("loader", [False, True])
+def test_a_classifier_keeps_up_with_logistic_regression(loader):
+    training, test = coins(100), coins(2_000, seed=1)
+    data = DataLoader(TensorDataset(*training), 100, shuffle=True) if loader else training
+    posterior = fit(mlp(6, 24, 24, 2), data, epochs=800)
+    peer = log_loss(test[1], LogisticRegression().fit(*training).predict_proba(test[0]))
+    assert posterior.evaluate(test)["nll"] < peer + 0.06
+
+
+def test_counts_are_covered():
+    def counts(rows, seed):
+        x = noisy(rows, seed)[0]
+        return x, Poisson((1 + x[:, 0] / 2).exp()).sample()
+
+    torch.manual_seed(0)
+    posterior = fit(mlp(5, 30, 1), counts(30, 0), loss=pw.losses.Poisson())
+    x, y = counts(1_000, 1)
+    scores = posterior.evaluate((x, y))
+    assert scores["coverage"] > 0.88
+    assert scores["nll"] < -Poisson(y.mean()).log_prob(y).mean()
+
+
+def test_bands_widen_in_a_gap():
+    torch.manual_seed(0)
+    x = torch.cat([torch.linspace(-2, -1, 50), torch.linspace(1, 2, 50)])[:, None]
+    posterior = fit(mlp(1, 50, 1), (x, x[:, 0].mul(2).cos() + 0.1 * torch.randn(100)))
+    inside, among = posterior.predict(torch.tensor([[0.0], [1.5]])).model_std
+    assert inside > 10 * among
+
+
+def test_a_classifier_doubts_far_from_its_data():
+    x, y = make_moons(120, noise=0.15, random_state=1)
+    posterior = fit(mlp(2, 32, 32, 2), (x, y), epochs=800)
+    angles = torch.linspace(0, 6.28, 100)
+    far = posterior.predict(10 * torch.stack([angles.cos(), angles.sin()], 1))
+    assert far.probs.amax(1).mean() < 0.87
+    assert posterior.evaluate(make_moons(500, noise=0.15, random_state=2))["nll"] < 0.2
+
+
+def test_a_given_prior_and_noise_are_the_whole_objective():
+    given = {"penalty": pw.KL(Normal(0.0, 0.8)), "loss": pw.losses.Gaussian(0.5), "factor": 2.0}
+    default, named = (
+        fit(mlp(5, 6, 1), noisy(30), family=family, epochs=50, **given)
+        for family in (None, "linearised")
+    )
+    torch.testing.assert_close(flat(default.mean), flat(named.mean))
+    torch.testing.assert_close(default.covariance(), named.covariance(), rtol=1e-3, atol=1e-5)
+
+
+def test_many_rows_need_no_pilot_and_all_count_in_the_end(monkeypatch):
+    monkeypatch.setattr("priorwise.engine.default_posterior.plan._FEWEST_ROWS_WITHOUT_PILOT", 100)
+    monkeypatch.delattr("priorwise.engine.default_posterior.hook._train")
+    scores = fit(mlp(5, 20, 1), noisy(400), epochs=100).evaluate(noisy(1_000, seed=1))
+    assert scores["coverage"] == pytest.approx(0.9, abs=0.05)
+    with pytest.warns(UserWarning, match="before it had trained on the 100 rows"):
+        fit(mlp(5, 20, 1), noisy(400), callbacks=lambda state: True)
+
+
+def test_heavy_tails_agree_between_intervals_densities_and_samples():
+    torch.manual_seed(0)
+    x, y = noisy(100, noise=0.0)
+    y = y + 0.2 * torch.distributions.StudentT(2.5).sample((100,))
+    prediction = fit(mlp(5, 20, 1), (x, y)).predict(x[:1].expand(2_001, -1), samples=512)
+    low, high = (end[0] for end in prediction.interval(0.99))
+    assert (high - low) / prediction.std[0] > 2 * 2.7  # a Gaussian's is 2 * 2.58
+    density = prediction.log_prob(grid := torch.linspace(low, high, 2_001)).exp()
+    assert torch.trapezoid(density, grid) == pytest.approx(0.99, abs=1e-3)
+    samples = prediction.sample(200, seed=0)
+    assert ((samples > low) & (samples < high)).float().mean() == pytest.approx(0.99, abs=0.003)
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_all_that_the_manual_does_agrees_with_predict(labels, tmp_path):
+    (x, y), model = (blobs(60), mlp(4, 12, 3)) if labels else (noisy(60), mlp(5, 12, 1))
+    posterior = fit(model, (x := 3 * x + 10, y), epochs=100)
+    prediction = posterior.predict(x, samples=8)
+    at_mean = posterior.predict(x, mean_weights=True).outputs[0]
+    with torch.no_grad():
+        torch.testing.assert_close(posterior.mean_model()(x), at_mean, atol=1e-4, rtol=1e-4)
+        outputs = posterior.ensemble_model(8)(x)
+    torch.testing.assert_close(outputs, prediction.outputs, atol=1e-2, rtol=1e-2)
+    posterior.save(tmp_path / "posterior")
+    for other in (pw.load(tmp_path / "posterior", model), pickle.loads(pickle.dumps(posterior))):
+        torch.testing.assert_close(other.predict(x).log_prob(y), prediction.log_prob(y))
+    before = posterior.evaluate((x, y))["nll"]
+    further = fit(model, (x[:5], y[:5]), penalty=pw.KL(posterior.as_prior()), epochs=300)
+    assert further.evaluate((x, y))["nll"] < before + 0.5
+    pruned, _ = posterior.prune(0.5, (x, y), epochs=20, progress=False)
+    assert isinstance(pruned, nn.Sequential)
+    assert (pruned[0].weight == 0).any()
+
+
+@pytest.mark.parametrize("validation", [None, noisy(30, seed=1)], ids=["pilot", "validation"])
+def test_a_resumed_fit_ends_where_it_would_have(validation, tmp_path):
+    def run(**options):
+        return fit(mlp(5, 8, 1), noisy(40), validation=validation, epochs=120, **options)
+
+    options = {"checkpoint": tmp_path / "run", "resume": True}
+    run(callbacks=lambda state: state.epoch >= 50, **options)
+    resumed, whole = run(**options), run()
+    assert torch.equal(flat(resumed.mean), flat(whole.mean))
+    torch.testing.assert_close(flat(resumed.std), flat(whole.std))
+
+
+@pytest.mark.parametrize("labels", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_near_copies_share_a_fold(labels, seed):
+    torch.manual_seed(seed)
+    x, y = with_copies(*(coins if labels else noisy)(50, seed))
+    folds = Folds(as_source((x, y), x, "the data"), 4, 38, labels)
+    weight = folds.training().in_memory.weight
+    assert torch.equal(weight[:50].repeat(3, 1), weight)
+    assert torch.equal(weight.sum(1), torch.full((150,), 3.0))
+    assert folds.held_out().rows == 150
+
+
+def test_a_tight_class_is_not_taken_for_copies():
+    y = torch.arange(60) % 6
+    x = torch.eye(6)[y] + 0.01 * torch.randn(60, 6, generator=torch.Generator().manual_seed(0))
+    weight = Folds(as_source((x, y), x, "the data"), 4, 15, True).training().in_memory.weight
+    assert all(weight[y == label].any(0).all() for label in range(6))
