@@ -17,7 +17,7 @@ from priorwise.engine.schedules import choose_schedule
 def fit(model, *arguments, **options):
     """A seeded fit, in which a network is mean-field unless `family=None` asks for its default."""
     defaults = {"seed": 0, "progress": False}
-    if isinstance(model, nn.Module) and sum(p.ndim > 1 for p in model.parameters()) > 1 and not __import__("os").environ.get("UNPIN"):
+    if isinstance(model, nn.Module) and sum(p.ndim > 1 for p in model.parameters()) > 1:
         defaults["family"] = "gaussian"
     return pw.fit(model, *arguments, **defaults | options)
 

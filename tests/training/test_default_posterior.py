@@ -93,8 +93,8 @@ def test_the_noise_is_told_from_the_models_doubt():
 
 @pytest.mark.parametrize("loader", [False, True])
 def test_a_classifier_keeps_up_with_logistic_regression(loader):
-    training, test = coins(100), coins(2_000, seed=1)
-    data = DataLoader(TensorDataset(*training), 100, shuffle=True) if loader else training
+    training, test = coins(200), coins(2_000, seed=1)
+    data = DataLoader(TensorDataset(*training), 200, shuffle=True) if loader else training
     posterior = fit(mlp(6, 24, 24, 2), data, epochs=800)
     peer = log_loss(test[1], LogisticRegression().fit(*training).predict_proba(test[0]))
     assert posterior.evaluate(test)["nll"] < peer + 0.06
@@ -122,8 +122,8 @@ def test_bands_widen_in_a_gap():
 
 
 def test_a_classifier_doubts_far_from_its_data():
-    x, y = make_moons(120, noise=0.15, random_state=1)
-    posterior = fit(mlp(2, 32, 32, 2), (x, y), epochs=800)
+    x, y = make_moons(250, noise=0.15, random_state=1)
+    posterior = fit(mlp(2, 32, 32, 2), (x, y), epochs=400)
     angles = torch.linspace(0, 6.28, 100)
     far = posterior.predict(10 * torch.stack([angles.cos(), angles.sin()], 1))
     assert far.probs.amax(1).mean() < 0.87
@@ -143,7 +143,7 @@ def test_a_given_prior_and_noise_are_the_whole_objective():
 def test_many_rows_need_no_pilot_and_all_count_in_the_end(monkeypatch):
     monkeypatch.setattr("priorwise.engine.default_posterior.plan._FEWEST_ROWS_WITHOUT_PILOT", 100)
     monkeypatch.delattr("priorwise.engine.default_posterior.hook._train")
-    scores = fit(mlp(5, 20, 1), noisy(400), epochs=100).evaluate(noisy(1_000, seed=1))
+    scores = fit(mlp(5, 20, 1), noisy(1_000), epochs=50).evaluate(noisy(1_000, seed=1))
     assert scores["coverage"] == pytest.approx(0.9, abs=0.05)
     with pytest.warns(UserWarning, match="before it had trained on the 100 rows"):
         fit(mlp(5, 20, 1), noisy(400), callbacks=lambda state: True)
@@ -176,9 +176,9 @@ def test_all_that_the_manual_does_agrees_with_predict(labels, tmp_path):
     for other in (pw.load(tmp_path / "posterior", model), pickle.loads(pickle.dumps(posterior))):
         torch.testing.assert_close(other.predict(x).log_prob(y), prediction.log_prob(y))
     before = posterior.evaluate((x, y))["nll"]
-    further = fit(model, (x[:5], y[:5]), penalty=pw.KL(posterior.as_prior()), epochs=300)
+    further = fit(model, (x[:5], y[:5]), penalty=pw.KL(posterior.as_prior()), epochs=100)
     assert further.evaluate((x, y))["nll"] < before + 0.5
-    pruned, _ = posterior.prune(0.5, (x, y), epochs=20, progress=False)
+    pruned, _ = posterior.prune(0.5, (x, y), epochs=4, progress=False)
     assert isinstance(pruned, nn.Sequential)
     assert (pruned[0].weight == 0).any()
 

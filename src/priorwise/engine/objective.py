@@ -73,7 +73,7 @@ class Objective:
     @property
     def steers_loss_params(self) -> bool:
         """Whether held-out rows, and not the optimiser, set the loss's parameters."""
-        return self.plan is not None and self.plan.trains_points and self.loss.learns_noise
+        return self.plan is not None and self.loss.learns_noise
 
     @property
     def has_scales(self) -> bool:

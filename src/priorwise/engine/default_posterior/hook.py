@@ -69,6 +69,7 @@ class DefaultPosterior(Hook):
         # What the user wrote is then the whole posterior, but for a noise that they left out.
         is_given = job.run.options.penalty is not None and not self._plan.factors
         self._keeps_prior = is_given and is_gaussian and self._plan.trains_points
+        self._has_nothing_to_choose = self._keeps_prior and not job.objective.loss_params
 
     def next_step(self, count: int) -> float:
         index = bisect.bisect_right(self._checks, count)
@@ -118,9 +119,9 @@ class DefaultPosterior(Hook):
     def finalise(self, loop: Loop, index: int, contents: Contents) -> Contents:
         if contents.record.ending in ("diverged", "failed"):  # the data or the weights are at fault
             return contents
-        spread = Spread(repetition=contents.record.factor, loss_params=contents.learned)
-        if not self._keeps_prior:
-            spread = self._final_spread(loop)
+        spread = Spread() if self._has_nothing_to_choose else self._final_spread(loop)
+        if self._keeps_prior:
+            spread = Spread(repetition=self._job.objective.factor, loss_params=spread.loss_params)
         weights = {name: mu for q in contents.blocks for name, mu in q.split(q.mu).items()}
         self._jacobians.load(weights | dict(contents.model.named_buffers()))
         loss, data = curvature_loss(contents.loss), self._job.data.training
@@ -155,8 +156,7 @@ class AfterPilot(DefaultPosterior):
     def start(self, loop: Loop) -> None:
         self._settings: list[Setting] = []
         run = self._job.run
-        has_nothing_to_choose = self._keeps_prior and not self._job.objective.loss_params
-        if not (self._is_resumed or has_nothing_to_choose):
+        if not (self._is_resumed or self._has_nothing_to_choose):
             with forked_rng(derive_seed(run.seed, 1), loop.step.factors.device):
                 self._run_pilot()
             self.after_step(loop)

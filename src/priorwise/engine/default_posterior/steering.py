@@ -42,10 +42,10 @@ def apply(step: Step, settings: Sequence[Setting]) -> None:
 class Steering:
     """The settings of a step whose members are, for each candidate, one copy for each fold.
 
-    Points are trained beside the noise that they show on held-out rows. The penalty then weighs
+    A network is trained beside the noise that it shows on held-out rows. The penalty then weighs
     against the loss as much as the real errors warrant, where a noise that was learned on the
-    training rows would shrink as they were overfitted, and overfit them further. A mean-field
-    posterior's factor follows its calibration, as under `factor="auto"`.
+    training rows would shrink as they were overfitted, and overfit them further. A classifier's
+    factor follows its calibration, as under `factor="auto"`.
 
     Attributes:
         checks: the steps after which `adjust` is to be called.
@@ -59,7 +59,7 @@ class Steering:
         self._controller, self.checks = None, list[int]()
         self._sizes_factor = bool(plan.factors)
         self.settings = [Setting(factor, starting_loss_params(step)) for factor in factors]
-        if plan.trains_points or plan.factors:
+        if objective.steers_loss_params or plan.factors:
             count = max(2, min(_MOST_CHECKS, steps // _STEPS_PER_CHECK))
             shares = torch.linspace(_FIRST, _LAST, count, device="cpu")
             self.checks = sorted(set((shares * steps).ceil().long().tolist()))
