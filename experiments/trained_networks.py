@@ -91,7 +91,9 @@ def peers(model: nn.Module, data: tuple, weights: str, validation: tuple | None)
     else:
         loader = DataLoader(TensorDataset(*validation), 256)
         posterior.optimize_prior_precision("glm", "gridsearch", val_loader=loader, grid_size=25)
-    return lambda x: torch.cat([posterior(some) for some in x.split(50 if weights == "all" else 500)])
+    return lambda x: torch.cat(
+        [posterior(some) for some in x.split(50 if weights == "all" else 500)]
+    )
 
 
 def images(folder: Path) -> list[tuple[Tensor, Tensor]]:
@@ -115,7 +117,11 @@ def compare(name: str, options: argparse.Namespace) -> None:
     if options.peer:
         methods |= {
             "laplace-torch, last layer": (lambda: theirs("last_layer", None), both[:1], 1),
-            "laplace-torch, last, validation": (lambda: theirs("last_layer", validation), both[:1], 1),
+            "laplace-torch, last, validation": (
+                lambda: theirs("last_layer", validation),
+                both[:1],
+                1,
+            ),
             "laplace-torch, all weights": (lambda: theirs("all", None), few, 1),
         }
     print(f"\n{name:32} {'rows':>5} {'NLL':>6} {'AUROC':>6} {'fit':>6} {'predict':>8}")
@@ -128,7 +134,10 @@ def compare(name: str, options: argparse.Namespace) -> None:
             probs, seconds = timed(functools.partial(predict, inputs), repeats)
             nll, auroc = scores(probs, labels[:rows])
             seconds *= TEST_ROWS / rows
-            print(f"{method:32} {rows:5} {nll:6.3f} {auroc:6.3f} {fitting:6.2f} {seconds:8.4f}", flush=True)
+            print(
+                f"{method:32} {rows:5} {nll:6.3f} {auroc:6.3f} {fitting:6.2f} {seconds:8.4f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from priorwise.results import Posterior as Posterior
     from priorwise.results import load as load
     from priorwise.training.fit import fit as fit
+    from priorwise.training.laplace import laplace as laplace
     from priorwise.training.sweep import sweep as sweep
     from priorwise.training.variational import Variational as Variational
 
@@ -71,6 +72,7 @@ _HOMES = {
     "certify": "priorwise.certification",
     "explain": "priorwise.explanation",
     "fit": "priorwise.training.fit",
+    "laplace": "priorwise.training.laplace",
     "load": "priorwise.results",
     "solve": "priorwise.explanation",
     "sweep": "priorwise.training.sweep",

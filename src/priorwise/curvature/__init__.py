@@ -4,6 +4,7 @@ Start with `gaussian.py`, whose `linearise` turns a trained model and its data i
 linearised family. It takes each row's derivatives from `jacobians.py`, which reads most of them
 off `layers.py`, and leaves the linear algebra to `exact.py` or `kronecker.py`. `marginals.py` has
 the covariance of the outputs under such a block, and `objective/spectral.py` what a block holds.
+`priors.py` reads a prior off a penalty, and `evidence.py` scores that prior's scale.
 """
 
 from priorwise.curvature.gaussian import linearise

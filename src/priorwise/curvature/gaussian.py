@@ -29,7 +29,8 @@ from priorwise.objective.spectral import (
 
 # Work is counted in multiplications. One core does about 2**34 a second.
 _EXACT_WORK, _MOST_EXACT_RANK, _MOST_EXACT_NUMBERS = 2**34, 1_536, 2**24
-_FEW_WEIGHTS, _FEW_WEIGHTS_WORK = 1_024, 2**37  # so few are exact at any number of rows
+_FEW_WEIGHTS, _FEW_WEIGHTS_WORK = 1_024, 2**37
+_MOST_ROW_WORK = 2**21
 _MOST_ASKED_NUMBERS = 2**28  # in an exact basis that the user asked for
 _KRONECKER_WORK, _FEWEST_ROWS, _MOST_ROWS = 2**33, 256, 2**15
 _EARLIER_PROBES = 64
@@ -85,8 +86,12 @@ def _is_exact(
         )
     if family.structure is not None:
         return family.structure == "exact"
+    # A Kronecker block predicts all of a row's outputs at once, and an exact one each in turn.
+    is_slow = jacobians.outputs * size * rank > _MOST_ROW_WORK and jacobians.layouts
+    if size <= _FEW_WEIGHTS:
+        return not (is_slow and vectors * size * rank > _EXACT_WORK)
     is_small = rank <= _MOST_EXACT_RANK and size * rank <= _MOST_EXACT_NUMBERS
-    return size <= _FEW_WEIGHTS or (is_small and vectors * size * rank <= _EXACT_WORK)
+    return is_small and vectors * size * rank <= _EXACT_WORK
 
 
 def _budget(jacobians: Jacobians, rows: int, is_exact: bool) -> tuple[int, int]:

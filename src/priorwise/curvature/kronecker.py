@@ -26,7 +26,8 @@ class _MainDirections:
     """
 
     def __init__(self, size: int, rank: int, like: Tensor) -> None:
-        self._rank, self._columns = rank, None
+        # A remainder costs as much as the directions do, so a few more are better kept.
+        self._rank, self._columns = size if size <= 2 * rank else rank, None
         width = _SKETCH_WIDTH * rank
         if size > 2 * width:
             generator = torch.Generator().manual_seed(0)
@@ -89,9 +90,8 @@ def _with_directions(matrix: GaussNewton, scales: Pieces, rank: int) -> list[Kro
 def _squares(part: Part, gradients: RowGradients, scales: Pieces) -> Tensor:
     """The gradients' summed squares along the directions of each of the part's eigenvalues."""
     if sides := factored(part, gradients, scales):
-        layer, inputs, grads = sides
-        by_output = layer.outputs.pooled(layer.outputs.coordinates(grads).square().sum(0))
-        return by_output.T @ layer.inputs.pooled(layer.inputs.coordinates(inputs).square())
+        layer, by_input, grads = sides
+        return layer.outputs.pooled(layer.outputs.coordinates(grads).square().sum(0)).T @ by_input
     return part.pooled(whitened_coordinates(part, gradients, scales).square().sum((0, 1)))
 
 
@@ -105,16 +105,18 @@ def column_scales(layout: LayerLayout, scales: Pieces) -> Tensor:
 def factored(
     part: Part, gradients: RowGradients, scales: Pieces
 ) -> tuple[Kronecker, Tensor, Tensor] | None:
-    """The part, its scaled inputs and its output gradients, if it is a layer with one position.
-
-    Each gradient is then a single outer product, which need never be formed.
-    """
+    """For a layer with one position: the part, its inputs' squares by eigenvalue, and its
+    output gradients. Their outer products then need never be formed."""
     if not isinstance(part, Kronecker) or part.layout not in gradients.layers:
         return None
     inputs, grads = gradients.layers[part.layout]
     if inputs.shape[1] > 1:
         return None
-    return part, inputs[:, 0] * column_scales(part.layout, scales), grads[:, :, 0]
+    sds, x, basis = column_scales(part.layout, scales), inputs[:, 0], part.inputs
+    along = (x @ (sds[:, None] * basis.vectors)).square()
+    # The remainder by subtraction: its rounding is far below the error of the block's structure.
+    rest = (x.square() @ sds.square() - along.sum(1)).clamp(min=0) * (not basis.is_complete)
+    return part, torch.cat([along, rest[:, None]], 1), grads[:, :, 0]
 
 
 def whitened_coordinates(part: Part, gradients: RowGradients, scales: Pieces) -> Tensor:

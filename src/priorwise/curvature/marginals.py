@@ -28,11 +28,17 @@ def _share(part: Part, gradients: RowGradients, scales: Pieces) -> Tensor:
     """What one part of the weights adds to each row's covariance."""
     variances = 1 / (1 + part.eigenvalues)
     if sides := factored(part, gradients, scales):
-        layer, inputs, grads = sides
-        by_input = layer.inputs.pooled(layer.inputs.coordinates(inputs).square())
-        variances = layer.outputs.per_coordinate(by_input @ variances.T)[:, None]
-        coordinates = layer.outputs.coordinates(grads).transpose(0, 1)
-    else:
-        variances = part.per_coordinate(variances)
-        coordinates = whitened_coordinates(part, gradients, scales).transpose(0, 1)
-    return (coordinates * variances) @ coordinates.mT
+        layer, by_input, grads = sides
+        variances = (by_input @ variances.T)[:, None]
+        along = (grads @ layer.outputs.vectors).transpose(0, 1)
+        if layer.outputs.is_complete:
+            return _weighted_gram(along, variances[..., :-1])
+        # Every direction has the remainder's variance, and those of the basis differ from that.
+        grads, rest = grads.transpose(0, 1), variances[..., -1:]
+        return _weighted_gram(along, variances[..., :-1] - rest).addcmul(rest, grads @ grads.mT)
+    coordinates = whitened_coordinates(part, gradients, scales).transpose(0, 1)
+    return _weighted_gram(coordinates, part.per_coordinate(variances))
+
+
+def _weighted_gram(vectors: Tensor, weights: Tensor) -> Tensor:
+    return (vectors * weights) @ vectors.mT

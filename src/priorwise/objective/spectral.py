@@ -10,6 +10,7 @@ Nothing here subtracts what the data explain from the prior's variance. Where th
 all of it, that difference would be rounding error.
 """
 
+import dataclasses
 import functools
 import math
 from abc import ABC, abstractmethod
@@ -301,14 +302,18 @@ class SpectralCovariance(CovarianceOperator):
         }
         return self.from_extras(self.sites, extras)
 
-    def rescaled(self, prior_scale: float = 1.0, curvature: float = 1.0) -> Self:
-        """The covariance with the prior's sds, and the data's curvature, so many times as large."""
-        gain = curvature * prior_scale**2
-        extras = {
-            name: gain * value if name.endswith("eigenvalues") else value
-            for name, value in self.extras().items()
-        }
-        return self.from_extras(self.sites, extras | {"scale": prior_scale * self.scale})
+    def rescaled(self, prior_scale: float | Sequence[float] = 1.0, curvature: float = 1.0) -> Self:
+        """The covariance with the prior's sds, and the data's curvature, so many times as large.
+
+        `prior_scale` is one number, or one for each part.
+        """
+        each = prior_scale if isinstance(prior_scale, Sequence) else [prior_scale] * len(self.parts)
+        scales, parts = pieces_of(self.scale, self.sites), []
+        for part, gain in zip(self.parts, each, strict=True):
+            scales |= {site.name: gain * scales[site.name] for site in part.sites}
+            eigenvalues = curvature * gain**2 * part.eigenvalues
+            parts.append(dataclasses.replace(part, eigenvalues=eigenvalues))  # type: ignore[type-var]
+        return type(self)(self.sites, joined(scales, self.sites), parts)
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """The eigenvalues of G, and how many directions have each."""

@@ -30,13 +30,13 @@ class Linearised(Family):
     Args:
         structure: "exact", or "kronecker" for a block for each layer. By default it is exact
             wherever that is cheap.
-        rank: the most directions that a Kronecker block resolves among a layer's inputs, and
-            among its outputs.
+        rank: how many directions a Kronecker block resolves among a layer's inputs, and among
+            its outputs. A side of up to twice that size is resolved whole.
         rows: the most rows to measure the curvature on. By default it suits the model's size.
     """
 
     structure: str | None = None
-    rank: int = 128
+    rank: int = 32
     rows: int | None = None
     is_joint = True
     is_gaussian = True

@@ -83,6 +83,10 @@ class Categorical(Likelihood):
     def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Categorical:
         return distributions.Categorical(logits=output.movedim(self.dim, -1), validate_args=False)
 
+    @property
+    def is_softmax(self) -> bool:  # type: ignore[override]
+        return self.dim == -1
+
     def observed(self, distribution: distributions.Distribution, target: Tensor) -> Tensor:
         return _labels(target, distribution.batch_shape)
 

@@ -20,7 +20,13 @@ Numbers = float | tuple[float, ...]
 # Each member's summed loss, its gradient in the output, and those in the loss's parameters.
 LossAndGrads = tuple[Tensor, Tensor, dict[str, Tensor]]
 ValueAndGrad = Callable[[Tensor, Tensor, Mapping[str, Tensor], Tensor | None], LossAndGrads]
-_CLOSED_FORMS = {"curvature_root", "is_elementwise", "has_normal_noise", "has_log_link"}
+_CLOSED_FORMS = {
+    "curvature_root",
+    "is_elementwise",
+    "has_normal_noise",
+    "has_log_link",
+    "is_softmax",
+}
 
 
 class Loss(PickledByArguments, ABC):
@@ -183,6 +189,7 @@ class Likelihood(Loss):
     is_elementwise: ClassVar[bool] = False  # each target depends on one output, its own
     has_normal_noise: ClassVar[bool] = False  # it is that output plus normal noise of a fixed sd
     has_log_link: ClassVar[bool] = False  # its mean is the exponential of that output
+    is_softmax: ClassVar[bool] = False  # its classes' probabilities are the last axis's softmax
 
     @abstractmethod
     def distribution(self, output: Any, /, **learned: Tensor) -> Distribution:

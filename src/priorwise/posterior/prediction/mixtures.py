@@ -166,6 +166,9 @@ class ClassPrediction(MixturePrediction):
 
     @functools.cached_property
     def _means(self) -> Tensor:
+        by_class = self.outputs.movedim(-1, 0)
+        if self._likelihood.is_softmax and by_class.is_contiguous():  # as a marginal's nodes are
+            return by_class.softmax(0).movedim(0, -1)
         distribution = self._distribution
         if type(distribution) is not Categorical or "probs" in vars(distribution):
             return self._by_draw(distribution.probs)
