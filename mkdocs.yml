@@ -58,6 +58,7 @@ nav:
       - tables.md
       - command-line.md
   - Large models:
+      - laplace.md
       - fine-tuning.md
       - your-own-loop.md
       - large-jobs.md

@@ -210,7 +210,10 @@ def _by_evidence(
     One scale for all the layers is found first, with the noise, and then each layer's near it.
     """
     parts, loss = Evidence.of_parts(covariance, offsets), points.loss
-    whole, gains = Evidence.joined(parts), _LOG_GAINS.exp()
+    # Labels that are fitted with confidence have no curvature, so the evidence cannot see that
+    # they rule out a prior narrower than the weights themselves.
+    log_gains = _LOG_GAINS[_LOG_GAINS > -1e-6] if loss.predicts_labels else _LOG_GAINS
+    whole, gains = Evidence.joined(parts), log_gains.exp()
     log_noises = fit = _LOG_NOISES.new_zeros(1)
     shares, targets = torch.ones_like(gains), 0.0
     if residuals and loss.learns_noise:
@@ -220,7 +223,7 @@ def _by_evidence(
         targets = residuals.total(lambda output, _: output.new_tensor(output[0].numel()))
         if not isinstance(covariance.parts[0], Exact):
             shares = whole.sampled_share(gains, targets)
-    log_scales = _LOG_GAINS / 2 + log_noises[:, None]
+    log_scales = log_gains / 2 + log_noises[:, None]
     scores = whole.log(gains * shares, shares * (-2 * log_noises).exp()[:, None]) + fit[:, None]
     scores += targets * (shares.log() + 1 - shares) / 2 + _doubt(log_scales)
     row, column = divmod(int(scores.nan_to_num(-math.inf).argmax()), len(gains))
