@@ -76,9 +76,14 @@ def scores(probs: Tensor, labels: Tensor) -> tuple[float, float]:
     return float(nll), roc_auc_score(unfamiliar, torch.special.entr(probs).sum(1))
 
 
-def ours(model: nn.Module, data: tuple, **options) -> Callable[[Tensor], Tensor]:
-    posterior = pw.laplace(model, data, **options)
-    return lambda x: posterior.predict(x).probs
+class Ours:
+    """A posterior as a function from images to probabilities."""
+
+    def __init__(self, model: nn.Module, data: tuple, **options) -> None:
+        self.posterior = pw.laplace(model, data, **options)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.posterior.predict(x).probs
 
 
 def peers(model: nn.Module, data: tuple, weights: str, validation: tuple | None) -> Callable:
@@ -107,13 +112,17 @@ def compare(name: str, options: argparse.Namespace) -> None:
     validation = x[-VALIDATION_ROWS:], y[-VALIDATION_ROWS:]
     model = trained(name, *data, options.cache)
     both, few = (TEST_ROWS, options.slow_rows), (options.slow_rows,)
-    mine, theirs = (functools.partial(each, model, data) for each in (ours, peers))
+    mine, theirs = (functools.partial(each, model, data) for each in (Ours, peers))
+    head = [key for key, layer in model.named_children() if isinstance(layer, nn.Linear)]
+    repeats = 9 if name == "dense" else 1
     methods = {
         "softmax": (lambda: torch.no_grad()(lambda x: model(x).softmax(1)), both[:1], 9),
-        "pw.laplace": (mine, both, 5),
-        "pw.laplace, validation": (lambda: mine(validation=validation), both, 5),
+        "pw.laplace": (mine, both, repeats),
+        "pw.laplace, validation": (lambda: mine(validation=validation), both[:1], 1),
         "pw.laplace, last layer": (lambda: mine(random="last"), both[:1], 5),
     }
+    if name != "dense":
+        methods["pw.laplace, dense layers"] = (lambda: mine(random=head), both[:1], 5)
     if options.peer:
         methods |= {
             "laplace-torch, last layer": (lambda: theirs("last_layer", None), both[:1], 1),
@@ -134,10 +143,12 @@ def compare(name: str, options: argparse.Namespace) -> None:
             probs, seconds = timed(functools.partial(predict, inputs), repeats)
             nll, auroc = scores(probs, labels[:rows])
             seconds *= TEST_ROWS / rows
-            print(
-                f"{method:32} {rows:5} {nll:6.3f} {auroc:6.3f} {fitting:6.2f} {seconds:8.4f}",
-                flush=True,
-            )
+            line = f"{method:32} {rows:5} {nll:6.3f} {auroc:6.3f} {fitting:6.2f} {seconds:8.4f}"
+            if isinstance(predict, Ours):
+                doubt = predict.posterior.predict(inputs).model_entropy
+                auroc = roc_auc_score(torch.arange(2 * rows) >= rows, doubt)
+                line += f"   AUROC of model_entropy {auroc:.3f}"
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

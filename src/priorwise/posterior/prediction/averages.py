@@ -32,7 +32,11 @@ class RunningMean(RunningSummary):
     _sum: Tensor
 
     def _add(self, values: Tensor) -> None:
-        self._sum = self._sum.add_(values.sum(0)) if self._count else values.sum(0)
+        # Torch sums far faster where it can see that the last axis comes first in memory.
+        by_column = values.movedim(-1, 0)
+        is_turned = values.ndim > 2 and by_column.is_contiguous()
+        added = by_column.sum(1).movedim(0, -1) if is_turned else values.sum(0)
+        self._sum = self._sum.add_(added) if self._count else added
 
     def result(self) -> Tensor:
         return self._sum / self._count
