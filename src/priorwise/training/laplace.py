@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -143,12 +143,14 @@ class _Residuals(NamedTuple):
         if len({output.shape[1:] for output in self.outputs}) > 1:
             return self
         parts = zip(*((batch.target, batch.weight) for batch in self.batches), strict=True)
-        return _Residuals([torch.cat(self.outputs)], [Batch((), {}, *map(torch.cat, parts))])
+        target, weight = map(torch.cat, parts)
+        return _Residuals([torch.cat(self.outputs)], [Batch((), {}, target, weight)])
 
     def total(self, per_row: Callable[[Tensor, Tensor], Tensor]) -> float:
         """The weighted sum over the rows of a function of the output and the target."""
         pairs = zip(self.outputs, self.batches, strict=True)
-        return sum(float((per_row(output, b.target) * b.weight).sum()) for output, b in pairs)
+        terms = (per_row(output, b.target) * cast(Tensor, b.weight) for output, b in pairs)
+        return math.fsum(float(term.sum()) for term in terms)
 
 
 def _fitted(points: Contents, info: ModelInfo, rows: Data, family: Linearised) -> Contents:
