@@ -77,6 +77,7 @@ class LinearProblem:
         objective = {
             "loss": pw.losses.Gaussian(noise=self.noise),
             "penalty": pw.KL(Normal(0.0, self.prior_sd)),
+            "family": "gaussian",
         }
         return fit(self.model, (self.x, self.y) if data is None else data, **objective | options)
 

@@ -12,7 +12,8 @@ ROOT = Path(priorwise.__file__).parent
 # Each may import those before it.
 PACKAGES = """
     errors _util migrations calculus formulas quadrature kernels objective data models curvature
-    posterior plots explanation engine compression results training certification tables tabular cli
+    posterior exact plots explanation engine compression results training certification tables
+    tabular cli
 """.split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path

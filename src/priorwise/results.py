@@ -24,7 +24,17 @@ if TYPE_CHECKING:
     from priorwise.compression import Compressed
 
 # The attributes that follow from the contents. Any others are the user's, and are pickled too.
-_DERIVED = ("contents", "blocks", "loss", "record", "learned", "mean", "std", "_predictor")
+_DERIVED = (
+    "contents",
+    "blocks",
+    "loss",
+    "record",
+    "learned",
+    "mean",
+    "std",
+    "diagnostics",
+    "_predictor",
+)
 
 
 class Posterior(BasePosterior):

@@ -216,7 +216,7 @@ def test_a_statistical_models_vector_is_pruned_by_name():
     x = torch.randn(80, 4, generator=torch.Generator().manual_seed(0))
     data = x, 3 * x[:, 1] + 0.1 * x[:, 0].flip(0)
     model = pw.Model(lambda x, w, gain: gain * (x @ w), w=torch.ones(4), gain=pw.Positive(1.0))
-    posterior = fit(model, data, epochs=200)
+    posterior = fit(model, data, family="gaussian", epochs=200)
     with pytest.raises(ModelError, match=r"names=\[...\].*'w'"):
         posterior.prune(0.25)
     small, report = posterior.prune(0.25, data, names="*", **QUIET)

@@ -46,7 +46,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_pickle_names_no_private_module(name):
-    posterior = fit(MODELS[name](), (X, X[:, 0]), epochs=2)
+    posterior = fit(MODELS[name](), (X, X[:, 0]), family="gaussian", epochs=2)
     expected = posterior.predict(X).std  # which fills the caches
     posterior.note = "mine"
     unpickler = NameRecorder((posterior, pw.Positive(2.0)))

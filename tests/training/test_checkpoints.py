@@ -58,7 +58,7 @@ JOBS = {
     "loader": lambda: (network(), own_generator(), {}),
     "members": lambda: (network(), blobs(48), {"members": 2}),
     "low rank": lambda: (mlp(4, 5, 3), blobs(48), {"family": pw.families.LowRank(2)}),
-    "plain": lambda: (mlp(4, 1), regression(), {"epochs": 30}),
+    "plain": lambda: (mlp(4, 1), regression(), {"family": "gaussian", "epochs": 30}),
     "particles": lambda: (mlp(4, 5, 1), regression(), {"family": pw.Particles(4), "epochs": 30}),
 }
 

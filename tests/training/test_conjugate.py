@@ -249,6 +249,7 @@ def test_priors_with_no_closed_form_reach_the_optimum_on_the_fused_path(build, m
         (torch.ones(1, 2), y),
         loss=pw.losses.Gaussian(noise=0.1),
         penalty=penalty,
+        family="gaussian",
         epochs=1500,
     )
 

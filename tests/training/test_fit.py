@@ -130,7 +130,7 @@ def test_divergence_says_where_and_keeps_the_last_good_state(monkeypatch, action
 def test_progress_shows_an_eta_on_standard_error(monkeypatch, capsys, terminal):
     monkeypatch.setattr(reporting, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    fit(mlp(4, 3), blobs(), epochs=2, progress=True)
+    fit(mlp(4, 3), blobs(), family="gaussian", epochs=2, progress=True)
     shown = capsys.readouterr()
     assert "ETA" in shown.err
     assert "epoch 2/2" in shown.err

@@ -142,7 +142,34 @@ def is_constraint_error(error: ValueError) -> bool:
     return "to satisfy the constraint" in str(error)
 
 
+# Whether a distribution, or by default a class of them, checks its arguments.
+validates_arguments: Callable[[Any], bool] = _reader(
+    torch.distributions.Distribution, "_validate_args"
+)
+
+
 # Operators.
+
+
+def watching_operators(run: Callable[[Any, tuple, dict[str, Any]], Any]) -> Any:
+    """A context in which `run(operator, args, kwargs)` stands in for each of torch's operators.
+
+    It sees them beneath `vmap` and autograd. Without torch's hook, it raises a ValueError.
+    """
+    base: Any = _function("utils._python_dispatch.TorchDispatchMode")
+
+    class Watcher(base if isinstance(base, type) else base()):  # type: ignore[misc]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # or torch would import the compiler, which takes seconds
+
+        def __torch_dispatch__(
+            self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None
+        ) -> Any:
+            return run(operator, args, kwargs or {})
+
+    return Watcher()
+
 
 _ONEDNN_SIGNATURE = "(Tensor X, Tensor W, Tensor? B, str attr, Scalar?[] scalars, str? algorithm)"
 # What torch.compile calls. The public way, through to_mkldnn, copies twice.

@@ -106,3 +106,18 @@ class DeferredSignals:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """New torch distributions give NaN for impossible arguments, rather than raise."""
+    from torch.distributions import Distribution
+
+    from priorwise._util.compat import validates_arguments
+
+    before = validates_arguments(Distribution)
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)

@@ -1,5 +1,6 @@
 """Arrays, Datasets and DataLoaders as one kind of thing: a source of batches."""
 
+import copy
 import functools
 import math
 from abc import ABC, abstractmethod
@@ -64,6 +65,10 @@ class DataSource(ABC):
     @abstractmethod
     def check_targets(self, check: Callable[[Tensor], None]) -> None:
         """Arranges for `check` to see every target before the model does."""
+
+    def every_row(self, size: int) -> Iterator[Batch]:
+        """One pass that includes a short last batch, even if a loader would drop it."""
+        return self.batches(size)
 
     def first(self, size: int) -> Batch:
         """A batch to try the model on."""
@@ -342,6 +347,16 @@ class _LoaderSource(DataSource):
                 "be read more than once, and does not drop its only batch (drop_last)."
             )
         self._checked = True
+
+    def every_row(self, size: int) -> Iterator[Batch]:
+        batcher = getattr(self._data, "batch_sampler", None)
+        if not getattr(batcher, "drop_last", False):
+            yield from self.batches(size)
+            return
+        whole, loader = copy.copy(self), copy.copy(self._data)
+        vars(loader).update(batch_sampler=copy.copy(batcher), drop_last=False)
+        vars(loader)["batch_sampler"].drop_last, whole._data = False, loader
+        yield from whole.batches(size)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         # A copy to the host must block, or it would be read before it had arrived.

@@ -14,6 +14,7 @@ from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
 from priorwise.objective.families import Dirac, Family, Gaussian, Linearised, as_family
 from priorwise.objective.penalties import KL, ByName, Form, Penalty
+from priorwise.objective.penalties.own import OwnPriors
 from priorwise.objective.penalties.penalty import FormulaPenalty, Sum, as_penalty
 from priorwise.objective.priors import FanIn, Pretrained
 
@@ -81,7 +82,13 @@ def group_parameters(
     gaussian, fan_in = Gaussian(), KL(FanIn())
     near, loosely_near = KL(Pretrained(info.weights)), KL(Pretrained(info.weights, _POINTS_GAIN))
 
+    own = OwnPriors()
+
     def default_penalty(site: Site) -> Penalty:
+        if site.name in info.priors:
+            # A family that was named may need gradient steps, and so a formula.
+            given = None if family is None else info.priors[site.name].elementwise
+            return own if given is None else KL(given)
         if site.positive:
             return KL(LogNormal(0.0, 1.0))
         if site.pretrained:

@@ -27,10 +27,11 @@ from priorwise.engine.prior_scaling import with_wider_priors
 from priorwise.engine.run import Data
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
+from priorwise.models.statistical import returned_likelihood
 from priorwise.objective.block import Site
-from priorwise.objective.losses import Loss, as_loss, default_loss, single_tensor
+from priorwise.objective.losses import Loss, Returned, as_loss, default_loss, single_tensor
+from priorwise.posterior.contents import LOSS_PREFIX
 
-LOSS_PREFIX = "loss:"  # marks the loss's parameters among the model's
 _HEURISTICS = {"heuristic": Heuristic(), "heuristic-rescaled": Heuristic(rescale=True)}
 _LEAST_FACTOR, _LEAST_FINE_TUNING_FACTOR = 1e-3, 5e-4
 
@@ -134,12 +135,26 @@ def without_prefix(loss_params: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _loss(info: ModelInfo, options: Options, data: DataSource) -> Loss:
     """The user's loss, or the one that suits the targets."""
+    if returned := returned_likelihood(info.model, info.batch):
+        return _around(returned, options.loss)
     targets = (data.in_memory or info.batch).target
     loss = default_loss(info.output, targets) if options.loss is None else as_loss(options.loss)
-    has_default_prior = options.penalty is None and options.factor is None
+    has_default_prior = options.penalty is None and options.factor is None and not info.priors
     if loss.learns_noise and has_default_prior and info.depth <= 1:
         check_prior_predictive(info, data.rows)
     return loss
+
+
+def _around(returned: Returned, given: Any) -> Loss:
+    """The user's loss, with the likelihood that their model returns in the place marked for it."""
+    if given is None or isinstance(given, Returned):
+        return returned
+    if isinstance(getattr(given, "likelihood", None), Returned):
+        return dataclasses.replace(given, likelihood=returned)
+    raise ObjectiveError(
+        f"The model returns its likelihood, so it takes no other loss such as {given!r}. Leave "
+        "`loss` out, or wrap that one: pw.losses.BetaRobust(pw.losses.Returned(), 1.5)."
+    )
 
 
 def _describe(given: Any, groups: Sequence[ParameterGroup]) -> str:

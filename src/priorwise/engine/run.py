@@ -19,6 +19,7 @@ from priorwise.engine.options import Options
 from priorwise.models.inspection.info import ModelInfo, inspect_model
 from priorwise.models.precision import at_least_float32, no_autocast
 from priorwise.models.replica import trainable, without_ddp
+from priorwise.models.statistical import Model
 from priorwise.models.units import Units
 from priorwise.objective.losses import Loss
 from priorwise.posterior.contents import Contents
@@ -148,6 +149,7 @@ class Run:
             batch_size=options.batch_size,
             pretrained=options.pretrained,
             random=options.random,
+            whole=isinstance(self.model, Model) and options.checkpoint is None,
         )
 
 

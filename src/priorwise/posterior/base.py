@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -17,13 +16,16 @@ from priorwise.data.order import unshuffled
 from priorwise.data.sources import Convert, DataSource, Reading, as_source
 from priorwise.errors import ObjectiveError
 from priorwise.models.replica import count_rows, refresh, replicate, reset_to_eval
+from priorwise.models.statistical.new_groups import extended, lengths_needed
 from priorwise.models.units import Units
 from priorwise.objective.block import Block
+from priorwise.objective.families import Sampled
 from priorwise.objective.priors import Prior
 from priorwise.objective.priors.per_parameter import FittedPrior
 from priorwise.posterior import files, moments
+from priorwise.posterior.arviz import to_arviz
 from priorwise.posterior.conformal import BY_CLASS, CalibratedRows, Calibration
-from priorwise.posterior.contents import Contents, Epoch
+from priorwise.posterior.contents import LOSS_PREFIX, Contents, Epoch
 from priorwise.posterior.diagnostics import Diagnostics
 from priorwise.posterior.export import Ensemble, plain_copy
 from priorwise.posterior.grouping import as_rule, by_batch, group_names, groups_by_rule
@@ -32,7 +34,7 @@ from priorwise.posterior.outputs import RepeatableBatches
 from priorwise.posterior.prediction import Prediction
 from priorwise.posterior.predictor import Predictor, predict
 from priorwise.posterior.sampler import as_seed, draw_weights, seed_or_any
-from priorwise.posterior.summary import summary
+from priorwise.posterior.summary import Summary, readable, summary
 from priorwise.posterior.units import (
     EarlierPosterior,
     covariance,
@@ -42,6 +44,7 @@ from priorwise.posterior.units import (
 )
 
 _BATCH_SIZE = 1024
+_NEW_GROUP_DRAWS = 4_096
 
 
 class BasePosterior:
@@ -107,27 +110,36 @@ class BasePosterior:
             raise ObjectiveError("This posterior has no particles. For draws, use `sample`.")
         return self.units.weights(_by_name(self.contents, lambda q: q.mu.clone()))
 
-    @property
+    @functools.cached_property
     def diagnostics(self) -> Diagnostics | None:
-        """Whether Langevin particles have mixed. None for other posteriors, and very short runs."""
-        return Diagnostics.of(self.contents.trace) if self.contents.trace else None
+        """Whether a sampler's chains or Langevin particles have mixed. None for any other."""
+        is_independent = self.record.method and self.record.divergent is None
+        chains = {} if is_independent else self._chains()
+        return Diagnostics.of(readable(chains), self.record.divergent) if chains else None
 
-    def to_arviz(self, samples: int = 1000) -> Any:
-        """As `arviz.InferenceData`: each Langevin particle's path is a chain.
+    def _chains(self) -> dict[str, Tensor]:
+        """The draws that it holds, as (chain, draw, ...), with those of the loss's parameters."""
+        q = self.blocks[0]
+        held = self.units.weights(q.split(q.extras["draws"])) if "draws" in q.extras else {}
+        trace = self.contents.trace
+        return held | {name: trace[name] for name in sorted(trace)}  # a file keeps no other order
 
-        Any other posterior gives one chain, of its particles or of `samples` draws.
+    def to_arviz(self, samples: int = 1000, *, data: Any = None) -> Any:
+        """The draws for ArviZ: a sampler's chains, or else one of particles or `samples` draws.
+
+        Given labelled `data`, it adds pointwise log-likelihoods and predictive draws, for LOO and
+        predictive checks. A small statistical model has its own data until it is saved.
         """
-        try:
-            import arviz
-        except ImportError:
-            raise ImportError("Export needs ArviZ. Install priorwise's `arviz` extra.") from None
-        chains = self.contents.trace
-        if not chains:
-            draws = self.sample(self._predictor.draws(samples), seed=0)
-            chains = {name: each[None] for name, each in draws.items()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "More chains")
-            return arviz.from_dict(posterior={name: c.cpu().numpy() for name, c in chains.items()})
+        chains, batches = self._chains(), self.contents.data
+        if all(name.startswith(LOSS_PREFIX) for name in chains):
+            shapes = [each.shape[:2] for each in chains.values()]
+            shape = shapes[0] if shapes else torch.Size([1, self._predictor.draws(samples)])
+            draws = self.sample(shape.numel(), seed=0)
+            chains = {name: each.unflatten(0, shape) for name, each in draws.items()} | chains
+        if data is not None:
+            check_columns(data, self.record.columns)
+            batches = [*self.source(data).batches(_BATCH_SIZE)]
+        return to_arviz(self.contents, chains, batches)
 
     @property
     def factor(self) -> float:
@@ -217,7 +229,9 @@ class BasePosterior:
         seed: int = 0,
         by: Any = None,
     ) -> Prediction:
-        """Predicts from `samples` draws of the weights (32, or all particles), or from their means.
+        """Predicts from `samples` draws of the weights (by default 32), or from their means.
+
+        By default particles are all used, and a small statistical model takes 256 draws.
 
         `x` is an array, a tuple or dict of arrays, a Dataset or a DataLoader, which is read without
         shuffling or dropping rows. The same `seed` gives the same draws, whichever rows are
@@ -230,7 +244,7 @@ class BasePosterior:
         keeps_graph = bool(source.in_memory and source.in_memory.requires_grad)
         keeps_graph = keeps_graph and torch.is_grad_enabled()
         batches = [*source.batches(size)] if keeps_graph else RepeatableBatches(source, size)
-        with self._predictor.cached_model(samples, seed, mean_weights) as model:
+        with self._covering(source, seed).cached_model(samples, seed, mean_weights) as model:
             return predict(model, batches, keeps_graph).summarised().with_calibration(rows)
 
     def predict_batches(
@@ -245,8 +259,9 @@ class BasePosterior:
     ) -> Iterator[Prediction]:
         """As `predict`, for one batch at a time. All of them meet the same draws."""
         samples, rows = self._calibrated(x, self.record.inputs, by, samples, seed, mean_weights)
-        batches = self._inputs(x).batches(count("batch_size", batch_size))
-        with self._predictor.cached_model(samples, seed, mean_weights) as model:
+        source = self._inputs(x)
+        batches = source.batches(count("batch_size", batch_size))
+        with self._covering(source, seed).cached_model(samples, seed, mean_weights) as model:
             for batch, part in by_batch(rows, batches):
                 yield (
                     predict(model, [batch], batch.requires_grad).summarised().with_calibration(part)
@@ -284,8 +299,9 @@ class BasePosterior:
         )
         rule = BY_CLASS if is_class else as_rule(by, columns)
         groups = None if is_class else self._groups(data, None, by)
-        batches = self.source(data).batches(count("batch_size", batch_size))
-        with self._predictor.cached_model(samples, 0, mean_weights=False) as model:
+        source = self.source(data)
+        batches = source.batches(count("batch_size", batch_size))
+        with self._covering(source, 0).cached_model(samples, 0, mean_weights=False) as model:
             held_out = [predict(model, [batch]).held_out(batch.target) for batch in batches]
         found = Calibration.of(held_out, rule, groups, bool(joint))
         found = dataclasses.replace(found, samples=self._predictor.draws(samples))
@@ -320,6 +336,18 @@ class BasePosterior:
             )
         return samples, CalibratedRows(found, groups, doubt)
 
+    def _covering(self, source: DataSource, seed: int) -> Predictor:
+        """The predictor, or one with effects for any groups in `source` that the fit never saw."""
+        model = self.contents.model
+        if not (lengths := lengths_needed(model, source.batches(_BATCH_SIZE))):
+            return self._predictor
+        draws = extended(model, self.sample(_NEW_GROUP_DRAWS, seed=0), lengths, as_seed(seed))
+        known = (site for q in self.blocks for site in q.sites)
+        sites = tuple(dataclasses.replace(s, shape=tuple(draws[s.name].shape[1:])) for s in known)
+        flat = torch.cat([draws[site.name].reshape(1, _NEW_GROUP_DRAWS, -1) for site in sites], -1)
+        blocks = [Sampled().block(sites, flat, flat)]
+        return BasePosterior(dataclasses.replace(self.contents, blocks=blocks))._predictor
+
     def _inputs(self, x: Any) -> DataSource:
         check_columns(x, self.record.columns)
         return self.source(x, "the inputs", self.record.inputs)
@@ -353,9 +381,10 @@ class BasePosterior:
         check_columns(data, self.record.columns)
         data = _in_order(data) if self.contents.calibration else data
         samples, rows = self._calibrated(data, None, by, samples, seed, mean_weights)
-        batches = self.source(data).batches(count("batch_size", batch_size))
+        source = self.source(data)
+        batches = source.batches(count("batch_size", batch_size))
         level = number("level", level, above=0, below=1)
-        with self._predictor.cached_model(samples, seed, mean_weights) as model:
+        with self._covering(source, seed).cached_model(samples, seed, mean_weights) as model:
             scores = (
                 predict(model, [batch]).with_calibration(part).scores(batch.target, level, full)
                 for batch, part in by_batch(rows, batches)
@@ -382,11 +411,12 @@ class BasePosterior:
         self.check_frozen()
         files.write(path, self.contents)
 
-    def summary(self) -> str:
-        """The objective and a table of the parameters, as `print` shows them."""
-        return summary(self.contents, self.mean, self.std, self.diagnostics)
+    def summary(self) -> Summary:
+        """The objective and a table of the parameters: a string, which also has `to_frame`."""
+        return summary(self.contents, self.mean, self.std, self.diagnostics, self._chains())
 
-    __repr__ = summary
+    def __repr__(self) -> str:
+        return str(self.summary())
 
 
 def _in_order(data: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 from torch.distributions import LogNormal
 
+from priorwise.data.batches import Batch
 from priorwise.data.sketch import Sketch
 from priorwise.models.units import Units
 from priorwise.objective.block import Block
@@ -14,6 +15,8 @@ from priorwise.objective.losses import Loss
 from priorwise.objective.penalties import KL
 from priorwise.objective.priors import FanIn, Pretrained
 from priorwise.posterior.conformal import Calibration
+
+LOSS_PREFIX = "loss:"  # marks the loss's parameters among the model's
 
 
 class Epoch(NamedTuple):
@@ -45,6 +48,8 @@ class Record:
     history: tuple[Epoch, ...] = ()
     ending: str = "completed"
     elbo: float | None = None
+    method: str = ""  # how it was solved, if it was not trained
+    divergent: float | None = None  # the share of a sampler's transitions
     input_sketch: Sketch | None = field(default=None, repr=False, hash=False)
 
     @property
@@ -69,6 +74,8 @@ class Record:
             "history": [[each.epoch, each.loss, each.validation] for each in self.history],
             "ending": self.ending,
             "elbo": self.elbo,
+            "method": self.method,
+            "divergent": self.divergent,
             "input_sketch": self.input_sketch,
         }
 
@@ -89,6 +96,8 @@ class Record:
             history=tuple(Epoch(*each) for each in state["history"]),
             ending=state["ending"],
             elbo=state["elbo"],
+            method=state.get("method", ""),
+            divergent=state.get("divergent"),
             input_sketch=state.get("input_sketch"),
         )
 
@@ -114,6 +123,8 @@ class Contents:
     trace: Mapping[str, Tensor] = field(default_factory=dict)
     units: Units = field(default_factory=Units)
     calibration: Calibration | None = None
+    # A small solved model's data, as predictions take them, for ArviZ. They are never saved.
+    data: Sequence[Batch] = field(default=(), repr=False)
 
     @property
     def members(self) -> int | None:

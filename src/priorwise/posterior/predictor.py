@@ -16,6 +16,7 @@ from priorwise.posterior.prediction.marginal import MarginalOutputs, marginal_pr
 from priorwise.posterior.sampler import as_seed
 
 _DEFAULT_DRAWS = 32
+_SOLVED_DRAWS, _MOST_SOLVED_WEIGHTS = 256, 2_000  # an exact posterior's predictions are too
 _MOST_CACHED_WEIGHTS = 2**23
 
 
@@ -52,7 +53,7 @@ class Predictor:
     """
 
     def __init__(self, contents: Contents) -> None:
-        self._contents = contents
+        self._contents, self._size = contents, sum(q.size for q in contents.blocks)
         trained = {site.name for q in contents.blocks for site in q.sites}
         self.frozen = FrozenParameters(contents.model, trained)
         self._cache: dict[tuple[int, bool], SampledModel] = {}
@@ -63,7 +64,9 @@ class Predictor:
         wanted = None if samples is None else count("samples", samples)
         if not self._contents.has_spread:
             return min(members, wanted or members)
-        return members * math.ceil((wanted or _DEFAULT_DRAWS) / members)
+        is_read_closely = self._contents.record.method and self._size <= _MOST_SOLVED_WEIGHTS
+        usual = _SOLVED_DRAWS if is_read_closely else _DEFAULT_DRAWS
+        return members * math.ceil((wanted or usual) / members)
 
     def new_model(self, samples: int | None, seed: int, mean_weights: bool = False) -> SampledModel:
         """A model that is the caller's to keep."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from priorwise.engine.distributed.choice import choose_step
+from priorwise.engine.exact.stage import solved_exactly
 from priorwise.engine.hooks.choice import default_hooks
 from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
@@ -97,6 +98,9 @@ def fit(
         info = run.inspect(rows)
         objective = bind(info, run.options, rows)
         search = choose_schedule(info, objective, run.options, rows.training)
-        step = choose_step(Job(run, rows, info, [objective], search))
+        job = Job(run, rows, info, [objective], search)
+        if solved := solved_exactly(job, Posterior):  # a statistical model needs no training
+            return solved
+        step = choose_step(job)
         (posterior,) = Loop(step, default_hooks(step), Posterior).run()
     return posterior

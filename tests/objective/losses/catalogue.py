@@ -97,6 +97,12 @@ LIKELIHOODS = BUILT_IN | {
     ),
 }
 WITHOUT_INTEGRAL = {
+    "overdispersed": Case(
+        losses.NegativeBinomial(),
+        lambda o: stats.nbinom(2.5, 2.5 / (2.5 + np.exp(o))),
+        learned_values={"log_concentration": 2.5},
+        kind="count",
+    ),
     "beta": _from(lambda o: d.Beta(1 + o.exp(), 2.0), lambda o: stats.beta(1 + np.exp(o), 2)),
     "negative-binomial": _from(
         lambda o: d.NegativeBinomial(3.0, logits=o),

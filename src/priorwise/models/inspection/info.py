@@ -18,7 +18,8 @@ from priorwise.models.inspection.pretrained import detect_pretrained
 from priorwise.models.inspection.trial import InputSize, Trial, run_trial
 from priorwise.models.precision import at_least_float32
 from priorwise.models.replica import aliases, replicate, trainable
-from priorwise.models.statistical import positive_parameters
+from priorwise.models.statistical import positive_parameters, priors_of
+from priorwise.models.statistical.priors import OwnPrior
 from priorwise.objective.block import Site
 
 BATCH_SIZE = 128
@@ -63,9 +64,14 @@ class ModelInfo:
     @functools.cached_property
     def depth(self) -> int:
         """The number of weight matrices in use, or 1 if the output is linear in them all."""
-        if self.trial and self.trial.is_linear:
+        if self.priors or (self.trial and self.trial.is_linear):
             return 1
         return sum(len(site.shape) > 1 for site in self.used_sites)
+
+    @functools.cached_property
+    def priors(self) -> Mapping[str, OwnPrior]:
+        """Those that a statistical model gives its own parameters."""
+        return priors_of(self.model)
 
     @property
     def is_shallow(self) -> bool:
@@ -124,8 +130,11 @@ def inspect_model(
     batch_size: int | None = None,
     pretrained: Any = None,
     random: Any = None,
+    whole: bool = False,
 ) -> ModelInfo:
     """Describes a model, and with `data` tries it on one batch. The keywords are those of `fit`.
+
+    With `whole`, data in memory are that batch, in order, as a time series needs.
 
     >>> info = inspect_model(nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1)))
     >>> info.depth, info.size, info.is_shallow
@@ -137,6 +146,8 @@ def inspect_model(
     if data is not None:
         usual_size = FINE_TUNING_BATCH_SIZE if found.fine_tuning else BATCH_SIZE
         batch = data.first(batch_size or usual_size)
+        if whole and data.in_memory is not None:
+            batch = data.in_memory.map(lambda tensor: tensor.to(data.like.device, copy=True))
         model = without_caches(model, batch)
         trial = run_trial(model, batch)
     priors, positive = fan_in_priors(model), positive_parameters(model)

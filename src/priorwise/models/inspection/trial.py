@@ -77,7 +77,7 @@ def run_trial(model: nn.Module, batch: Batch) -> Trial:
     is_linear = (
         sum(weights[name].ndim > 1 for name in used) > 1
         and Precision.of(model).is_plain  # in 16 bits, rounding would hide it
-        and _is_linear(replica, weights, batch)
+        and output_is_linear(replica, weights, batch)
     )
     # The output's graph holds a copy of the weights and of their gradients.
     return Trial(batch, map_tensors(without_graph, output), used, is_linear, input_sizes)
@@ -135,7 +135,7 @@ def _leaf_ids(outputs: list[Tensor]) -> Iterator[int]:
 
 
 @torch.no_grad()
-def _is_linear(replica: nn.Module, weights: dict[str, Tensor], batch: Batch) -> bool:
+def output_is_linear(replica: nn.Module, weights: dict[str, Tensor], batch: Batch) -> bool:
     """Whether two equal moves of the weights change the output equally, as a mixed model's."""
     costly = batch.rows * sum(map(Tensor.numel, weights.values())) > _MUCH_WORK
     sliceable = not batch.ragged_rows and all(

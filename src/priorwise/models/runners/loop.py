@@ -141,7 +141,7 @@ class VmapRunner(Runner):
         self.is_batched = True  # until vmap meets something that it cannot do
         self._samples, self._spans = count_samples(weights), spans
         self._loss_names = loss_parameter_names(model, weights)
-        self._uses = _parameter_uses(model, weights)
+        self._uses = parameter_uses(model, weights)
         self._chunks: list[dict[str, Tensor]] = []
         for span in spans:
             chunk: dict[str, Tensor] = {
@@ -195,7 +195,7 @@ class VmapRunner(Runner):
         return torch.stack([run_one(select(chunk, each)) for each in range(count_samples(chunk))])
 
 
-def _parameter_uses(model: nn.Module, weights: Weights) -> dict[str, str]:
+def parameter_uses(model: nn.Module, weights: Weights) -> dict[str, str]:
     """For each attribute that holds one of `weights`, that weight's name. Tied ones share it."""
     names = {id(p): name for name, p in model.named_parameters() if name in weights}
     return {

@@ -25,6 +25,7 @@ from priorwise.objective.families.mean_field import (
     StudentT,
     Uniform,
 )
+from priorwise.objective.families.sampled import Sampled
 
 __all__ = [
     "Correlated",
@@ -42,6 +43,7 @@ __all__ = [
     "LowRank",
     "MeanField",
     "Particles",
+    "Sampled",
     "StudentT",
     "Uniform",
 ]

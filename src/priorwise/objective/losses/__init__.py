@@ -8,29 +8,38 @@ from typing import Any
 from torch import Tensor
 
 from priorwise.errors import ObjectiveError
+from priorwise.objective.losses.censored import Censored
+from priorwise.objective.losses.counts import NegativeBinomial, ZeroInflated
 from priorwise.objective.losses.custom import FromDistribution, Unstated
 from priorwise.objective.losses.custom import FunctionLoss as FunctionLoss
 from priorwise.objective.losses.custom import as_loss as as_loss
 from priorwise.objective.losses.discrete import Bernoulli, Categorical, Poisson, class_axes_of
 from priorwise.objective.losses.location_scale import Gaussian, Laplace, StudentT
 from priorwise.objective.losses.loss import Likelihood, Loss, single_tensor
+from priorwise.objective.losses.ordinal import Ordinal
 from priorwise.objective.losses.predictive import Predictive
+from priorwise.objective.losses.returned import Returned
 from priorwise.objective.losses.robust import BetaRobust, GammaRobust
 
 __all__ = [
     "Bernoulli",
     "BetaRobust",
     "Categorical",
+    "Censored",
     "FromDistribution",
     "GammaRobust",
     "Gaussian",
     "Laplace",
     "Likelihood",
     "Loss",
+    "NegativeBinomial",
+    "Ordinal",
     "Poisson",
     "Predictive",
+    "Returned",
     "StudentT",
     "Unstated",
+    "ZeroInflated",
 ]
 
 

@@ -140,22 +140,26 @@ class FromDistribution(Likelihood):
         return {}
 
     def check_targets(self, output: Any, target: Tensor) -> None:
-        distribution = self.distribution(output)
-        support = support_of(distribution)
-        # Bounds that are tensors belong to the first batch's rows, not to these.
-        varies_by_row = any(isinstance(bound, Tensor) for bound in vars(support).values())
-        if varies_by_row or support.event_dim or support is constraints.real:
-            return
-        wrong = target[~support.check(target if target.is_floating_point() else target.long())]
-        if len(wrong):
-            raise DataError(
-                f"The target {float(wrong[0]):g} is impossible under "
-                f"{type(distribution).__name__}, whose support is {support}. "
-                "Drop such rows, or choose a distribution that covers them."
-            )
+        check_support(self.distribution(output), target)
 
     def __repr__(self) -> str:
         return f"FromDistribution({_name_of(self.function)})"
+
+
+def check_support(distribution: Distribution, target: Tensor) -> None:
+    """Refuses a target that is impossible under a distribution of this kind."""
+    support = support_of(distribution)
+    # Bounds that are tensors belong to the first batch's rows, not to these.
+    varies_by_row = any(isinstance(bound, Tensor) for bound in vars(support).values())
+    if varies_by_row or support.event_dim or support is constraints.real:
+        return
+    wrong = target[~support.check(target if target.is_floating_point() else target.long())]
+    if len(wrong):
+        raise DataError(
+            f"The target {float(wrong[0]):g} is impossible under "
+            f"{type(distribution).__name__}, whose support is {support}. "
+            "Drop such rows, or choose a distribution that covers them."
+        )
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,7 @@ from priorwise.objective.losses.loss import (
 _FROM_INPUT = "input"
 _LEAST_PREDICTED_NOISE = 1e-6  # softplus alone underflows to 0
 _STARTING_DF = 4.0
+_LOG_NOISE_SD = 3.0
 _HALF_LOG_TAU = math.log(math.tau) / 2
 
 
@@ -147,6 +148,22 @@ class LocationScale(Likelihood):
         residuals = target.to(output.dtype) - output
         scale = self._best_scale(residuals if output.ndim == 2 else residuals.flatten())
         return {"log_noise": torch.where(scale > 0, scale, 1.0).log()}
+
+    def weak_priors(
+        self, targets: Sequence[Tensor], learned: Mapping[str, Tensor]
+    ) -> dict[str, distributions.Normal]:
+        """Nearly flat in the logarithm, as is classical, for decades around the targets' sd."""
+        priors = {}
+        if (like := learned.get("log_noise")) is not None:
+            columns = torch.cat([each.reshape(-1, like.numel()) for each in targets]).to(like)
+            size = columns.std(0, correction=0)
+            size = size.where(size > 0, columns.abs().mean(0)).view_as(like)
+            priors["log_noise"] = distributions.Normal(
+                size.where(size > 0, 1.0).log(), _LOG_NOISE_SD
+            )
+        if (like := learned.get("log_df")) is not None:
+            priors["log_df"] = distributions.Normal(torch.full_like(like, math.log(10)), 1.0)
+        return priors
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.distributions import Distribution, kl_divergence
+from torch.distributions import Distribution, Normal, kl_divergence
 
 from priorwise._util.checks import number
 from priorwise.errors import DataError, ModelError, ObjectiveError
@@ -65,9 +65,19 @@ class Loss(PickledByArguments, ABC):
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         """Checks a first batch, and returns starting values for the loss's parameters, by name.
 
-        They are fitted as unconstrained points with no penalty, so put a scale in logarithms.
+        They are unconstrained and have no penalty, so put a scale in logarithms.
         """
         return {}
+
+    def weak_priors(
+        self, targets: Sequence[Tensor], learned: Mapping[str, Tensor]
+    ) -> dict[str, Normal]:
+        """Priors for the loss's parameters, where a fit integrates over them. Others are flat.
+
+        `targets` holds those of all the batches, and `learned` is what `start` returned.
+        """
+        is_wrapper = self.likelihood not in (None, self)
+        return self.likelihood.weak_priors(targets, learned) if is_wrapper else {}  # type: ignore[union-attr]
 
     def check_targets(self, output: Any, target: Tensor) -> None:
         """Refuses impossible values. `output` is from the first batch, not from these rows."""
@@ -185,6 +195,7 @@ class Likelihood(Loss):
     output_in_target_units: ClassVar[bool] = False
     learns_noise: ClassVar[bool] = False
     fixed_noise: ClassVar[Numbers | None] = None
+    targets_are_values: ClassVar[bool] = True  # else errors and coverage have no meaning
     # What lets a prediction integrate over a Gaussian output more exactly.
     is_elementwise: ClassVar[bool] = False  # each target depends on one output, its own
     has_normal_noise: ClassVar[bool] = False  # it is that output plus normal noise of a fixed sd

@@ -111,6 +111,10 @@ class Grouped(Penalty):
         return self.penalty.entropy_weight
 
     @property
+    def is_on_points(self) -> bool:
+        return self._formula == 0
+
+    @property
     def sees_dependence(self) -> bool:
         return False
 

@@ -14,6 +14,7 @@ from priorwise.formulas import evaluate
 from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.block import Block, Family, Site, per_weight
 from priorwise.objective.penalties.form import Form, check_shapes
+from priorwise.objective.penalties.own import OwnPriors
 from priorwise.objective.penalties.penalty import Penalty
 from priorwise.objective.priors import as_prior
 from priorwise.objective.priors.prior import (
@@ -171,7 +172,7 @@ class ByName(Penalty):
         terms = [term for penalty in penalties.values() for _, term in penalty.terms]
         weights = {penalty.entropy_weight for penalty in penalties.values()}
         joint = (term for term in terms if term.sees_dependence or term.entropy_weight)
-        if len(weights) > 1 or not all(isinstance(term, KL) for term in joint):
+        if len(weights) > 1 or not all(isinstance(term, KL | OwnPriors) for term in joint):
             raise ObjectiveError(
                 f"The correlated parameters {', '.join(penalties)} have penalties that do not "
                 "join into one. Give them the same penalty, or ungrouped KLs of equal weight."

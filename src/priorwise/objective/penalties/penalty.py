@@ -121,6 +121,11 @@ class Penalty(PickledByArguments):
         return 0.0
 
     @property
+    def is_on_points(self) -> bool:
+        """Whether it is KLs and formulas in `mu` alone, which make a density over the weights."""
+        return self.kl_prior is not None
+
+    @property
     def has_barrier(self) -> bool:
         """Whether `value` can be infinite. If so, a step that goes there is shortened."""
         return False
@@ -233,6 +238,10 @@ class FormulaPenalty(Penalty):
         return Form(self.expression)
 
     @property
+    def is_on_points(self) -> bool:
+        return not self.expression.has(calculus.SIGMA) and not is_block(self.expression)
+
+    @property
     def given_formula(self) -> sympy.Expr:
         return self.expression
 
@@ -311,6 +320,10 @@ class Sum(Penalty):
     @property
     def entropy_weight(self) -> float:
         return sum(weight * term.entropy_weight for weight, term in self.terms)
+
+    @property
+    def is_on_points(self) -> bool:
+        return all(term.is_on_points for _, term in self.terms)
 
     @property
     def has_barrier(self) -> bool:

@@ -11,6 +11,7 @@ import sympy
 from torch.distributions import Distribution, LowRankMultivariateNormal, MultivariateNormal
 
 from priorwise.errors import ObjectiveError
+from priorwise.objective.priors.flat import Flat
 from priorwise.objective.priors.from_torch import DistributionPrior, JointNormal
 from priorwise.objective.priors.log_density import (
     GeneralisedNormal,
@@ -28,6 +29,7 @@ from priorwise.objective.priors.prior import FunctionPrior as FunctionPrior
 __all__ = [
     "Density",
     "FanIn",
+    "Flat",
     "GeneralisedNormal",
     "Horseshoe",
     "LogDensity",

@@ -26,6 +26,7 @@ from priorwise.objective.covariance import (
     DiagonalPlusLowRank,
 )
 from priorwise.objective.distributions import elementwise, support_of
+from priorwise.objective.priors.flat import Flat
 from priorwise.objective.priors.log_density import LogDensity
 from priorwise.objective.priors.prior import (
     LINE,
@@ -80,7 +81,7 @@ class DistributionPrior(Prior):
 def describe_distribution(distribution: Distribution) -> str:
     """A short repr, such as Normal(0, 1). It shows the parameters only if each is one number."""
     kind = type(distribution)
-    if isinstance(distribution, LogDensity):
+    if isinstance(distribution, LogDensity | Flat):
         return repr(distribution)
     try:
         numbers = [getattr(distribution, name).item() for name in distribution.arg_constraints]
@@ -206,6 +207,11 @@ def _log_prob(template: Distribution, theta: Tensor, **values: Tensor) -> Tensor
         return tensor.to(theta if tensor.is_floating_point() else theta.device)
 
     return _copy_with(template, fill).log_prob(theta)
+
+
+def unvalidated(distribution: Distribution) -> Distribution:
+    """A copy that gives NaN for an impossible value, rather than raise."""
+    return _copy_with(distribution, lambda tensor: tensor)
 
 
 def _copy_with(root: Distribution, change: Callable[[Any], Any]) -> Distribution:

@@ -378,6 +378,8 @@ class RegressionPrediction(MixturePrediction):
             discrete = support_of(part._distribution).is_discrete
             return torch.stack([part._cdfs(observed - 1) if discrete else up_to, up_to], -1)
 
+        if not self._likelihood.targets_are_values:
+            return {}
         return {"mean": self._SUMMARIES["mean"], "cdfs": (RunningMean, cdfs)}
 
     def _target_scores(
