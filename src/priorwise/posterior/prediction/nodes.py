@@ -35,7 +35,10 @@ def lower_root(covariances: Tensor) -> Tensor:
     if sds.shape[-1] == 1:
         return sds[..., None]
     units = sds.where(sds > 0, 1.0)
-    correlations = (covariances / units[..., None] / units[..., None, :]).nan_to_num(0.0)
+    # Bounded, so that some jitter is always enough, even after an overflow.
+    correlations = (
+        (covariances / units[..., None] / units[..., None, :]).nan_to_num(0.0).clamp(-2, 2)
+    )
     identity = torch.diag(sds.new_ones(sds.shape[-1]))
     jitter = torch.full_like(sds[..., :1, None], len(identity) * torch.finfo(sds.dtype).eps)
     while True:
