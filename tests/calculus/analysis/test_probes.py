@@ -5,7 +5,8 @@ import random
 import pytest
 
 from priorwise.calculus import analyse
-from priorwise.calculus.analysis import identity
+from priorwise.calculus.analysis import identity, normaliser
+from priorwise.calculus.formula.deadline import Undecided
 
 KL = "(mu**2 + sigma**2)/2 - log(sigma)"
 MEAN = "(softplus(mu) - softplus(-mu))"  # this is mu, but the algebra does not see it
@@ -96,3 +97,13 @@ def test_no_hidden_term_is_accepted(seed, without_proofs):
 )
 def test_nor_at_a_fixed_scale_or_in_a_block(penalty, family, sigma):
     assert analyse(penalty, family, sigma).log_prior is None
+
+
+def test_values_do_not_call_a_prior_proper_whose_tails_turn_far_out(monkeypatch):
+    def undecided(*_):
+        raise Undecided
+
+    monkeypatch.setattr(normaliser, "is_integrable", undecided)
+    assert analyse("log(1 + mu**2)", "dirac").verdict == "bayesian"
+    for turn in ("- 1e-100*mu**2", "*(1 - tanh(log(1 + mu**2) - 300))"):
+        assert analyse(f"log(1 + mu**2){turn}", "dirac").verdict == "undecided"

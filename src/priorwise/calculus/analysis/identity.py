@@ -14,7 +14,7 @@ import sympy
 
 from priorwise.calculus.analysis.expectation import without_overflow
 from priorwise.calculus.analysis.piecewise import KINKS, pieces
-from priorwise.calculus.analysis.probes import DIGITS, sample_points, telling_points
+from priorwise.calculus.analysis.probes import DIGITS, LEAST_SHARE, sample_points, telling_points
 from priorwise.calculus.analysis.signs import require
 from priorwise.calculus.formula import algebra
 from priorwise.calculus.formula.algebra import looks_rounded
@@ -23,7 +23,6 @@ from priorwise.calculus.formula.evaluation import FAILURES, precise
 from priorwise.calculus.formula.symbols import MU, SIGMA, constants_of, variables_of
 
 _ROUNDING = 1e-9  # the relative mismatch that long decimals may account for
-_LEAST_SHARE = 1e-30  # of a sum, for a term to stand clear of its rounding error
 _PROOF_SECONDS = 1.0
 _FIRST_LOOK = 6  # points, which refute most candidates before any algebra is spent on them
 
@@ -65,7 +64,7 @@ def constant_value(
     if mismatch:  # what is forgiven must not be a whole term of the penalty
         telling_points(beside, positive, 100 * tolerance, among=sympy.Tuple(rest, beside))
     else:
-        telling_points(rest, positive, _LEAST_SHARE, among=sympy.Tuple(rest, beside or 0))
+        telling_points(rest, positive, LEAST_SHARE, among=sympy.Tuple(rest, beside or 0))
     for constant in constants_of(rest):  # only positive values were tried
         require(constant > 0)
     return ConstantValue(value + level, mismatch or 10.0**-DIGITS)

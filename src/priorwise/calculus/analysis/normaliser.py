@@ -21,6 +21,7 @@ from priorwise.calculus.analysis.integrability import (
     is_integrable,
     singular_points,
 )
+from priorwise.calculus.analysis.probes import LEAST_SHARE, telling_points
 from priorwise.calculus.analysis.quadrature import integrate, landmarks
 from priorwise.calculus.analysis.signs import assuming, sign
 from priorwise.calculus.analysis.singularities import vanishing_parts
@@ -31,6 +32,7 @@ from priorwise.calculus.formula.evaluation import real_function
 from priorwise.calculus.formula.grammar import is_complex, loggamma
 from priorwise.calculus.formula.printer import to_text
 from priorwise.calculus.formula.symbols import (
+    MU,
     THETA,
     as_scalar,
     constants_of,
@@ -222,6 +224,10 @@ def _modes(function: Callable[[float], float], centres: list[float], positive: b
 
 def _seems_integrable(log_density: sympy.Expr, x: sympy.Symbol) -> bool:
     """Whether the integral is finite by numerical evidence, if that is far from borderline."""
+    # The tails are judged from 1e20 to 1e40, so every part must have shown itself well before.
+    telling = telling_points(log_density.xreplace({x: MU}), bool(x.is_positive), LEAST_SHARE)
+    if any(abs(point[MU]) > 1e12 for point in telling):
+        raise Undecided("part of the prior acts only very far out")
     value, sides = real_function(log_density, x), (1,) if x.is_positive else (1, -1)
     far = [[value(side * 10.0**k) for k in range(20, 41)] for side in sides]
     slopes = [[(b - a) / math.log(10) for a, b in itertools.pairwise(tail)] for tail in far]

@@ -26,6 +26,7 @@ from priorwise.calculus.formula.evaluation import FAILURES, Point, precise, real
 from priorwise.calculus.formula.symbols import MU, SIGMA, constants_of, variables_of
 
 DIGITS = 50
+LEAST_SHARE = 1e-30  # of a sum, for a term to stand clear of its rounding error in so many digits
 _UNROUND = 2 ** (1 / 61)
 _MEANS = [_UNROUND * x for x in (0.37, -0.83, 1.61, -2.9, 0.043, -0.011, 7.3, -19, 230, -4100)]
 _SCALES = [x / _UNROUND for x in (0.71, 0.23, 1.9, 0.017, 6.1, 47, 1.3e-4, 2300, 1.1e-8, 1.7e7)]

@@ -52,7 +52,7 @@ from priorwise.calculus.theorems.smoothness import isolated_jump, roughness
 
 _PROBED_SCALES = [sympy.Rational(*ratio) for ratio in ((1, 1), (1, 11), (11, 1), (1009, 1))]
 _LONGEST_QUOTE = 120
-_LEAST_SHARE = 1e-5  # of a sum, for quadrature to notice a term
+_QUADRATURE_SHARE = 1e-5  # of a sum, for quadrature to notice a term
 
 
 def at_free_scale(penalty: sympy.Expr, family: Family) -> Finding:
@@ -232,7 +232,7 @@ def _quadrature_points(
     scales = (1 / math.e, math.pi / 23, math.sqrt(5)) if sigma == SIGMA else (float(sigma),)
     for mean, scale in itertools.product(means, scales):
         yield abs(mean) if family.multiplicative else mean, scale
-    for point in telling_points(gap, family.multiplicative, _LEAST_SHARE):
+    for point in telling_points(gap, family.multiplicative, _QUADRATURE_SHARE):
         mean = float(point[MU])
         yield mean, float(point[SIGMA] if sigma == SIGMA else sigma)
         if sigma == SIGMA and not family.multiplicative and abs(mean) > 10:
