@@ -174,6 +174,16 @@ def test_a_guard_is_named_if_it_is_the_only_obstacle(penalty, guard):
         assert repr(pw.explain(e.remedy).prior) == "Normal(loc: 0.0, scale: 1.0)"
 
 
+@pytest.mark.parametrize("penalty", ["abs(mu)", "min(abs(mu), 1)", "-log(sigma)"])
+def test_the_penalty_that_fit_offers_in_place_of_one_that_it_refuses_trains(penalty):
+    model, x = torch.nn.Linear(4, 1), torch.randn(32, 4)
+    options = {"family": "gaussian", "epochs": 3, "progress": False}
+    with pytest.raises(ObjectiveError, match="no finite optimum") as refusal:
+        pw.fit(model, (x, x[:, 0]), penalty=penalty, **options)
+    offered = pw.KL(re.search(r"pw\.KL\('(.*?)'\)", str(refusal.value))[1])
+    assert pw.fit(model, (x, x[:, 0]), penalty=offered, **options).predict(x).mean.isfinite().all()
+
+
 def test_an_undecided_penalty_gets_its_cause_and_no_remedy():
     e = pw.explain(lambda mu: mu * torch.rand(()))
     assert "undecided: the function is random" in e.summary

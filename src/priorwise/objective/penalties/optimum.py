@@ -146,9 +146,7 @@ def _proper_log_prior(form: Form, family: Family) -> sympy.Expr:
     """The log-prior that `explain` advises in the penalty's place, or else a standard Gaussian."""
     advised = None
     if form.remainder == 0:
-        values = {
-            s.name: form.values[s.name] for s in form.closed.free_symbols if s.name in form.values
-        }
+        values = {name: _first_entry(value) for name, value in form.values.items()}
         with contextlib.suppress(PriorwiseError):
             advised = calculus.explain(form.closed, family.marginal, None, values).advised_log_prior
     return -(calculus.THETA**2) / 2 if advised is None else advised
