@@ -66,7 +66,7 @@ def test_an_activation_with_no_known_gain_needs_one():
 def test_the_two_readings(name, same):
     model = mlp(4, 8, 3).double()
     chosen, written = (
-        fit(model, blobs(), factor=name, epochs=40),
+        fit(model, blobs(), penalty=pw.KL(pw.FanIn()), factor=name, epochs=40),
         fit(model, blobs(), epochs=40, **same),
     )
     torch.testing.assert_close(flat(chosen.mean), flat(written.mean))

@@ -38,7 +38,8 @@ class Initialiser:
         self, info: ModelInfo, objective: Objective, schedule: Schedule, options: Options
     ) -> None:
         self._schedule = schedule
-        self.weights = {**info.weights, **objective.loss_params}
+        restored = info.restored_weights if schedule.budget.epochs else {}
+        self.weights = {**info.weights, **restored, **objective.loss_params}
         self.given_sigmas = _given_sigmas(options.init_sigma, info)
         self.member_locations: dict[str, Tensor] = {}
         if members := objective.members:

@@ -223,6 +223,7 @@ class NetworkSchedule(Schedule):
     """Adam on a cosine schedule, with steps and starting scales that suit each layer."""
 
     _LOOK_AHEAD = 0.15  # for labels only: a closer fit would make a learned noise too narrow
+    _USUAL_DEPTH = 3
     _LEAST_STEP_SHARE = 0.2  # weights that start too large for their input must still get away
 
     def __init__(
@@ -250,6 +251,8 @@ class NetworkSchedule(Schedule):
         typical, coherent = self._info.input_sizes.get(site.name, _USUAL_INPUT)
         excess = max(1.0, typical / _LARGE_INPUT, coherent / _COHERENT_INPUT)
         usual = min(site.spread, 0.1 if len(site.shape) == 1 else 0.25)
+        if site.name in self._info.restored_weights:  # along a plain chain, the steps add up
+            usual *= min(1.0, math.sqrt(self._USUAL_DEPTH / self._info.depth))
         return usual * max(self._LEAST_STEP_SHARE, 1 / excess)
 
     def _noise_share(self, site: Site) -> float:

@@ -32,7 +32,7 @@ class Record:
     """What a fit was asked to do, and how it went.
 
     `ending` is "completed", "stopped" by a callback, "interrupted", "diverged", "failed" or
-    "own loop".
+    "own loop". `beats_constant` is None if the fit was not compared with a constant prediction.
     """
 
     penalty: str
@@ -50,6 +50,7 @@ class Record:
     elbo: float | None = None
     method: str = ""  # how it was solved, if it was not trained
     divergent: float | None = None  # the share of a sampler's transitions
+    beats_constant: bool | None = None
     input_sketch: Sketch | None = field(default=None, repr=False, hash=False)
 
     @property
@@ -76,6 +77,7 @@ class Record:
             "elbo": self.elbo,
             "method": self.method,
             "divergent": self.divergent,
+            "beats_constant": self.beats_constant,
             "input_sketch": self.input_sketch,
         }
 
@@ -98,6 +100,7 @@ class Record:
             elbo=state["elbo"],
             method=state.get("method", ""),
             divergent=state.get("divergent"),
+            beats_constant=state.get("beats_constant"),
             input_sketch=state.get("input_sketch"),
         )
 

@@ -78,6 +78,11 @@ def summary(
         ("factor", f"{record.factor:g}"),
         ("family", ", ".join(dict.fromkeys(repr(q.family) for q in blocks))),
     ]
+    if contents.units:
+        sides = ["inputs"] * bool(contents.units.inputs) + ["targets"] * bool(contents.units.target)
+        facts.append(
+            ("units", f"the prior is on the weights for standardised {' and '.join(sides)}")
+        )
     if record.method:
         facts.append(("method", record.method))
         if any(name.startswith(LOSS_PREFIX) for name in chains):
@@ -93,6 +98,8 @@ def summary(
         facts.append(("members", f"{contents.members:,}{mixing}"))
     if contents.calibration:
         facts.append(("coverage", str(contents.calibration)))
+    if record.beats_constant is False:
+        facts.append(("result", "nothing was learned: it predicts no better than a constant"))
     table: Table = {name: {"mean": mean[name], "sd": std[name]} for name in mean}
     if record.method:
         table = _with_quantiles(table, contents, readable(chains), diagnostics)

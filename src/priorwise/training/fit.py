@@ -14,7 +14,8 @@ from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
 from priorwise.engine.objective import bind
 from priorwise.engine.options import Options
-from priorwise.engine.run import Run
+from priorwise.engine.recovery import train_or_recover
+from priorwise.engine.run import Data, Run
 from priorwise.engine.schedules import choose_schedule
 from priorwise.engine.units.stage import with_units
 from priorwise.results import Posterior
@@ -94,13 +95,19 @@ def fit(
     run = Run.begin(model, Options.among(locals()))
     with run.isolated():
         run = with_units(run, data)
-        rows = run.read(data)
-        info = run.inspect(rows)
-        objective = bind(info, run.options, rows)
-        search = choose_schedule(info, objective, run.options, rows.training)
-        job = Job(run, rows, info, [objective], search)
+        job = _job(run, run.read(data))
         if solved := solved_exactly(job, Posterior):  # a statistical model needs no training
             return solved
-        step = choose_step(job)
-        (posterior,) = Loop(step, default_hooks(step), Posterior).run()
-    return posterior
+        return train_or_recover(_loop(job), lambda run, rows: _loop(_job(run, rows)))
+
+
+def _job(run: Run, rows: Data) -> Job:
+    info = run.inspect(rows)
+    objective = bind(info, run.options, rows)
+    search = choose_schedule(info, objective, run.options, rows.training)
+    return Job(run, rows, info, [objective], search)
+
+
+def _loop(job: Job) -> Loop[Posterior]:
+    step = choose_step(job)
+    return Loop(step, default_hooks(step), Posterior)

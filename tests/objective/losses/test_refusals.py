@@ -89,7 +89,7 @@ def robust(function):
         (1, LABELS, robust(lambda o: d.Geometric(logits=o)), "define log_power_integral"),
         (1, REAL + 2, robust(lambda o: d.Gamma(0.2, o.exp())), "no finite integral"),
         (2, torch.ones(12, 2), losses.BetaRobust(losses.Bernoulli(2), 1.2), "sample_weight"),
-        (1, REAL + 99, losses.BetaRobust(losses.Gaussian(1), 1.5), "Standardise the targets"),
+        (1, REAL + 99, robust(lambda o: d.Normal(o, 1.0)), "Standardise the targets"),
         (500, torch.ones(12, 500), losses.GammaRobust(losses.Bernoulli(), 1.5), r"1 \+ 0.003"),
     ],
 )

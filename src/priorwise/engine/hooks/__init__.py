@@ -5,6 +5,6 @@
 - `particles`: the paths and the batch norms of Langevin particles.
 - `reporting`: the progress bar and the user's callbacks.
 - `linearisation`: the linearised Gaussian around trained points.
-- `evidence`: the evidence lower bound.
+- `evidence`: the evidence lower bound. `baseline`: whether the fit beats a constant.
 - `checkpointing`, which tells jobs apart by their `fingerprint`.
 """

@@ -2,6 +2,7 @@
 
 from priorwise.engine.default_posterior.hook import default_posterior
 from priorwise.engine.hooks.automatic_factor import AutomaticFactor
+from priorwise.engine.hooks.baseline import Baseline
 from priorwise.engine.hooks.checkpointing import Checkpointing, SameJobInEachProcess
 from priorwise.engine.hooks.evidence import EvidenceBound
 from priorwise.engine.hooks.linearisation import Linearisation
@@ -35,4 +36,4 @@ def default_hooks(step: Step) -> list[Hook]:
         hooks.append(Linearisation())
     if run.checkpoint:  # after all that it saves
         hooks.append(Checkpointing(run.checkpoint, run.options.checkpoint_every))
-    return [*hooks, EvidenceBound()]
+    return [*hooks, EvidenceBound(), Baseline()]

@@ -45,9 +45,15 @@ class Probe:
         return name if name in self.weights and self.weights[name].shape == (units,) else None
 
     def trial_weights(self, units: Units) -> dict[str, Tensor]:
-        """Random values for the parameters that are folded, since zeros would pass any test."""
-        weights = {name: self.weights[name] for name in units.names}
-        return {n: torch.randn_like(w) / w[0].numel() ** 0.5 for n, w in weights.items()}
+        """Random values for what is folded, and for the vectors that training would change.
+
+        Zeros would pass any test, and so would a norm or a scale that starts as the identity.
+        """
+        state = {**self.weights, **dict(self.model.named_buffers())}
+        vectors = {n: v for n, v in state.items() if v.ndim <= 1 and v.is_floating_point()}
+        moved = {name: vector + 0.3 * torch.rand_like(vector) for name, vector in vectors.items()}
+        folded = {name: self.weights[name] for name in units.names}
+        return moved | {n: torch.randn_like(w) / w[0].numel() ** 0.5 for n, w in folded.items()}
 
     def agree(self, first: Tensor, second: Tensor) -> bool:
         """Whether two results are equal but for rounding."""

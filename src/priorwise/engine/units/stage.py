@@ -131,9 +131,8 @@ def _probe(run: Run, sample: list[Batch]) -> Probe:
 
 
 def _few(model: nn.Module, batch: Batch, most: int) -> Batch:
-    """The first rows of a batch, and fewer for a large model. A ragged batch cannot be cut."""
-    tensors = [tensor for _, tensor in batch.named()]
-    if not all(t.layout == torch.strided and t.shape[:1] == (batch.rows,) for t in tensors):
+    """The first rows of a batch, and fewer for a large model. A sparse batch cannot be cut."""
+    if not all(tensor.layout == torch.strided for _, tensor in batch.named()):
         return batch
     size = sum(parameter.numel() for parameter in model.parameters())
     return batch.select(slice(max(_TRIAL_ROWS, min(most, _MUCH_WORK // size))))

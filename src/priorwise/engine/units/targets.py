@@ -162,6 +162,8 @@ class _Search:
             for index, layer in layers.items()
         }
         output = self._output_at(lambda i: ones[i].view(-1, *[1] * (-1 - layers[i].axis)))
+        if not output.requires_grad:  # as in TorchScript; a wrong guess will fail its trial
+            return {index: torch.arange(size) % self._shape[0] for index, size in sizes.items()}
         columns = torch.arange(self._shape[0]).view(self._shape).to(output)
         total, weighted = (
             torch.autograd.grad(
@@ -213,7 +215,7 @@ class _Search:
         if not units.folds or any(self._flow.uses[n] != calls.count(n) for n in units.names):
             return False
         drawn = probe.trial_weights(units)
-        for weights in (drawn, {name: -weight for name, weight in drawn.items()}):
+        for weights in (drawn, drawn | {name: -drawn[name] for name in units.names}):
             expected = units.outputs(probe.flow(weights, probe.batch).output)
             if not probe.agree(expected, probe.flow(units.weights(weights), probe.batch).output):
                 return False

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from priorwise._util.compat import watching_operators
 from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import map_tensors, tensors_in
 from priorwise.data.batches import Batch
@@ -31,6 +32,7 @@ class Layer:
             is computed, as under weight normalisation, has none.
         vectors: likewise, for the other parameters.
         axis: that of the features in its input and its result, counted from the end.
+        input: its first activation.
         result: a copy of its first result.
         is_lookup: whether it reads only integers, as an embedding does.
     """
@@ -38,6 +40,7 @@ class Layer:
     matrices: tuple[str, ...]
     vectors: tuple[str, ...]
     axis: int
+    input: Tensor
     result: Tensor
     is_lookup: bool
 
@@ -45,7 +48,8 @@ class Layer:
 class Flow(TorchFunctionMode):
     """One pass of a copy of the model in eval mode, at its own weights but for those given.
 
-    `replace` may give another result in place of a layer's, from its place in `layers`.
+    `replace` may give another result in place of a layer's, from its place in `layers`. With
+    `batch_statistics`, batch norms work as they do in training.
 
     Attributes:
         layers: in the order of their calls.
@@ -57,10 +61,14 @@ class Flow(TorchFunctionMode):
         model: nn.Module,
         weights: Mapping[str, Tensor] | None = None,
         replace: Callable[[int, Tensor], Tensor] | None = None,
+        batch_statistics: bool = False,
     ) -> None:
         super().__init__()
         replica = replicate(model, {**trainable(model), **(weights or {})})
         self._model, self._replace = allow_backward(reset_to_eval(replica)), replace
+        for module in replica.modules() if batch_statistics else ():
+            module.training = module.training or getattr(module, "track_running_stats", False)
+        self._buffers = set(map(id, replica.buffers()))
         self._names = {id(p): name for name, p in replica.named_parameters()}
         # Each activation, kept so that its id is not reused, and the last layers behind it.
         self._behind: dict[int, tuple[Tensor, frozenset[int]]] = {}
@@ -71,7 +79,8 @@ class Flow(TorchFunctionMode):
         """Sets `output`, and `last` to the places of the layers that no other layer follows."""
         batch = batch.map(Tensor.clone)
         self._begin(batch)
-        with uncompiled(), self:
+        is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self._model.modules())
+        with uncompiled(), watching_operators(self.__torch_function__) if is_scripted else self:
             self.output = call(self._model, batch)
         self.last = sorted(self._layers_behind(tensors_in(self.output)))
         return self
@@ -117,6 +126,7 @@ class Flow(TorchFunctionMode):
             matrices=tuple(name for name, axes in named if axes > 1),
             vectors=tuple(name for name, axes in named if axes <= 1),
             axis=max(1 - weights[0].ndim, -made.ndim),
+            input=activations[0].detach(),
             result=made.detach().clone(),
             is_lookup=not any(t.is_floating_point() for t in activations),
         )
@@ -174,12 +184,19 @@ class InputFlow(Flow):
         elif func in _CASTS and made[0].is_floating_point():
             if id(given[0]) in self._marks:
                 self._marks[id(made[0])] = self._marks[id(given[0])]
+        elif any(map(self._is_state, given)):  # a norm or a learned scale may start as the identity
+            self.treated |= self._groups_in(marked)
         else:
             try:
                 with torch.no_grad(), torch.random.fork_rng([]):
                     self._follow(func, arguments, made, marked)
             except (RuntimeError, TypeError, ValueError, IndexError):  # it needs its own values
                 self.treated |= self._groups_in(marked)
+
+    def _is_state(self, tensor: Tensor) -> bool:
+        """Whether training may change it, though it does not depend on the inputs."""
+        is_held = tensor.requires_grad or id(tensor) in self._buffers
+        return is_held and tensor.is_floating_point() and id(tensor) not in self._behind
 
     def _follow(
         self, func: Callable[..., Any], arguments: Any, made: list[Tensor], marked: list[Tensor]

@@ -15,6 +15,7 @@ from priorwise.models.inspection.caches import without_caches
 from priorwise.models.inspection.fan_in import fan_in_priors
 from priorwise.models.inspection.padding import Padding
 from priorwise.models.inspection.pretrained import detect_pretrained
+from priorwise.models.inspection.signal import restoring_signal
 from priorwise.models.inspection.trial import InputSize, Trial, run_trial
 from priorwise.models.precision import at_least_float32
 from priorwise.models.replica import aliases, replicate, trainable
@@ -80,8 +81,18 @@ class ModelInfo:
 
     @functools.cached_property
     def last_matrix(self) -> Site | None:
-        """The weight matrix that was defined last."""
-        return next((site for site in reversed(self.sites) if len(site.shape) > 1), None)
+        """The weight matrix that is nearest the output."""
+        order = _from_output(self.model, self.aliases, self.trial)
+        sites = {site.name: site for site in self.sites}
+        return next((sites[name] for name in order if len(sites[name].shape) > 1), None)
+
+    @functools.cached_property
+    def restored_weights(self) -> Mapping[str, Tensor]:
+        """Starting values in place of those under which a deep network's signal dies out."""
+        if self.trial is None or self.depth <= 2 or self.fine_tuning:
+            return {}
+        fresh = {name: w for name, w in self.weights.items() if name not in self.pretrained}
+        return restoring_signal(self.model, self.batch, fresh)
 
     @property
     def batch(self) -> Batch:
@@ -163,7 +174,7 @@ def inspect_model(
     )
     names = aliases(model)
     if isinstance(random, str) and random == "last":
-        random = _last_layer(model, names, trial.used if trial else ())
+        random = _last_layer(model, names, _from_output(model, names, trial))
     elif random is not None:
         random = select("random", random, names)
     return ModelInfo(
@@ -171,14 +182,39 @@ def inspect_model(
     )
 
 
+def _from_output(
+    model: nn.Module, names: Mapping[str, Sequence[str]], trial: Trial | None
+) -> Sequence[str]:
+    """The trainable parameters, nearest the output first.
+
+    Without a trial, types and shapes must tell: an `nn.Sequential` runs in its order, and a head is
+    a dense layer, unlike any other, whose width no layer takes in. Ties go to the last defined.
+    """
+    if trial:
+        return [name for name in trial.used if name in names]
+    end = model
+    while isinstance(end, nn.Sequential) and type(end).forward is nn.Sequential.forward:
+        holders = [m for m in end.children() if any(p.ndim > 1 for p in m.parameters())]
+        if not holders:
+            break
+        end = holders[-1]
+    shapes = [p.shape for p in end.parameters() if p.ndim > 1]
+    dense = (p for m in end.modules() if isinstance(m, nn.Linear) for p in m.parameters(False))
+    heads = [
+        p
+        for p in dense
+        if p.ndim > 1 and shapes.count(p.shape) == 1 and all(p.shape[0] != s[1] for s in shapes)
+    ]
+    first_name = {id(model.get_parameter(name)): name for name in names}
+    defined = (p for _, p in model.named_parameters(remove_duplicate=False))
+    return [first_name[id(p)] for p in reversed([*defined, *heads]) if id(p) in first_name]
+
+
 def _last_layer(
-    model: nn.Module, names: Mapping[str, Sequence[str]], from_output: Sequence[str]
+    model: nn.Module, names: Mapping[str, Sequence[str]], order: Sequence[str]
 ) -> set[str]:
-    """The parameters of the layer nearest the output, or else of the last that was defined."""
+    """The parameters of the layer that holds the first matrix in `order`."""
     first_name = {alias: name for name in names for alias in names[name]}
-    every_alias = (alias for alias, _ in model.named_parameters(remove_duplicate=False))
-    defined = [first_name[alias] for alias in every_alias if alias in first_name]
-    order = [*from_output, *reversed(defined)]
     last = next((name for name in order if model.get_parameter(name).ndim > 1), order[0])
     layers = set(map(_layer_of, names[last]))  # a tied matrix is in several
     return {name for alias, name in first_name.items() if _layer_of(alias) in layers}

@@ -113,22 +113,26 @@ def _vectors(weights: dict[str, Tensor], verdicts: dict[str, bool]) -> set[str]:
     """The pretrained vectors, given the verdict on each matrix.
 
     A vector follows its layer's matrices. In a layer with none, such as a normalisation, it is
-    pretrained if it has left its constant start and a neighbouring matrix is pretrained.
+    pretrained if it has left its constant start and the nearest module around it that has
+    matrices has a pretrained one.
     """
     layers: dict[str, bool] = {}
     for name, verdict in verdicts.items():
         layers[_layer(name)] = verdict or layers.get(_layer(name), False)
-    beside = set()
-    for order in (list(weights), list(weights)[::-1]):
-        latest = False
-        for name in order:
-            latest = verdicts.get(name, latest)
-            beside |= {name} if latest else set()
+
+    def is_among_pretrained(layer: str) -> bool:
+        around = [found for name, found in verdicts.items() if name.startswith(f"{layer}.")]
+        if around or not layer:
+            return any(around or verdicts.values())
+        return is_among_pretrained(_layer(layer))
+
     return {
         name
         for name, weight in weights.items()
         if name not in verdicts
-        and layers.get(_layer(name), name in beside and bool(weight.amin() < weight.amax()))
+        and layers.get(
+            _layer(name), bool(weight.amin() < weight.amax()) and is_among_pretrained(_layer(name))
+        )
     }
 
 
