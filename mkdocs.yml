@@ -47,6 +47,7 @@ nav:
   - tutorial.md
   - Fitting:
       - training.md
+      - units.md
       - predictions.md
       - guarantees.md
       - statistical-models.md

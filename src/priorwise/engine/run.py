@@ -16,12 +16,13 @@ from priorwise.engine.checkpoints import CheckpointFile
 from priorwise.engine.distributed.data import sharded
 from priorwise.engine.distributed.processes import Processes
 from priorwise.engine.options import Options
+from priorwise.migrations.checkpoint import WIDENS, last_layer_widening
 from priorwise.models.inspection.info import ModelInfo, inspect_model
 from priorwise.models.precision import at_least_float32, no_autocast
 from priorwise.models.replica import trainable, without_ddp
 from priorwise.models.statistical import Model
 from priorwise.models.units import Units
-from priorwise.objective.losses import Loss
+from priorwise.objective.losses import Loss, as_loss, default_loss
 from priorwise.posterior.contents import Contents
 
 
@@ -143,7 +144,7 @@ class Run:
     def inspect(self, data: Data) -> ModelInfo:
         """What the model is, from its layers and from a pass on one batch."""
         options = self.options
-        return inspect_model(
+        info = inspect_model(
             self.model,
             data.training,
             batch_size=options.batch_size,
@@ -151,6 +152,24 @@ class Run:
             random=options.random,
             whole=isinstance(self.model, Model) and options.checkpoint is None,
         )
+        return _widened(info, data, options) if self.widens_last_layer else info
+
+    @property
+    def widens_last_layer(self) -> bool:
+        """Whether it resumes a job of an earlier release, whose prior grew with large targets."""
+        header = self.checkpoint.header() if self.checkpoint else None
+        return bool(header and header["fingerprint"].get(WIDENS))
+
+
+def _widened(info: ModelInfo, data: Data, options: Options) -> ModelInfo:
+    targets = (data.training.in_memory or info.batch).target
+    loss = default_loss(info.output, targets) if options.loss is None else as_loss(options.loss)
+    if not loss.output_in_target_units:
+        return info
+    matrices = [site.name for site in info.used_sites if len(site.shape) > 1]
+    gains = last_layer_widening(targets, matrices, info.fine_tuning)
+    sites = (dataclasses.replace(s, spread=s.spread * gains.get(s.name, 1.0)) for s in info.sites)
+    return dataclasses.replace(info, sites=tuple(sites))
 
 
 def _like(model: nn.Module) -> Tensor:

@@ -8,6 +8,10 @@ import ast
 import contextlib
 from typing import Any
 
+from torch import Tensor
+
+WIDENS = "widening of the last layer"  # in the fingerprint of a job that an earlier release began
+
 
 def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
     """A header of any version, with today's fingerprint and layout of the state."""
@@ -19,6 +23,7 @@ def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
     if version <= 2:
         header["family"] = "gaussian"  # if the fit is given none
     if version <= 2 and state is not None:
+        header["fingerprint"][WIDENS] = True
         shared = {"trace": state.pop("trace"), "automatic_factor": state.pop("tuner")}
         for rank in state["ranks"]:
             if "step" in rank:
@@ -46,3 +51,19 @@ def _hooks_within(step: dict[str, Any]) -> dict[str, Any]:
     step["factors"], *tensors = step.pop("tensors")
     step["weights"] = tensors[:groups]
     return {"control_variates": tensors[groups:], "averaging": step.pop("average")}
+
+
+def last_layer_widening(
+    targets: Tensor, matrices: list[str], fine_tuning: bool
+) -> dict[str, float]:
+    """How much versions 1 and 2 widened the fan-in prior for large targets, by parameter."""
+    size = _upper_quartile(targets.float().abs())
+    matrices = [name for name in matrices if name.endswith("weight")]
+    if size <= (2 if fine_tuning else 5) or not matrices:
+        return {}
+    spread = max(1.0, _upper_quartile((targets - targets.float().median(0).values).abs()))
+    return {matrices[-1]: spread, matrices[-1].removesuffix("weight") + "bias": size}
+
+
+def _upper_quartile(values: Tensor) -> float:
+    return float(values.flatten().kthvalue(1 + 3 * (values.numel() - 1) // 4).values)

@@ -19,6 +19,7 @@ from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
 from priorwise.engine.objective import without_prefix
 from priorwise.engine.units.stage import FINGERPRINT_KEY
+from priorwise.migrations.checkpoint import WIDENS
 from priorwise.objective.block import Block
 from priorwise.posterior import identity
 
@@ -54,6 +55,7 @@ def fingerprint(loop: Loop) -> dict[str, Any]:
         "draws": budget.draws,
         "antithetic": budget.antithetic,
         "schedule": options.schedule,
+        WIDENS: job.run.widens_last_layer,
         FINGERPRINT_KEY: job.run.standardisation.units.to_state(),
     }
     for hook in loop.hooks:
