@@ -5,10 +5,9 @@ torch lacks it, an optimisation is turned off, or its first use raises an error 
 do. `tests/test_compat.py` holds both to that, and has a canary for each message and name below.
 """
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -190,20 +189,6 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 # (layer, gradient in its output, input, output) -> gradient in its input.
-@contextlib.contextmanager
-def watching_operators(handler: Callable[..., Any]) -> Iterator[None]:
-    """Passes each whole operator to `handler`, as a TorchFunctionMode would, even in TorchScript.
-
-    No gradients are recorded. If torch has no such mode, the handler is never called.
-    """
-    base = _find("utils._python_dispatch.TorchDispatchMode")
-    mode = contextlib.nullcontext
-    if base is not None:
-        mode = type("Watcher", (base,), {"__torch_dispatch__": lambda _, *a, **k: handler(*a, **k)})  # type: ignore[assignment]
-    with torch.inference_mode(), torch.jit.optimized_execution(False), mode():
-        yield
-
-
 ActivationGradient = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
 

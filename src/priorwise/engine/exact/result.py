@@ -10,6 +10,7 @@ from torch import Tensor
 
 from priorwise.data.batches import Batch
 from priorwise.engine.exact.target import Target
+from priorwise.engine.hooks.baseline import compared
 from priorwise.engine.objective import LOSS_PREFIX, without_prefix
 from priorwise.models.replica import replicate
 from priorwise.objective.block import Block, Family, Site, map_positive
@@ -86,7 +87,8 @@ def contents_of(answer: Answer, target: Target) -> Contents:
         divergent=answer.divergent,
     )
     model = replicate(job.info.model, {})
-    contents = units.undone(Contents(model, [block], objective.loss, learned, record, trace=trace))
+    contents = Contents(model, [block], objective.loss, learned, record, trace=trace)
+    contents = units.undone(compared(job, contents))
     paths = units.units.learned(without_prefix(of_loss))
     trace = {**contents.trace, **{LOSS_PREFIX + name: each for name, each in paths.items()}}
     return dataclasses.replace(contents, trace=trace, data=_kept_data(target))

@@ -4,8 +4,9 @@ A *layer* is a call of a torch function that joins values which depend on the in
 of weights. So it needs no module, and neither names nor the order of attributes play any part.
 """
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,11 +80,21 @@ class Flow(TorchFunctionMode):
         """Sets `output`, and `last` to the places of the layers that no other layer follows."""
         batch = batch.map(Tensor.clone)
         self._begin(batch)
-        is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self._model.modules())
-        with uncompiled(), watching_operators(self.__torch_function__) if is_scripted else self:
+        with uncompiled(), self._watching():
             self.output = call(self._model, batch)
         self.last = sorted(self._layers_behind(tensors_in(self.output)))
         return self
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """TorchScript calls no Python, but in inference mode its operators come by whole."""
+        if not any(isinstance(m, torch.jit.ScriptModule) for m in self._model.modules()):
+            with self:
+                yield
+            return
+        watcher = watching_operators(lambda f, *given: self.__torch_function__(f, (), *given))
+        with torch.inference_mode(), torch.jit.optimized_execution(False), watcher:
+            yield
 
     def _begin(self, batch: Batch) -> None:
         self._behind = {id(t): (t, frozenset()) for t in tensors_within((batch.args, batch.kwargs))}
