@@ -48,6 +48,7 @@ nav:
   - Fitting:
       - training.md
       - units.md
+      - error-bars.md
       - predictions.md
       - guarantees.md
       - statistical-models.md

@@ -34,7 +34,7 @@ def train(trainer: str, folder: Path, epochs: int, seed: int, device: str) -> fl
     if trainer == "priorwise":
         import priorwise as pw
 
-        posterior = pw.fit(model, (x, y), epochs=epochs, progress=False)
+        posterior = pw.fit(model, (x, y), family="gaussian", epochs=epochs, progress=False)
         return -posterior.predict(x_test, DRAWS).log_prob(y_test).mean().item()
 
     from ivon import IVON

@@ -34,7 +34,7 @@ def through_fit(work: Workload, x: Tensor, y: Tensor, **choices: Any) -> Round:
         epochs=work.epochs,
         batch_size=work.batch,
         progress=False,
-        **choices,
+        **{"family": "gaussian"} | choices,
     )
 
 

@@ -17,7 +17,7 @@ def compare(work: Workload, device: str, rounds: int) -> dict[str, float]:
     (x, y), model = work.data(device), work.build().to(device)
     held_out = x[: len(x) // 9], y[: len(x) // 9]
     options = {"validation": held_out, "epochs": work.epochs, "batch_size": work.batch}
-    options |= {"progress": False}
+    options |= {"family": "gaussian", "progress": False}
     runs = {
         "priorwise": lambda: pw.fit(model, (x, y), factor=0.1, **options),
         "16 factors": lambda: pw.sweep(model, (x, y), np.geomspace(1e-3, 1, 16), **options),

@@ -40,6 +40,7 @@ def run(method: str, task: Task, splits: tuple, seed: int) -> dict:
             "factor": factors,
             "nll": pw.sweep(model, training, factors, **options).scores(test),
         }
+    options |= {"family": "gaussian"}
     posterior = pw.fit(model, training, factor="auto" if method == "alone" else method, **options)
     found = {"factor": posterior.factor, "seconds": time.process_time() - start}
     if method == "auto":

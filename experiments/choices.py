@@ -54,7 +54,8 @@ def scores(x: np.ndarray, y: np.ndarray, splits: int) -> dict[str, np.ndarray]:
         )
         data = inputs[train], targets[train]
         for name, choices in rows(pw.fit(model, data, epochs=0).factor, labels).items():
-            posterior = pw.fit(model, data, seed=seed, progress=False, **choices)
+            given = {"family": "gaussian"} | choices
+            posterior = pw.fit(model, data, seed=seed, progress=False, **given)
             metrics = posterior.evaluate((inputs[test], targets[test]), samples=100)
             found = [
                 metrics["nll"] + math.log(scale),

@@ -79,6 +79,7 @@ def main() -> None:
         posterior = pw.fit(
             model,
             training,
+            family="gaussian",
             factor=0.03,
             validation=validation,
             epochs=options.epochs,

@@ -41,6 +41,7 @@ def one_split(train: np.ndarray, test: np.ndarray, seed: int, **choices: Any) ->
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(train.shape[1] - 1, 50), nn.ReLU(), nn.Linear(50, 1))
     data = train[:, :-1], train[:, -1]
+    choices = {"family": "gaussian"} | choices
     posterior = pw.fit(model, data, epochs=500, batch_size=32, seed=seed, progress=False, **choices)
     metrics = posterior.evaluate((test[:, :-1], test[:, -1]), samples=100)
     return [metrics["nll"] + math.log(scale[-1]), metrics["rmse"] * scale[-1], metrics["coverage"]]

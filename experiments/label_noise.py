@@ -42,6 +42,7 @@ def errors(loss: Loss, seed: int, x: Tensor, y: Tensor, test: tuple, epochs: int
         MNIST["network"](),
         (x[:cut], y[:cut]),
         loss=loss,
+        family="gaussian",
         factor=factor,
         validation=validation,
         epochs=epochs,

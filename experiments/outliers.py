@@ -52,6 +52,7 @@ def predict(x: np.ndarray, y: np.ndarray, new_x: np.ndarray, seed: int, **choice
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(x.shape[1], 50), nn.ReLU(), nn.Linear(50, 1))
     data = x, (y - centre) / scale
+    choices = {"family": "gaussian"} | choices
     factor = pw.fit(model, data, epochs=0, seed=seed, **choices).factor
     posterior = pw.fit(model, data, factor=factor, seed=seed, progress=False, **choices)
     return centre + scale * posterior.predict(new_x).mean.numpy()

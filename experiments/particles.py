@@ -146,7 +146,8 @@ def uci(options: argparse.Namespace) -> None:
                 torch.manual_seed(seed)
                 model = nn.Sequential(nn.Linear(x.shape[1], 50), nn.ReLU(), nn.Linear(50, 1))
                 data = x[train], y[train]
-                own = choices or {"factor": pw.fit(model, data, epochs=0, seed=seed).factor}
+                factor = pw.fit(model, data, epochs=0, seed=seed).factor
+                own = choices or {"family": "gaussian", "factor": factor}
                 posterior = pw.fit(model, data, seed=seed, progress=False, **own)
                 nll, rmse, coverage = posterior.evaluate((x[test], y[test])).values()
                 results.append([nll + math.log(scale[-1]), rmse * scale[-1], coverage])

@@ -83,16 +83,15 @@ def numbers(options: argparse.Namespace) -> None:
     sets = {name: table(options.data / f"uci/{name}.csv") for name in UCI}
     sets["diabetes"] = datasets.load_diabetes(return_X_y=True)
     sets["red wine"] = table(options.data / "tables/winequality-red.csv")
-    found = {
-        name: [
+    everything = []
+    for name, (x, y) in sets.items():
+        found = [
             [default_scores(x, y / y.std(), *few_rows(len(x), n, s), s) for s in options.seeds]
             for n in SIZES
         ]
-        for name, (x, y) in sets.items()
-    }
-    found["mean"] = np.mean([*found.values()], 0)
-    for name, by_size in found.items():
-        print(f"{name:12}", *map(shown, by_size), sep=" | ")
+        everything.append(found)
+        print(f"{name:12}", *map(shown, found), sep=" | ", flush=True)
+    print(f"{'mean':12}", *map(shown, np.mean(everything, 0)), sep=" | ")
 
 
 def labels(options: argparse.Namespace) -> None:

@@ -38,7 +38,7 @@ LIMITS = {
     "Time for a verdict on a formula": "calculus:TIME_LIMIT",
     "Time for a verdict on a function": "explanation.entry:_AUDIT_TIME_LIMIT",
     "A multivariate normal": "explanation.setting:_MOST_COUPLED",
-    "Weights under": "objective.families:FullCovariance.max_weights",
+    "Weights under one": "objective.families:FullCovariance.max_weights",
     "Components": "objective.priors.from_torch:_MOST_COMPONENTS",
     "Members": "training.sweep:_MOST_MEMBERS",
     "Weights in": "posterior.moments:_MOST_WEIGHTS",

@@ -23,6 +23,7 @@ _CHEAP_WORK, _CHEAP_COPY = 2**18, 0.2  # multiplications in a step, and then the
 # first of these is preferred. Few exact rows are better interpolated, which the last one does.
 _ONLY_FACTOR, _FACTORS, _FACTORS_FOR_FEW_ROWS = (0.4,), (0.7, 0.15), (0.3, 0.002)
 _FEW_ROWS = 128
+_LEAST_SHARE_OF_STEPS, _ROWS_FOR_ALL_STEPS = 0.35, 800  # fewer rows are fitted sooner
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def plan_default(info: ModelInfo, options: Options, loss: Loss, data: Data) -> P
         folds = fold_rows = 0
     copies = len(factors) * (len(factors) > 1) if not folds else folds * max(1, len(factors))
     cost = 1 + min(1, copies) + max(0, copies - 1) * (_CHEAP_COPY if is_cheap else 1.0)
-    return Plan(trains_points, factors, folds, fold_rows, min(1.0, _MOST_COST / cost))
+    needed = max(_LEAST_SHARE_OF_STEPS, rows / _ROWS_FOR_ALL_STEPS)
+    return Plan(trains_points, factors, folds, fold_rows, min(1.0, needed, _MOST_COST / cost))
 
 
 def _leaves_family_open(options: Options) -> bool:

@@ -46,8 +46,8 @@ _FOR_LOCATIONS = _Grid(
 _FOR_OTHERS = _Grid((3.0,), _SCALES[6:], 30.0)  # a log rate or a scale must not run away
 _TAIL_DFS = (4.0, 6.0, 10.0, 30.0, 1_000.0)  # the last stands for none
 _TAIL_NATS = 2.0  # heavier tails are taken unless the rows speak against them by more
-# The nats that a wider spread may cost each row, or the share of unfamiliar rows to expect. It falls
-# with the number of rows, since few rows are the ones that miss the rare, costly mistakes.
+# The nats that a wider spread may cost each row, or the share of unfamiliar rows to expect. It is
+# less for many rows, since few rows are the ones that miss the rare, costly mistakes.
 _MOST_CAUTION, _CAUTION_OF_ALL_ROWS = 0.03, 15.0
 _WORST_NLL = 12.5  # of one label, so that no one row decides
 _TRAINING_ROWS = 512  # that a noise is measured on
