@@ -23,6 +23,7 @@ from sklearn import datasets
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 from torch.distributions import Normal
 
@@ -104,8 +105,9 @@ def labels(options: argparse.Namespace) -> None:
     sets["diabetes"] = x, (y > np.median(y)).astype(int)
 
     def both(x: np.ndarray, y: np.ndarray, size: int, seed: int) -> tuple[float, float]:
-        train, test = few_rows(len(x), size, seed)
-        test, x = test[np.isin(y[test], y[train])], standardised(x, train)
+        size, rows = min(size, int(0.7 * len(x))), np.arange(len(x))
+        train, test = train_test_split(rows, train_size=size, stratify=y, random_state=seed)
+        test, x = test[:MOST_TEST_ROWS], standardised(x, train)
         posterior = fit(mlp(x.shape[1], 64, 64, y.max() + 1, seed=seed), (x[train], y[train]), seed)
         peer = LogisticRegression(max_iter=1_000).fit(x[train], y[train])
         probs = peer.predict_proba(x[test])[y[test, None] == peer.classes_]

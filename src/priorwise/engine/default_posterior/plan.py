@@ -21,8 +21,9 @@ _MOST_COST = 2.5  # of the pilot and the fit together, in fits of one network
 _CHEAP_WORK, _CHEAP_COPY = 2**18, 0.2  # multiplications in a step, and then the cost of a copy
 # Beside a noise from held-out rows, the best factor is near 0.3 at any size and level of noise. The
 # first of these is preferred. Few exact rows are better interpolated, which the last one does.
-_ONLY_FACTOR, _FACTORS, _FACTORS_FOR_FEW_ROWS = (0.4,), (0.7, 0.15), (0.3, 0.002)
+_ONLY_FACTOR, _FACTORS, _FACTORS_FOR_FEW_ROWS = (0.4,), (0.7, 0.15), (0.3, 1e-4)
 _FEW_ROWS = 128
+_ROWS_PER_FACTOR = 60  # with fewer, or more layers, a constant would cost less than any function
 _LEAST_SHARE_OF_STEPS, _ROWS_FOR_ALL_STEPS = 0.35, 800  # fewer rows are fitted sooner
 
 
@@ -71,6 +72,8 @@ def plan_default(info: ModelInfo, options: Options, loss: Loss, data: Data) -> P
     is_large = rows >= _FEWEST_ROWS_WITHOUT_PILOT and options.epochs != 1
     if is_large or (options.epochs is not None and not is_cheap):  # steps that cannot be shortened
         factors, folds = factors and _ONLY_FACTOR, 0 if is_large else min(folds, 2)
+    highest = rows / (_ROWS_PER_FACTOR * (info.depth - 1) ** 2)
+    factors = tuple(min(factor, highest / 3**index) for index, factor in enumerate(factors))
     if validation is not None and validation.rows >= _FEWEST_VALIDATION_ROWS:
         folds = fold_rows = 0
     copies = len(factors) * (len(factors) > 1) if not folds else folds * max(1, len(factors))
