@@ -44,13 +44,15 @@ def find_modes(energy: Energy, prior: Whitening, rank: int) -> list[Mode]:
     found = _from_far_and_wide(energy, prior, modes[0].whitening)
     # A lower peak can hold more mass if it is wider, but not if it is wider than the prior.
     room = max(0.0, prior.log_volume - modes[0].whitening.log_volume) + _NEGLIGIBLE
-    attempts = 0
+    attempts = 0 if modes[0].is_regular else _MOST_MODES - 1  # a spike's are all alike
     for index in found.values.argsort().tolist():
         point, value = found.points[index], float(found.values[index])
         best = min(mode.value for mode in modes)
         if value > best + room or attempts == _MOST_MODES:
             break
-        if (found.arrived[index] or value < best) and not _is_known(energy, point, value, modes):
+        if (found.arrived[index] or value < best - 1) and not _is_known(
+            energy, point, value, modes
+        ):
             mode, attempts = _climb(energy, prior.at(point), rank), attempts + 1
             is_new = not _is_known(energy, mode.whitening.centre, mode.value, modes)
             modes += [mode] if is_new else []
@@ -96,9 +98,27 @@ def _climb(energy: Energy, prior: Whitening, rank: int) -> Mode:
         stalls += not gain > 1e-3
         if stalls and is_settled:
             return Mode(whitening, value, True)
-        if stalls > 4:
+        if stalls > 3:
             break
-    return Mode(whitening, value, False)
+    return _beyond_the_spike(energy, Mode(whitening, value, False), prior)
+
+
+def _beyond_the_spike(energy: Energy, mode: Mode, prior: Whitening) -> Mode:
+    """At a pole, such as a horseshoe's, the curvature says nothing of where the mass lies.
+
+    Along each axis this finds the distance that holds the most mass per decade. For a Gaussian,
+    that is its sd.
+    """
+    centre, distances = mode.whitening.centre, torch.logspace(-7, 0.5, 16).to(prior.scale)
+    masses = []
+    for distance in distances:
+        moves = torch.diag(distance * prior.scale)
+        values = energy(centre + torch.cat([moves, -moves]))[0].view(2, -1)
+        masses.append(values.neg().logsumexp(0) + distance.log())
+    wide = Whitening.diagonal(centre, distances[torch.stack(masses).argmax(0)] * prior.scale)
+    value = float(energy(wide.points(wide.noise(energy.chains) / 2))[0].median())
+    found = Mode(wide, value, False)
+    return found if found.log_mass > mode.log_mass else mode
 
 
 def _rewhitened(energy: Energy, old: Whitening) -> tuple[Whitening, bool]:

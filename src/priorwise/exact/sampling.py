@@ -24,8 +24,9 @@ _DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 4_096, 1_024, 2**23
 _CHEAP_SHARE = 0.15  # of the budget, for more than the fewest draws
 _EFFECTIVE_SHARE, _RHAT, _DIVERGENT_SHARE = 0.4, 1.014, 0.002  # at which it stops
 _FIRST_WINDOW, _WINDOW_GROWTH, _WARM_UP_SHARE = 10, 1.5, 0.3
-_MOST_STEPS = 256
-_ACCEPTANCES = (0.8, 0.9, 0.96, 0.99)  # raised in turn while transitions diverge
+_MOST_FIRST_STEPS, _MOST_STEPS = 12, 256
+# Raised in turn while transitions diverge. The first is for a spike, whose errors no step removes.
+_ACCEPTANCES = (0.45, 0.8, 0.9, 0.96, 0.99)
 _USEFUL_JUMPS = 0.1  # the share that is accepted
 
 
@@ -81,7 +82,8 @@ def sample(
         new = sampler.run(length, thinning)
         price, kept = sampler.spent - before, new if kept is None else _joined(kept, new)
         shortfall = _shortfall(kept.points, _EFFECTIVE_SHARE * chains * length)
-        diverges = kept.divergent > _DIVERGENT_SHARE and sampler.can_be_more_careful
+        allowed = _DIVERGENT_SHARE if sampler.caution else 4 * _DIVERGENT_SHARE
+        diverges = kept.divergent > allowed and sampler.can_be_more_careful
         if not (shortfall > 1 or diverges) or sampler.spent + price > 1:
             return Draws(
                 sampler.target, kept.points, kept.values, sampler.whitening, kept.divergent
@@ -119,9 +121,11 @@ class _Sampler:
         self, target: Target, modes: Sequence[Mode], report: Callable[[float], None]
     ) -> None:
         self.target, self._modes, self._report = target, [*modes], report
-        self.whitening, self.spent, self.caution = modes[0].whitening, 0.0, 0
+        self.whitening, self.spent = modes[0].whitening, 0.0
+        self.caution = int(modes[0].is_regular)
         self.chains = _started(target.energy, modes)
         self._step, self._turning_time = target.energy.size**-0.25, math.pi
+        self._most_steps = _MOST_FIRST_STEPS  # long paths are wasted until the whitening is right
         self._jumps: Jumps | None = self._new_jumps()
 
     @property
@@ -145,7 +149,7 @@ class _Sampler:
         for index in range(length * thinning):
             # Times that vary cannot resonate, and steps that vary get out of narrow places.
             time = (0.25 + 0.5 * float(torch.rand(()))) * self._turning_time
-            steps = max(1, min(_MOST_STEPS, round(time / self._step)))
+            steps = max(1, min(self._most_steps, round(time / self._step)))
             step = self._step * (1.15 - torch.rand_like(diverged) ** 3)
             move = glide(energy, self.whitening, self.chains, step[:, None], steps)
             self.chains, diverged = move.chains, diverged + move.diverged
@@ -202,7 +206,8 @@ class _Sampler:
             self._step = size**-0.25
             self.run(_FIRST_WINDOW // 2, tunes=True)
         step = torch.full_like(self.chains.values, self._step)[:, None]
-        steps = steps_to_turn(self.target.energy, self.whitening, self.chains, step, _MOST_STEPS)
+        most = self._most_steps = min(_MOST_STEPS, 2 * self._most_steps)
+        steps = steps_to_turn(self.target.energy, self.whitening, self.chains, step, 2 * most)
         self._turning_time = max(2.5, (steps - 0.5) * self._step)
         self._spend(steps)
         return is_unsettled or gain > 1.15

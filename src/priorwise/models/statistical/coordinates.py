@@ -23,7 +23,7 @@ from priorwise.objective.distributions import elementwise
 from priorwise.objective.priors.flat import Flat
 
 _CENTRINGS = 11  # that are tried, from 0 to 1
-_CLEAR_GAIN = 0.05  # nats, for some element
+_CLEAR_GAIN, _NOISE = 0.02, 8.0  # nats, and nats times the number of draws
 
 
 class Parameter(NamedTuple):
@@ -181,7 +181,8 @@ class Coordinates:
         """
         if not self.centring:
             return None
-        centring, gain, points = dict(self.centring), 0.0, points.clone()
+        centring, is_better, points = dict(self.centring), False, points.clone()
+        clear = _CLEAR_GAIN + _NOISE / len(points)
         pieces = dict(zip((p.name for p in self.parameters), self._pieces(points), strict=True))
         for name, each in self.at_each(points).conditionals.items():
             m, log_s, z = each.flatten(2).unbind(1)
@@ -192,12 +193,15 @@ class Coordinates:
                 return (spread.log() - c * log_s.mean(0)).nan_to_num(torch.inf)
 
             grid = torch.linspace(0, 1, _CENTRINGS).to(points)
-            least, best = torch.stack([*map(cost, grid)]).min(0)
-            gain = max(gain, float((cost(centring[name].flatten()) - least).max()))
-            c = grid[best]
+            costs = torch.stack([*map(cost, grid)])
+            # Groups share a centring, unless the draws clearly show that they differ.
+            (least, own), shared = costs.min(0), costs.sum(1).argmin()
+            c = grid[own.where(costs[shared] - least > clear, shared)]
+            gains = cost(centring[name].flatten()) - cost(c)
+            is_better |= bool(gains.max() > 2 * clear or gains.sum() > clear * len(c) ** 0.5)
             centring[name] = c.view_as(centring[name])
             pieces[name].copy_(c * m + z * (c * log_s).exp())
-        is_better = gain > _CLEAR_GAIN and points.isfinite().all()
+        is_better &= bool(points.isfinite().all())
         return (replace(self, centring=centring), points) if is_better else None
 
 
