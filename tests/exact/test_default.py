@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
 from priorwise.exact import sampling
+from priorwise.exact.energy import Energy
 
 
 def assert_moments(posterior, mean, sd, mean_error=0.1, sd_error=0.07):
@@ -155,14 +156,30 @@ def filled_in_place(rows, rate):
     [
         lambda rows, rate: torch.ones(3, 1) @ rate.log()[None],
         filled_in_place,
-        lambda rows, rate: rate.log() if rate > 1 else -(1 / rate).log(),
     ],
-    ids=["float32 constant", "in place", "branch"],
+    ids=["float32 constant", "in place"],
 )
 def test_any_code_is_sampled(function, monkeypatch):
     monkeypatch.setattr(sampling, "_DRAWS", 1_024)
     draws = count_fit(function)[1].sample(300, seed=0)["rate"]
     assert stats.kstest(draws, stats.gamma(4, scale=1 / 4).cdf).pvalue > 1e-3
+
+
+def test_code_that_branches_on_a_parameter_runs_point_by_point():
+    energy = Energy(lambda t: t[0] ** 2 if t[0] > 0 else t[0] ** 4, torch.ones(1).double(), 1, 1)
+    values, gradients = energy(torch.tensor([[2.0], [-2.0]]).double())
+    assert (values.tolist(), gradients.tolist()) == ([4, 16], [[4], [-32]])
+
+
+def test_a_prior_with_a_pole_matches_a_grid():
+    prior, y = pw.priors.Horseshoe(0.1), torch.tensor([0.25])
+    model = pw.Model(lambda x, w: w, w=0.3)
+    posterior = fit(model, (y, y), loss=pw.losses.Gaussian(0.1), penalty=pw.KL(prior))
+
+    def log_density(w):
+        return (prior.log_prob(w) + Normal(w, 0.1).log_prob(y))[:, 0]
+
+    assert_moments(posterior, *on_grid(log_density, (-0.5, 0.9), nodes=20_000)[:2])
 
 
 def test_draws_serve_as_any_posterior(tmp_path):
