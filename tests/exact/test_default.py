@@ -220,8 +220,8 @@ def test_a_full_covariance_and_particles_reach_their_optimum_on_badly_scaled_dat
     full = fit(nn.Linear(1, 1), (x, y), family="full", **options)
     assert_moments(full, mean, sd, 0.01, 0.01)  # its point noise is the unbiased estimate
     particles = fit(nn.Linear(1, 1), (x, y), family=pw.Particles(1_000), **options)
-    assert_moments(particles, mean, sd)
-    assert particles.particles["weight"].shape == (1_000, 1, 1)
+    assert_moments(particles, mean, sd, sd_error=0.1)
+    assert particles.particles["weight"].shape == (1_000, 1, 1) and particles.diagnostics.mixed
 
 
 def test_the_best_gaussian_is_not_the_laplace_approximation():

@@ -58,7 +58,9 @@ def test_an_ensemble_falls_into_the_nearest_well():
 @pytest.mark.parametrize(("batch_size", "epochs"), [(None, 1500), (30, 1200)])
 def test_langevin_particles_find_a_correlated_posterior(batch_size, epochs):
     problem = LinearProblem(correlation=0.7, size=10.0, prior_sd=20.0)
-    posterior = problem.fit(family=pw.Particles(600), batch_size=batch_size, epochs=epochs)
+    start = {"bias": torch.zeros(600, 1)}  # without one they would be exact draws
+    options = {"batch_size": batch_size, "epochs": epochs, "start": start}
+    posterior = problem.fit(family=pw.Particles(600), **options)
     sd = problem.covariance.diagonal().sqrt()
     assert ((flat(posterior.mean) - problem.mean) / sd).abs().max() < 0.15
     assert (posterior.covariance() - problem.covariance).norm() < 0.2 * problem.covariance.norm()
@@ -191,7 +193,8 @@ def test_an_ensemble_keeps_each_members_statistics_through_a_file(choices, tmp_p
 
 def test_export_to_arviz():
     arviz = pytest.importorskip("arviz")
-    posterior = LinearProblem().fit(family=pw.Particles(20), epochs=1500)
+    start = {"bias": torch.zeros(20, 1)}
+    posterior = LinearProblem().fit(family=pw.Particles(20), epochs=1500, start=start)
     data = posterior.to_arviz()
     assert data.posterior["weight"].shape == (20, 50, 1, 4)
     own = posterior.diagnostics.rhat["weight"].numpy()

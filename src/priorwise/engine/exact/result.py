@@ -67,11 +67,10 @@ def contents_of(answer: Answer, target: Target) -> Contents:
     of_loss = {n: each.to(like) for n, each in answer.draws.items() if n.startswith(LOSS_PREFIX)}
     learned = {name: _typical(name, each) for name, each in without_prefix(of_loss).items()}
     learned |= {name: each.to(like) for name, each in without_prefix(answer.points).items()}
-    block, trace = answer.block, {}
+    block, trace, divergent = answer.block, {}, answer.divergent
     if objective.particles:
-        block = _particles(answer, objective.groups[0].family, sites, like)
-        if answer.block is None:
-            trace = {site.name: answer.draws[site.name].to(like) for site in sites}
+        block, trace = _particles(answer, objective.groups[0].family, sites, like)
+        divergent = divergent or 0.0  # particles always have diagnostics
     elif block is None:
         block = Sampled().block(sites, flattened(answer.draws, sites, 2), like)
     # The KL is the free energy less the loss's part of it.
@@ -84,7 +83,7 @@ def contents_of(answer: Answer, target: Target) -> Contents:
         history=(Epoch(1, units.training_loss(answer.loss / job.data.training.rows), None),),
         elbo=elbo if has_elbo else None,
         method=answer.method,
-        divergent=answer.divergent,
+        divergent=divergent,
     )
     model = replicate(job.info.model, {})
     contents = Contents(model, [block], objective.loss, learned, record, trace=trace)
@@ -113,11 +112,17 @@ def _typical(name: str, draws: Tensor) -> Tensor:
     return draws.mean(0)
 
 
-def _particles(answer: Answer, family: Family, sites: tuple[Site, ...], like: Tensor) -> Block:
+def _particles(
+    answer: Answer, family: Family, sites: tuple[Site, ...], like: Tensor
+) -> tuple[Block, dict[str, Tensor]]:
+    """The particles, and the chains that they are taken from at even intervals."""
     count = family.particles or 1
-    if (q := answer.block) is not None:
-        mu = q.family.draw(q, q.family.noise(q, count, None, True))
-    else:  # evenly spaced in time, and taking the chains in turn
-        draws = flattened(answer.draws, sites, 2).flatten(0, 1).to(like)
-        mu = draws[torch.arange(count, device=like.device) * len(draws) // count]
-    return Block(family, sites, mu, torch.zeros_like(mu))
+    if (q := answer.block) is None:
+        draws = flattened(answer.draws, sites, 2).to(like)
+    else:
+        noise = q.family.noise(q, max(DRAWS, CHAINS * count), None, False)
+        draws = q.family.draw(q, noise).unflatten(0, (CHAINS, -1))
+    pooled = draws.flatten(0, 1)
+    mu = pooled[torch.arange(count, device=like.device) * len(pooled) // count]
+    block = Block(family, sites, mu, torch.zeros_like(mu))
+    return block, block.split(draws[:, : DRAWS // CHAINS] if q else draws)
