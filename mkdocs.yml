@@ -45,39 +45,41 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Fitting:
-      - training.md
-      - units.md
-      - error-bars.md
-      - predictions.md
-      - guarantees.md
-      - statistical-models.md
-      - choosing.md
-      - factor.md
-      - pitfalls.md
-      - plots.md
-  - Tables:
-      - tables.md
-      - command-line.md
-  - Large models:
-      - laplace.md
-      - fine-tuning.md
-      - your-own-loop.md
-      - large-jobs.md
-      - compression.md
-  - The objective:
-      - losses.md
-      - priors.md
-      - divergences.md
-      - families.md
-      - particles.md
-  - Penalties and priors:
-      - auditing.md
-      - gallery.md
+  - Guides:
+      - Fit a network:
+          - training.md
+          - error-bars.md
+          - predictions.md
+          - plots.md
+          - choosing.md
+          - pitfalls.md
+          - guarantees.md
+      - Start from a trained model:
+          - laplace.md
+          - fine-tuning.md
+      - Model a table or an experiment:
+          - tables.md
+          - command-line.md
+          - statistical-models.md
+      - Explain a regulariser:
+          - auditing.md
+          - gallery.md
+      - Train at scale:
+          - your-own-loop.md
+          - large-jobs.md
+          - compression.md
+  - Reference:
+      - reference.md
+      - The objective:
+          - losses.md
+          - priors.md
+          - divergences.md
+          - factor.md
+          - families.md
+          - particles.md
       - calculus.md
       - formulas.md
-  - Look-up:
-      - reference.md
+      - units.md
       - files.md
       - limits.md
       - figures.md
