@@ -276,3 +276,10 @@ def test_the_summary_says_when_nothing_was_learned(y):
     assert "no better than a constant" in fit(model, (X, y), epochs=200).summary()
     informative = X + 20 * NOISE[:, [0, 1, 0]]
     assert "constant" not in fit(model, (informative, y), epochs=200).summary()
+
+
+def test_a_given_fan_in_prior_reaches_large_targets():
+    x = torch.randn(200, 2, generator=torch.Generator().manual_seed(0))
+    y = 5e4 * x[:, 0] + 3e5
+    posterior = fit(mlp(2, 8, 1), (x, y), penalty=pw.KL(pw.FanIn(2.0)), epochs=200)
+    assert posterior.evaluate((x, y))["rmse"] < 1e4

@@ -24,7 +24,7 @@ _CHEAP_WORK, _CHEAP_COPY = 2**18, 0.2  # multiplications in a step, and then the
 _ONLY_FACTOR, _FACTORS, _FACTORS_FOR_FEW_ROWS = (0.4,), (0.7, 0.15), (0.3, 1e-4)
 _FEW_ROWS = 128
 _ROWS_PER_FACTOR = 60  # with fewer, or more layers, a constant would cost less than any function
-_LEAST_SHARE_OF_STEPS, _ROWS_FOR_ALL_STEPS = 0.35, 800  # fewer rows are fitted sooner
+_LEAST_SHARE_OF_STEPS, _ROWS_FOR_ALL_STEPS = 0.35, 300  # fewer rows are fitted sooner
 
 
 @dataclass(frozen=True)

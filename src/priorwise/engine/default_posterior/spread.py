@@ -46,9 +46,9 @@ _FOR_LOCATIONS = _Grid(
 _FOR_OTHERS = _Grid((3.0,), _SCALES[6:], 30.0)  # a log rate or a scale must not run away
 _TAIL_DFS = (4.0, 6.0, 10.0, 30.0, 1_000.0)  # the last stands for none
 _TAIL_NATS = 2.0  # heavier tails are taken unless the rows speak against them by more
-# The nats that a wider spread may cost each row, or the share of unfamiliar rows to expect. It is
-# less for many rows, since few rows are the ones that miss the rare, costly mistakes.
-_MOST_CAUTION, _CAUTION_OF_ALL_ROWS = 0.03, 15.0
+# Few rows are the ones that miss the rare, costly mistakes, so these two fall for many rows: the
+# nats that a wider spread may cost each row, and the share of unfamiliar rows to expect.
+_TOLERATED_NATS, _UNFAMILIAR_SHARE, _MANY_ROWS = 0.045, 0.03, 600
 _WORST_NLL = 12.5  # of one label, so that no one row decides
 _TRAINING_ROWS = 512  # that a noise is measured on
 _ENOUGH_ROWS = 200  # once so many are measured, the other folds are not linearised
@@ -123,7 +123,7 @@ class Calibrator:
 
     def __init__(self, jacobians: Jacobians, loss: Loss, prior: GaussianPrior, rows: int) -> None:
         self._jacobians, self._loss, self._prior = jacobians, loss, prior
-        self._caution = min(_MOST_CAUTION, _CAUTION_OF_ALL_ROWS / rows)
+        self._caution = min(1.0, _MANY_ROWS / rows)
 
     @torch.no_grad()
     def spread(
@@ -142,9 +142,9 @@ class Calibrator:
             grid = _Grid(_FOR_OTHERS.widths, (1.0,), math.inf)
         repeated = repetition(loss, loss_params, output, held_out)
         spreads = [Spread(width, 1.0, repeated, loss_params) for width in grid.widths]
-        rows, tolerance = held_out.first_folds(_ENOUGH_ROWS), self._caution
+        rows, tolerance = held_out.first_folds(_ENOUGH_ROWS), self._caution * _TOLERATED_NATS
         if loss.predicts_labels:
-            rows, tolerance = rows.with_unfamiliar(self._caution), 0.0
+            rows, tolerance = rows.with_unfamiliar(self._caution * _UNFAMILIAR_SHARE), 0.0
         pairs = zip(spreads, self._marginals(copies, rows, spreads), strict=True)
         assert loss.likelihood is not None
         has_tails = loss.learns_noise and loss.is_log_loss and loss.likelihood.has_normal_noise

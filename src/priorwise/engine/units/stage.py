@@ -21,7 +21,7 @@ from priorwise.models.inspection.caches import without_caches
 from priorwise.models.inspection.pretrained import detect_pretrained
 from priorwise.models.replica import call, replicate, reset_to_eval, trainable
 from priorwise.models.statistical import Model
-from priorwise.models.units import Units
+from priorwise.models.units import Affine, Units
 from priorwise.objective.families import as_family
 from priorwise.objective.losses import Loss, as_loss, default_loss
 from priorwise.objective.penalties import Penalty
@@ -30,7 +30,8 @@ from priorwise.posterior.units import EarlierPosterior
 FINGERPRINT_KEY = "units of the data"
 _MOST_ROWS, _MOST_NUMBERS, _BATCH_SIZE = 8_192, 2**21, 256  # that are measured
 _TRIAL_ROWS, _MUCH_WORK = 4, 2**24  # weights times rows
-_CLEAR_GAIN = 0.1  # nats a row, or a share of any other loss
+_CLEAR_GAIN, _LUCKY_GAIN = 0.1, 4.0  # nats a row, or a share of any other loss; and in all
+_LARGEST_UNIT_TARGET = 5.0
 _LARGEST_FRESH_BIAS = 3.0
 
 
@@ -40,18 +41,23 @@ def with_units(run: Run, data: Any, checkpoint: CheckpointFile | None = None) ->
     A resumed fit keeps the units of its `checkpoint`, which by default is the run's own.
     """
     options, earlier = run.options, _earlier_posterior(run.options)
-    if earlier is None and not _leaves_weights_open(run.model, options):
+    is_fan_in = _is_fan_in(options.penalty)
+    unstated = dataclasses.replace(options, penalty=None) if is_fan_in else options
+    if earlier is None and not _leaves_weights_open(run.model, unstated):
         return run
     with forked_rng(0, run.like.device):
         sample = _sample(run, data)
         probe = _probe(run, sample)
         try:
-            units, loss = (
-                _adopted(probe, earlier, options) if earlier else _measured(probe, options)
-            )
+            if earlier:
+                units, loss = _adopted(probe, earlier, options)
+            else:
+                units, loss = _measured(probe, options, with_inputs=not is_fan_in)
         except PriorwiseError:  # the inspection says what is wrong with the model or the data
             return run
         if not units or (not earlier and _needs_no_units(units, options)):
+            return run
+        if is_fan_in and not (units.target and _is_large(units.target)):
             return run
         is_trained = _beats_a_constant(probe, loss)
     if is_trained and not earlier:
@@ -81,6 +87,16 @@ def _leaves_weights_open(model: nn.Module, options: Options) -> bool:
     if any(any(f.sigma_bounds) or f.marginal.multiplicative for f in families):
         return False
     return not any(isinstance(module, Model) for module in model.modules())
+
+
+def _is_fan_in(penalty: Any) -> bool:
+    """Whether it is a divergence to the fan-in prior, which grows to reach large targets."""
+    prior = penalty.named_prior if isinstance(penalty, Penalty) else None
+    return prior is not None and prior.depends_on_fan_in
+
+
+def _is_large(target: Affine) -> bool:
+    return bool((target.shift.abs() + target.scale > _LARGEST_UNIT_TARGET).any())
 
 
 def _needs_no_units(units: Units, options: Options) -> bool:
@@ -138,10 +154,10 @@ def _few(model: nn.Module, batch: Batch, most: int) -> Batch:
     return batch.select(slice(max(_TRIAL_ROWS, min(most, _MUCH_WORK // size))))
 
 
-def _measured(probe: Probe, options: Options) -> tuple[Units, Loss]:
+def _measured(probe: Probe, options: Options, with_inputs: bool) -> tuple[Units, Loss]:
     """The units that suit this model and these data, and the loss in the user's units."""
     batch, units = probe.batch, Units(positions=_positions(probe.model))
-    for name in batch.inputs():
+    for name in batch.inputs() if with_inputs else ():
         if found := input_units(probe, name):
             inputs = {**units.inputs, units.key(name): found[0]}
             units = dataclasses.replace(units, inputs=inputs, folds=(*units.folds, *found[1]))
@@ -192,6 +208,7 @@ def _beats_a_constant(probe: Probe, loss: Loss) -> bool:
     """Whether the model's present weights already predict the data in the user's units."""
     batch = _few(probe.model, probe.sample[0], _BATCH_SIZE).cast(probe.dtype)
     batch = batch.map(lambda tensor: tensor.to(probe.batch.target.device))
+    clear = _CLEAR_GAIN + _LUCKY_GAIN / batch.rows
     try:
         output, target = _output(probe.model, batch), batch.target
         if not isinstance(output, Tensor):
@@ -199,9 +216,7 @@ def _beats_a_constant(probe: Probe, loss: Loss) -> bool:
         if loss.is_location_scale:
             locations = output if loss.output_in_target_units else output.chunk(2, -1)[0]
             errors = (locations.reshape(target.shape) - target).double().square().mean(0)
-            return bool(
-                (target.double().var(0, correction=0) / errors).log().mean() > 2 * _CLEAR_GAIN
-            )
+            return bool((target.double().var(0, correction=0) / errors).log().mean() > 2 * clear)
         learned = loss.start(output, target)
         loss.check_targets(output, target)
         own, *constants = (
@@ -210,7 +225,7 @@ def _beats_a_constant(probe: Probe, loss: Loss) -> bool:
         )
     except (PriorwiseError, RuntimeError, ValueError):  # such outputs need not be possible
         return False
-    return own < min(constants) - _CLEAR_GAIN * (1 if loss.is_log_loss else abs(min(constants)))
+    return own < min(constants) - clear * (1 if loss.is_log_loss else abs(min(constants)))
 
 
 def _only_folded(units: Units) -> Units:
