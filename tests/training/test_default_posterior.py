@@ -212,3 +212,10 @@ def test_a_tight_class_is_not_taken_for_copies():
     x = torch.eye(6)[y] + 0.01 * torch.randn(60, 6, generator=torch.Generator().manual_seed(0))
     weight = Folds(as_source((x, y), x, "the data"), 4, 15, True).training().in_memory.weight
     assert all(weight[y == label].any(0).all() for label in range(6))
+
+
+def test_held_out_rows_say_whether_anything_was_learned():
+    x, y = noisy(200)
+    learned, nothing = (fit(mlp(5, 20, 1), (x, each), epochs=100) for each in (y, y.flip(0)))
+    assert (learned.record.beats_constant, nothing.record.beats_constant) == (True, False)
+    assert learned.elbo < 0

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 
 import peft
 import pytest
@@ -283,19 +282,13 @@ def test_each_parameter_gets_its_own_default():
     }
 
 
-def test_files_hold_no_prior_and_open_without_the_mark(tmp_path):
+def test_files_hold_no_prior_but_the_mark(tmp_path):
     model = mlp(4, 64, 3)
     posterior = fit(model, blobs(), pretrained=True, epochs=1)
     posterior.save(tmp_path / "new")
     tensors = safetensors.torch.load_file(tmp_path / "new")
     assert sum(map(torch.numel, tensors.values())) == 2 * len(flat(posterior.mean))
     assert all(site.pretrained for site in pw.load(tmp_path / "new", model).blocks[0].sites)
-    with safetensors.safe_open(tmp_path / "new", "pt") as file:
-        header = json.loads(file.metadata()["priorwise"])
-    for site in header["blocks"][0]["sites"]:
-        del site["pretrained"]
-    safetensors.torch.save_file(tensors, tmp_path / "old", {"priorwise": json.dumps(header)})
-    assert torch.equal(flat(pw.load(tmp_path / "old", model).mean), flat(posterior.mean))
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def _read(source: DataSource, with_targets: bool) -> tuple[Tensor, Tensor, Tenso
         source.rows if source.in_memory else _BATCH_SIZE, False
     ):
         inputs = [*batch.args, *batch.kwargs.values()]
-        features = sum(_projected(tensor, index) for index, tensor in enumerate(inputs, 1))
+        features = torch.stack([_projected(x, seed) for seed, x in enumerate(inputs, 1)]).sum(0)
         first = batch.target.reshape(batch.rows, -1)[:, 0].cpu().float()
         row = keys, features, _projected(batch.target, 0), first
         found.append(row if batch.weight is None else [t[batch.weight.cpu() > 0] for t in row])

@@ -61,7 +61,7 @@ class _Record:
     def _bits(self) -> Tensor:
         """Its numbers as integers, which compare and add exactly, in their order in memory."""
         tensor = self._tensor.detach()
-        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         flat = tensor.permute(order).contiguous().view(-1)
         return flat.view(_BITS.get(tensor.element_size(), torch.int32))
 

@@ -120,6 +120,7 @@ class DefaultPosterior(Hook):
         if contents.record.ending in ("diverged", "failed"):  # the data or the weights are at fault
             return contents
         spread = Spread() if self._has_nothing_to_choose else self._final_spread(loop)
+        record = dataclasses.replace(contents.record, beats_constant=spread.beats_constant)
         if self._keeps_prior:
             spread = Spread(repetition=self._job.objective.factor, loss_params=spread.loss_params)
         weights = {name: mu for q in contents.blocks for name, mu in q.split(q.mu).items()}
@@ -130,7 +131,9 @@ class DefaultPosterior(Hook):
         mu = torch.cat([weights[site.name].flatten() for site in self._sites])
         block = Linearised().block(mu, spread.of(SpectralCovariance.of(block)))
         points = [q for q in contents.blocks if q.sites[0] not in self._sites]
-        return dataclasses.replace(contents, blocks=[block, *points], learned=spread.learned())
+        return dataclasses.replace(
+            contents, blocks=[block, *points], learned=spread.learned(), record=record
+        )
 
     def _final_spread(self, loop: Loop) -> Spread:
         assert self._spread is not None

@@ -22,6 +22,7 @@ from priorwise.data.batches import Batch
 from priorwise.data.folds import HeldOut
 from priorwise.data.sources import DataSource
 from priorwise.engine.default_posterior.steering import LEAST_NOISE, fitted_loss_params, repetition
+from priorwise.engine.hooks.baseline import gain_of
 from priorwise.models.units import Units
 from priorwise.objective.distributions import SharedStudentT
 from priorwise.objective.losses import Loss
@@ -67,6 +68,7 @@ class Spread:
     repetition: float = 1.0
     loss_params: Mapping[str, Tensor] = field(default_factory=dict)
     tail_df: float | None = None
+    beats_constant: bool | None = None  # on the held-out rows, if they are enough to tell
 
     def of(self, covariance: SpectralCovariance) -> SpectralCovariance:
         """Rescales the covariance of the training prior and the plain GGN."""
@@ -141,7 +143,11 @@ class Calibrator:
         if loss.likelihood is not loss:  # a robust loss, whose outliers must not widen anything
             grid = _Grid(_FOR_OTHERS.widths, (1.0,), math.inf)
         repeated = repetition(loss, loss_params, output, held_out)
-        spreads = [Spread(width, 1.0, repeated, loss_params) for width in grid.widths]
+        gain = gain_of(output[None], held_out.batches, loss, loss_params)
+        verdict = gain and gain.is_clear
+        spreads = [
+            Spread(width, 1.0, repeated, loss_params, None, verdict) for width in grid.widths
+        ]
         rows, tolerance = held_out.first_folds(_ENOUGH_ROWS), self._caution * _TOLERATED_NATS
         if loss.predicts_labels:
             rows, tolerance = rows.with_unfamiliar(self._caution * _UNFAMILIAR_SHARE), 0.0
@@ -181,7 +187,7 @@ class Calibrator:
 
     def _outputs(self, copies: Sequence[Copy], held_out: HeldOut) -> Tensor:
         """Each row's output under the copy that was not trained on it."""
-        outputs = []
+        outputs: list[Tensor] = []
         for fold, batches in held_out.by_fold():
             self._jacobians.load(copies[fold].weights)
             outputs += map(self._jacobians.output, batches)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,7 +43,8 @@ class Baseline(Hook):
 
     def finalise(self, loop: Loop, index: int, contents: Contents) -> Contents:
         is_finished = contents.record.ending in ("completed", "stopped") and not loop.interrupted
-        if not is_finished or loop.job.run.processes.mode == "fsdp":
+        has_verdict = contents.record.beats_constant is not None  # from held-out rows
+        if has_verdict or not is_finished or loop.job.run.processes.mode == "fsdp":
             return contents
         try:
             return compared(loop.job, contents, _SHARE_OF_TRAINING * loop.epoch)
@@ -84,22 +85,33 @@ def gain_over_constant(contents: Contents, batches: Sequence[Batch]) -> Gain | N
     The spread of the draws counts against the posterior, which makes up for some of the advantage
     that it has on rows that it was trained on.
     """
-    posterior, loss = BasePosterior(contents).contents, contents.loss
+    posterior = BasePosterior(contents).contents
+    # A linearised posterior's spread is that of rows that it has not seen.
+    draws = None if contents.blocks[0].family.is_linearised else max(_DRAWS, contents.members or 1)
     try:
-        model = SampledModel(posterior, max(_DRAWS, contents.members or 1), seed=0)
-        outputs = [model(batch) for batch in batches]
-        alike = [i for i, each in enumerate(outputs) if each.shape[2:] == outputs[0].shape[2:]]
-        output = torch.cat([outputs[index] for index in alike], 1)
-        target = torch.cat([batches[index].target for index in alike])
+        outputs = [*map(SampledModel(posterior, draws, seed=0), batches)]
+    except (PriorwiseError, RuntimeError, ValueError):
+        return None
+    alike = [i for i, each in enumerate(outputs) if each.shape[2:] == outputs[0].shape[2:]]
+    output = torch.cat([outputs[index] for index in alike], 1)
+    return gain_of(output, [batches[index] for index in alike], contents.loss, contents.learned)
+
+
+def gain_of(
+    output: Tensor, batches: Sequence[Batch], loss: Loss, learned: Mapping[str, Tensor]
+) -> Gain | None:
+    """The same for outputs, by draw, on the rows of these batches."""
+    try:
+        target = torch.cat([batch.target for batch in batches])
         if loss.is_location_scale:
             gains = _location_gains(loss, output, target)
         else:
-            own = torch.stack([loss(each, target, **contents.learned) for each in output]).mean(0)
-            gains = _constant_losses(contents, output.mean((0, 1)), target) - own
+            own = torch.stack([loss(each, target, **learned) for each in output]).mean(0)
+            gains = _constant_losses(loss, learned, output.mean((0, 1)), target) - own
     except (PriorwiseError, RuntimeError, ValueError):  # as when no constant is a valid output
         return None
     if batches[0].weight is not None:
-        weight = torch.cat([batches[index].weight for index in alike])  # type: ignore[misc]
+        weight = torch.cat([batch.weight for batch in batches])  # type: ignore[misc]
         weight = weight.view(len(gains), -1).mean(1)
         gains = (gains * weight / weight[weight > 0].mean())[weight > 0]
     gain = Gain(float(gains.mean()), float(gains.std()) / math.sqrt(len(gains)))
@@ -118,11 +130,13 @@ def _location_gains(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
     return (saved[:, varies] / constant[:, varies].mean(0)).mean(1)
 
 
-def _constant_losses(contents: Contents, start: Tensor, target: Tensor) -> Tensor:
+def _constant_losses(
+    loss: Loss, learned: Mapping[str, Tensor], start: Tensor, target: Tensor
+) -> Tensor:
     """Each row's loss at the best constant output, as steps by the gradient's sign find it."""
 
     def losses(constant: Tensor) -> Tensor:
-        return contents.loss(constant.expand(len(target), *start.shape), target, **contents.learned)
+        return loss(constant.expand(len(target), *start.shape), target, **learned)
 
     # A constant for each position of a sequence or an image would memorise these few rows.
     shared = start.new_zeros(()) if start.ndim > 1 else torch.zeros_like(start)

@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from priorwise.data.batches import Batch
-from priorwise.engine.groups import ParameterGroup
+from priorwise.engine.groups import ParameterGroup, penalties_of
 from priorwise.engine.loop import Hook, Loop
 from priorwise.formulas import evaluate
 from priorwise.formulas.tensors import widest_dtype
 from priorwise.models.runners import RowLoss
 from priorwise.objective.block import Block
-from priorwise.objective.penalties import Form
+from priorwise.objective.penalties import ByName, Form
 from priorwise.posterior import BasePosterior
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.outputs import SampledModel
@@ -39,17 +40,31 @@ class EvidenceBound(Hook):
         is_on_one_device = job.run.processes.mode != "fsdp"
         if not (is_finished and is_on_one_device and objective.loss.is_log_loss):
             return contents
-        if objective.members or not all(map(_is_proper, objective.groups)):
+        groups = objective.groups
+        if objective.plan and contents.blocks[0].family.is_linearised:  # the bound is that model's
+            groups = _as_one_group(groups, contents.blocks)
+        if objective.members or not all(map(_is_proper, groups)):
             return contents
         try:
             with torch.no_grad():
                 expected_loss = _expected_loss(loop, BasePosterior(contents).contents)
-                bound = -expected_loss - sum(map(_divergence, objective.groups, contents.blocks))
+                bound = -expected_loss - sum(map(_divergence, groups, contents.blocks))
         except KeyboardInterrupt:
             loop.interrupted = True
             return contents
         record = dataclasses.replace(contents.record, elbo=bound if math.isfinite(bound) else None)
         return dataclasses.replace(contents, record=record)
+
+
+def _as_one_group(
+    groups: Sequence[ParameterGroup], blocks: Sequence[Block]
+) -> Sequence[ParameterGroup]:
+    """The groups that a default posterior's one block has replaced, unless some are points."""
+    if len(blocks) > 1:
+        return groups
+    by_name = {site.name: penalty for site, penalty in penalties_of(groups).items()}
+    penalty = groups[0].penalty if len(groups) == 1 else ByName(by_name)
+    return [ParameterGroup(blocks[0].family, penalty, blocks[0].sites, None)]
 
 
 def _is_proper(group: ParameterGroup) -> bool:

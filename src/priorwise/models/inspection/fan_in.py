@@ -6,6 +6,7 @@ Torch's layers are told by their types. Any other layer is told by running it on
 import copy
 import math
 import warnings
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -63,7 +64,7 @@ def _prior(module: nn.Module, kind: _Kind, role: str, parameter: Tensor) -> tupl
     return 0.0, fan_in**-0.5
 
 
-def _kind(module: nn.Module, own: dict[str, Tensor]) -> _Kind:
+def _kind(module: nn.Module, own: Mapping[str, Tensor]) -> _Kind:
     if isinstance(module, _NORMS):
         return _Kind(norm_scale="weight")
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
