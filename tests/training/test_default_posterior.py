@@ -219,3 +219,25 @@ def test_held_out_rows_say_whether_anything_was_learned():
     learned, nothing = (fit(mlp(5, 20, 1), (x, each), epochs=100) for each in (y, y.flip(0)))
     assert (learned.record.beats_constant, nothing.record.beats_constant) == (True, False)
     assert learned.elbo < 0
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_a_pilot_that_ends_early_is_not_lost(error):
+    class Failing(Stream):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            if self.passes == 150:
+                raise error
+            return super().__iter__()
+
+    if error is OSError:
+        with pytest.raises(OSError) as caught:
+            fit(mlp(5, 20, 1), Failing(*noisy(40)))
+        posterior = caught.value.posterior
+    else:
+        with pytest.warns(UserWarning, match="Interrupted"):
+            posterior = fit(mlp(5, 20, 1), Failing(*noisy(40)))
+        assert posterior.evaluate(noisy(500, seed=1))["coverage"] > 0.8
+    assert posterior.evaluate(noisy(500, seed=1))["rmse"] < 1.15

@@ -98,7 +98,7 @@ class Loop(Generic[P]):
         self.data, self.counted_share = job.data.training, 1.0
         self.factors = [objective.factor for objective in job.objectives]
         self.epoch, self.epochs = 0, job.schedule.budget.epochs
-        self.interrupted = False
+        self.interrupted = self._has_begun = self._is_adopted = False
         self._on_leaving = contextlib.ExitStack()
         self._diverged: DivergenceError | None = None
         self._batches_done = 0  # in the present epoch
@@ -120,22 +120,33 @@ class Loop(Generic[P]):
         An error that ends the training keeps its type, and gains the `posterior` so far.
         """
         with self._on_leaving:
-            for hook in self.hooks:
-                hook.start(self)
-            self.check_validation()
             try:
                 with contextlib.ExitStack() as stack:
-                    for hook in reversed(self.hooks):
-                        stack.enter_context(hook.running(self))
                     try:
+                        self._start(stack)
                         self._train()
                     except KeyboardInterrupt:
+                        if not self._has_begun:
+                            raise
                         self._on_interrupt()
                 return [self.result(index) for index in range(len(self.best))]
             except Exception as error:
-                if self.step.count and error is not self._diverged:
+                if (self.step.count or self._is_adopted) and error is not self._diverged:
                     self._on_failure(error)
                 raise
+
+    def _start(self, stack: contextlib.ExitStack) -> None:
+        for hook in self.hooks:
+            hook.start(self)
+        self.check_validation()
+        for hook in reversed(self.hooks):
+            stack.enter_context(hook.running(self))
+        self._has_begun = True
+
+    def adopt(self, snapshot: Snapshot) -> None:
+        """Takes what a hook has trained in `start` as the posterior so far, before it raises."""
+        self.best[0].snapshot = snapshot
+        self._has_begun = self._is_adopted = True
 
     def _train(self) -> None:
         stride = math.ceil(self.epochs / _MOST_SCORED_EPOCHS)
@@ -333,7 +344,7 @@ class Loop(Generic[P]):
     def _keep_present_state(self) -> None:
         """Takes the present state for the best, unless validation has chosen one."""
         job, best = self.job, self.best[0]
-        nothing_scored = job.data.validation is None or not best.history
+        nothing_scored = not self._is_adopted and (job.data.validation is None or not best.history)
         # Other processes may be anywhere in their step, so nothing is asked of them.
         if nothing_scored and not (job.is_sweep or best.ending) and job.run.processes.size == 1:
             snapshot = self.step.snapshot()

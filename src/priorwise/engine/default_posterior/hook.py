@@ -88,7 +88,7 @@ class DefaultPosterior(Hook):
         return calibrator.spread(copies, held_out, without_prefix(trained))
 
     def _pilot(
-        self, data: DataSource, held_out: HeldOut, folds: int
+        self, loop: Loop, data: DataSource, held_out: HeldOut, folds: int
     ) -> tuple[float, Spread, dict[int, Setting]]:
         """Trains so many copies for each candidate factor, and compares them on `held_out`.
 
@@ -102,19 +102,38 @@ class DefaultPosterior(Hook):
         steering = Steering(step, held_out, factors)
         try:
             paths = _train(step, data, steering)
-        except ValueError as error:
-            if not is_constraint_error(error):  # how torch's distributions meet a NaN
+        except (Exception, KeyboardInterrupt) as error:
+            if not (isinstance(error, ValueError) and is_constraint_error(error)):  # of a NaN
+                self._keep_work(loop, step, error, data, held_out)
                 raise
             paths = {0: steering.settings}
-        snapshot, found = step.snapshot(), []
-        for index in range(len(factors)):
+        index, spread = self._compare(step.snapshot(), data, held_out)
+        return factors[index], spread, {count: each[index] for count, each in paths.items()}
+
+    def _compare(
+        self, snapshot: Snapshot, data: DataSource, held_out: HeldOut
+    ) -> tuple[int, Spread]:
+        """The number of a pilot's best candidate, and its spread."""
+        is_finite, found = snapshot.is_finite(), []
+        folds = len(is_finite) // len(self._candidates)
+        for index in range(len(self._candidates)):
             members = range(index * folds, (index + 1) * folds)
-            if snapshot.is_finite()[members].all():
+            if is_finite[members].all():
                 found.append((index, *self._calibrate(snapshot, members, data, held_out)))
         # If the pilot has diverged, the fit will probably do the same, and explain it.
-        loss_params = without_prefix(job.objective.loss_params)
-        index, spread = _best(found) if found else (0, Spread(loss_params=loss_params))
-        return factors[index], spread, {count: each[index] for count, each in paths.items()}
+        loss_params = without_prefix(self._job.objective.loss_params)
+        return _best(found) if found else (0, Spread(loss_params=loss_params))
+
+    def _keep_work(
+        self, loop: Loop, pilot: Step, error: BaseException, data: DataSource, held_out: HeldOut
+    ) -> None:
+        """Makes one copy of a pilot that ended early the posterior so far."""
+        snapshot, index = pilot.snapshot(), 0
+        if isinstance(error, KeyboardInterrupt):
+            index, self._spread = self._compare(snapshot, data, held_out)
+        member = index * len(pilot.factors) // len(self._candidates)
+        if pilot.count and snapshot.is_finite()[member]:
+            loop.adopt(snapshot.member(member))
 
     def finalise(self, loop: Loop, index: int, contents: Contents) -> Contents:
         if contents.record.ending in ("diverged", "failed"):  # the data or the weights are at fault
@@ -161,16 +180,16 @@ class AfterPilot(DefaultPosterior):
         run = self._job.run
         if not (self._is_resumed or self._has_nothing_to_choose):
             with forked_rng(derive_seed(run.seed, 1), loop.step.factors.device):
-                self._run_pilot()
+                self._run_pilot(loop)
             self.after_step(loop)
 
-    def _run_pilot(self) -> None:
+    def _run_pilot(self, loop: Loop) -> None:
         job, plan = self._job, self._plan
         dealt = Folds(
             job.data.training, plan.folds, plan.fold_rows, job.objective.loss.predicts_labels
         )
         data = dealt.training(repeats=len(self._candidates))
-        _, self._spread, path = self._pilot(data, dealt.held_out(), plan.folds)
+        _, self._spread, path = self._pilot(loop, data, dealt.held_out(), plan.folds)
         self._checks, self._settings = [*path], [*path.values()]
 
     def after_step(self, loop: Loop) -> None:
@@ -204,7 +223,7 @@ class SelfChecked(DefaultPosterior):
                 assert job.data.validation is not None
                 self._held_out = HeldOut.sample_of(job.data.validation)
             if len(self._candidates) > 1 and not self._is_resumed:
-                loop.factors[0] = self._pilot(loop.data, self._held_out, folds=1)[0]
+                loop.factors[0] = self._pilot(loop, loop.data, self._held_out, folds=1)[0]
         self._steering = Steering(loop.step, self._held_out, loop.factors[:1])
         self._checks, loop.best[0].margin = self._steering.checks, LAST_EPOCH_MARGIN
         apply(loop.step, self._steering.settings)

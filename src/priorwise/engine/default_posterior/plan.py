@@ -17,6 +17,7 @@ _FEWEST_ROWS, _FEWEST_VALIDATION_ROWS = 2, 20
 _MOST_FOLDS, _WANTED_ROWS = 4, 250  # held out, in all the folds together
 _USUAL_FOLD, _LARGEST_FOLD = 250, 1_000
 _FEWEST_ROWS_WITHOUT_PILOT = 20_000  # of which the largest fold is too small a share to be missed
+_COSTLY_WORK = 2**26  # multiplications in a step
 _MOST_COST = 2.5  # of the pilot and the fit together, in fits of one network
 _CHEAP_WORK, _CHEAP_COPY = 2**18, 0.2  # multiplications in a step, and then the cost of a copy
 # Beside a noise from held-out rows, the best factor is near 0.3 at any size and level of noise. The
@@ -68,8 +69,11 @@ def plan_default(info: ModelInfo, options: Options, loss: Loss, data: Data) -> P
 
     fold_rows = min(math.ceil(rows / _MOST_FOLDS), max(_USUAL_FOLD, rows // 10), _LARGEST_FOLD)
     folds = min(_MOST_FOLDS, rows, math.ceil(_WANTED_ROWS / fold_rows))
-    is_cheap = info.work_per_row * min(rows, options.batch_size or BATCH_SIZE) <= _CHEAP_WORK
-    is_large = rows >= _FEWEST_ROWS_WITHOUT_PILOT and options.epochs != 1
+    work = info.work_per_row * min(rows, options.batch_size or BATCH_SIZE)
+    is_cheap = work <= _CHEAP_WORK
+    # No checkpoint holds a pilot, so a long job does without one as soon as it can spare a fold.
+    fewest_rows = _FEWEST_ROWS_WITHOUT_PILOT // (10 if work >= _COSTLY_WORK else 1)
+    is_large = rows >= fewest_rows and options.epochs != 1
     if is_large or (options.epochs is not None and not is_cheap):  # steps that cannot be shortened
         factors, folds = factors and _ONLY_FACTOR, 0 if is_large else min(folds, 2)
     highest = rows / (_ROWS_PER_FACTOR * (info.depth - 1) ** 2)

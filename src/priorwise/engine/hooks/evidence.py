@@ -13,11 +13,14 @@ from priorwise.engine.loop import Hook, Loop
 from priorwise.formulas import evaluate
 from priorwise.formulas.tensors import widest_dtype
 from priorwise.models.runners import RowLoss
+from priorwise.models.units import Units
 from priorwise.objective.block import Block
 from priorwise.objective.penalties import ByName, Form
 from priorwise.posterior import BasePosterior
 from priorwise.posterior.contents import Contents
+from priorwise.posterior.linearised import MarginalModel
 from priorwise.posterior.outputs import SampledModel
+from priorwise.posterior.prediction.marginal import MarginalOutputs
 
 _BATCH_SIZE = 1024
 _SHALLOW_WORK = 2**27  # multiplications spent on a shallow model's expectation
@@ -86,7 +89,15 @@ def _expected_loss(loop: Loop, posterior: Contents) -> float:
     def row_losses(output: Tensor, target: Tensor, loss_params: object) -> Tensor:
         return posterior.loss(output, target, **posterior.learned)
 
+    # A linearised posterior's marginals are exact, but take a backward pass for each output.
+    marginals = MarginalModel(posterior) if posterior.blocks[0].family.is_linearised else None
+    wanted = min(wanted, _BATCH_SIZE) if marginals and data.in_memory else wanted
+
     def mean_loss(batch: Batch) -> float:
+        if marginals and (found := marginals([batch])):
+            nodes = MarginalOutputs(found, posterior.loss, Units(), 0, NotImplemented)
+            outputs = nodes.nodes(slice(None), for_moments=False)
+            return float(RowLoss(row_losses, batch).of_stacked(outputs).cpu().double().mean())
         return float(model(batch, RowLoss(row_losses, batch)).cpu().double().mean())
 
     total, seen = 0.0, 0
