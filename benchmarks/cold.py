@@ -4,8 +4,9 @@
 
 Each run is a new process that imports, reads the files, trains 784-200-100-10 on 54,000 rows and
 predicts the test rows from 16 draws. The epochs grow until the mean NLL over the seeds reaches the
-target. priorwise has its defaults. IVON has the best of ten settings: lr 0.2 on a cosine schedule,
-hess_init 0.1, ess n and weight decay 1e-4. examples/mnist.py says what DIR holds.
+target. priorwise has family="gaussian" and otherwise its defaults. IVON has the best of ten
+settings: lr 0.2 on a cosine schedule, hess_init 0.1, ess n and weight decay 1e-4. examples/mnist.py
+says what DIR holds.
 """
 
 import argparse

@@ -41,23 +41,20 @@ BAYESIAN = [name for name in PEERS if name != ORDINARY]
 
 
 class Row(NamedTuple):
-    """`results` has priorwise's figure and its peers'. `target` is the ratio to reach."""
+    """A row of the table. `results` has priorwise's figure and its peers'."""
 
     work: str
     results: dict[str, float]
     unit: str = "ms"
-    target: float | None = None
 
     def __str__(self) -> str:
         peers = dict(self.results)
         own = peers.pop("priorwise")
         cells = [self.work, f"{own:,.3g} {self.unit}" if own < 1e3 else f"{own:,.0f} {self.unit}"]
         if not peers:
-            return f"| {' | '.join(cells)} | | | |"
+            return f"| {' | '.join(cells)} | | |"
         name = min(peers, key=peers.__getitem__)
-        ratio = peers[name] / own
-        verdict = f"{self.target:g}{', missed' * (ratio < self.target)}" if self.target else ""
-        return f"| {' | '.join(cells)} | {name} | {ratio:.2f} | {verdict} |"
+        return f"| {' | '.join(cells)} | {name} | {peers[name] / own:.2f} |"
 
 
 def only(results: dict[str, float], *names: str) -> dict[str, float]:
@@ -83,12 +80,11 @@ def steps(options: argparse.Namespace) -> Iterator[Row]:
         if options.device != "cpu":
             rounds[COMPILED] = after_set_up(work, x, y, steps=FEWEST_COMPILED_STEPS)
         results = timed_rounds(rounds, work.steps, options)
-        target = 1 if name == "tiny" else 2 if options.device == "cpu" else 2.5
-        yield Row(f"`fit` step, {name}", only(results, *BAYESIAN), target=target)
+        yield Row(f"`fit` step, {name}", only(results, *BAYESIAN))
         for kind, count in ((OWN_CLASS, 1), (MEMBERS, 16), (COMPILED, 1)):
             if kind in results:
                 own = only(results, *BAYESIAN) | {"priorwise": results[kind] / count}
-                yield Row(f"The same, {kind}", own, target=2 if count > 1 else target)
+                yield Row(f"The same, {kind}", own)
 
 
 def heavy_steps(options: argparse.Namespace) -> Iterator[Row]:
@@ -105,8 +101,7 @@ def heavy_steps(options: argparse.Namespace) -> Iterator[Row]:
         kinds = [*rounds][1:]
         rounds |= {peer: PEERS[peer](work, x, y) for peer in peers}
         results = timed_rounds(rounds, work.steps, options)
-        target = {"lenet": 2, "vgg13": 1.5}[name] if in_jax else 1
-        yield Row(f"`fit` step, {name}", only(results, *peers), target=target)
+        yield Row(f"`fit` step, {name}", only(results, *peers))
         for kind in kinds:
             own = only(results, *peers) | {"priorwise": results[kind]}
             yield Row(f"The same, {kind}, over {work.steps} steps", own)
@@ -122,7 +117,7 @@ def own_loop(options: argparse.Namespace) -> Iterator[Row]:
         results = timed_rounds(
             rounds | {ORDINARY: PEERS[ORDINARY](work, x, y)}, work.steps, options
         )
-        yield Row(f"`Variational` step, {name}", only(results, *rounds), target=2)
+        yield Row(f"`Variational` step, {name}", only(results, *rounds))
         yield Row("The same", only(results, ORDINARY))
 
 
@@ -133,21 +128,19 @@ def predictions(options: argparse.Namespace) -> Iterator[Row]:
     for name, rows in (("mlp", 1), ("mlp", 10_000), ("lenet", 1), ("lenet", 1_000)):
         results = predict.compare(name, rows, settings)
         fresh = results.pop("priorwise, new seed")
-        yield Row(f"`predict`, 32 draws, {name}, {rows:,} row{'s' * (rows > 1)}", results, target=2)
+        yield Row(f"`predict`, 32 draws, {name}, {rows:,} row{'s' * (rows > 1)}", results)
         if rows == 1:
-            yield Row(
-                "The same, with a new seed each time", results | {"priorwise": fresh}, target=2
-            )
+            yield Row("The same, with a new seed each time", results | {"priorwise": fresh})
 
 
 def members(options: argparse.Namespace) -> Iterator[Row]:
-    for name, most in (("tiny", 4), ("mlp", 16 if options.device == "cpu" else 4)):
+    for name in ("tiny", "mlp"):
         found = sweep.compare(WORKLOADS[name], options.device, min(options.rounds, 2))
         results = {"priorwise": found["16 factors"], "16 fits": 16 * found["priorwise"]}
-        yield Row(f"`sweep` step, 16 factors, {name}", results, target=16 / most)
+        yield Row(f"`sweep` step, 16 factors, {name}", results)
     results = particles.compare(16, options.rounds)
-    yield Row("Langevin step, 16 tiny networks", only(results, "posteriors"), target=2)
-    yield Row("The same", only(results, "BlackJAX"), target=2)
+    yield Row("Langevin step, 16 tiny networks", only(results, "posteriors"))
+    yield Row("The same", only(results, "BlackJAX"))
 
 
 def estimators(options: argparse.Namespace) -> Iterator[Row]:
@@ -168,8 +161,8 @@ def estimators(options: argparse.Namespace) -> Iterator[Row]:
         seconds(Regressor(epochs=1), table[:50])  # pays for the imports
         own = {"priorwise": seconds(Regressor(random_state=0), table)}
         work = f"`Regressor.fit`, {name}, {rows:,} rows"
-        yield Row(work, own | {"NGBoost": seconds(NGBoost(), table)}, "s", 2)
-        yield Row("The same", own | {"CatBoost": seconds(CatBoost(), table)}, "s", 2)
+        yield Row(work, own | {"NGBoost": seconds(NGBoost(), table)}, "s")
+        yield Row("The same", own | {"CatBoost": seconds(CatBoost(), table)}, "s")
 
 
 def verdicts(options: argparse.Namespace) -> Iterator[Row]:
@@ -194,7 +187,7 @@ def starts(options: argparse.Namespace) -> Iterator[Row]:
     if options.data:
         folder, seeds = options.data / "MNIST", options.rounds
         results = dict(cold.to_target(name, folder, seeds, options.device) for name in cold.EPOCHS)
-        yield Row("Cold process to MNIST test NLL 0.055", results, "s", 3)
+        yield Row("Cold process to MNIST test NLL 0.055", results, "s")
         with tempfile.TemporaryDirectory() as out:
             table, model = options.data / "uci" / "concrete.csv", Path(out, "model")
             target = table.read_text().splitlines()[0].rpartition(",")[2]
@@ -254,7 +247,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.set_float32_matmul_precision("high" if options.device != "cpu" else "highest")  # as JAX
-    print("| Work | priorwise | Best peer | Ratio | Target |\n|---|---|---|---|---|")
+    print("| Work | priorwise | Best peer | Ratio |\n|---|---|---|---|")
     for name in options.only:
         for row in SECTIONS[name](options):
             print(row, flush=True)

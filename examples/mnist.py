@@ -1,6 +1,6 @@
 """A Bayesian 784-200-100-10 network on MNIST, with priorwise's defaults.
 
-    python examples/mnist.py --data DIR [--epochs 20] [--seeds 0 1 2]
+    python examples/mnist.py --data DIR [--family gaussian] [--epochs 20] [--seeds 0 1 2]
 
 DIR holds the four files of LeCun, Cortes and Burges's MNIST, gzipped or not, at any depth.
 `torchvision.datasets.MNIST(DIR, download=True)` fetches them.
@@ -46,6 +46,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--family", help="by default, fit chooses")
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--device", default="cpu")
@@ -59,7 +60,14 @@ def main() -> None:
     for seed in options.seeds:
         torch.manual_seed(seed)
         model, start = network().to(options.device), time.perf_counter()
-        posterior = pw.fit(model, training, validation=validation, epochs=options.epochs, seed=seed)
+        posterior = pw.fit(
+            model,
+            training,
+            validation=validation,
+            family=options.family,
+            epochs=options.epochs,
+            seed=seed,
+        )
         seconds, metrics = time.perf_counter() - start, posterior.evaluate(test)
         losses.append(metrics["nll"])
         shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
