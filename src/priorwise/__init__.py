@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from priorwise.objective.divergences import Wasserstein as Wasserstein
     from priorwise.objective.families import Particles as Particles
     from priorwise.objective.penalties import KL as KL
+    from priorwise.objective.penalties import FunctionKL as FunctionKL
     from priorwise.objective.penalties import Grouped as Grouped
     from priorwise.objective.penalties import Penalty as Penalty
     from priorwise.objective.priors import FanIn as FanIn
@@ -60,6 +61,7 @@ _HOMES = {
     "ReverseKL": "priorwise.objective.divergences",
     "Wasserstein": "priorwise.objective.divergences",
     "FanIn": "priorwise.objective.priors",
+    "FunctionKL": "priorwise.objective.penalties",
     "Grouped": "priorwise.objective.penalties",
     "Heuristic": "priorwise.engine.heuristic",
     "KL": "priorwise.objective.penalties",

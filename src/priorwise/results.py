@@ -4,12 +4,14 @@
 later packages, which in turn take any `BasePosterior`.
 """
 
+import importlib.util
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from priorwise._util.checks import count
 from priorwise._util.pickling import reduced
 from priorwise.errors import FileError
 from priorwise.migrations.posterior import upgrade_pickled_posterior
@@ -64,6 +66,18 @@ class Posterior(BasePosterior):
         from priorwise.compression import quantize
 
         return quantize(self, bits, data, **options)
+
+    def to_botorch(self, samples: int = 64) -> Any:
+        """A BoTorch model for its acquisition functions. It takes and gives the user's units.
+
+        The joint covariance is exact for a linearised posterior, and otherwise that of `samples`
+        fixed draws, or of all the particles.
+        """
+        if importlib.util.find_spec("botorch") is None:
+            raise ImportError("This needs BoTorch. Install priorwise's `botorch` extra.")
+        from priorwise.posterior.botorch import BotorchModel
+
+        return BotorchModel(self, max(count("samples", samples), self.members or 1))
 
     def plot(self, prior: Any = None, *, names: str | Sequence[str] = "*") -> "Figure":
         """Each parameter's posterior against its prior, as `priorwise.plots.plot_layers`."""

@@ -118,6 +118,7 @@ def strings_in(value):
 
 def test_the_catalogue_here_is_complete():
     covered = {type(value) for value in (*EVERYTHING, *PRIORS, *map(priors.as_prior, PRIORS))}
+    covered.add(pw.FunctionKL)  # it has no value on a block, so it has a test of its own
     bases = (losses.Loss, families.Family, penalties.Penalty, priors.Prior, priors.LogDensity)
     missing = {
         kind.__name__
@@ -148,6 +149,15 @@ def test_a_duplicate_means_the_same(value, duplicate):
     assert (type(other), repr(other)) == (type(value), repr(value))
     if isinstance(value, pw.Penalty):
         assert_close(other.value(Q), value.value(Q), rtol=0, atol=0)
+
+
+def test_a_penalty_on_the_function_pickles_by_public_names():
+    process = priors.GaussianProcess("periodic + linear", period=7, mean=2)
+    penalty = pw.FunctionKL(process, context=(0, 1))
+    named = {text for text in strings_in(penalty) if text.startswith("priorwise")}
+    assert {name.partition(":")[0] for name in named} <= {*PUBLIC, "priorwise._util.pickling blank"}
+    duplicate = pickle.loads(pickle.dumps(penalty))
+    assert (repr(duplicate), duplicate.context) == (repr(penalty), (0, 1))
 
 
 def test_an_estimator_is_cloned_with_its_objective():

@@ -11,9 +11,10 @@ from torch import Tensor
 from priorwise._util.patterns import assign
 from priorwise.data.batches import as_tensor
 from priorwise.engine.groups import ParameterGroup, Start
-from priorwise.engine.objective import Objective
+from priorwise.engine.objective import LOSS_PREFIX, Objective
 from priorwise.engine.options import Options
 from priorwise.engine.schedules import Schedule
+from priorwise.engine.warm_start import WarmStart
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import evaluate
 from priorwise.models.inspection.info import ModelInfo
@@ -26,7 +27,7 @@ _LOG_SPREAD = 0.5  # between the members of a positive parameter
 
 
 class Initialiser:
-    """Makes each parameter's `Start`, from what the user gave or else from the schedule.
+    """Makes each parameter's `Start`, from what the user gave, a warm start, or the schedule.
 
     Attributes:
         weights: the model's trainable parameters, and the loss's.
@@ -35,16 +36,26 @@ class Initialiser:
     """
 
     def __init__(
-        self, info: ModelInfo, objective: Objective, schedule: Schedule, options: Options
+        self,
+        info: ModelInfo,
+        objective: Objective,
+        schedule: Schedule,
+        options: Options,
+        warm_start: WarmStart | None = None,
     ) -> None:
         self._schedule = schedule
         restored = info.restored_weights if schedule.budget.epochs else {}
         self.weights = {**info.weights, **restored, **objective.loss_params}
         self.given_sigmas = _given_sigmas(options.init_sigma, info)
         self.member_locations: dict[str, Tensor] = {}
+        if warm_start:
+            self.given_sigmas = warm_start.sigmas() | self.given_sigmas
+            self.weights |= _earlier_loss_params(objective, warm_start)
         if members := objective.members:
             sites = [site for group in objective.groups if not group.shared for site in group.sites]
             given = _given_locations(options.start or {}, sites, self.weights, members)
+            if warm_start and warm_start.earlier.members == members:
+                given = warm_start.locations() | given
             for site in sites:
                 self.member_locations[site.name] = self._scatter(
                     site, members, given.get(site.name)
@@ -116,6 +127,15 @@ class Initialiser:
             highest=highest.log(),
             unit=weight.new_tensor(self._schedule.step_unit(site, weight)),
         )
+
+
+def _earlier_loss_params(objective: Objective, warm_start: WarmStart) -> dict[str, Tensor]:
+    found = {LOSS_PREFIX + name: value for name, value in warm_start.learned().items()}
+    return {
+        name: found[name].to(value)
+        for name, value in objective.loss_params.items()
+        if name in found and found[name].shape == value.shape
+    }
 
 
 def _given_sigmas(given: Any, info: ModelInfo) -> dict[str, Tensor]:

@@ -65,4 +65,5 @@ class Job:
             batching=batch.batching,
             columns=self.data.columns,
             input_sketch=self.input_sketch,
+            choices=self.run.choices,
         )

@@ -14,6 +14,7 @@ from torch import Tensor
 from priorwise._util.checks import number
 from priorwise.data.sources import DataSource
 from priorwise.engine.default_posterior.plan import Plan, plan_default
+from priorwise.engine.function_space.choices import FunctionTerm, function_term, on_weights
 from priorwise.engine.groups import (
     ParameterGroup,
     group_parameters,
@@ -49,6 +50,7 @@ class Objective:
             names after `LOSS_PREFIX`.
         factor_is_automatic: whether `factor` is only a start, which held-out rows may move.
         plan: how a network's default posterior is made from what these groups train.
+        function: the penalty's term on the function, which is in none of the groups.
         prior_scale: how much a sweep has widened the priors, if it has.
     """
 
@@ -61,6 +63,7 @@ class Objective:
     loss_params: Mapping[str, Tensor] = field(default_factory=dict)
     factor_is_automatic: bool = False
     plan: Plan | None = None
+    function: FunctionTerm | None = None
     prior_scale: float | None = None
 
     @property
@@ -102,12 +105,16 @@ def bind(
     """
     loss = as_loss(options.loss) if data is None else _loss(info, options, data.training)
     sites = info.sites
+    function, given = data and function_term(options), options.penalty
+    if function:
+        options = on_weights(options, function)
     plan = data and plan_default(info, options, loss, data)
     if plan and plan.trains_points:
         options = dataclasses.replace(options, family="dirac")
     groups = group_parameters(info, sites, options.penalty, options.family)
     description, members = _describe(options.penalty, groups), _count_members(groups, options)
-    objective = Objective(loss, sites, groups, description, members, plan=plan)
+    description = repr(given) if function else description
+    objective = Objective(loss, sites, groups, description, members, plan=plan, function=function)
     if data is not None:
         objective = _checked_on_data(objective, info, data)
         rows = data.training.rows

@@ -16,6 +16,7 @@ from priorwise.engine.checkpoints import CheckpointFile
 from priorwise.engine.distributed.data import sharded
 from priorwise.engine.distributed.processes import Processes
 from priorwise.engine.options import Options
+from priorwise.engine.warm_start import WarmStart, continuing
 from priorwise.migrations.checkpoint import WIDENS, last_layer_widening
 from priorwise.models.inspection.info import ModelInfo, inspect_model
 from priorwise.models.precision import at_least_float32, no_autocast
@@ -23,7 +24,8 @@ from priorwise.models.replica import trainable, without_ddp
 from priorwise.models.statistical import Model
 from priorwise.models.units import Units
 from priorwise.objective.losses import Loss, as_loss, default_loss
-from priorwise.posterior.contents import Contents
+from priorwise.posterior.base import BasePosterior
+from priorwise.posterior.contents import Choices, Contents
 
 
 class Data(NamedTuple):
@@ -78,7 +80,8 @@ class Run:
     """One call of `fit` or `sweep`, with what all its processes have agreed on.
 
     `given` is the user's model. `model` is the same, or under torchrun a copy with the first
-    rank's weights.
+    rank's weights. `warm_start` is the posterior that it goes on from, if any. `choices` are
+    what the posterior will remember of the options.
     """
 
     model: nn.Module
@@ -89,6 +92,8 @@ class Run:
     shows_progress: bool
     given: nn.Module
     standardisation: Standardisation = dataclasses.field(default_factory=Standardisation)
+    warm_start: WarmStart | None = None
+    choices: Choices | None = None
 
     @classmethod
     def begin(cls, model: nn.Module, options: Options, default_mode: str = "ddp") -> Self:
@@ -107,6 +112,21 @@ class Run:
             model = processes.synchronised(model)
         shows_progress = options.progress and processes.rank == 0
         return cls(model, options, seed, processes, checkpoint, shows_progress, given)
+
+    @classmethod
+    def for_fit(cls, start: nn.Module | BasePosterior, options: Options) -> Self:
+        """The same for `fit`, which may start from an earlier posterior."""
+        warm_start = None
+        if isinstance(start, BasePosterior):
+            start.check_frozen()
+            options = continuing(start.contents, options)
+            warm_start = WarmStart(start.contents, Units())
+            with torch.inference_mode(False):
+                start = warm_start.model()
+        choices = Choices(*(getattr(options, name) for name in Choices._fields))
+        return dataclasses.replace(
+            cls.begin(start, options), warm_start=warm_start, choices=choices
+        )
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
@@ -152,6 +172,7 @@ class Run:
             random=options.random,
             whole=isinstance(self.model, Model) and options.checkpoint is None,
         )
+        info = dataclasses.replace(info, is_warm=self.warm_start is not None)
         return _widened(info, data, options) if self.widens_last_layer else info
 
     @property

@@ -124,6 +124,7 @@ class Schedule(ABC):
     is_precise = False  # whether the posterior itself is read, and so must be the exact optimum
     can_steer_factor = True
     last_epoch_margin = 0.0  # standard errors by which an earlier epoch must beat the last
+    warm_share = 0.5  # of the usual epochs, for a fit that starts from an earlier posterior
     _dynamics = Langevin
 
     def __init__(
@@ -145,8 +146,10 @@ class Schedule(ABC):
         mixes = self._objective.loss.mixes_draws
         usual = 2 * math.ceil(MIXED_DRAWS / 2 / members) if mixes else self._default_draws()
         draws = (options.draws or usual) if self._objective.has_scales else 1
+        epochs = self._default_epochs(batches)
+        epochs = math.ceil(self.warm_share * epochs) if self._info.is_warm else epochs
         return Budget(
-            epochs=self._default_epochs(batches) if options.epochs is None else options.epochs,
+            epochs=epochs if options.epochs is None else options.epochs,
             batches=batches,
             batch_size=batch_size,
             # Every example weighs the same, even in a short last batch.
@@ -222,6 +225,7 @@ class Schedule(ABC):
 class NetworkSchedule(Schedule):
     """Adam on a cosine schedule, with steps and starting scales that suit each layer."""
 
+    warm_share = 0.25
     _LOOK_AHEAD = 0.15  # for labels only: a closer fit would make a learned noise too narrow
     _USUAL_DEPTH = 3
     _LEAST_STEP_SHARE = 0.2  # weights that start too large for their input must still get away
@@ -232,7 +236,8 @@ class NetworkSchedule(Schedule):
         super().__init__(info, objective, options, data)
         steps = self.budget.steps
         self._warm_up = _warm_up_steps(steps) if self._decays else 1
-        self._peak = self._lr or min(0.12, max(_LEAST_PEAK, 5.5 / math.sqrt(steps + 1)))
+        usual = _LEAST_PEAK if info.is_warm else 5.5 / math.sqrt(steps + 1)
+        self._peak = self._lr or min(0.12, max(_LEAST_PEAK, usual))
         self._log_sigma_peak = self._lr or 0.01
         self._classifies = objective.loss.predicts_labels and data is not None
         self._ahead = self._LOOK_AHEAD if self._classifies and not self._lr else 0.0
@@ -374,7 +379,7 @@ def choose_schedule(
     """The schedule that suits this kind of model."""
     if info.fine_tuning:
         return FineTuningSchedule(info, objective, options, data)
-    kind = PreciseSchedule if info.is_shallow else NetworkSchedule
+    kind = PreciseSchedule if info.is_shallow and not objective.function else NetworkSchedule
     return kind(info, objective, options, data)
 
 

@@ -58,6 +58,7 @@ class Step:
         states: each parameter group's variational parameters and optimiser.
         weights, gradients: each group's buffers. After a member's draws come the schedule's
             `reference_samples`, which the optimiser neither reads nor writes.
+        weights_by_name, gradients_by_name: views of those, as (member and sample, ...).
         gradient_terms: what is added to the loss's gradients. Hooks may append to it.
     """
 
@@ -70,7 +71,8 @@ class Step:
         objective, schedule = job.objective, job.schedule
         self.model = job.info.training_copy()
         copy_gradient_hooks(job.run.given, self.model)
-        self.initialiser = Initialiser(job.info, objective, schedule, job.run.options)
+        warm_start = job.run.warm_start if job.info.is_warm else None
+        self.initialiser = Initialiser(job.info, objective, schedule, job.run.options, warm_start)
         self.factors = self._like().new_tensor(self._local(job.member_factors))
         self._seed = self._local_seed(job.run.seed)
         self._draws = schedule.budget.draws
@@ -91,8 +93,8 @@ class Step:
         self.states: list[GroupState] = []
         self.weights: list[Tensor] = []
         self.gradients: list[Tensor] = []
-        self._weights_by_name: dict[str, Tensor] = {}
-        self._gradients_by_name: dict[str, Tensor] = {}
+        self.weights_by_name: dict[str, Tensor] = {}
+        self.gradients_by_name: dict[str, Tensor] = {}
         backend = backend or self._default_backend()
         for variants in zip(*(each.all_groups for each in job.distinct_priors), strict=True):
             self._add_group(variants, backend)
@@ -100,8 +102,8 @@ class Step:
         self.gradient_terms: list[GradientTerm] = repulsion_terms(
             objective.groups,
             objective.factor / schedule.budget.loss_scale,
-            self._weights_by_name,
-            self._gradients_by_name,
+            self.weights_by_name,
+            self.gradients_by_name,
             self._of_all_members,
         )
         self._draw_afresh()
@@ -201,8 +203,8 @@ class Step:
         self.states.append(make_state(variants, buffers, backend))
         self.weights.append(weights)
         self.gradients.append(gradients)
-        self._weights_by_name |= layout.views(weights.flatten(0, 1))
-        self._gradients_by_name |= layout.views(gradients.flatten(0, 1))
+        self.weights_by_name |= layout.views(weights.flatten(0, 1))
+        self.gradients_by_name |= layout.views(gradients.flatten(0, 1))
 
     def _default_backend(self) -> str:
         if self._on_cpu:
@@ -313,15 +315,15 @@ class Step:
         batch = self.job.info.batch
         return choose_runner(
             self.model,
-            self._weights_by_name,
-            self._gradients_by_name,
+            self.weights_by_name,
+            self.gradients_by_name,
             batch,
             RowLoss(self._loss, batch, summed=False),
             self.job.run.options.autocast,
         )
 
     def _restore_padding(self) -> None:
-        self.job.info.padding.restore(self._weights_by_name)
+        self.job.info.padding.restore(self.weights_by_name)
 
     def _loss_sums(self, batch: Batch) -> Tensor:
         if self._mixture:

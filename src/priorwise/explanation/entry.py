@@ -82,6 +82,11 @@ def explain(
     if not isinstance(penalty, Penalty):
         return audit_function(penalty, family, sigma, audit_seconds)
     terms = [term for _, term in penalty.terms]
+    if any(term.is_on_function for term in terms):
+        raise ObjectiveError(
+            "FunctionKL is a KL already, to a Gaussian process on the model's outputs. What that "
+            "means for a weight depends on the whole network, so there is no prior on one to find."
+        )
     if any(map(_depends_on_fan_in, terms)):
         return _explain_one_layer(penalty, family, sigma, as_given)
     if analysis := analyse_penalty(penalty, family, sigma, **options):

@@ -27,12 +27,23 @@ class Epoch(NamedTuple):
     validation: float | None
 
 
+class Choices(NamedTuple):
+    """The arguments that set a fit's objective, as the user gave them. They may hold code."""
+
+    penalty: Any = None
+    family: Any = None
+    factor: Any = None
+    random: Any = None
+    members: int | None = None
+
+
 @dataclass(frozen=True)
 class Record:
     """What a fit was asked to do, and how it went.
 
     `ending` is "completed", "stopped" by a callback, "interrupted", "diverged", "failed" or
     "own loop". `beats_constant` is None if the fit was not compared with a constant prediction.
+    Files and pickles do not keep `choices`.
     """
 
     penalty: str
@@ -52,6 +63,7 @@ class Record:
     divergent: float | None = None  # the share of a sampler's transitions
     beats_constant: bool | None = None
     input_sketch: Sketch | None = field(default=None, repr=False, hash=False)
+    choices: Choices | None = field(default=None, repr=False, compare=False)
 
     @property
     def had_default_penalty(self) -> bool:

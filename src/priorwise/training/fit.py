@@ -22,7 +22,7 @@ from priorwise.results import Posterior
 
 
 def fit(
-    model: nn.Module,
+    model: nn.Module | Posterior,
     data: Any,
     *,
     loss: Any = None,
@@ -55,6 +55,10 @@ def fit(
 
     It trains a copy of `model`, from its present weights and on its device. Unless a `penalty` is
     given, it standardises real inputs and targets for that, and answers in their own units.
+
+    `model` may be an earlier posterior. The fit then starts at its weights, takes fewer steps, and
+    keeps its loss, penalty, family and factor unless you give others. The prior stays the prior, so
+    pass all the rows. To learn from new rows alone, see `Posterior.as_prior`.
 
     Args:
         data: `(x, y)` as arrays or tensors, or a Dataset or DataLoader of such pairs.
@@ -92,7 +96,7 @@ def fit(
         seed: fixes the result. By default it is drawn from torch's global generator.
         progress: whether to show progress on standard error.
     """
-    run = Run.begin(model, Options.among(locals()))
+    run = Run.for_fit(model, Options.among(locals()))
     with run.isolated():
         run = with_units(run, data)
         job = _job(run, run.read(data))

@@ -29,8 +29,10 @@ from priorwise.engine.hooks.threads import fewest_threads
 from priorwise.engine.job import Job
 from priorwise.engine.loop import STEPS_BETWEEN_READINGS, Hook, Loop
 from priorwise.engine.objective import LOSS_PREFIX, without_prefix
+from priorwise.engine.schedules import choose_schedule
 from priorwise.engine.snapshot import Snapshot
 from priorwise.engine.step import Step
+from priorwise.engine.warm_start import forgetting
 from priorwise.errors import ObjectiveError, warn
 from priorwise.objective.block import Block, per_weight
 from priorwise.objective.families import Linearised
@@ -38,6 +40,7 @@ from priorwise.objective.spectral import SpectralCovariance
 from priorwise.posterior.contents import Contents
 
 _HELD_OUT_SHARE = 0.8  # of the epochs of a fit without a pilot, after which its fold counts too
+_WARM_PILOT_SHARE = 0.5  # of the usual epochs
 
 
 def default_posterior(step: Step) -> Hook:
@@ -95,6 +98,8 @@ class DefaultPosterior(Hook):
         Returns the best one's factor, its spread, and its settings by the step that they follow.
         """
         job, factors = self._job, self._candidates
+        if job.info.is_warm and folds == self._plan.folds:
+            job = _from_new_weights(job)
         objectives = [dataclasses.replace(job.objective, factor=factor) for factor in factors]
         step = Step(
             dataclasses.replace(job, objectives=[o for o in objectives for _ in range(folds)])
@@ -190,6 +195,8 @@ class AfterPilot(DefaultPosterior):
         )
         data = dealt.training(repeats=len(self._candidates))
         _, self._spread, path = self._pilot(loop, data, dealt.held_out(), plan.folds)
+        if job.info.is_warm:  # its weights go on under the settings that the copies ended with
+            path = {0: path[max(path)]}
         self._checks, self._settings = [*path], [*path.values()]
 
     def after_step(self, loop: Loop) -> None:
@@ -262,6 +269,15 @@ class SelfChecked(DefaultPosterior):
         self._steering.restore(state)
         if self._spread:
             self._release(loop)
+
+
+def _from_new_weights(job: Job) -> Job:
+    """The pilot of a warm start. Copies of its weights would know the rows that they hold out."""
+    info, options = forgetting(job.info), dataclasses.replace(job.run.options, epochs=None)
+    usual = choose_schedule(info, job.objective, options, job.data.training).budget.epochs
+    options = dataclasses.replace(options, epochs=math.ceil(_WARM_PILOT_SHARE * usual))
+    schedule = choose_schedule(info, job.objective, options, job.data.training)
+    return dataclasses.replace(job, info=info, schedule=schedule)
 
 
 def _train(step: Step, data: DataSource, steering: Steering) -> dict[int, list[Setting]]:

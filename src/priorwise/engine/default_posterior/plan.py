@@ -78,6 +78,8 @@ def plan_default(info: ModelInfo, options: Options, loss: Loss, data: Data) -> P
         factors, folds = factors and _ONLY_FACTOR, 0 if is_large else min(folds, 2)
     highest = rows / (_ROWS_PER_FACTOR * (info.depth - 1) ** 2)
     factors = tuple(min(factor, highest / 3**index) for index, factor in enumerate(factors))
+    if info.is_warm:  # its weights have seen the rows that the fit itself would hold out
+        folds = max(1, folds)
     if validation is not None and validation.rows >= _FEWEST_VALIDATION_ROWS:
         folds = fold_rows = 0
     copies = len(factors) * (len(factors) > 1) if not folds else folds * max(1, len(factors))

@@ -92,7 +92,7 @@ class ShardedStep(DistributedStep):
         return Variant(dataclasses.replace(group, sites=sites, forms=forms), starts)
 
     def _choose_runner(self) -> Runner:
-        return ShardedRunner(self, self._weights_by_name, self._gradients_by_name)
+        return ShardedRunner(self, self.weights_by_name, self.gradients_by_name)
 
     def _restore_padding(self) -> None:
         pass  # the rows lie on one rank, so the runner does it

@@ -88,7 +88,7 @@ def _has_density(job: Job) -> bool:
     weights = {penalty.entropy_weight for penalty in penalties}
     if len(weights) > 1 or not (objective.factor and weights.pop()):
         return False
-    if objective.loss.mixes_draws:  # it is not linear in the posterior
+    if objective.loss.mixes_draws or objective.function:  # neither is linear in the posterior
         return False
     if options.members or options.start is not None or options.epochs == 0:
         return False

@@ -1,6 +1,7 @@
 """Picks the hooks that a job needs."""
 
 from priorwise.engine.default_posterior.hook import default_posterior
+from priorwise.engine.function_space.hook import ProcessPrior
 from priorwise.engine.hooks.automatic_factor import AutomaticFactor
 from priorwise.engine.hooks.baseline import Baseline
 from priorwise.engine.hooks.checkpointing import Checkpointing, SameJobInEachProcess
@@ -32,7 +33,9 @@ def default_hooks(step: Step) -> list[Hook]:
         hooks.append(Progress())
     if run.processes.size > 1:
         hooks.append(SameJobInEachProcess())
-    if any(group.linearised for group in job.objective.groups):
+    if job.objective.function:
+        hooks.append(ProcessPrior(job))
+    elif any(group.linearised for group in job.objective.groups):
         hooks.append(Linearisation())
     if run.checkpoint:  # after all that it saves
         hooks.append(Checkpointing(run.checkpoint, run.options.checkpoint_every))

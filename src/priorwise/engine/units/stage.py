@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from priorwise._util.randomness import Generators, forked_rng
 from priorwise.data.batches import Batch, as_tensor
 from priorwise.engine.checkpoints import CheckpointFile
+from priorwise.engine.function_space.choices import function_term
 from priorwise.engine.options import Options
 from priorwise.engine.run import Run, Standardisation
 from priorwise.engine.units.inputs import input_units
@@ -59,20 +60,24 @@ def with_units(run: Run, data: Any, checkpoint: CheckpointFile | None = None) ->
             return run
         if is_fan_in and not (units.target and _is_large(units.target)):
             return run
-        is_trained = _beats_a_constant(probe, loss)
+        is_trained = not run.warm_start and _beats_a_constant(probe, loss)
     if is_trained and not earlier:
         units = _only_folded(units)
+    if run.warm_start and not (earlier or (is_fan_in and run.warm_start.earlier.units.inputs)):
+        units = _carried_into(units, run.warm_start.earlier.units)
     units = _as_resumed(_agreed(run, units), checkpoint or run.checkpoint)
     if not units:
         return run
     changes: dict[str, Any] = {}
+    warm_start = run.warm_start and dataclasses.replace(run.warm_start, units=units)
     if earlier:
         changes["penalty"] = options.penalty.with_prior(earlier.as_trained)
     if units.target:
         changes["loss"] = loss.rescaled(units.target.scale.squeeze().numpy())
     return dataclasses.replace(
         run,
-        model=_started(run.model, units, is_trained),
+        model=warm_start.model() if warm_start else _started(run.model, units, is_trained),
+        warm_start=warm_start,
         options=dataclasses.replace(options, **changes),
         standardisation=_standardisation(probe, units, loss, options.sample_weight),
     )
@@ -80,7 +85,8 @@ def with_units(run: Run, data: Any, checkpoint: CheckpointFile | None = None) ->
 
 def _leaves_weights_open(model: nn.Module, options: Options) -> bool:
     """Whether nothing that the user gave speaks of the weights' values, as a penalty does."""
-    if options.penalty is not None or options.start is not None:
+    is_on_function = (term := function_term(options)) is not None and term.is_alone
+    if not (options.penalty is None or is_on_function) or options.start is not None:
         return False
     given = options.family.values() if isinstance(options.family, Mapping) else [options.family]
     families = [as_family(family) for family in given if family is not None]
@@ -233,6 +239,15 @@ def _only_folded(units: Units) -> Units:
     inputs = {key: affine for key, affine in units.inputs.items() if not affine.attached}
     target = None if units.target and units.target.attached else units.target
     return dataclasses.replace(units, inputs=inputs, target=target)
+
+
+def _carried_into(units: Units, before: Units) -> Units:
+    """The units for weights that were trained in those `before`. Attached parts cannot change."""
+    is_attached = any(affine.attached for affine in before.affines)
+    is_same_output = (
+        bool(units.target) == bool(before.target) and units.has_scales == before.has_scales
+    )
+    return before if is_attached and is_same_output else _only_folded(units)
 
 
 def _agreed(run: Run, units: Units) -> Units:

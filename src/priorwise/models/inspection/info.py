@@ -41,6 +41,7 @@ class ModelInfo:
         pretrained: the parameters that were trained before, frozen ones included.
         fine_tuning: whether they are so much of the model that a fit only has to adjust it.
         trial: what one pass on a batch showed, or None if there were no data.
+        is_warm: whether the weights are an earlier posterior's, and so have seen some of the rows.
     """
 
     model: nn.Module
@@ -51,6 +52,7 @@ class ModelInfo:
     pretrained: frozenset[str]
     fine_tuning: bool
     trial: Trial | None
+    is_warm: bool = False
 
     @functools.cached_property
     def used_sites(self) -> tuple[Site, ...]:

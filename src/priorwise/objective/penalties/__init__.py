@@ -5,6 +5,7 @@ Read `penalty` first: its `Penalty` says how to add one. The divergences other t
 """
 
 from priorwise.objective.penalties.form import Form
+from priorwise.objective.penalties.function_kl import FunctionKL
 from priorwise.objective.penalties.grouped import Grouped
 from priorwise.objective.penalties.kl import KL, ByName
 from priorwise.objective.penalties.penalty import (
@@ -20,6 +21,7 @@ __all__ = [
     "ByName",
     "Form",
     "FormulaPenalty",
+    "FunctionKL",
     "FunctionPenalty",
     "Grouped",
     "Penalty",

@@ -62,6 +62,7 @@ class Penalty(PickledByArguments):
 
     # How particles follow this term. None if they cannot.
     particle_role: ClassVar[Literal["potential", "repulsion"] | None] = "potential"
+    is_on_function: ClassVar[bool] = False  # whether it needs the model, and not only its weights
 
     def __new__(cls, *arguments: Any, **options: Any) -> "Penalty":
         if cls is Penalty:

@@ -13,6 +13,7 @@ from torch.distributions import Distribution, LowRankMultivariateNormal, Multiva
 from priorwise.errors import ObjectiveError
 from priorwise.objective.priors.flat import Flat
 from priorwise.objective.priors.from_torch import DistributionPrior, JointNormal
+from priorwise.objective.priors.gaussian_process import GaussianProcess
 from priorwise.objective.priors.log_density import (
     GeneralisedNormal,
     Horseshoe,
@@ -30,6 +31,7 @@ __all__ = [
     "Density",
     "FanIn",
     "Flat",
+    "GaussianProcess",
     "GeneralisedNormal",
     "Horseshoe",
     "LogDensity",
@@ -52,6 +54,10 @@ def as_prior(given: Any, constants: Mapping[str, float] | None = None) -> Prior:
         return JointNormal(given)
     if isinstance(given, Distribution):
         return DistributionPrior(given)
+    if isinstance(given, GaussianProcess):
+        raise ObjectiveError(
+            "A GaussianProcess is a prior on functions. Use pw.FunctionKL(process)."
+        )
     if hasattr(given, "as_prior"):
         raise ObjectiveError("To use a posterior as a prior, write pw.KL(posterior.as_prior()).")
     raise ObjectiveError(
