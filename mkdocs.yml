@@ -51,7 +51,7 @@ nav:
           - error-bars.md
           - predictions.md
           - plots.md
-      - decisions.md
+          - decisions.md
           - choosing.md
           - pitfalls.md
           - guarantees.md
