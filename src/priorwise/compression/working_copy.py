@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from priorwise._util.patterns import select
-from priorwise.data.sources import DataSource, as_source
+from priorwise.data.sources import DataSource, Reading, as_source
 from priorwise.errors import ModelError, ObjectiveError
+from priorwise.models.language import decodes_labels
 from priorwise.models.replica import aliases, replicate
 from priorwise.models.units import Fold
 from priorwise.objective.block import Block, Site
@@ -152,7 +153,8 @@ class WorkingCopy:
 
     def source(self, data: Any) -> DataSource:
         """The data as batches for this model."""
-        return as_source(data, self.like, "the data", convert=self.units.for_training)
+        reading = Reading(decodes_labels=decodes_labels(self.template))
+        return as_source(data, self.like, "the data", reading, convert=self.units.for_training)
 
     def model(self) -> nn.Module:
         """The model at the current means. It shares their memory, and the frozen parameters'."""

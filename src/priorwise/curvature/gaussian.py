@@ -34,6 +34,7 @@ _MOST_ROW_WORK = 2**21
 _MOST_ASKED_NUMBERS = 2**28  # in an exact basis that the user asked for
 _KRONECKER_WORK, _FEWEST_ROWS, _MOST_ROWS = 2**33, 256, 2**15
 _EARLIER_PROBES = 64
+_MANY_OUTPUTS, _PROBES_OF_MANY = 1_024, 4  # a row's tokens times the vocabulary are far more
 
 
 def linearise(
@@ -102,7 +103,8 @@ def _budget(jacobians: Jacobians, rows: int, is_exact: bool) -> tuple[int, int]:
         return max(_MOST_EXACT_RANK, _FEW_WEIGHTS_WORK // each), outputs
     passes = _KRONECKER_WORK // jacobians.work
     rows = min(rows, _MOST_ROWS, max(_FEWEST_ROWS, passes))
-    return rows, max(1, min(outputs, passes // rows))
+    probes = outputs if outputs <= _MANY_OUTPUTS else _PROBES_OF_MANY
+    return rows, max(1, min(probes, passes // rows))
 
 
 def _exact(

@@ -114,11 +114,13 @@ class Reading(NamedTuple):
 
     The data have targets, unless `inputs` says how many positional inputs to read from them.
     `batching` is as `Batch.batching`, and `count_rows` counts ragged inputs that have no targets.
+    If it `decodes_labels`, a sequence-to-sequence model gets the targets too, as `labels`.
     """
 
     inputs: int | None = None
     batching: str = "rows"
     count_rows: Callable[[Batch], int] | None = None
+    decodes_labels: bool = False
 
 
 def as_source(
@@ -132,6 +134,8 @@ def as_source(
 ) -> DataSource:
     """The user's data as a source, for a model with weights `like`. Messages call it `place`."""
     reading = reading or Reading()
+    if reading.decodes_labels:
+        convert = functools.partial(_with_labels, convert)
     tensors = _tensors_of(data)
     if tensors is not None:
         data = _without_target(tensors, reading.inputs)
@@ -163,6 +167,14 @@ def as_source(
     batch = convert(batch, like.dtype)
     check_finite(batch, place)
     return _TensorSource(batch, like)
+
+
+def _with_labels(convert: Convert, batch: Batch, dtype: torch.dtype) -> Batch:
+    """The converted batch, with labels for the decoder unless it has other inputs."""
+    batch = convert(batch, dtype)
+    if batch.target is None or batch.kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
+        return batch
+    return batch._replace(kwargs=batch.kwargs | {"labels": batch.target.long()})
 
 
 def _only(items: list) -> Any:
@@ -275,6 +287,7 @@ class _LoaderSource(DataSource):
         self._convert = convert
         self._data, self.like, self._place, self._inputs = data, like, place, reading.inputs
         self._batching, self._count_rows = reading.batching, reading.count_rows
+        self._decodes_labels = reading.decodes_labels
         self._may_be_ragged = (
             isinstance(data, DataLoader) and data.collate_fn is not default_collate
         )
@@ -366,7 +379,8 @@ class _LoaderSource(DataSource):
         """Once a batch has been ragged all are, even those whose lengths happen to agree."""
         if self._batching == "rows":
             try:
-                wanted = _without_target(item, self._inputs)
+                keeps_labels = self._decodes_labels and isinstance(item, Mapping)
+                wanted = item if keeps_labels else _without_target(item, self._inputs)
                 batch = as_batch(wanted, None, labelled=self._inputs is None)
             except (DataError, LookupError, RuntimeError):  # NumPy may try to index a graph
                 if not self._may_be_ragged:

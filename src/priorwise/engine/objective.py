@@ -28,6 +28,7 @@ from priorwise.engine.prior_scaling import with_wider_priors
 from priorwise.engine.run import Data
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
+from priorwise.models.language import with_token_labels
 from priorwise.models.statistical import returned_likelihood
 from priorwise.objective.block import Site
 from priorwise.objective.losses import Loss, Returned, as_loss, default_loss, single_tensor
@@ -146,6 +147,7 @@ def _loss(info: ModelInfo, options: Options, data: DataSource) -> Loss:
         return _around(returned, options.loss)
     targets = (data.in_memory or info.batch).target
     loss = default_loss(info.output, targets) if options.loss is None else as_loss(options.loss)
+    loss = with_token_labels(loss, info.model, info.batch, info.output)
     has_default_prior = options.penalty is None and options.factor is None and not info.priors
     if loss.learns_noise and has_default_prior and info.depth <= 1:
         check_prior_predictive(info, data.rows)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from priorwise._util.randomness import forked_rng
 from priorwise.data.batches import check_columns, column_names
-from priorwise.data.sources import Convert, DataSource, as_source
+from priorwise.data.sources import Convert, DataSource, Reading, as_source
 from priorwise.engine.checkpoints import CheckpointFile
 from priorwise.engine.distributed.data import sharded
 from priorwise.engine.distributed.processes import Processes
@@ -19,6 +19,7 @@ from priorwise.engine.options import Options
 from priorwise.engine.warm_start import WarmStart, continuing
 from priorwise.migrations.checkpoint import WIDENS, last_layer_widening
 from priorwise.models.inspection.info import ModelInfo, inspect_model
+from priorwise.models.language import decodes_labels
 from priorwise.models.precision import at_least_float32, no_autocast
 from priorwise.models.replica import trainable, without_ddp
 from priorwise.models.statistical import Model
@@ -145,10 +146,14 @@ class Run:
         """An empty tensor with the dtype and device that training will use."""
         return _like(self.model)
 
+    @property
+    def _reading(self) -> Reading:
+        return Reading(decodes_labels=decodes_labels(self.model))
+
     def source(self, data: Any, convert: Convert) -> DataSource:
         """The user's training data, whole."""
         weight = self.options.sample_weight
-        return as_source(data, self.like, "the data", weight=weight, convert=convert)
+        return as_source(data, self.like, "the data", self._reading, weight=weight, convert=convert)
 
     def read(self, data: Any) -> Data:
         """The user's data and validation data as sources of this process's batches."""
@@ -158,7 +163,9 @@ class Run:
         if given is None:
             return Data(training, None, columns)
         check_columns(given, columns)
-        validation = as_source(given, self.like, "the validation data", convert=convert)
+        validation = as_source(
+            given, self.like, "the validation data", self._reading, convert=convert
+        )
         return Data(training, sharded(validation, self.processes), columns)
 
     def inspect(self, data: Data) -> ModelInfo:

@@ -14,7 +14,8 @@ from priorwise._util.checks import count, number
 from priorwise.data.batches import Batch, check_columns
 from priorwise.data.order import unshuffled
 from priorwise.data.sources import Convert, DataSource, Reading, as_source
-from priorwise.errors import ObjectiveError
+from priorwise.errors import DataError, ObjectiveError
+from priorwise.models.language import with_few_logits
 from priorwise.models.replica import count_rows, refresh, replicate, reset_to_eval
 from priorwise.models.statistical.new_groups import extended, lengths_needed
 from priorwise.models.units import Units
@@ -28,6 +29,7 @@ from priorwise.posterior.conformal import BY_CLASS, CalibratedRows, Calibration
 from priorwise.posterior.contents import LOSS_PREFIX, Contents, Epoch
 from priorwise.posterior.diagnostics import Diagnostics
 from priorwise.posterior.export import Ensemble, plain_copy
+from priorwise.posterior.generation import Generation, generate
 from priorwise.posterior.grouping import as_rule, by_batch, group_names, groups_by_rule
 from priorwise.posterior.metrics import summarise, validation_scores
 from priorwise.posterior.outputs import RepeatableBatches
@@ -267,6 +269,23 @@ class BasePosterior:
                     predict(model, [batch], batch.requires_grad).summarised().with_calibration(part)
                 )
 
+    def generate(
+        self, prompts: Any, samples: int = 8, *, seed: int = 0, **options: Any
+    ) -> Generation:
+        """A language model's answer at each of `samples` draws, with the doubt about each token.
+
+        Args:
+            prompts: what a tokenizer returns, padded on the left for a causal model.
+            seed: fixes the draws, which are those of `predict`, and any sampling of tokens.
+            options: those of Hugging Face's `generate`, such as `max_new_tokens`. Unless
+                `do_sample=True`, decoding is greedy, so answers differ only through the weights.
+        """
+        batch = self._inputs(prompts).in_memory
+        if batch is None:
+            raise DataError("Give one batch of prompts, as a tokenizer returns it, and no loader.")
+        batch = batch.map(lambda tensor: tensor.to(self.blocks[0].mu.device))
+        return generate(self._predictor.new_model(samples, as_seed(seed)), batch, options)
+
     def calibrate(
         self,
         data: Any,
@@ -362,8 +381,12 @@ class BasePosterior:
         """The user's data as this posterior's model and loss take them. See `as_source`."""
         like, convert = self.blocks[0].mu, convert or self.units.for_prediction
         counter = functools.partial(count_rows, self.contents.model)
-        reading = Reading(inputs, self.record.batching, counter)
+        reading = Reading(inputs, self.record.batching, counter, self._predictor.decodes_labels)
         return as_source(data, like, place, reading, convert=convert)
+
+    def _to_score(self, source: DataSource, batch_size: int) -> Iterator[Batch]:
+        batches = source.batches(count("batch_size", batch_size))
+        return with_few_logits(batches, self.contents.model, self.loss)
 
     def evaluate(
         self,
@@ -404,7 +427,7 @@ class BasePosterior:
 
             return validation_scores(model(batch, losses), self.loss)
 
-        return torch.cat([*map(scores, source.batches(_BATCH_SIZE))])
+        return torch.cat([*map(scores, self._to_score(source, _BATCH_SIZE))])
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one safetensors file. An earlier file stays whole until the new one is."""

@@ -60,6 +60,8 @@ def summarise(batches: Iterable[dict[str, Tensor]], full: bool = False) -> dict[
     if "covered" in means:
         metrics["coverage"] = means["covered"]
     metrics |= {name: means[name] for name in _PLAIN_MEANS if name in means}
+    if "nll_per_token" in means:
+        metrics["perplexity"] = means["nll_per_token"].exp()
     return {name: float(value) for name, value in metrics.items()}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from priorwise._util.checks import count
 from priorwise.data.batches import Batch
 from priorwise.models.frozen import FrozenParameters
+from priorwise.models.language import decodes_labels
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.moments import member_means
 from priorwise.posterior.outputs import HeldOutputs, Outputs, RecomputedOutputs, SampledModel
@@ -56,6 +57,7 @@ class Predictor:
         self._contents, self._size = contents, sum(q.size for q in contents.blocks)
         trained = {site.name for q in contents.blocks for site in q.sites}
         self.frozen = FrozenParameters(contents.model, trained)
+        self.decodes_labels = decodes_labels(contents.model)
         self._cache: dict[tuple[int, bool], SampledModel] = {}
 
     def draws(self, samples: int | None) -> int:

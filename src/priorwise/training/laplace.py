@@ -19,6 +19,7 @@ from priorwise.engine.options import Options
 from priorwise.engine.run import Data, Run
 from priorwise.errors import ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
+from priorwise.models.language import with_few_logits
 from priorwise.models.replica import call, replicate, reset_to_eval
 from priorwise.objective.block import Block, Site, per_weight
 from priorwise.objective.families import Dirac, Linearised, as_family
@@ -257,7 +258,7 @@ def _by_validation(
             "or give a loss such as pw.losses.Gaussian() or pw.losses.Categorical()."
         )
     source.check_targets(lambda target: loss.check_targets(info.output, target))
-    batches = weighted_sample(source, _VALIDATION_ROWS)
+    batches = [*with_few_logits(weighted_sample(source, _VALIDATION_ROWS), points.model, loss)]
 
     @functools.cache
     def score(at: tuple[float, ...]) -> float:

@@ -243,8 +243,44 @@ def test_other_dtypes(dtype, family, before):
     bnn = pw.Variational(mlp(4, 8, 3).to(dtype if before else torch.float32), family=family)
     bnn.to(dtype)
     assert bnn.penalty().item() == pytest.approx(reference.penalty().item(), rel=2e-3)
-    assert gradients(bnn, objective(bnn, lambda x: bnn(x.to(dtype)))).dtype == dtype
+    assert gradients(bnn, objective(bnn, lambda x: bnn(x.to(dtype)))).isfinite().all()
+    assert bnn.model[0].weight.grad.dtype == dtype
     assert bnn.posterior().predict(X).probs.isfinite().all()
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_a_bfloat16_models_scales_take_steps_too_small_for_bfloat16(before):
+    model = torch.nn.Linear(4, 4).to(torch.bfloat16 if before else torch.float32)
+    bnn = pw.Variational(model, penalty=pw.KL("-theta**2/2"), init_sigma=1e-3).bfloat16()
+    scales = bnn.parameter_groups()[1]["params"]
+    for rate, steps in (4.0, 1), (1e-3, 50):
+        optimiser, start = torch.optim.Adam(scales, rate), bnn.posterior().std["weight"]
+        for _ in range(steps):
+            optimiser.zero_grad()
+            bnn.penalty().backward()
+            optimiser.step()
+    growth = (bnn.posterior().std["weight"] / start).log()
+    torch.testing.assert_close(growth, torch.full_like(growth, 0.05), atol=1e-3, rtol=0)
+
+
+def test_no_float64_tensor_is_moved_to_a_device_that_has_none(monkeypatch):
+    moved = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.is_meta:
+                moved.append(result.dtype)
+            return result
+
+    bnn = pw.Variational(mlp(4, 8, 3))
+    monkeypatch.setattr(
+        "priorwise.training.variational.groups.widest_dtype",
+        lambda like: torch.float32 if like.is_meta else torch.float64,
+    )
+    with Watching():
+        bnn.to("meta")
+    assert set(moved) == {torch.float32} and all(each.is_meta for each in bnn.buffers())
 
 
 @pytest.mark.parametrize("change", ["assigned", "converted", "strided", "frozen"])

@@ -13,7 +13,13 @@ from priorwise.objective.losses.counts import NegativeBinomial, ZeroInflated
 from priorwise.objective.losses.custom import FromDistribution, Unstated
 from priorwise.objective.losses.custom import FunctionLoss as FunctionLoss
 from priorwise.objective.losses.custom import as_loss as as_loss
-from priorwise.objective.losses.discrete import Bernoulli, Categorical, Poisson, class_axes_of
+from priorwise.objective.losses.discrete import (
+    Bernoulli,
+    Categorical,
+    Poisson,
+    Tokens,
+    class_axes_of,
+)
 from priorwise.objective.losses.location_scale import Gaussian, Laplace, StudentT
 from priorwise.objective.losses.loss import Likelihood, Loss, single_tensor
 from priorwise.objective.losses.ordinal import Ordinal
@@ -38,6 +44,7 @@ __all__ = [
     "Predictive",
     "Returned",
     "StudentT",
+    "Tokens",
     "Unstated",
     "ZeroInflated",
 ]

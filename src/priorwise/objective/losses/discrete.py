@@ -1,5 +1,6 @@
 """The likelihoods of class labels, of yes-or-no labels and of counts."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.objective.distributions import LogRatePoisson, constant
 from priorwise.objective.losses.loss import (
     Likelihood,
+    Loss,
     LossAndGrads,
     ValueAndGrad,
     check_length,
@@ -24,7 +26,7 @@ from priorwise.objective.losses.loss import (
     single_tensor,
 )
 
-_TORCH_IGNORE_INDEX = -100  # as a label it is refused, unless the user names it
+PADDING = -100  # the label that torch and Hugging Face ignore
 
 
 class _LeftOut(int):
@@ -47,7 +49,8 @@ class Categorical(Likelihood):
 
     `dim` is the output's axis of classes: the last, unless another would fit the labels as well,
     and then it must be given. The other axes, such as time, are summed over.
-    A label equal to `ignore_index` is padding, and counts nowhere.
+    A label equal to `ignore_index` is padding, and counts nowhere. Where a row has several labels,
+    it is -100 by default.
     `label_smoothing` is the share of each label that is spread evenly over all the classes.
 
     >>> Categorical()(torch.zeros(1, 2), torch.tensor([1]))
@@ -88,10 +91,20 @@ class Categorical(Likelihood):
         return self.dim == -1
 
     def observed(self, distribution: distributions.Distribution, target: Tensor) -> Tensor:
-        return _labels(target, distribution.batch_shape)
+        return self._aligned(target, distribution.batch_shape)
 
     def counted(self, observed: Tensor) -> Tensor | None:
-        return None if self.ignore_index is None else observed != self.ignore_index
+        if self.ignore_index is None and observed.ndim < 2:
+            return None
+        return observed != self._padding
+
+    @property
+    def _padding(self) -> int:
+        return PADDING if self.ignore_index is None else self.ignore_index
+
+    def _aligned(self, target: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The label that each output is scored against."""
+        return _labels(target, shape)
 
     @property
     def weighted(self) -> bool:
@@ -103,13 +116,15 @@ class Categorical(Likelihood):
 
     def _costs(self, output: Tensor, target: Tensor, learned: dict[str, Tensor]) -> Tensor:
         logits = output if output.ndim == 2 else output.movedim(self.dim, 1)
-        labels = _labels(target, logits.shape[:1] + logits.shape[2:])
-        padding = _TORCH_IGNORE_INDEX if self.ignore_index is None else self.ignore_index
+        labels = self._aligned(target, logits.shape[:1] + logits.shape[2:])
+        return self._cross_entropy(logits, labels)
+
+    def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(
             logits,
             labels,
             None if self.class_weight is None else constant(self.class_weight, logits),
-            ignore_index=padding,
+            ignore_index=self._padding,
             reduction="none",
             label_smoothing=self.label_smoothing,
         )
@@ -136,7 +151,7 @@ class Categorical(Likelihood):
         roots = (output.movedim(self.dim, -1).log_softmax(-1) / 2).exp()
         scaled = roots * vectors.movedim(axis, -1)
         found = scaled - roots.square() * scaled.sum(-1, keepdim=True)
-        labels = _labels(target, roots.shape[:-1])
+        labels = self._aligned(target, roots.shape[:-1])
         if self.weighted:
             found = found * self.class_weights(labels, found).sqrt()[..., None]
         if (counted := self.counted(labels)) is not None:
@@ -178,7 +193,8 @@ class Categorical(Likelihood):
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         classes = output.shape[self.dim]
         labels = target.to(torch.float64 if target.is_floating_point() else torch.long)
-        labels = labels if self.ignore_index is None else labels[labels != self.ignore_index]
+        if self.ignore_index is not None or output.ndim > 2:
+            labels = labels[labels != self._padding]
         wrong = labels[(labels < 0) | (labels >= classes) | (labels % 1 != 0)]
         if len(wrong):
             raise DataError(
@@ -187,6 +203,46 @@ class Categorical(Likelihood):
                 "Renumber the classes, or widen the last layer. If it marks padding, say so: "
                 f"Categorical(ignore_index={math.floor(wrong[0])})."
             )
+
+
+@dataclass(frozen=True, repr=False)
+class Tokens(Categorical):
+    """A language model's cross-entropy. It is `Categorical`, with metrics for each token.
+
+    With `shift`, each output is scored against the next label, as a causal model's own loss does.
+    A fit puts it in the place of `Categorical` for a language model, and finds `shift` by running
+    the model.
+
+    >>> Tokens(shift=True)(torch.zeros(1, 4, 2), torch.tensor([[0, 1, 1, -100]]))
+    tensor([1.3863])
+    """
+
+    shift: bool = dataclasses.field(kw_only=True)
+
+    def _aligned(self, target: Tensor, shape: tuple[int, ...]) -> Tensor:
+        labels = _labels(target, shape)
+        return (
+            functional.pad(labels[..., 1:], (0, 1), value=self._padding) if self.shift else labels
+        )
+
+    def _costs(self, output: Tensor, target: Tensor, learned: dict[str, Tensor]) -> Tensor:
+        # With the positions as rows, the softmax runs along contiguous memory and copies nothing.
+        logits = output.movedim(self.dim, -1)
+        labels = self._aligned(target, logits.shape[:-1])
+        return self._cross_entropy(logits.flatten(0, -2), labels.flatten()).view(labels.shape)
+
+
+def as_tokens(loss: Any, shift: bool) -> Loss:
+    """The loss with `Tokens` in the place of its `Categorical`, which another loss may wrap."""
+    if not dataclasses.is_dataclass(loss) or isinstance(loss, type):
+        return loss
+    fields = {field.name: getattr(loss, field.name) for field in dataclasses.fields(loss)}
+    if type(loss) is Categorical:
+        return Tokens(**fields, shift=shift)
+    inner = {
+        name: as_tokens(each, shift) for name, each in fields.items() if isinstance(each, Loss)
+    }
+    return dataclasses.replace(loss, **inner)  # type: ignore[return-value]
 
 
 def _labels(target: Tensor, shape: tuple[int, ...]) -> Tensor:

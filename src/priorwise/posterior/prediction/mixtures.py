@@ -20,7 +20,7 @@ from priorwise._util.randomness import forked_rng
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.distributions import support_of
-from priorwise.objective.losses import Likelihood, Loss
+from priorwise.objective.losses import Likelihood, Loss, Tokens
 from priorwise.objective.losses.implied import implied_likelihood
 from priorwise.objective.losses.loss import per_row
 from priorwise.posterior.conformal import Band, HeldOut, class_scores
@@ -58,6 +58,8 @@ def prediction_type(example: Tensor, loss: Loss, learned: Mapping[str, Tensor]) 
         )
     if isinstance(distribution, Bernoulli):
         return BinaryPrediction
+    if isinstance(likelihood, Tokens):
+        return TokenPrediction
     if likelihood.predicts_labels or isinstance(distribution, Categorical):
         return ClassPrediction
     return RegressionPrediction
@@ -234,6 +236,23 @@ class ClassPrediction(MixturePrediction):
         sets = self.sets(level)
         covered, _, counted = self._at_labels(sets, y)
         return {"covered": covered[counted], "set_size": sets.sum(-1).view_as(counted)[counted]}
+
+
+class TokenPrediction(ClassPrediction):
+    """A language model's prediction. Its metrics, the NLL among them, are means over tokens."""
+
+    def _to_score(self, target: Tensor) -> Summaries:
+        def each(part: TokenPrediction, rows: slice) -> Tensor:
+            observed = part._for_each_draw(self._observed(target[rows]))
+            return part._by_draw(self._likelihood.log_densities(part._distribution, observed))
+
+        return {**super()._to_score(target), "tokens": (RunningLogMean, each)}
+
+    def _target_scores(
+        self, found: dict[str, Tensor], observed: Tensor, level: float
+    ) -> dict[str, Tensor]:
+        by_token = {"log_prob": found["tokens"], "nll_per_token": -found["tokens"]}
+        return super()._target_scores(found, observed, level) | by_token
 
 
 class BinaryPrediction(ClassPrediction):

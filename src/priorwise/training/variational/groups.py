@@ -96,11 +96,12 @@ class Group(nn.Module, ABC):
         }
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to(torch.bfloat16)` must not round the objective's constants."""
+        """The table follows to any device, in the widest dtype that is to be had there."""
         table, self._last_finite = self.table, []
+        self.table = table.float()  # which every device has
         super()._apply(fn, recurse)
-        if self.table.dtype != table.dtype:
-            self.table = table.to(self.table.device, widest_dtype(self.table))
+        if not table.is_meta:
+            self.table = table.to("cpu").to(widest_dtype(self.table)).to(self.table.device)
         return self
 
     @abstractmethod
@@ -262,7 +263,7 @@ class JointGroup(Group):
     @torch.no_grad()
     def start_extras(self) -> None:
         """Registers the family's extra parameters, at their starting values."""
-        dtype = self.variables[0].tensors()["location"].dtype
+        dtype = at_least_float32(self.variables[0].tensors()["location"]).dtype
         for name, start in self.family.start_extras(super().block().mu).items():
             self.starts.register_buffer(name, start.to(dtype))
             self.moves[name] = nn.Parameter(torch.zeros_like(start, dtype=dtype))
@@ -366,7 +367,7 @@ def _initial_state(
     is_limited = any(form.sigma_limit != math.inf for form in planned.forms or ())
     table, fields = [], []
     for row, (variable, values) in enumerate(zip(variables, settings, strict=True)):
-        like = variable.tensors()["location"].detach()
+        like = at_least_float32(variable.tensors()["location"].detach())
         numbers, tensors = _split_settings(values, like, learns_scale)
         table.append(numbers)
         fields.append(vars(variable.attach(row, tensors)))

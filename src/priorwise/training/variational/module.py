@@ -1,8 +1,8 @@
 """`Variational`, the module that the user's loop trains, and the state that its pickles hold."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,20 @@ from priorwise.engine.schedules import log_sigma_step
 from priorwise.errors import FileError, ModelError, ObjectiveError
 from priorwise.migrations.variational import upgrade_pickled_variational
 from priorwise.models.inspection.padding import Padding
+from priorwise.models.language import shifts_labels
 from priorwise.models.replica import replicate, trainable
-from priorwise.objective.losses import as_loss
+from priorwise.objective.losses import Categorical, as_loss
+from priorwise.objective.losses.discrete import as_tokens
 from priorwise.posterior.contents import Contents, Record
 from priorwise.results import Posterior
 from priorwise.training.variational import working_copy
 from priorwise.training.variational.groups import Group, group_from_state, new_group, new_key
-from priorwise.training.variational.parameters import OFFSET, find_parameters
+from priorwise.training.variational.parameters import (
+    OFFSET,
+    find_parameters,
+    is_attached,
+    never_narrowed,
+)
 from priorwise.training.variational.plan import Plan, plan
 from priorwise.training.variational.sampler import Sampler
 from priorwise.training.variational.signature import OutputSignature, learned_values
@@ -214,8 +221,11 @@ class Variational(nn.Module):
         self._reshard()
         self._sampler.index(self).refuse_new_weights()
         blocks = [group.block() for group in self._groups]
-        loss = self.usage.loss() if loss is None else as_loss(loss)
         model = self._template.plain_copy(self.model)
+        shift = shifts_labels(model)
+        if loss is None:
+            loss = self.usage.loss() if shift is None else Categorical()
+        loss = as_loss(loss) if shift is None else as_tokens(as_loss(loss), shift)
         model = replicate(
             model, {s.name: model.get_parameter(s.name) for q in blocks for s in q.sites}
         )
@@ -228,12 +238,19 @@ class Variational(nn.Module):
             rows=self.rows or 0,
             epochs=0,
             seed=0,
-            target_axes=self.usage.target_axes(loss),
+            target_axes=self.usage.target_axes(loss) if shift is None else 2,
             inputs=self.usage.inputs,
             ending="own loop",
         )
         values = learned_values(loss, learned, blocks[0].mu)
         return Posterior(Contents(model, blocks, loss, values, record))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.to(torch.bfloat16)` converts the model's own tensors, and none of the posterior's."""
+        wide = [p for name, p in self.model.named_parameters() if is_attached(name)]
+        wide += self.groups.parameters()
+        kept = {*wide, *(p.grad for p in wide if p.grad is not None), *self.groups.buffers()}
+        return super()._apply(lambda t: never_narrowed(fn, t) if t in kept else fn(t), recurse)
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise ModelError("nn.DataParallel would lose the draws. Use DistributedDataParallel.")

@@ -1,13 +1,15 @@
 """Where the tensors of one parameter's posterior live in the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from priorwise._util import compat
 from priorwise.models.inspection.padding import Padding
+from priorwise.models.precision import at_least_float32
 from priorwise.objective.block import Site
 
 # The name of the tensor through which log(sigma) is learned. Saved state dicts hold it.
@@ -64,6 +66,17 @@ def log_sigma(values: Mapping[str, Any]) -> Any:
     if OFFSET not in values:
         return values["start"]
     return values["start"] + values["gain"] * values[OFFSET]
+
+
+def never_narrowed(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """`convert(tensor)`, but in float32 where that would give 16 bits.
+
+    An offset in bfloat16 stops moving once an optimiser's step is below its rounding.
+    """
+    converted = convert(tensor)
+    if at_least_float32(converted) is converted:
+        return converted
+    return at_least_float32(tensor).to(converted.device, torch.float32)
 
 
 def is_attached(name: str) -> bool:
