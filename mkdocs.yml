@@ -58,6 +58,7 @@ nav:
       - Start from a trained model:
           - laplace.md
           - fine-tuning.md
+          - language-models.md
       - Model a table or an experiment:
           - tables.md
           - command-line.md

@@ -40,6 +40,7 @@ LOSSES = [
     losses.Bernoulli([2.0]),
     losses.BetaRobust(losses.Gaussian(0.5), 1.2),
     losses.Categorical(1, [1.0, 2.0], ignore_index=-1),
+    losses.Tokens(label_smoothing=0.1, shift=True),
     losses.FromDistribution(exponential),
     losses.Predictive(losses.Categorical(ignore_index=-1)),
     losses.GammaRobust(losses.Laplace("input"), 1.1),

@@ -68,6 +68,13 @@ def test_a_seed_fixes_sampled_tokens_and_leaves_torchs_generator_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_no_word_is_taken_for_padding_where_the_model_has_none():
+    found = wide(gpt(pad_token_id=None)).generate(
+        PROMPTS, 2, max_new_tokens=2, suppress_tokens=[*range(1, 12)]
+    )
+    assert found.mask.all() and not found.tokens.any()
+
+
 def test_what_cannot_be_generated_is_refused():
     posterior = wide(gpt())
     with pytest.raises(DataError, match="padding_side='left'"):

@@ -34,7 +34,7 @@ _MOST_ROW_WORK = 2**21
 _MOST_ASKED_NUMBERS = 2**28  # in an exact basis that the user asked for
 _KRONECKER_WORK, _FEWEST_ROWS, _MOST_ROWS = 2**33, 256, 2**15
 _EARLIER_PROBES = 64
-_MANY_OUTPUTS, _PROBES_OF_MANY = 1_024, 4  # a row's tokens times the vocabulary are far more
+_MANY_OUTPUTS, _PROBES_OF_MANY = 128, 16  # a row's tokens times the vocabulary are far more
 
 
 def linearise(
@@ -89,7 +89,7 @@ def _is_exact(
         return family.structure == "exact"
     # A Kronecker block predicts all of a row's outputs at once, and an exact one each in turn.
     is_slow = jacobians.outputs * size * rank > _MOST_ROW_WORK and jacobians.layouts
-    if size <= _FEW_WEIGHTS:
+    if size <= _FEW_WEIGHTS and jacobians.outputs <= _MOST_EXACT_RANK:
         return not (is_slow and vectors * size * rank > _EXACT_WORK)
     is_small = rank <= _MOST_EXACT_RANK and size * rank <= _MOST_EXACT_NUMBERS
     return is_small and vectors * size * rank <= _EXACT_WORK

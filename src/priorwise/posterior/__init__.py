@@ -8,6 +8,7 @@ has three stages, which `predictor.py` joins:
 3. `prediction/` summarises the outputs over the draws.
 
 `conformal.py` calibrates any prediction's intervals and sets, within the groups of `grouping.py`.
+`generation.py` has a language model write text at each draw.
 """
 
 from priorwise.posterior.base import BasePosterior

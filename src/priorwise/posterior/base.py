@@ -319,7 +319,7 @@ class BasePosterior:
         rule = BY_CLASS if is_class else as_rule(by, columns)
         groups = None if is_class else self._groups(data, None, by)
         source = self.source(data)
-        batches = source.batches(count("batch_size", batch_size))
+        batches = self._to_score(source, batch_size)
         with self._covering(source, 0).cached_model(samples, 0, mean_weights=False) as model:
             held_out = [predict(model, [batch]).held_out(batch.target) for batch in batches]
         found = Calibration.of(held_out, rule, groups, bool(joint))
@@ -405,7 +405,7 @@ class BasePosterior:
         data = _in_order(data) if self.contents.calibration else data
         samples, rows = self._calibrated(data, None, by, samples, seed, mean_weights)
         source = self.source(data)
-        batches = source.batches(count("batch_size", batch_size))
+        batches = self._to_score(source, batch_size)
         level = number("level", level, above=0, below=1)
         with self._covering(source, seed).cached_model(samples, seed, mean_weights) as model:
             scores = (

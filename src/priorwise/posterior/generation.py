@@ -88,10 +88,12 @@ def generate(model: SampledModel, prompts: Batch, options: Mapping[str, Any]) ->
     greedy = {} if "generation_config" in options else {"do_sample": False}
     with without_autograd(model.sampler.device):
         written = [each.T for each in _write(model, inputs | greedy | dict(options) | usual)]
-        sequences = pad_sequence(written, padding_value=padding).permute(2, 1, 0)
+        sequences = pad_sequence(written, padding_value=padding or 0).permute(2, 1, 0)
         start = 1 if has_decoder else inputs["input_ids"].shape[1]
         tokens = sequences[..., start:].contiguous()
-        mask = _before_the_end(tokens, ends, padding)
+        lengths = tokens.new_tensor([len(each) - start for each in written])
+        mask = torch.arange(tokens.shape[-1], device=tokens.device) < lengths[:, None]
+        mask = mask & _before_the_end(tokens, ends, padding)
         doubts = torch.zeros(3, *tokens.shape, device=tokens.device)
         for row in range(prompts.rows):
             own = {name: each[row] for name, each in inputs.items()}
@@ -125,7 +127,7 @@ def _checked_inputs(prompts: Batch, main_name: str, has_decoder: bool) -> dict[s
     return inputs
 
 
-def _special_tokens(inner: Any, options: Mapping[str, Any]) -> tuple[list[int], int]:
+def _special_tokens(inner: Any, options: Mapping[str, Any]) -> tuple[list[int], int | None]:
     """The tokens that end an answer, and the one that fills the places after it."""
 
     def setting(name: str) -> list[int]:
@@ -135,15 +137,15 @@ def _special_tokens(inner: Any, options: Mapping[str, Any]) -> tuple[list[int], 
         return [] if value is None else torch.as_tensor(value).flatten().tolist()
 
     ends = setting("eos_token_id")
-    return ends, [*setting("pad_token_id"), *ends, 0][0]
+    return ends, [*setting("pad_token_id"), *ends, None][0]
 
 
-def _before_the_end(tokens: Tensor, ends: list[int], padding: int) -> Tensor:
+def _before_the_end(tokens: Tensor, ends: list[int], padding: int | None) -> Tensor:
     """Which tokens were written. An answer that another rule stopped ends in padding alone."""
     is_end = torch.isin(tokens, tokens.new_tensor(ends))
     mask = is_end.cumsum(-1) == is_end.long()
-    is_filler = (tokens == padding) & ~is_end
-    mask &= (~is_filler).flip(-1).cumsum(-1).flip(-1) > 0
+    if padding is not None and padding not in ends:
+        mask &= (tokens != padding).flip(-1).cumsum(-1).flip(-1) > 0
     mask[..., 0] = True
     return mask
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from priorwise.engine.options import Options
 from priorwise.engine.run import Data
 from priorwise.models.inspection.info import BATCH_SIZE, ModelInfo
-from priorwise.objective.losses import Loss
+from priorwise.objective.losses import Loss, Tokens
 from priorwise.objective.penalties.penalty import as_penalty
 
 _MOST_OUTPUTS = 128  # of one row, since each takes a backward pass
@@ -105,6 +105,7 @@ def _can_be_linearised(info: ModelInfo, loss: Loss, data: Data) -> bool:
         return False
     if (
         loss.mixes_draws
+        or isinstance(loss.likelihood, Tokens)  # as at any real vocabulary
         or not isinstance(output, Tensor)
         or info.batch.ragged_rows
         or len(output) != info.batch.rows

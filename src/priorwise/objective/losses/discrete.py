@@ -232,17 +232,15 @@ class Tokens(Categorical):
         return self._cross_entropy(logits.flatten(0, -2), labels.flatten()).view(labels.shape)
 
 
-def as_tokens(loss: Any, shift: bool) -> Loss:
+def as_tokens(loss: Any, shift: bool) -> Any:
     """The loss with `Tokens` in the place of its `Categorical`, which another loss may wrap."""
-    if not dataclasses.is_dataclass(loss) or isinstance(loss, type):
+    if not dataclasses.is_dataclass(type(loss)):
         return loss
     fields = {field.name: getattr(loss, field.name) for field in dataclasses.fields(loss)}
     if type(loss) is Categorical:
         return Tokens(**fields, shift=shift)
-    inner = {
-        name: as_tokens(each, shift) for name, each in fields.items() if isinstance(each, Loss)
-    }
-    return dataclasses.replace(loss, **inner)  # type: ignore[return-value]
+    inner = {n: as_tokens(each, shift) for n, each in fields.items() if isinstance(each, Loss)}
+    return dataclasses.replace(loss, **inner) if inner else loss
 
 
 def _labels(target: Tensor, shape: tuple[int, ...]) -> Tensor:
