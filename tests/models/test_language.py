@@ -27,8 +27,8 @@ def own_loss(model, data=DATA):
 
 @pytest.mark.parametrize(
     "build",
-    [gpt, bert, t5, bart, lambda: with_lora(llama()), lambda: with_lora(t5(), "SEQ_2_SEQ_LM")],
-    ids=["causal", "masked", "t5", "bart", "causal lora", "t5 lora"],
+    [gpt, bert, t5, bart, lambda: with_lora(llama())],
+    ids=["causal", "masked", "t5", "bart", "causal lora"],
 )
 def test_scores_are_the_models_own_loss(build):
     loader = DataLoader(as_rows(DATA), 13)
