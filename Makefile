@@ -3,13 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint docs benchmark benchmark-setup
+.PHONY: demo test test-oldest lint docs benchmark benchmark-setup
 
 demo: $(VENV)/.package
 	$(BIN)/priorwise demo
 
 test: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+
+# The tests, with each of the package's own dependencies at its lower bound.
+test-oldest:
+	$(PYTHON) -m venv --clear $(VENV)-oldest
+	$(PYTHON) tests/oldest.py > $(VENV)-oldest/constraints.txt
+	$(VENV)-oldest/bin/python -m pip install --quiet --constraint $(VENV)-oldest/constraints.txt --editable '.[dev]'
+	$(VENV)-oldest/bin/priorwise fit --help > /dev/null
+	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python -m pytest -q -n 2
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -1,9 +1,13 @@
 """The public paths on a GPU, or else on a stand-in: `pytest tests/accelerator/checks.py`."""
 
+import contextlib
 import copy
+import functools
 import gc
 import itertools
+import math
 
+import numpy as np
 import pytest
 import torch
 from accelerator import stand_in
@@ -15,7 +19,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
 from priorwise import losses, plots
+from priorwise._util import devices
 from priorwise.engine import graphs
+from priorwise.engine.distributed import fsdp
 from priorwise.engine.step import Step
 
 if torch.cuda.is_available():
@@ -32,7 +38,7 @@ NORMAL = d.Normal(0.0, 1.0)
 
 
 @pytest.fixture(autouse=True)
-def no_refused_backward_pass():
+def nothing_is_refused():
     stand_in.refusals.clear()
     yield
     assert not stand_in.refusals
@@ -185,11 +191,73 @@ def test_a_captured_fit_is_the_eager_one(name, recordings, monkeypatch):
     assert_same(captured, trained(**CAPTURED[name]))
 
 
-@pytest.mark.parametrize("options", [lambda: {"model": Centred}, lambda: {"loss": annealed()}])
-def test_python_state_goes_on_changing(options, monkeypatch):
-    posterior = trained(**options())
-    monkeypatch.delitem(graphs.RECORDERS, DEVICE.type)
-    assert_same(posterior, trained(**options()))
+def annealed_by_a_callback(weights):
+    def halve(state):
+        weights[0] /= 1 + (state.epoch > 4)
+
+    def loss(output, target):
+        return (output[:, 0] - target).square() * float(weights[0])
+
+    return {"loss": loss, "callbacks": halve}
+
+
+def with_own_generator():
+    def loss(generator, output, target):
+        return (output[:, 0] - target).square() * generator.random()
+
+    return {"loss": functools.partial(loss, np.random.default_rng(0))}
+
+
+CHANGING = {
+    "buffer": lambda: {"model": Centred},
+    "closure": lambda: {"loss": annealed()},
+    "list": lambda: annealed_by_a_callback([1.0]),
+    "array": lambda: annealed_by_a_callback(np.ones(2)),
+    "generator in a partial": with_own_generator,
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_python_state_goes_on_changing(name):
+    assert_same(trained(**CHANGING[name]()), trained(**CHANGING[name](), cuda_graphs=False))
+
+
+def test_graphs_can_be_switched_off(recordings):
+    trained(cuda_graphs=False)
+    assert not recordings
+
+
+def test_graphs_outlast_a_callback_that_only_watches(recordings, caplog):
+    with caplog.at_level("INFO", "priorwise.engine.graphs"):
+        trained(callbacks=lambda state: None, validation=(X, Y))
+    assert recordings
+    assert not caplog.messages
+
+
+def test_graphs_give_way_when_validation_runs_out_of_memory(recordings, monkeypatch):
+    expected, measure = trained(validation=(X, Y), cuda_graphs=False), Step._measure
+
+    def short_of_memory(step, *arguments):
+        if recordings and step._replayed:
+            raise torch.OutOfMemoryError
+        return measure(step, *arguments)
+
+    monkeypatch.setattr(Step, "_measure", short_of_memory)
+    assert_same(trained(validation=(X, Y)), expected)
+    assert recordings
+
+
+def test_under_fsdp_a_loss_runs_where_its_own_tensors_are():
+    weights = torch.arange(4.0)
+
+    def loss(output, target):
+        return (output * weights).sum(1) - target
+
+    assert fsdp.holds_tensors(losses.as_loss(loss))
+    assert not fsdp.holds_tensors(losses.Categorical(class_weight=[1, 2]))
+    output = X.to(DEVICE).requires_grad_()
+    fsdp.computed_on(weights.device, loss, output, *there(Y)).sum().backward()
+    assert_close(output.grad, weights.expand_as(X).to(DEVICE))
 
 
 @pytest.mark.parametrize("name", EAGER)
@@ -368,3 +436,82 @@ def test_plots_take_tensors_from_the_device():
         posterior.plot(),
     ]
     assert all(figure.axes[0].has_data() for figure in figures)
+
+
+@pytest.fixture(params=["mps", "default device"])
+def surroundings(request, monkeypatch):
+    """The stand-in plays an Apple GPU, or the device is torch's default one."""
+    if request.param == "default device":
+        context = torch.device(DEVICE)
+    elif DEVICE.type == "cuda":
+        pytest.skip("only the stand-in plays MPS")
+    else:
+        context = stand_in.as_mps()
+        monkeypatch.setattr(devices, "LIMITED_TYPES", {DEVICE.type})
+        monkeypatch.delitem(graphs.RECORDERS, DEVICE.type)
+    with context:
+        yield
+
+
+@only_on_the_stand_in
+def test_as_mps_the_stand_in_refuses_what_that_lacks():
+    (x,) = there(X)
+    lacking = x.double, lambda: torch.special.ndtri(x), lambda: X.to(DEVICE, non_blocking=True)
+    with stand_in.as_mps():
+        for call in lacking:
+            with contextlib.suppress(TypeError, RuntimeError):
+                call()
+        assert_close((x.erf() + 1).cpu(), X.erf() + 1)
+    assert len(stand_in.refusals) == len(lacking)
+    stand_in.refusals.clear()
+
+
+MANY, MANY_LABELS = blobs(64)
+RAW, PRICES = 100 + 20 * MANY, 5_000 + 300 * (MANY[:, 0] / 2 + MANY[:, 1].sin() / 4)
+
+
+@pytest.mark.parametrize("y", [MANY_LABELS, PRICES], ids=["labels", "numbers"])
+@pytest.mark.parametrize("way", ["network", "laplace", "mean field"])
+def test_networks_work_in_other_surroundings(way, y, surroundings, tmp_path):
+    with torch.device("cpu"):
+        model = mlp(4, 5, 1 if y is PRICES else 3).to(DEVICE)
+    if way == "laplace":
+        posterior = pw.laplace(model, (RAW, y))
+    elif way == "network":
+        posterior = fit(model, (RAW, y), family=None, epochs=3)
+    else:
+        loader = DataLoader(TensorDataset(RAW, y), 32)
+        posterior = fit(model, loader, validation=(RAW, y), epochs=2)
+    check_answers(posterior, model, y, tmp_path)
+
+
+def test_a_linear_model_is_solved_in_other_surroundings(surroundings, tmp_path):
+    posterior = fit(line().to(DEVICE), (RAW, PRICES))
+    with torch.device("cpu"):
+        on_host = fit(line(), (RAW, PRICES))
+    assert_close(posterior.mean, on_host.mean, check_device=False, rtol=0.02, atol=0.05)
+    check_answers(posterior, line().to(DEVICE), PRICES, tmp_path)
+
+
+@pytest.mark.parametrize("surroundings", ["default device"], indirect=True)
+def test_variational_moves_to_other_surroundings(surroundings):
+    bnn = pw.Variational(mlp(4, 5, 3), rows=len(X)).to(DEVICE)
+    (bnn(*there(X)).square().mean() + bnn.penalty()).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in bnn.parameters())
+
+
+def check_answers(posterior, model, y, folder):
+    assert {each.device for each in posterior.std.values()} == {DEVICE}
+    posterior.save(folder / "saved")
+    loaded = pw.load(folder / "saved", model)
+    assert_same(posterior, loaded)
+    assert math.isfinite(loaded.evaluate((RAW, y), samples=4)["nll"])
+    calibrated = loaded.calibrate((RAW, y), samples=4).predict(RAW, 4)
+    if y is PRICES:
+        low, high = loaded.predict(RAW, 4).interval()
+        assert (low < high).all()
+        low, high = (end.cpu() for end in calibrated.interval(0.9))
+        covered = (low.view(-1) <= y) & (y <= high.view(-1))
+    else:
+        covered = calibrated.sets(0.9).cpu().gather(1, y[:, None])
+    assert covered.float().mean() > 0.75

@@ -1,14 +1,18 @@
 """A device that computes on the CPU's memory but keeps CUDA's rules, for machines without a GPU.
 
 It refuses CPU tensors and generators where CUDA does, lists the calls at which the host would wait,
-and records graphs that replay kernels on fixed memory. `install()` cannot be undone.
+and records graphs that replay kernels on fixed memory. `install()` cannot be undone. Within
+`as_mps()` it also refuses what Apple's GPUs lack.
 """
 
 import contextlib
 import functools
+import re
 import traceback
+from pathlib import Path
 
 import torch
+import torchgen
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils import backend_registration
@@ -16,7 +20,7 @@ from torch.utils import backend_registration
 NAME = "standin"
 aten = torch.ops.aten
 waits: list[str] = []  # every call so far that made the host wait for the device
-refusals: list[str] = []  # errors of a backward pass, where raising one would abort the process
+refusals: list[str] = []  # errors that might be caught, or that a backward pass cannot raise
 
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _HostGenerator = torch.Generator
@@ -24,6 +28,7 @@ _generator = _HostGenerator()
 _generators = {}  # the device's own, by address: a kernel gets a new Python object for each
 _libraries = []
 _recording = None
+_plays_mps = False
 
 # These only describe memory, so the CPU's kernels serve as they are.
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"}
@@ -42,6 +47,45 @@ def _wait(what):
     waits.append(what + "".join(f" at {f.filename}:{f.lineno}" for f in frames[-1:]))
     if _recording is not None:
         raise RuntimeError(f"operation not permitted when stream is capturing: {waits[-1]}")
+
+
+@contextlib.contextmanager
+def as_mps():
+    global _plays_mps
+    _plays_mps = True
+    try:
+        yield
+    finally:
+        _plays_mps = False
+
+
+@functools.cache
+def _missing_on_mps():
+    """The operators that torch's own table gives a kernel for the CPU and none for MPS."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = dict(entry.split("(", 1) for entry in table.read_text().split("\n- func: ")[1:])
+
+    def is_missing(entry):
+        if re.search(r"\b(MPS|CompositeExplicitAutograd\w*)\b[\w, ]*:", entry):
+            return False
+        delegate = re.search(r"structured_delegate: (\S+)", entry)
+        return is_missing(entries[delegate[1]]) if delegate else bool(re.search(r"\bCPU\b", entry))
+
+    return {name for name, entry in entries.items() if is_missing(entry)}
+
+
+def _refuse(error):
+    refusals.append(str(error))  # in case it is caught
+    raise error
+
+
+def _vet_for_mps(values, op=None):
+    if not _plays_mps:
+        return
+    if any(tensor.dtype == torch.float64 for tensor in _tensors(values)):
+        _refuse(TypeError("Cannot convert a MPS Tensor to float64 dtype"))
+    if op is not None and op.name().removeprefix("aten::") in _missing_on_mps():
+        _refuse(NotImplementedError(f"{op} is not currently implemented for the MPS device"))
 
 
 def _on(value):
@@ -161,6 +205,7 @@ def _kernel(op):
         unwrapped = any(isinstance(named[key], int | float) for key in tensor_names)
         call = op.overloadpacket if unwrapped else op
         result = _launch(call, args, kwargs, [host for _, host in written])
+        _vet_for_mps(result, op)
         for tensor, host in written:
             if tensor.shape != host.shape or tensor.data_ptr() != host.data_ptr():  # resized
                 _point(tensor, _storage(host.untyped_storage()), host)
@@ -175,6 +220,9 @@ def _copy(source, target, non_blocking=False):
         raise RuntimeError("CUDA would let the host read this copy before it has arrived")
     if _on(source) != _on(target) and source.numel() and (_recording or not non_blocking):
         _wait("copy to the host" if _on(source) else "copy from the host")
+    if _plays_mps and non_blocking and not _on(source):
+        _refuse(RuntimeError("MPS would read this copy's source after the host had freed it"))
+    _vet_for_mps(target)  # even on the host, since the cast would come before the copy
     host = _to_host(target)
     _launch(aten.copy_.default, (host, _to_host(source)), {}, [host])
     return target
@@ -183,6 +231,7 @@ def _copy(source, target, non_blocking=False):
 def _allocating(op):
     def allocate(*args, **kwargs):
         host = op(*args, **_each(_to_host, kwargs))
+        _vet_for_mps(host)
         if host.is_floating_point():  # so that reading unwritten memory shows
             host.untyped_storage().fill_(255)
         return _to_device(host)
@@ -302,6 +351,12 @@ class Recorder:
     """Stands in for `CudaRecorder`. As there, a replay runs no Python of the step's."""
 
     def __init__(self, device):
+        pass
+
+    def memory(self):
+        return 0, 1
+
+    def release(self):
         pass
 
     def rehearse(self, step):

@@ -5,6 +5,7 @@ import functools
 import gc
 import random
 import warnings
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,11 +16,18 @@ from priorwise.data.batches import Batch
 from priorwise.engine.graphs import CudaRecorder, Replayed
 
 STATE = SimpleNamespace(log=[], steps=0, count=torch.zeros(()), layer=torch.nn.BatchNorm1d(2))
+STATE.generator = random.Random(0)
 
 
 class Recorder:
-    def __init__(self, waits=False, fails=False):
-        self.waits, self.fails, self.recordings = waits, fails, 0
+    def __init__(self, waits=False, fails=False, used=1):
+        self.waits, self.fails, self.used, self.recordings, self.held = waits, fails, used, 0, 0
+
+    def memory(self):
+        return self.used, 100
+
+    def release(self):
+        self.held = 0
 
     def rehearse(self, step):
         return step(), self.waits
@@ -28,6 +36,7 @@ class Recorder:
         if self.fails:
             raise RuntimeError("operation not permitted when stream is capturing")
         self.recordings += 1
+        self.held += 1
         return step
 
 
@@ -49,7 +58,7 @@ def run(recorder, sizes, extra=lambda: None):
 
 def test_each_recurring_shape_gets_one_graph_up_to_a_limit():
     assert run(Recorder(), [4, 3] * 10 + [9]) == 2
-    assert run(Recorder(), list(range(1, 9)) * 6) == 4
+    assert run(Recorder(), list(range(8, 0, -1)) * 6) == 4
 
 
 @pytest.mark.parametrize(
@@ -57,7 +66,9 @@ def test_each_recurring_shape_gets_one_graph_up_to_a_limit():
     [
         (Recorder(waits=True), lambda: None),
         (Recorder(fails=True), lambda: None),
+        (Recorder(used=40), lambda: None),
         (Recorder(), random.random),
+        (Recorder(), lambda: STATE.generator.random()),
         (Recorder(), lambda: STATE.log.append(1)),
         (Recorder(), lambda: setattr(STATE, "steps", STATE.steps + 1)),
         (Recorder(), lambda: STATE.count.add_(1)),
@@ -67,6 +78,25 @@ def test_each_recurring_shape_gets_one_graph_up_to_a_limit():
 )
 def test_a_step_that_a_graph_would_freeze_runs_as_usual(recorder, extra):
     assert run(recorder, [4] * 10, extra) == 0
+
+
+def test_a_batch_larger_than_any_before_runs_beside_no_graph():
+    recorder, held = Recorder(), []
+    assert run(recorder, [4] * 5 + [9] + [4] * 5, lambda: held.append(recorder.held)) == 2
+    assert held[4:6] == [1, 0]
+
+
+def test_a_failed_capture_has_freed_its_tensors_before_the_step_runs():
+    made, alive = [], []
+
+    class Short(Recorder):
+        def record(self, step):
+            activations = torch.zeros(3)
+            made.append(weakref.ref(activations))
+            raise torch.OutOfMemoryError
+
+    run(Short(), [4] * 4, lambda: alive.extend(each() is not None for each in made))
+    assert alive == [False]
 
 
 @pytest.fixture
@@ -90,6 +120,13 @@ def test_a_rehearsal_hears_of_waits_and_passes_other_warnings_on(cuda):
         assert rehearsed("called a synchronizing CUDA operation")
         assert not rehearsed("the model's own")
     assert [str(warning.message) for warning in caught] == ["the model's own"]
+
+
+def test_a_steps_memory_is_the_most_that_the_cache_has_held(cuda):
+    recorder = CudaRecorder(torch.device("cuda", 0))
+    cuda.memory_allocated.return_value, cuda.mem_get_info.return_value = 10, (50, 100)
+    cuda.memory_reserved.side_effect = 40, 15
+    assert [recorder.memory(), recorder.memory()] == [(30, 80), (30, 55)]
 
 
 def test_a_failed_capture_leaves_the_generator_usable(cuda):

@@ -69,7 +69,10 @@ def split(rows: Batch, prior_share: float, copies: str | None) -> Split:
     """Splits by position alone, so that the rows' values have no say in where they go."""
     if copies not in (None, "drop", "keep"):
         raise ObjectiveError(f"copies must be 'drop', 'keep' or None, not {copies!r}.")
-    chosen, has_copy = torch.arange(rows.rows), torch.zeros(rows.rows, dtype=torch.bool)
+    chosen, has_copy = (
+        torch.arange(rows.rows, device="cpu"),
+        torch.zeros(rows.rows, dtype=torch.bool, device="cpu"),
+    )
     if copies != "keep":
         _, kinds, sizes = row_keys(rows).unique(return_inverse=True, return_counts=True)
         if copies == "drop":
@@ -84,7 +87,7 @@ def split(rows: Batch, prior_share: float, copies: str | None) -> Split:
             "needs independent rows. If rows were repeated or oversampled, pass copies='drop'. If "
             "independent rows are alike by chance, as with few possible inputs, pass copies='keep'."
         )
-    chosen = chosen[torch.randperm(len(chosen))]
+    chosen = chosen[torch.randperm(len(chosen), device="cpu")]
     for_prior, rest = chosen.tensor_split([round(prior_share * len(chosen))])
     for_bound = rest[~has_copy[rest]]
     if len(for_prior) < 2 or len(for_bound) < 2:
@@ -108,7 +111,7 @@ def augmented(rows: Batch, augment: Callable[[Any], Any], batch_size: int) -> Da
     """A loader of the rows, which passes each batch's inputs through `augment`."""
 
     def collate(chosen: list[int]) -> tuple[Any, Tensor]:
-        inputs, target = as_data(_select(rows, torch.tensor(chosen)))
+        inputs, target = as_data(_select(rows, torch.tensor(chosen, device="cpu")))
         return augment(inputs), target
 
     numbers: Any = range(rows.rows)

@@ -146,7 +146,7 @@ def _best_step(state: ParameterState, bits: int) -> float:
     mean, sigma = state.mean[~state.pruned], state.sigma[~state.pruned]
     precision = sigma.where(sigma > 0, sigma.max()) ** -2 if state.has_scale else 1.0
     widest = float(mean.abs().max()) / (2 ** (bits - 1) - 1) or state.site.spread
-    steps = widest * torch.logspace(0, math.log10(_FINEST_STEP), _STEPS_TRIED)
+    steps = widest * torch.logspace(0, math.log10(_FINEST_STEP), _STEPS_TRIED, device="cpu")
 
     def cost(step: float) -> float:
         error = _WeightGrid(step, bits).nearest(mean) - mean

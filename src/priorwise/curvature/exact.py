@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import anywhere
 from priorwise.errors import DataError
 from priorwise.objective.block import Site
 from priorwise.objective.spectral import Basis, Exact
@@ -41,7 +42,7 @@ def exact_part(sites: tuple[Site, ...], roots: Iterable[Tensor]) -> Exact:
 def eigen(gram: Tensor) -> tuple[Tensor, Tensor]:
     """The eigenvalues of a Gram matrix, rising and none negative, and its eigenvectors."""
     check_finite(gram)
-    values, vectors = torch.linalg.eigh(gram)
+    values, vectors = anywhere(torch.linalg.eigh, gram)
     return values.clamp(min=0), vectors
 
 

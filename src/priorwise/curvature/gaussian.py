@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.devices import widest_dtype
 from priorwise.curvature.exact import exact_part
 from priorwise.curvature.jacobians import Jacobians
 from priorwise.curvature.kronecker import kronecker_parts
@@ -14,7 +15,6 @@ from priorwise.curvature.priors import GaussianPrior
 from priorwise.curvature.rows import BATCH_SIZE, GaussNewton, weighted_sample
 from priorwise.data.sources import DataSource
 from priorwise.errors import ObjectiveError
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.models.inspection.padding import Padding
 from priorwise.models.precision import at_least_float32
 from priorwise.objective.block import Block, Site
@@ -146,7 +146,10 @@ def _add_earlier(covariance: SpectralCovariance, earlier: SpectralCovariance) ->
     generator, like = torch.Generator().manual_seed(0), covariance.scale
     ratio = like / earlier.scale.where(earlier.scale > 0, 1.0)
     for _ in range(_EARLIER_PROBES):
-        signs = 2 * torch.empty(len(like)).bernoulli_(0.5, generator=generator).to(like) - 1
+        signs = (
+            2 * torch.empty(len(like), device="cpu").bernoulli_(0.5, generator=generator).to(like)
+            - 1
+        )
         pieces = pieces_of(ratio * earlier.transformed(signs, torch.sqrt), covariance.sites)
         for part in covariance.parts:
             squares = part.pooled(part.coordinates(pieces).square())

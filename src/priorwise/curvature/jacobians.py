@@ -293,7 +293,7 @@ class Jacobians:
         candidates = candidate_layers(self.module, self.sites)
         output, calls = self._forward(trial, candidates)
         generator = torch.Generator().manual_seed(0)
-        along = torch.randn(1, *output.shape, generator=generator).to(output)
+        along = torch.randn(1, *output.shape, generator=generator, device="cpu").to(output)
         by_row, row = along.reshape(1, trial.rows, -1), min(1, trial.rows - 1)
         expected = self._of_one_row(output, by_row, row, [*self._leaves])
         grads = iter(_backward(output, [y for each in calls for _, y in each], along, False))

@@ -10,10 +10,10 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import widest_dtype
 from priorwise.curvature.exact import check_finite, eigen
 from priorwise.curvature.jacobians import RowGradients
 from priorwise.curvature.rows import GaussNewton
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.spectral import Basis, Diagonal, Kronecker, LayerLayout, Part, Pieces
 
 _SKETCH_WIDTH = 2  # times the rank
@@ -31,7 +31,7 @@ class _MainDirections:
         width = _SKETCH_WIDTH * rank
         if size > 2 * width:
             generator = torch.Generator().manual_seed(0)
-            self._columns = torch.randn(size, width, generator=generator).to(like)
+            self._columns = torch.randn(size, width, generator=generator, device="cpu").to(like)
         width = size if self._columns is None else width
         self._sum = like.new_zeros(size, width, dtype=widest_dtype(like))
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import widest_dtype
 from priorwise.curvature.exact import eigen
 from priorwise.errors import ObjectiveError
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.block import Block, Site, map_positive, per_weight
 from priorwise.objective.families import Dirac
 from priorwise.objective.penalties import Penalty
@@ -79,7 +79,7 @@ def _hessian(penalty: Penalty, sites: Sequence[Site], mu: Tensor) -> Tensor:
     times = _hessian_times(penalty, tuple(sites), map_positive(torch.log, mu, sites))
     is_real = per_weight([not site.positive for site in sites], sites, mu) > 0
     ones = torch.ones_like(mu)
-    probe = 1 + torch.rand(len(mu), generator=torch.Generator().manual_seed(0)).to(mu)
+    probe = 1 + torch.rand(len(mu), generator=torch.Generator().manual_seed(0), device="cpu").to(mu)
     along_ones, along_probe = times(ones, _NEAR), times(probe, _NEAR)
     near, far = (times(probe * is_real, step)[is_real] for step in (_NEAR, _FAR))
     if not (near - far).norm() <= _TOLERANCE * near.norm():

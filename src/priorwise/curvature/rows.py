@@ -38,11 +38,13 @@ def weighted_sample(
         if most >= total:
             kept.append(batch.map(Tensor.clone))  # a loader may refill one buffer
             continue
-        luck = float(torch.rand((), generator=generator)) if kept else 0.0
+        luck = float(torch.rand((), generator=generator, device="cpu")) if kept else 0.0
         if batch.ragged_rows:
             kept += [batch] * (luck < most / total)
         elif count := math.ceil(batch.rows * most / total - luck):
-            chosen = torch.randperm(batch.rows, generator=generator)[:count].to(source.like.device)
+            chosen = torch.randperm(batch.rows, generator=generator, device="cpu")[:count].to(
+                source.like.device
+            )
             kept.append(batch.map(operator.itemgetter(chosen)))
     if gather is not None:
         shards = gather(kept)
@@ -78,7 +80,9 @@ class GaussNewton:
             if probes is None or probes >= by_row.shape[1]:
                 vectors = each_output(by_row)
             else:
-                signs = torch.empty(probes, *by_row.shape).bernoulli_(0.5, generator=generator)
+                signs = torch.empty(probes, *by_row.shape, device="cpu").bernoulli_(
+                    0.5, generator=generator
+                )
                 vectors = (2 * signs.to(output) - 1) / probes**0.5
             shaped = vectors.reshape(len(vectors), *output.shape)
             roots = self.loss.curvature_root(output, batch.target, shaped, **self.learned)

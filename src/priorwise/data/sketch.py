@@ -74,7 +74,9 @@ def _sketch_of(tensor: Tensor, rows: int) -> Sketch:
 
 
 def _made_up(sketched: Mapping[str, Any], like: Tensor, key: int) -> Tensor:
-    low, high = (torch.tensor(sketched[end], dtype=torch.float64) for end in ("low", "high"))
+    low, high = (
+        torch.tensor(sketched[end], dtype=torch.float64, device="cpu") for end in ("low", "high")
+    )
     share = (fixed_numbers(sketched["shape"], key).double() + 1) / 2
     if sketched["dtype"] == "float":
         return (low + share * (high - low)).to(like)

@@ -18,6 +18,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from priorwise._util.devices import can_copy_ahead
 from priorwise._util.randomness import forked_rng
 from priorwise.data.batches import (
     TARGET_KEYS,
@@ -372,8 +373,8 @@ class _LoaderSource(DataSource):
         yield from whole.batches(size)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
-        # A copy to the host must block, or it would be read before it had arrived.
-        return tensor.to(self.like.device, non_blocking=tensor.is_cpu)
+        device = self.like.device
+        return tensor.to(device, non_blocking=can_copy_ahead(tensor, device))
 
     def _as_batch(self, item: Any) -> Batch:
         """Once a batch has been ragged all are, even those whose lengths happen to agree."""
@@ -432,8 +433,8 @@ def _rows_to_hold_out(data: Batch, most: int) -> Tensor:
     """Random rows. Copies of one, as after oversampling, go together, so none is trained on."""
     distinct, groups, sizes = row_keys(data).unique(return_inverse=True, return_counts=True)
     if len(distinct) < _FEWEST_DISTINCT:
-        return torch.randperm(data.rows)[:most]
-    order = torch.randperm(len(distinct))
+        return torch.randperm(data.rows, device="cpu")[:most]
+    order = torch.randperm(len(distinct), device="cpu")
     order = order[sizes[order] <= most / 4]
     chosen = order[sizes[order].cumsum(0) <= most]
     return torch.isin(groups, chosen).nonzero().flatten()
@@ -447,7 +448,7 @@ def row_keys(data: Batch) -> Tensor:
 def _row_hashes(tensor: Tensor) -> Tensor:
     """A number for each row that only its copies share. Integers wrap around, and never round."""
     rows = tensor.reshape(len(tensor), -1)
-    mixers = torch.randint(2**62, rows.shape[1:]).to(rows.device)
+    mixers = torch.randint(2**62, rows.shape[1:], device="cpu").to(rows.device)
 
     def bits(part: Tensor) -> Tensor:
         return part.float().view(torch.int32) if part.is_floating_point() else part.long()

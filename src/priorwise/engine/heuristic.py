@@ -162,7 +162,10 @@ def _match(density: Density, temperature: float, width: float, penalty: Penalty)
         power = (values[SCALE.name] / width) ** 2
         return Match(power / temperature, density, power, 0.0)
     marks = features(density.integrand, values)
-    tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+    tensors = {
+        name: torch.tensor(value, dtype=torch.float64, device="cpu")
+        for name, value in values.items()
+    }
 
     def table(power: float) -> Table:
         return Table(lambda t: power * value_at(density.integrand, tensors, t), marks, -math.inf)
@@ -171,7 +174,7 @@ def _match(density: Density, temperature: float, width: float, penalty: Penalty)
 
     def excess(log_power: float) -> float:
         narrowed = table(math.exp(log_power))
-        quartiles = narrowed.icdf(torch.tensor([0.25, 0.75], dtype=torch.float64))
+        quartiles = narrowed.icdf(torch.tensor([0.25, 0.75], dtype=torch.float64, device="cpu"))
         spread = float(quartiles.diff()) / _NORMAL_QUARTILES if by_quartiles else _sd(narrowed)
         return math.log(min(max(spread / width, 1e-9), 1e9))
 

@@ -119,7 +119,7 @@ class Initialiser:
         sigma: Any = self.given_sigmas.get(site.name)
         if sigma is None:
             sigma = self._schedule.start_sigma(site, location, preferred)
-        sigma = torch.as_tensor(sigma, dtype=weight.dtype).to(weight.device)
+        sigma = torch.as_tensor(sigma, dtype=weight.dtype, device=weight.device)
         return Start(
             location=location[None],
             log_sigma=sigma.clamp(lowest, highest).log(),
@@ -145,7 +145,9 @@ def _given_sigmas(given: Any, info: ModelInfo) -> dict[str, Tensor]:
     sigmas = {}
     for site in (site for site in info.sites if site.name in found):
         try:
-            sigma = torch.as_tensor(found[site.name], dtype=torch.float64).detach()
+            sigma = found[site.name]
+            sigma = sigma.detach().cpu() if isinstance(sigma, Tensor) else sigma
+            sigma = torch.as_tensor(sigma, dtype=torch.float64, device="cpu")
             # A fitted posterior's scales may be given, and a padding row's are 0.
             valid = bool((sigma.expand(site.shape) >= 0).all() and 0 < sigma.sum() < math.inf)
         except (TypeError, ValueError, RuntimeError):

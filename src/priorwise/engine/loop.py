@@ -158,6 +158,7 @@ class Loop(Generic[P]):
                 hook.after_epoch(self)
             if (self.epochs - self.epoch) % stride == 0:
                 self._score(losses)
+        self.step.drop_graphs()  # what follows may need their memory
         self.end("completed")
 
     def _train_epoch(self) -> Tensor:
@@ -188,7 +189,8 @@ class Loop(Generic[P]):
                 self._call_due_hooks()
         mean = self._total / (self._rows * self._samples_per_row)
         self.epoch, self._batches_done, self._total, self._rows = self.epoch + 1, 0, 0.0, 0
-        return torch.as_tensor(mean, dtype=torch.float64).view(-1)
+        mean = mean.cpu() if isinstance(mean, Tensor) else mean
+        return torch.as_tensor(mean, dtype=torch.float64, device="cpu").view(-1)
 
     def _remaining_batches(self) -> tuple[Iterator[Batch], Batch | None]:
         """The rest of the epoch, and the batch before it.

@@ -45,6 +45,7 @@ class Options:
     draws: int | None = None
     antithetic: bool = True
     autocast: torch.dtype | None = None
+    cuda_graphs: bool = True
     callbacks: Sequence[Callback] = ()
     checkpoint: str | os.PathLike | None = None
     checkpoint_every: int | None = None

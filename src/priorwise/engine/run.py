@@ -108,7 +108,9 @@ class Run:
         if header and options.family is None:  # an earlier release's fit goes on as it began
             options = dataclasses.replace(options, family=header.get("family"))
         if seed is None:
-            seed = processes.agree_on(header["seed"] if header else int(torch.randint(2**31, ())))
+            seed = processes.agree_on(
+                header["seed"] if header else int(torch.randint(2**31, (), device="cpu"))
+            )
         with torch.inference_mode(False):
             model = processes.synchronised(model)
         shows_progress = options.progress and processes.rank == 0

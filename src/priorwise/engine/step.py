@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.devices import can_copy_ahead
 from priorwise.data.batches import Batch
 from priorwise.engine.gradient_terms import GradientTerm, repulsion_terms
 from priorwise.engine.graphs import RECORDERS, Replayed
@@ -132,6 +133,16 @@ class Step:
         self.runner, self._replayed = self.runner.without_shortcuts(), None
         self._settings.pass_on([self.model, *self.runner.replicas()])
 
+    def after_callbacks(self) -> None:
+        """Notices any change to what the model or the loss reads, which a graph would miss."""
+        if self._replayed:
+            self._replayed.check_state()
+
+    def drop_graphs(self) -> bool:
+        """Frees the memory of any CUDA graphs for good, and says whether they were in use."""
+        replayed, self._replayed = self._replayed, None
+        return replayed is not None
+
     def _backward_and_advance(self, batch: Batch) -> Tensor | float:
         total = self.backward(batch)
         # Stopping short keeps the weights that caused a divergence for the message about it.
@@ -186,7 +197,8 @@ class Step:
     def _set_rates(self, rates: Rates) -> None:
         self._rates_to_set[:] = rates
         if not self._on_cpu:
-            self._rates.copy_(self._rates_on_host, non_blocking=True)
+            ahead = can_copy_ahead(self._rates_on_host, self._rates.device)
+            self._rates.copy_(self._rates_on_host, non_blocking=ahead)
 
     # Setting up.
 
@@ -217,7 +229,8 @@ class Step:
     def _cuda_graphs(self) -> Replayed | None:
         device = self.factors.device
         is_fused = all(isinstance(state, FusedState) for state in self.states)
-        if self._mixture or not (is_fused and self.can_replay and device.type in RECORDERS):
+        is_wanted = self.can_replay and self.job.run.options.cuda_graphs
+        if self._mixture or not (is_fused and is_wanted and device.type in RECORDERS):
             return None
         return Replayed(RECORDERS[device.type](device), [self.runner, self.job.objective.loss])
 
@@ -248,11 +261,21 @@ class Step:
 
     def measure(self, batch: Batch, measure: Measure) -> Tensor:
         """`measure` of the outputs at the present weights, as (member, draw, value)."""
+        try:
+            return self._measure(batch, measure)
+        except torch.OutOfMemoryError:
+            if not self.drop_graphs():
+                raise
+        return self._measure(batch, measure)  # outside the handler, which holds the first's tensors
+
+    def _measure(self, batch: Batch, measure: Measure) -> Tensor:
         self._restore_padding()
         function = functools.partial(_with_loss_params, measure)
-        values = self.runner.outputs(batch, RowLoss(function, batch, summed=False))
-        for state in self._before_measuring:  # what a layer caches must not reach the next draw
-            state.restore()
+        try:
+            values = self.runner.outputs(batch, RowLoss(function, batch, summed=False))
+        finally:
+            for state in self._before_measuring:  # what a layer caches must not reach the next draw
+                state.restore()
         return values.reshape(len(self.factors), self._samples, -1)[:, : self._draws]
 
     def blocks(self) -> list[Block]:

@@ -103,7 +103,7 @@ class Best:
         # Picking among a sampler's states would change the distribution that they follow.
         if scores is None or self._scores is None or self._schedule.langevin:
             return True
-        worse = (scores - self._scores.to(scores).nan_to_num(math.inf, math.inf)).double()
+        worse = (scores - self._scores.to(scores).nan_to_num(math.inf, math.inf)).cpu().double()
         if self.margin and is_last and len(worse) > 1 and worse.mean() > 0:
             return bool(worse.mean() <= self.margin * worse.std() / math.sqrt(len(worse)))
         return bool(worse.mean() <= 0)

@@ -52,7 +52,7 @@ class Energy:
         self._tape: Tape | None = None
         self._run: Callable[[Tensor], Sequence[Tensor]] = self._in_turn
         shape = (self._width, self.size)
-        first, second = example + 1e-3 * torch.randn(2, *shape).to(example)
+        first, second = example + 1e-3 * torch.randn(2, *shape, device="cpu").to(example)
         for batches_new_tensors in (False, True):
             together = functools.partial(self._together, batches_new_tensors)
             with contextlib.suppress(RuntimeError, TypeError):

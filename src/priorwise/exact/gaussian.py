@@ -65,7 +65,7 @@ def pareto_shape(log_weights: Tensor) -> float:
     tail = (log_weights - log_weights.max()).sort().values[-length - 1 :].exp()
     excess = tail[1:] - tail[0]
     count = 30 + math.isqrt(length)
-    spacing = 1 - (count / (torch.arange(count).to(excess) + 0.5)).sqrt()
+    spacing = 1 - (count / (torch.arange(count, device="cpu").to(excess) + 0.5)).sqrt()
     slopes = 1 / excess[-1] + spacing / (3 * excess[length // 4])
     shapes = torch.log1p(-slopes[:, None] * excess).mean(1)
     likelihoods = length * ((-slopes / shapes).log() - shapes - 1)

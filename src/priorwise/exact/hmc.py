@@ -104,7 +104,7 @@ class Jumps:
         z = z / self._radius.sample((count, 1)).sqrt()
         each = torch.stack([component.points(z) for component in self._components])
         chosen = torch.multinomial(self._weights, count, replacement=True)
-        proposed = Chains.at(energy, each[chosen, torch.arange(count)])
+        proposed = Chains.at(energy, each[chosen, torch.arange(count, device="cpu")])
         here, there = self._log_density(torch.cat([start.points, proposed.points])).chunk(2)
         return _decided(start, proposed, start.values - proposed.values + here - there)
 

@@ -105,7 +105,7 @@ class Regression:
 
     def nodes(self, count: int) -> Tensor:
         """Draws of the grid's nodes, by number: evenly spaced quantiles, shuffled."""
-        levels = (torch.randperm(count).to(self.masses) + 0.5) / count
+        levels = (torch.randperm(count, device="cpu").to(self.masses) + 0.5) / count
         return torch.searchsorted(self.masses.cumsum(0), levels).clamp(max=len(self.masses) - 1)
 
     def draws(self, nodes: Tensor) -> Tensor:

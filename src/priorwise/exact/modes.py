@@ -62,7 +62,7 @@ def find_modes(energy: Energy, prior: Whitening, rank: int) -> list[Mode]:
 
 def _is_known(energy: Energy, point: Tensor, value: float, modes: list[Mode]) -> bool:
     """Whether a straight line leads from the point to a peak as high, over no valley."""
-    shares = torch.linspace(0, 1, 10).to(point)[1:-1, None]
+    shares = torch.linspace(0, 1, 10, device="cpu").to(point)[1:-1, None]
     for mode in modes:
         if value > mode.value - 1:
             values, _ = energy(point.lerp(mode.whitening.centre, shares))
@@ -80,7 +80,7 @@ def _from_far_and_wide(energy: Energy, prior: Whitening, peak: Whitening) -> Des
     spread += [prior.points(noise[2]), prior.points(0.25 * noise[3])]
     starts = torch.cat(spread).view(energy.chains, candidates, -1)
     best = energy(starts.flatten(0, 1))[0].view(energy.chains, -1).argmin(1)
-    starts = starts[torch.arange(energy.chains), best]
+    starts = starts[torch.arange(energy.chains, device="cpu"), best]
     return _descend(energy, peak, starts, evaluations, 1e-3)
 
 
@@ -109,7 +109,10 @@ def _beyond_the_spike(energy: Energy, mode: Mode, prior: Whitening) -> Mode:
     Along each axis this finds the distance that holds the most mass per decade. For a Gaussian,
     that is its sd.
     """
-    centre, distances = mode.whitening.centre, torch.logspace(-7, 0.5, 16).to(prior.scale)
+    centre, distances = (
+        mode.whitening.centre,
+        torch.logspace(-7, 0.5, 16, device="cpu").to(prior.scale),
+    )
     masses = []
     for distance in distances:
         moves = torch.diag(distance * prior.scale)

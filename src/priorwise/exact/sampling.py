@@ -148,7 +148,7 @@ class _Sampler:
         diverged, jumped = (torch.zeros_like(self.chains.values) for _ in range(2))
         for index in range(length * thinning):
             # Times that vary cannot resonate, and steps that vary get out of narrow places.
-            time = (0.25 + 0.5 * float(torch.rand(()))) * self._turning_time
+            time = (0.25 + 0.5 * float(torch.rand((), device="cpu"))) * self._turning_time
             steps = max(1, min(self._most_steps, round(time / self._step)))
             step = self._step * (1.15 - torch.rand_like(diverged) ** 3)
             move = glide(energy, self.whitening, self.chains, step[:, None], steps)

@@ -6,7 +6,7 @@ Start with `program.py`, which turns a formula into a list of steps that any bac
 
 from priorwise.formulas.program import Operations, Program, program
 from priorwise.formulas.stable import stabilise
-from priorwise.formulas.tensors import TensorOperations, evaluate, widest_dtype
+from priorwise.formulas.tensors import TensorOperations, evaluate
 
 __all__ = [
     "Operations",
@@ -15,5 +15,4 @@ __all__ = [
     "evaluate",
     "program",
     "stabilise",
-    "widest_dtype",
 ]

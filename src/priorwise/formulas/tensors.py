@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import anywhere, widest_dtype
 from priorwise.formulas.program import Operations, program
 from priorwise.formulas.stable import stabilise
 
@@ -82,7 +83,7 @@ class TensorOperations:
         return scaled_expint(int(order), self.lift(x))
 
     def log_erfc(self, x: Tensor) -> Tensor:
-        return torch.special.log_ndtr(-math.sqrt(2) * x) + math.log(2)
+        return anywhere(torch.special.log_ndtr, -math.sqrt(2) * x) + math.log(2)
 
     def guard(self, taken: Tensor, x: Any) -> Any:
         """`x`, with no gradient where a piecewise formula's branch is not `taken`."""
@@ -104,11 +105,6 @@ def evaluate(expression: sympy.Expr, values: Mapping[str, Tensor | float], like:
     (result,) = program(stabilise(expression))(ops, wide)
     result = ops.lift(result).to(like.dtype)
     return torch.broadcast_tensors(result, like)[0]
-
-
-def widest_dtype(like: Tensor) -> torch.dtype:
-    """The most precise dtype on the tensor's device: float64, except on Apple's GPUs."""
-    return torch.float32 if like.device.type == "mps" else torch.float64
 
 
 def scaled_expint(order: int, x: Tensor) -> Tensor:

@@ -6,9 +6,11 @@ Anywhere else, `torch_ops.py` runs it as torch operations. `layout.py` packs par
 flat buffers that `fit` gives a kernel.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from priorwise.kernels.jit import JitKernel, can_jit
+from priorwise.kernels.jit import JitKernel, can_jit, jit_or_torch
 from priorwise.kernels.kernel import Kernel, KernelSpec, Segments
 from priorwise.kernels.layout import WIDTH, Layout
 from priorwise.kernels.torch_ops import CompiledTorchKernel, TorchKernel, seeded_generator
@@ -23,16 +25,17 @@ __all__ = [
     "TorchKernel",
     "can_jit",
     "choose_kernel",
+    "jit_or_torch",
     "seeded_generator",
 ]
 
 
-def choose_kernel(backend: str, like: Tensor, jittable: bool) -> type[Kernel]:
+def choose_kernel(backend: str, like: Tensor, jittable: bool) -> Callable[..., Kernel]:
     """The kind of kernel for tensors on the device of `like`.
 
     `backend` is "jit", "tensors" for eager torch operations, or "compiled" for those under
     `torch.compile`. "jit" gives way to "tensors" off the CPU, or if the function is not `jittable`.
     """
     if backend == "jit" and jittable and like.is_cpu:
-        return JitKernel
+        return jit_or_torch
     return CompiledTorchKernel if backend == "compiled" else TorchKernel

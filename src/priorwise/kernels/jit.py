@@ -22,6 +22,7 @@ from priorwise.kernels.kernel import Kernel, KernelSpec, Segments
 from priorwise.kernels.layout import WIDTH
 from priorwise.kernels.loop import KEY, Extent, emit_module
 from priorwise.kernels.simd import SimdOperations
+from priorwise.kernels.torch_ops import TorchKernel
 
 _ELEMENTS_PER_THREAD = 4096  # below this, waking a thread costs more than it saves
 _COMPILING = threading.Lock()
@@ -30,8 +31,35 @@ _log = logging.getLogger(__name__)
 
 
 def can_jit(*programs: Program) -> bool:
-    """Whether every function that these programs call has a SIMD version."""
-    return all(program.runs_on(SimdOperations) for program in programs)
+    """Whether all that these programs call has a SIMD version, and machine code can run here."""
+    return all(program.runs_on(SimdOperations) for program in programs) and _jit_runs()
+
+
+@functools.cache
+def _jit_runs() -> bool:
+    """Where the system denies executable memory, calling compiled code would kill the process."""
+    try:
+        llvm.check_jit_execution()
+        MachineCode("define void @serial(ptr %frame) { ret void }")
+    except (OSError, RuntimeError) as error:
+        _log.info("Kernels run as torch operations, since the JIT cannot: %s", error)
+        return False
+    return True
+
+
+def jit_or_torch(
+    spec: KernelSpec, tensors: Sequence[Tensor], segments: Segments | None = None
+) -> Kernel:
+    """A `JitKernel`, or a `TorchKernel` if LLVM refuses this one function."""
+    try:
+        return JitKernel(spec, tensors, segments)
+    except _CompilationError as error:
+        _log.info("A kernel runs as torch operations, since LLVM failed: %s", error)
+        return TorchKernel(spec, tensors, segments)
+
+
+class _CompilationError(RuntimeError):
+    """LLVM could not compile a kernel."""
 
 
 class JitKernel(Kernel):
@@ -173,7 +201,10 @@ def compile_kernel(
     Sizes and addresses come in the frame, so one compilation serves every model.
     """
     module = emit_module(spec, dtype is torch.float64, extents, parallel=_openmp() is not None)
-    return MachineCode(str(module))
+    try:
+        return MachineCode(str(module))
+    except RuntimeError as error:
+        raise _CompilationError(error) from error
 
 
 @functools.cache

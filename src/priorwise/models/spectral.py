@@ -15,6 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from priorwise._util import compat
+from priorwise._util.devices import anywhere
 from priorwise.models.precision import at_least_float32
 
 _LANCZOS_STEPS = 24
@@ -71,7 +72,7 @@ def _top_singular_vectors(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """
     matrix = matrix.nan_to_num(0.0, 0.0, 0.0)  # the layer passes a NaN on, where an SVD would raise
     if min(matrix.shape) <= 2 * _LANCZOS_STEPS:
-        left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+        left, _, right = anywhere(torch.linalg.svd, matrix, full_matrices=False)
         return left[:, 0], right[0]
     basis = matrix.new_zeros(_LANCZOS_STEPS, len(matrix))
     vector = torch.arange(len(matrix), device=matrix.device).square().to(matrix.dtype).cos()
@@ -81,5 +82,5 @@ def _top_singular_vectors(matrix: Tensor) -> tuple[Tensor, Tensor]:
         row.copy_(vector)
         vector = matrix @ (vector @ matrix)
     basis = torch.linalg.qr(basis.T).Q.T  # a matrix of low rank runs out of directions
-    left, _, right = torch.linalg.svd(basis @ matrix, full_matrices=False)
+    left, _, right = anywhere(torch.linalg.svd, basis @ matrix, full_matrices=False)
     return left[:, 0] @ basis, right[0]

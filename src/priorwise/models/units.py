@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from priorwise._util.devices import as_float64, widest_dtype
 from priorwise.data.batches import Batch
 from priorwise.errors import DataError
 from priorwise.models.replica import logits_of
@@ -206,7 +207,7 @@ class Units:
         """A model's outputs on standardised inputs, in the user's units."""
         if not self.target:
             return outputs
-        outputs = outputs.double() if self.target.wide else outputs
+        outputs = outputs.to(widest_dtype(outputs)) if self.target.wide else outputs
         shift, scale = self.target.shift.to(outputs), self.target.scale.to(outputs)
         if not self.has_scales:
             return shift + scale * outputs
@@ -249,17 +250,17 @@ class Units:
         return {name: found[name].to(each) for name, each in traced.items() if name not in lost}
 
     def _folded(self, values: Mapping[str, Tensor], power: int, shifts: bool) -> dict[str, Tensor]:
-        wide = {name: values[name].double() for name in self.names}
+        wide = {name: as_float64(values[name]) for name in self.names}
         for fold in self.folds:
             wide |= fold.applied(wide, power, shifts)
-        return {**values, **{name: each.to(values[name].dtype) for name, each in wide.items()}}
+        return {**values, **{name: each.to(values[name]) for name, each in wide.items()}}
 
     def unfolded(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The inverse of `weights`, for the parameters that it changes."""
-        wide = {name: weights[name].detach().double() for name in self.names}
+        wide = {name: as_float64(weights[name].detach()) for name in self.names}
         for fold in reversed(self.folds):
             wide |= fold.undone(wide)
-        return {name: each.to(weights[name].dtype) for name, each in wide.items()}
+        return {name: each.to(weights[name]) for name, each in wide.items()}
 
     # Modules.
 

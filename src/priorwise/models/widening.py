@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from priorwise._util.devices import as_float64
+
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full}
 _FACTORIES |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like}
 _NOT_ARITHMETIC = ("__get__", "__set__", "dim", "size", "numel", "__len__", "__repr__")
@@ -61,5 +63,7 @@ class Widening(TorchFunctionMode):
     def _wide(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             is_narrow = value.dtype != self._dtype and value.is_floating_point()
+            if is_narrow and self._dtype == torch.float64:
+                return as_float64(value)
             return value.to(self._dtype) if is_narrow else value
         return type(value)(map(self._wide, value)) if type(value) in (list, tuple) else value

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from priorwise._util.checks import number
+from priorwise._util.devices import as_float64
 from priorwise.errors import ObjectiveError
 from priorwise.objective.covariance import Covariance, CovarianceOperator, DiagonalPlusLowRank
 from priorwise.objective.settings import PickledByArguments, short_repr
@@ -77,6 +78,11 @@ class Block(PickledByArguments):
     def to(self, dtype: torch.dtype) -> "Block":
         extras = {name: value.to(dtype) for name, value in self.extras.items()}
         return Block(self.family, self.sites, self.mu.to(dtype), self.sigma.to(dtype), extras)
+
+    def in_float64(self) -> "Block":
+        """The block in float64, on the host if its device has no such type."""
+        extras = {name: as_float64(value) for name, value in self.extras.items()}
+        return Block(self.family, self.sites, as_float64(self.mu), as_float64(self.sigma), extras)
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Cuts the last axis of `flat` into one tensor per parameter, by name and in its shape."""

@@ -11,7 +11,7 @@ from torch import distributions as d
 from torch.distributions import constraints
 from torch.nn import functional
 
-from priorwise.formulas.tensors import widest_dtype
+from priorwise._util.devices import widest_dtype
 
 _NODES = 64
 _POISSON_SDS = 8  # how far on either side of the rate a sum over counts goes
@@ -123,7 +123,7 @@ def _possible_value(distribution: d.Distribution, support: Any) -> Tensor:
     if support.is_discrete:
         return torch.as_tensor(getattr(support, "lower_bound", 0))
     support = getattr(support, "base_constraint", support)  # a mixture's is its components'
-    return d.transform_to(support)(torch.zeros(()))
+    return d.transform_to(support)(torch.zeros((), device="cpu"))
 
 
 @functools.singledispatch

@@ -131,7 +131,7 @@ class Calibration:
             and list(groups or ()) == torch.cat([*map(Tensor.flatten, labels)]).tolist()
         ):
             by = BY_CLASS  # the labels themselves, which new rows will not come with
-        names, codes = None, torch.zeros(len(scores), 1, dtype=torch.long)
+        names, codes = None, torch.zeros(len(scores), 1, dtype=torch.long, device="cpu")
         if by == BY_CLASS:
             if not labels:
                 raise ObjectiveError("by='class' needs a prediction of labels. Give other groups.")
@@ -141,7 +141,7 @@ class Calibration:
             names = tuple(dict.fromkeys(groups))
             codes = _codes(names, groups, len(scores))[:, None]
         shape, is_counted = (len(names or [None]), scores.shape[1]), ~scores.isnan()
-        cells = (codes * shape[1] + torch.arange(shape[1]))[is_counted]
+        cells = (codes * shape[1] + torch.arange(shape[1], device="cpu"))[is_counted]
         ranked, order = scores[is_counted].clamp(max=_WORST).sort()
         counts = torch.bincount(cells, minlength=math.prod(shape)).view(shape)
         return cls(ranked[cells[order].argsort(stable=True)], counts, names, by, joint)
@@ -211,7 +211,10 @@ class Calibration:
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """The inverse of `to_state`. The scores may also be a list."""
         scores = torch.as_tensor(state["scores"], dtype=torch.float64).clone()
-        counts, groups = torch.tensor(state["counts"]), state["groups"] and tuple(state["groups"])
+        counts, groups = (
+            torch.tensor(state["counts"], device="cpu"),
+            state["groups"] and tuple(state["groups"]),
+        )
         if counts.sum() != len(scores) or len(counts) != len(groups or [None]):
             raise ValueError("its calibration's counts do not match its scores")
         return cls(scores, counts, groups, state["by"], state["joint"], state["samples"])
@@ -242,10 +245,10 @@ class CalibratedRows(NamedTuple):
         if self.doubt:
             warn(self.doubt)
         if calibration.by == BY_CLASS:
-            found = calibration.thresholds(level, torch.arange(classes)).T
+            found = calibration.thresholds(level, torch.arange(classes, device="cpu")).T
             return found.expand(rows, targets, classes).reshape(*shape, classes)
         if calibration.groups is None:
-            found = calibration.thresholds(level, torch.tensor(0))
+            found = calibration.thresholds(level, torch.tensor(0, device="cpu"))
         elif self.groups is not None:
             found = calibration.thresholds(level, _codes(calibration.groups, self.groups, rows))
         else:
@@ -253,7 +256,9 @@ class CalibratedRows(NamedTuple):
                 "The calibration is by group, and these rows' groups are not known, so each gets "
                 "the widest threshold of any. Give them with `by` when you predict."
             )
-            found = calibration.thresholds(level, torch.arange(len(calibration.groups))).amax(0)
+            found = calibration.thresholds(
+                level, torch.arange(len(calibration.groups), device="cpu")
+            ).amax(0)
         found = found.expand(rows, targets).reshape(shape)
         return found[..., None] if classes else found
 
@@ -268,7 +273,7 @@ def _codes(names: Sequence, groups: Sequence, rows: int) -> Tensor:
     """Each row's place among `names`, or the next for a group that is not there."""
     check_count(groups, rows)
     places = {name: place for place, name in enumerate(names)}
-    return torch.tensor([places.get(group, len(names)) for group in groups])
+    return torch.tensor([places.get(group, len(names)) for group in groups], device="cpu")
 
 
 def _largest(scores: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import as_float64
+
 FEWEST_RECORDS = 4
 _MIXED_BELOW, _CONVERGED_BELOW = 1.1, 1.05
 _FEWEST_EFFECTIVE, _MOST_DIVERGENT = 300, 0.01
@@ -107,19 +109,22 @@ def effective_size(paths: Tensor) -> Tensor:
 
 def _rhat_and_ess(paths: Tensor, needs_moments: bool) -> Tensor:
     """Both, stacked. A constant, such as a correlation matrix's diagonal, counts as perfect."""
-    paths = paths.double()
+    device, paths = paths.device, as_float64(paths)
     pooled = paths.flatten(0, 1)
     distances = (paths - pooled.median(0).values).abs()  # shows differences in spread
     scores = _normal_scores(paths)
     kinds = [scores, _normal_scores(distances), *[paths] * needs_moments]
     rhat = torch.stack([*map(split_rhat, kinds)]).amax(0)
     varies = (pooled != pooled[0]).any(0) | needs_moments
-    return torch.stack([rhat.where(varies, 1.0), effective_size(scores).where(varies, len(pooled))])
+    both = torch.stack([rhat.where(varies, 1.0), effective_size(scores).where(varies, len(pooled))])
+    return both if both.device == device else both.float().to(device)
 
 
 def _normal_scores(paths: Tensor) -> Tensor:
     columns = paths.flatten(0, 1).T.contiguous()
     count = columns.shape[1]
-    scores = torch.special.ndtri((torch.arange(count).double() + 5 / 8) / (count + 1 / 4))
+    scores = torch.special.ndtri(
+        (torch.arange(count, device="cpu").double() + 5 / 8) / (count + 1 / 4)
+    )
     order = torch.from_numpy(columns.numpy().argsort(1))  # several times as fast as torch's
     return columns.scatter(1, order, scores.expand_as(columns)).T.reshape(paths.shape)

@@ -114,7 +114,7 @@ def behaviour_difference(
     saved: Mapping[str, Any], model: nn.Module, weights: Mapping[str, Tensor]
 ) -> str | None:
     """How the model departs from a saved `behaviour`, by more than rounding can explain."""
-    expected = torch.tensor(saved["outputs"], dtype=torch.float64)
+    expected = torch.tensor(saved["outputs"], dtype=torch.float64, device="cpu")
     rounding, sketch = max(saved["rounding"], _rounding(model)), saved["inputs"]
     try:
         found = _outputs(model, weights, sketch)
@@ -153,7 +153,7 @@ def _outputs(
         output = forward(replica, made_up_batch(sketch, like), Precision.of(model))
         flat = torch.cat([tensor.flatten().cpu().double() for tensor in tensors_in(output)])
     count = min(len(flat), _MOST_OUTPUTS)
-    return flat[torch.arange(count) * (len(flat) - 1) // max(1, count - 1)]
+    return flat[torch.arange(count, device="cpu") * (len(flat) - 1) // max(1, count - 1)]
 
 
 def _rounding(model: nn.Module) -> float:

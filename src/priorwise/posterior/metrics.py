@@ -29,7 +29,9 @@ def mixture_loss(losses: Tensor) -> Tensor:
 
 def summarise(batches: Iterable[dict[str, Tensor]], full: bool = False) -> dict[str, float]:
     """The metrics of a data set, from `Prediction.scores` of each of its batches."""
-    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
+    sums: dict[str, Tensor] = defaultdict(
+        lambda: torch.zeros((), dtype=torch.float64, device="cpu")
+    )
     counts: Counter[str] = Counter()
     ranked = []  # each label's confidence, and whether it is right
     for batch in batches:
@@ -70,7 +72,7 @@ def risk_coverage(doubt: Tensor, risks: Tensor) -> tuple[Tensor, Tensor]:
     doubt, order = doubt.detach().cpu().sort()
     _, ties, sizes = doubt.unique_consecutive(return_inverse=True, return_counts=True)
     shared = torch.bincount(ties, risks.detach().cpu().double()[order]) / sizes
-    kept = torch.arange(1, len(doubt) + 1, dtype=torch.float64)
+    kept = torch.arange(1, len(doubt) + 1, dtype=torch.float64, device="cpu")
     return kept / len(doubt), shared[ties].cumsum(0) / kept
 
 

@@ -34,7 +34,7 @@ def as_seed(seed: int) -> int:
 
 def seed_or_any(seed: int | None) -> int:
     """The same, but None takes a seed from torch's global generator."""
-    return int(torch.randint(2**62, ())) if seed is None else as_seed(seed)
+    return int(torch.randint(2**62, (), device="cpu")) if seed is None else as_seed(seed)
 
 
 class WeightSampler:

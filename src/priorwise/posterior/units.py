@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import as_float64
 from priorwise.models.units import Units
 from priorwise.objective.block import Block
 from priorwise.objective.families import FullCovariance, Gaussian
@@ -24,14 +25,14 @@ _DRAWS, _DRAWS_AT_ONCE = 256, 8
 def stds(blocks: Sequence[Block], units: Units) -> dict[str, Tensor]:
     """Each parameter's standard deviation, by name."""
     found = {name: each for q in blocks for name, each in q.split(moments.std(q)).items()}
-    variances = units.variances({name: found[name].double() ** 2 for name in units.names})
+    variances = units.variances({name: as_float64(found[name]) ** 2 for name in units.names})
     for fold in units.folds:
         names = [name for name in (fold.weight, fold.bias) if name]
         holders = _holders(blocks, names)
         is_independent = not any(q.members or q.family.is_joint for q in holders)
         if fold.bias and fold.centre.any() and not is_independent:
             variances[fold.bias] = _bias_variance(holders, units, fold.weight, fold.bias)
-    return found | {name: each.sqrt().to(found[name].dtype) for name, each in variances.items()}
+    return found | {name: each.sqrt().to(found[name]) for name, each in variances.items()}
 
 
 def covariance(blocks: Sequence[Block], units: Units, names: Sequence[str]) -> Tensor:
@@ -49,7 +50,7 @@ def covariance(blocks: Sequence[Block], units: Units, names: Sequence[str]) -> T
         found = units.deviations({n: piece.reshape(-1, *shapes[n]) for n, piece in pieces})
         return torch.cat([found[name].reshape(len(rows), -1) for name in names], 1)
 
-    return folded(folded(matrix.double()).T).to(matrix.dtype)
+    return folded(folded(as_float64(matrix)).T).to(matrix)
 
 
 def folded_blocks(blocks: Sequence[Block], units: Units) -> list[Block]:
@@ -69,7 +70,7 @@ def folded_blocks(blocks: Sequence[Block], units: Units) -> list[Block]:
             return q
         mu, sd = (torch.cat([each[name].flatten() for name in names]) for each in (means, sds))
         if q.family.is_joint and q.size <= _MOST_COVARIED:
-            wide = [each.to(torch.float64) for each in blocks]
+            wide = [each.in_float64() for each in blocks]
             lower, failed = torch.linalg.cholesky_ex(covariance(wide, units, names))
             if not failed:
                 extras = {"cholesky": (lower / lower.norm(dim=1, keepdim=True)).to(mu)}
@@ -114,11 +115,11 @@ def _bias_variance(blocks: Sequence[Block], units: Units, weight: str, bias: str
     """The variances of a bias that has taken in weights with which it is correlated."""
     size = sum(site.size for q in blocks for site in q.sites if site.name in (weight, bias))
     if size <= _MOST_COVARIED:
-        return covariance([q.to(torch.float64) for q in blocks], units, [bias]).diagonal()
+        return covariance([q.in_float64() for q in blocks], units, [bias]).diagonal()
     device, members = blocks[0].mu.device, blocks[0].members or 1
     generator, units = torch.Generator(device).manual_seed(0), _concerning(units, [bias])
     has_spread = any(q.family.marginal.has_scale for q in blocks)
     turns = torch.arange(members * (-(-_DRAWS // members) if has_spread else 1), device=device)
     draw = functools.partial(draw_weights, blocks, generator=generator)
     draws = [units.deviations(draw(each % members))[bias] for each in turns.split(_DRAWS_AT_ONCE)]
-    return torch.cat(draws).double().var(0, correction=0)
+    return as_float64(torch.cat(draws)).var(0, correction=0)

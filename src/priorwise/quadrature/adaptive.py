@@ -68,7 +68,7 @@ class StandardNoise:
 
     @functools.cached_property
     def _edges(self) -> Tensor:
-        distances = 8 * _GROWTH ** torch.arange(-1, 60, dtype=torch.float64)
+        distances = 8 * _GROWTH ** torch.arange(-1, 60, dtype=torch.float64, device="cpu")
         edges = [distances.new_tensor([0.0, *landmarks(self.family.log_density, calculus.Z)])]
         for side in (distances, -distances):
             matters = self.log_density(side, distances) + distances.log() > _NEGLIGIBLE

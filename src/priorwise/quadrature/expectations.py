@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise._util.devices import capable
 from priorwise.calculus import SIGMA, THETA, Z
 from priorwise.calculus.formula import symbols
 from priorwise.errors import ObjectiveError
@@ -68,7 +69,7 @@ def expectation(
         if isinstance(value, Tensor) and (value.ndim > 0 or value.requires_grad)
     }
     numbers = {name: float(value) for name, value in values.items() if name not in tensors}
-    device = torch.device("cpu") if mu.device.type == "mps" else mu.device  # which lacks float64
+    device = capable(mu.device)
     inputs = [x.to(device).double() for x in (mu, sigma, *tensors.values())]
     inputs = list(torch.broadcast_tensors(*inputs))
 
@@ -138,7 +139,7 @@ def _periodic_part(
     cosines, sines = _fourier_series(wave, values, lowest, _HARMONICS)
 
     def mean(mu: Tensor, sigma: Tensor) -> Tensor:
-        k = lowest * torch.arange(_HARMONICS).to(mu)
+        k = lowest * torch.arange(_HARMONICS, device="cpu").to(mu)
         phase = mu[:, None] * k
         size = evaluate(damping, {"sigma": sigma[:, None], _FREQUENCY.name: k}, phase)
         return (size * (cosines.to(mu) * phase.cos() + sines.to(mu) * phase.sin())).sum(1)
@@ -155,7 +156,7 @@ def _frequency(term: sympy.Expr, values: dict[str, float]) -> float | None:
         return None
     if term.xreplace({wave: sympy.Dummy() for wave in waves}).has(THETA):
         return None
-    like = torch.zeros((), dtype=torch.float64)
+    like = torch.zeros((), dtype=torch.float64, device="cpu")
     frequencies = [abs(float(evaluate(rate, values, like))) for rate in rates]
     lowest = min(frequencies)
     return lowest if lowest and all(_is_harmonic(f, lowest) for f in frequencies) else None
@@ -177,7 +178,7 @@ def _fourier_series(
         return height * torch.cos(k * frequency * theta - shift) * (1 + k.sign())
 
     # Each coefficient is a mean under a uniform distribution that is one period wide.
-    k = torch.arange(count, dtype=torch.float64).repeat(2)
+    k = torch.arange(count, dtype=torch.float64, device="cpu").repeat(2)
     shift = k.new_tensor([0, math.pi / 2]).repeat_interleave(count)
     half_period = torch.full_like(k, math.pi / frequency)
     columns, uniform = {"k": k[:, None], "shift": shift[:, None]}, calculus.get_family("uniform")
@@ -238,7 +239,11 @@ def _gaussian_norm_moment(power: float, mu: Tensor, sigma: Tensor) -> Tensor:
     """
     a, mean = power / 2, (mu**2 + sigma**2).sum(1, keepdim=True)
     squares, variances = (mu**2 / mean)[:, None], (sigma**2 / mean)[:, None]
-    t = torch.arange(-14 / (2 - a), 15 / (a + mu.shape[1] / 2) + 4, _LOG_STEP).to(mu).exp()
+    t = (
+        torch.arange(-14 / (2 - a), 15 / (a + mu.shape[1] / 2) + 4, _LOG_STEP, device="cpu")
+        .to(mu)
+        .exp()
+    )
     stretch = 2 * t[:, None] * variances
     log_transform = -(stretch.log1p() / 2 + t[:, None] * squares / (1 + stretch)).sum(2)
     # expm1 keeps the digits where both terms are near 1, and exp where both are near 0.
@@ -255,7 +260,7 @@ def _quasi_random_noise(family: calculus.Family, size: int) -> Tensor:
             f"This prior on groups of {size} cannot be integrated in the {family} family. "
             "Use family='gaussian', with smaller groups if they are very large."
         )
-    levels = (torch.arange(_DRAWS, dtype=torch.float64) + 0.5) / _DRAWS
+    levels = (torch.arange(_DRAWS, dtype=torch.float64, device="cpu") + 0.5) / _DRAWS
     quantiles = noise_table(family).icdf(levels)
     if family.variance.is_finite:  # evenly spaced quantiles have slightly light tails
         centre, variance = quantiles.mean(), quantiles.var(correction=0)

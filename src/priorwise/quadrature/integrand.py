@@ -48,10 +48,11 @@ def features(integrand: Integrand, values: Values) -> list[float]:
     numbers: dict[str, float] = {}
     for name, value in values.items():
         if not isinstance(value, Tensor) or value.unique().numel() == 1:
-            numbers[name] = float(torch.as_tensor(value, dtype=torch.float64).detach().flatten()[0])
+            dtype = None if isinstance(value, Tensor) else torch.float64
+            numbers[name] = float(torch.as_tensor(value, dtype, "cpu").detach().flatten()[0])
     if len(numbers) == len(values):
         return [place for place, _ in _shared_features(integrand, tuple(numbers.items()))]
-    like = torch.zeros((), dtype=torch.float64)
+    like = torch.zeros((), dtype=torch.float64, device="cpu")
     places = (evaluate(centre, values, like) for centre in _centres(integrand))
     return sorted({x for place in places for x in place.unique().tolist() if math.isfinite(x)})
 
@@ -74,7 +75,7 @@ def _shared_features(integrand: Integrand, numbers: tuple) -> list[tuple[float, 
 
 @torch.no_grad()
 def _find_features(integrand: Integrand, numbers: tuple) -> list[tuple[float, float]]:
-    values, like = dict(numbers), torch.zeros((), dtype=torch.float64)
+    values, like = dict(numbers), torch.zeros((), dtype=torch.float64, device="cpu")
     centres = [float(evaluate(centre, values, like)) for centre in _centres(integrand)]
     places = {centre + 0.0 for centre in centres if math.isfinite(centre)}  # -0.0 becomes 0.0
     for place in _scan(integrand, values):
@@ -118,7 +119,7 @@ def _scan(integrand: Integrand, values: Values) -> list[float]:
         heights = value_at(integrand, values, theta)
         return heights.diff(n=4).abs().nan_to_num(0, 1e300), heights[..., 2:-2].abs()
 
-    grid = 1e-4 * torch.linspace(-19.0, 19.003, 6000, dtype=torch.float64).sinh()
+    grid = 1e-4 * torch.linspace(-19.0, 19.003, 6000, dtype=torch.float64, device="cpu").sinh()
     rough, size = roughness(grid)
     # A peak is the middle of 25 points, and stands well above the outer ten and above rounding.
     around = rough.unfold(0, 25, 1)
@@ -129,7 +130,7 @@ def _scan(integrand: Integrand, values: Values) -> list[float]:
     low, high = grid[peaks - 4], grid[peaks + 4]
     for _ in range(12 if len(peaks) else 0):  # zooms in on each
         cell = (high - low) / 80
-        theta = low[:, None] + cell[:, None] * torch.arange(81)
+        theta = low[:, None] + cell[:, None] * torch.arange(81, device="cpu")
         best = theta.gather(1, 2 + roughness(theta)[0].argmax(1, keepdim=True))[:, 0]
         low, high = best - 3 * cell, best + 3 * cell
     return ((low + high) / 2).tolist()
@@ -137,7 +138,9 @@ def _scan(integrand: Integrand, values: Values) -> list[float]:
 
 def _smooth_width(integrand: Integrand, values: Values, place: float) -> float:
     """The half-width of the widest interval about the place that one panel resolves."""
-    half = (1e-10 * (abs(place) + 1e-2)) * 2.0 ** torch.arange(60, dtype=torch.float64)
+    half = (1e-10 * (abs(place) + 1e-2)) * 2.0 ** torch.arange(
+        60, dtype=torch.float64, device="cpu"
+    )
     heights = value_at(integrand, values, lobatto(place - half, place + 1.01 * half)[0])
     spread = heights.amax(1) - heights.amin(1)
     rounding = 50 * EPSILON * (1 + heights.abs().amax(1) + spread * abs(place) / half)

@@ -65,7 +65,7 @@ def running_sums(terms: Tensor) -> Tensor:
 
 @functools.cache
 def _running_sum_matrix() -> np.ndarray:
-    end = torch.ones(1, dtype=torch.float64)
+    end = torch.ones(1, dtype=torch.float64, device="cpu")
     nodes, weights = (part[0].numpy() for part in lobatto(-end, end))
     series = np.linalg.inv(legendre.legvander(nodes, ORDER - 1)) / weights
     return legendre.legval(nodes, legendre.legint(series, lbnd=-1))

@@ -105,7 +105,7 @@ class Univariate:
     @staticmethod
     def standard(family: calculus.Family) -> "Univariate":
         """The family's standard noise, in one row."""
-        one = torch.ones(1, 1, dtype=torch.float64)
+        one = torch.ones(1, 1, dtype=torch.float64, device="cpu")
         return Univariate.of_family(dataclasses.replace(family, multiplicative=False), 0 * one, one)
 
     def theta(self, x: Tensor) -> Tensor:
@@ -223,7 +223,7 @@ class _Mesh:
     def rule(self) -> QuadratureRule:
         """Refines without gradients, and then places the chosen nodes again with them."""
         with torch.no_grad():
-            spans = torch.arange(self._edges.shape[1]).to(self._edges).unfold(0, 2, 1)
+            spans = torch.arange(self._edges.shape[1], device="cpu").to(self._edges).unfold(0, 2, 1)
             samples = self._sample(spans.expand(len(self._edges), -1, -1))
             converges = self._tails_fall(samples)
             samples = self._refined(samples, converges)
@@ -265,7 +265,7 @@ class _Mesh:
                 break
             worst, rest = error.argsort(1, descending=True).tensor_split([_SPLIT_PER_ROUND], 1)
             start, end = samples.pick(worst).spans.split(1, 2)
-            cuts = start.lerp(end, torch.linspace(0, 1, 5).to(end))
+            cuts = start.lerp(end, torch.linspace(0, 1, 5, device="cpu").to(end))
             quarters = self._sample(cuts.unfold(2, 2, 1).flatten(1, 2))
             fields = zip(samples.pick(rest), quarters, strict=True)
             samples = _Samples(*(torch.cat(pair, 1) for pair in fields))

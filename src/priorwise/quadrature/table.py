@@ -35,7 +35,7 @@ class DensityTable:
         self, log_density: Callable[[Tensor], Tensor], marks: list[float], lowest: float
     ) -> None:
         self._log_density, self._lowest = log_density, max(lowest, -_FARTHEST)
-        anchors = torch.tensor([0.0, *marks], dtype=torch.float64)
+        anchors = torch.tensor([0.0, *marks], dtype=torch.float64, device="cpu")
         coarse = self._edges_around(anchors)
         modes = self._modes(lobatto(coarse[:-1], coarse[1:])[0].flatten())
         anchors = torch.cat([anchors, modes])
@@ -51,21 +51,21 @@ class DensityTable:
 
     def _edges_around(self, anchors: Tensor) -> Tensor:
         """Edges at geometrically growing distances from 0 and from each anchor."""
-        steps = 4.0 ** torch.arange(-248, 250, dtype=torch.float64)
+        steps = 4.0 ** torch.arange(-248, 250, dtype=torch.float64, device="cpu")
         nearby = [a + side * steps[steps < 2 * abs(a)] for a in anchors for side in (1, -1)]
         edges = torch.cat([anchors, steps, -steps, *nearby])
         return edges.clamp(self._lowest, _FARTHEST).unique()
 
     def _modes(self, grid: Tensor) -> Tensor:
         """The highest peaks. A narrow one far out shows on a coarse grid only in logarithms."""
-        grid = grid[torch.arange(len(grid)) % ORDER != 0]  # panels share their ends
+        grid = grid[torch.arange(len(grid), device="cpu") % ORDER != 0]  # panels share their ends
         heights = self._log(grid)
         peaks = (heights[1:-1] > heights[:-2]) & (heights[1:-1] >= heights[2:])
         low, high = grid[:-2][peaks], grid[2:][peaks]
-        best, rows = low, torch.arange(len(low))
+        best, rows = low, torch.arange(len(low), device="cpu")
         for _ in range(16 if len(low) else 0):
             cell = (high - low) / 16
-            theta = low[:, None] + cell[:, None] * torch.arange(17)
+            theta = low[:, None] + cell[:, None] * torch.arange(17, device="cpu")
             best = theta[rows, self._log(theta).argmax(1)]
             low, high = best - cell, best + cell
         return best[(self._log(best) + best.abs().log()).argsort(descending=True)[:_MOST_MODES]]
@@ -114,7 +114,7 @@ class DensityTable:
         start, wanted = self.edges[panel], level - self._below[panel]
         low, high = start.clone(), self.edges[panel + 1]
         theta = low + (high - low) * wanted / self._below.diff()[panel]
-        rows = torch.arange(len(level))
+        rows = torch.arange(len(level), device="cpu")
         for _ in range(60):
             at = theta[rows]
             excess = self._mass(start[rows], at) - wanted[rows]

@@ -43,6 +43,7 @@ def fit(
     draws: int | None = None,
     antithetic: bool = True,
     autocast: torch.dtype | None = None,
+    cuda_graphs: bool = True,
     callbacks: Any = None,
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
@@ -87,6 +88,7 @@ def fit(
         draws: draws of the weights per step: 1 for a network, up to 16 for a shallow model.
         antithetic: whether an even number of draws comes in mirrored pairs.
         autocast: `torch.bfloat16` runs a float32 model's products in that format.
+        cuda_graphs: whether steps on a GPU may be replayed as graphs.
         callbacks: functions of a `pw.callbacks.State`, called after each scored epoch. One that
             returns True stops the fit.
         checkpoint: a file to save the whole run in: now and then, on SIGTERM, and at the end.

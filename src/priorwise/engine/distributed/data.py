@@ -85,7 +85,7 @@ class ShardedSource(DataSource):
         return first.map(lambda tensor: tensor.to(device))
 
     def _loaded(self, size: int, shuffle: bool) -> Iterator[Batch]:
-        seed = int(torch.randint(2**31, ())) if shuffle else 0
+        seed = int(torch.randint(2**31, (), device="cpu")) if shuffle else 0
         batches, local = (
             self._whole.batches(size, shuffle),
             self._processes.rank * bool(self._sampler),

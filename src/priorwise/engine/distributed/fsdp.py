@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from priorwise._util.compat import view_base
-from priorwise._util.trees import to_device
+from priorwise._util.trees import map_tensors, tensors_in, to_device
 from priorwise.data.batches import Batch
 from priorwise.engine.distributed.processes import Processes
 from priorwise.engine.distributed.steps import DistributedStep
@@ -27,6 +27,7 @@ from priorwise.engine.step import Measure, Step
 from priorwise.engine.update import Variant, can_fuse
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.models.precision import Precision
+from priorwise.models.reach import Reach, is_a
 from priorwise.models.replica import forward, has_gradient_hooks, replicate
 from priorwise.models.runners import LossFn, OutputFn, RowLoss, Runner, ValueAndGrad
 from priorwise.models.runners.base import Weights, count_samples
@@ -74,6 +75,9 @@ class ShardedStep(DistributedStep):
         self._home = next(iter(job.info.weights.values())).device
         self.scoring_seed = processes.rank
         super().__init__(job)
+        self._loss_is_at_home = holds_tensors(job.objective.loss)
+        if self._loss_is_at_home:
+            self._loss = functools.partial(computed_on, self._home, self._loss)
 
     def _like(self) -> Tensor:
         return super()._like().new_empty(0, device=self.processes.device)
@@ -103,6 +107,8 @@ class ShardedStep(DistributedStep):
         return self.processes.sum(sums)
 
     def measure(self, batch: Batch, measure: Measure) -> Tensor:
+        if self._loss_is_at_home:
+            measure = functools.partial(computed_on, self._home, measure)
         return super().measure(self._on_device(batch), measure)
 
     def _on_device(self, batch: Batch) -> Batch:
@@ -130,6 +136,7 @@ class ShardedRunner(Runner):
     def __init__(self, step: Step, weights: Weights, gradients: Weights) -> None:
         job, processes, whole = step.job, step.job.run.processes, step.initialiser.weights
         self._weights, self._gradients, self._processes = weights, gradients, processes
+        self._hosts = processes.host_group()
         self._precision = dataclasses.replace(
             Precision.of(step.model, job.run.options.autocast), device=processes.device.type
         )
@@ -165,7 +172,7 @@ class ShardedRunner(Runner):
 
     def _keep_in_step(self, block: int, *_: Any) -> None:
         """Ranks in different blocks of one size would gather each other's weights, unnoticed."""
-        highest, lowest = self._processes.largest(block, -block)
+        highest, lowest = self._processes.largest(block, -block, group=self._hosts)
         if highest != -lowest:
             raise ModelError(
                 "The ranks ran different blocks of the model, as with experts or dropped layers, "
@@ -229,6 +236,19 @@ class ShardedRunner(Runner):
 
     def replicas(self) -> list[nn.Module]:
         return [self.model]
+
+
+def holds_tensors(loss: Any) -> bool:
+    """Whether the user's code in a loss reaches tensors, which stay where the trial ran it."""
+    reach = Reach(loss)
+    return reach.has_user_code and any(is_a(each, Tensor) and each.ndim for each in reach.values)
+
+
+def computed_on(device: torch.device, loss: Measure, *args: Any, **kwargs: Any) -> Tensor:
+    """The loss, computed on another device than its arguments', and brought back."""
+    origin = tensors_in(args)[0].device
+    args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+    return loss(*args, **kwargs).to(origin)
 
 
 def _without_view(module: nn.Module, inputs: Any, output: Any) -> Any:

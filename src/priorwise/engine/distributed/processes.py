@@ -18,6 +18,7 @@ from priorwise.models.replica import replicate, trainable
 
 MODES = ("ddp", "fsdp", "members")
 _PATIENCE = datetime.timedelta(minutes=10)  # for a rank that lives but no longer answers
+_COMPARED_DRAWS = 2**22  # more than any GPU draws at once
 _HOST = torch.device("cpu")
 
 
@@ -49,11 +50,26 @@ class Processes:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
-            dist.init_process_group(timeout=_PATIENCE)
+            # Left to itself, torch starts only the backend of the machine's accelerator.
+            dist.init_process_group(dist.get_default_backend_for_device(device), timeout=_PATIENCE)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         if dist.get_world_size() == 1:
             return cls()
-        return cls(mode, dist.get_rank(), dist.get_world_size(), device)
+        processes = cls(mode, dist.get_rank(), dist.get_world_size(), device)
+        if mode == "ddp" and device.type != "cpu":
+            processes.check_draws()
+        return processes
+
+    def check_draws(self) -> None:
+        """Refuses devices that draw unlike numbers from one seed, as unlike GPUs do when large."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        drawn = torch.rand(_COMPARED_DRAWS, generator=generator, device=self.device)[-16:].tolist()
+        if any(other != drawn for other in self.gather(drawn)):
+            raise ObjectiveError(
+                "The ranks' devices draw different numbers from one seed, as unlike GPUs do, and "
+                "distributed='ddp' needs the same weights on all. Use devices of one model, or "
+                "distributed='fsdp', in which each rank draws its own rows."
+            )
 
     @property
     def splits_data(self) -> bool:
@@ -70,12 +86,13 @@ class Processes:
             dist.all_reduce(tensor)
         return tensor
 
-    def largest(self, *numbers: int) -> Sequence[int]:
-        """The largest of each number over the ranks."""
+    def largest(self, *numbers: int, group: Any = None) -> Sequence[int]:
+        """The largest of each number over the ranks. In a `host_group`, no device is waited for."""
         if self.size == 1:
             return numbers
-        tensor = torch.tensor(numbers, dtype=torch.long, device=self.device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        device = self.device if group is None else _HOST
+        tensor = torch.tensor(numbers, dtype=torch.long, device=device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
         return tensor.tolist()
 
     def from_first(self, tensor: Tensor) -> Tensor:
@@ -97,6 +114,10 @@ class Processes:
         each: list[Any] = [None] * self.size
         dist.all_gather_object(each, to_device(value, _HOST), group)
         return each
+
+    def host_group(self) -> Any:
+        """A process group in which the hosts speak to each other, while their devices work on."""
+        return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def patient_group(self) -> Any:
         """A process group for ranks that work apart and then meet. A death still ends the wait."""

@@ -101,7 +101,8 @@ def _kept_data(target: Target) -> list[Batch]:
     if affine := run.standardisation.units.target:
         y = batch.target
         batch = batch._replace(target=affine.shift.to(y) + affine.scale.to(y) * y)
-    return [batch._replace(weight=None).cast(run.like.dtype).map(torch.clone)]
+    batch = batch._replace(weight=None).cast(run.like.dtype)
+    return [batch.map(lambda tensor: tensor.to(run.like.device, copy=True))]
 
 
 def _typical(name: str, draws: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints
 
-from priorwise._util.trees import tensors_in
+from priorwise._util.devices import as_float64
+from priorwise._util.trees import tensors_in, to_device
 from priorwise.data.batches import Batch
 from priorwise.engine.groups import penalties_of
 from priorwise.engine.job import Job
@@ -17,7 +18,6 @@ from priorwise.engine.objective import LOSS_PREFIX, without_prefix
 from priorwise.errors import ObjectiveError
 from priorwise.exact.energy import Energy
 from priorwise.exact.whitening import Whitening
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.models.replica import replicate, reset_to_eval, unwrap
 from priorwise.models.runners.loop import parameter_uses
 from priorwise.models.statistical import Model
@@ -48,11 +48,15 @@ class Target:
 
     def __init__(self, job: Job, batches: Sequence[Batch], integrates: bool) -> None:
         info, objective = job.info, job.objective
-        self.job, self.like = job, job.run.like.to(widest_dtype(job.run.like))
-        self.batches = [batch.cast(self.like.dtype) for batch in batches]
+        self.job, self.like = job, as_float64(job.run.like)
+        self.batches = [
+            b.map(lambda t: t.to(self.like.device)).cast(torch.float64) for b in batches
+        ]
         found_sites = {s.name: s for group in objective.groups for s in group.sites}
         self.sites = tuple(found_sites[site.name] for site in info.sites)
         self.model = reset_to_eval(replicate(info.model, {}))
+        if self.like.device != job.run.like.device:  # which lacks float64
+            self.model.to(self.like.device)
         self._uses = parameter_uses(self.model, info.weights)
         self._penalties: dict[Penalty, list[Site]] = {}
         for site, penalty in penalties_of(objective.groups).items():
@@ -62,8 +66,9 @@ class Target:
         self.temperature = objective.factor * self._kl_weight
         self.loss_priors: dict[str, Normal] = {}
         if integrates and objective.loss_params:
-            targets = [batch.target for batch in batches]
-            found = objective.loss.weak_priors(targets, without_prefix(objective.loss_params))
+            targets = [batch.target.to(self.like.device) for batch in batches]
+            starts = to_device(without_prefix(objective.loss_params), self.like.device)
+            found = objective.loss.weak_priors(targets, starts)
             self.loss_priors = {LOSS_PREFIX + name: prior for name, prior in found.items()}
         self.coordinates = self._coordinates()
 
@@ -75,12 +80,12 @@ class Target:
             s.name: _POSITIVE if s.positive else _REAL for s in info.sites if s.name not in own
         }
         parameters = [
-            Parameter(name, info.weights[name].to(self.like), prior, name not in penalised)
+            Parameter(name, as_float64(info.weights[name]), prior, name not in penalised)
             for name, prior in (priors | own).items()
         ]
         for name, start in objective.loss_params.items():
             prior = OwnPrior(self.loss_priors[name]) if name in self.loss_priors else _REAL
-            parameters.append(Parameter(name, start.to(self.like), prior, name in self.loss_priors))
+            parameters.append(Parameter(name, as_float64(start), prior, name in self.loss_priors))
         for site in info.sites:
             if site.positive and not (info.weights[site.name] > 0).all():
                 raise ObjectiveError(f"{site.name!r} is a positive parameter. Start it above 0.")

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import widest_dtype
 from priorwise.data.batches import Batch
 from priorwise.engine.groups import ParameterGroup, penalties_of
 from priorwise.engine.loop import Hook, Loop
 from priorwise.formulas import evaluate
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.models.runners import RowLoss
 from priorwise.models.units import Units
 from priorwise.objective.block import Block

@@ -155,7 +155,11 @@ def _shown(value: Any) -> str:
 def _checksum(values: Any) -> int:
     total = 0
     for value in values:
-        tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        tensor = (
+            value
+            if isinstance(value, Tensor)
+            else torch.tensor(value, dtype=torch.float64, device="cpu")
+        )
         total = zlib.crc32(raw_bytes(tensor), total)
     return total
 
@@ -166,7 +170,7 @@ def _loss_sample(job: Job) -> str | None:
     like, objective = job.info.output, job.objective
     if not isinstance(like, Tensor):
         return None
-    output = torch.linspace(0.1, 0.9, like.numel()).view(like.shape).to(like)
+    output = torch.linspace(0.1, 0.9, like.numel(), device="cpu").view(like.shape).to(like)
     zeros = {name: 0 * value for name, value in without_prefix(objective.loss_params).items()}
     try:
         return (
@@ -181,7 +185,7 @@ def _penalty_sample(group: ParameterGroup, like: Tensor) -> str | None:
     """Likewise, for a penalty that has no formula."""
     if group.forms is not None:
         return None
-    mu = torch.linspace(0.01, 0.1, sum(site.size for site in group.sites)).to(like)
+    mu = torch.linspace(0.01, 0.1, sum(site.size for site in group.sites), device="cpu").to(like)
     with forked_rng(0, like.device):
         q = Block(group.family, group.sites, mu, mu / 2, group.family.start_extras(mu))
         return f"{group.penalty.value(q):.4g}"

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import widest_dtype
 from priorwise.data.batches import Batch
 from priorwise.engine.gradient_terms import GradientTerm
 from priorwise.engine.lbfgs import lbfgs
 from priorwise.engine.loop import Hook, Loop, next_multiple
 from priorwise.engine.schedules import Budget
 from priorwise.engine.step import Step
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.block import Block
 
 _UNTRUSTED_SHARE = 0.25  # of the steps; until then a reference is too far from the draws to help
@@ -183,7 +183,7 @@ class _FixedDrawObjective:
         return [q.location + move.to(q.mu) * _move_unit(q) for q, move in pairs]
 
     def __call__(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
-        step, moves = self._step, torch.tensor(flat, requires_grad=True)
+        step, moves = self._step, torch.tensor(flat, requires_grad=True, device="cpu")
         penalties, drawn = [], []
         for state, q, noise, location in zip(
             step.states, self.blocks, self._noise, self.locations(moves), strict=True

@@ -46,6 +46,7 @@ class Callbacks(Hook):
         for after_steps in self._after_steps if run.processes.rank == 0 else ():
             with forked_rng(derive_seed(run.seed, step.count), step.factors.device):
                 after_steps(step.count, loop.batch_loss)
+        step.after_callbacks()
 
     def after_score(self, loop: Loop, snapshot: Snapshot) -> None:
         run, best, factor = loop.job.run, loop.best[0], loop.factors[0]
@@ -66,6 +67,7 @@ class Callbacks(Hook):
         )
         with forked_rng(derive_seed(run.seed, last.epoch), loop.step.factors.device):
             answers = [callback(state) for callback in self._callbacks]
+        loop.step.after_callbacks()
         (stops,) = run.processes.largest(any(map(asks_to_stop, answers)))
         if stops and loop.epoch < loop.epochs:
             loop.end("stopped")

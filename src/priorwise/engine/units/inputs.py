@@ -27,7 +27,9 @@ def input_units(probe: Probe, key: int | str) -> tuple[Affine, list[Fold]] | Non
     kept = set(flow.treated)
     for layer, marks in flow.readers:
         kept |= set() if probe.is_fresh(layer) else set(map(int, marks.unique().tolist()))
-    free = torch.tensor([g in read and g not in kept for g in range(1, math.prod(shape) + 1)])
+    free = torch.tensor(
+        [g in read and g not in kept for g in range(1, math.prod(shape) + 1)], device="cpu"
+    )
     if not free.any():
         return None
     weights = [None] * len(parts) if probe.batch.ragged_rows else probe.row_weights
@@ -61,7 +63,7 @@ def _grouping(probe: Probe, key: int | str, parts: list[Tensor]) -> tuple[tuple,
     """
     tried = []
     for shape in _shapes(parts):
-        groups = torch.arange(1, math.prod(shape) + 1).view(shape)
+        groups = torch.arange(1, math.prod(shape) + 1, device="cpu").view(shape)
         flow = InputFlow(probe.model, key, groups).run(probe.batch)
         if flow.readers and all(_features(*reader) is not None for reader in flow.readers):
             return shape, flow

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.devices import as_float64
 from priorwise._util.randomness import Generators, forked_rng
 from priorwise.data.batches import Batch, as_tensor
 from priorwise.engine.checkpoints import CheckpointFile
@@ -126,7 +127,11 @@ def _sample(run: Run, data: Any) -> list[Batch]:
     if whole := source.in_memory:
         width = sum(tensor[0].numel() for _, tensor in whole.named())
         most = max(_TRIAL_ROWS, min(_MOST_ROWS, _MOST_NUMBERS // max(1, width)))
-        rows = torch.randperm(whole.rows) if whole.rows > most else torch.arange(whole.rows)
+        rows = (
+            torch.randperm(whole.rows, device="cpu")
+            if whole.rows > most
+            else torch.arange(whole.rows, device="cpu")
+        )
         if whole.weight is not None:
             rows = rows[whole.weight.cpu().view(whole.rows, -1).any(1)[rows]]
         return [whole.map(lambda tensor: tensor[rows[:most].to(tensor.device)])]
@@ -221,8 +226,8 @@ def _beats_a_constant(probe: Probe, loss: Loss) -> bool:
             return False
         if loss.is_location_scale:
             locations = output if loss.output_in_target_units else output.chunk(2, -1)[0]
-            errors = (locations.reshape(target.shape) - target).double().square().mean(0)
-            return bool((target.double().var(0, correction=0) / errors).log().mean() > 2 * clear)
+            errors = as_float64(locations.reshape(target.shape) - target).square().mean(0)
+            return bool((as_float64(target).var(0, correction=0) / errors).log().mean() > 2 * clear)
         learned = loss.start(output, target)
         loss.check_targets(output, target)
         own, *constants = (
@@ -280,9 +285,9 @@ def _started(model: nn.Module, units: Units, is_trained: bool) -> nn.Module:
     for fold in units.folds:
         if fold.bias and fold.bias_shift.any():
             bias = weights[fold.bias]
-            undone = (bias.double() - fold.bias_shift.to(bias.device)) / fold.bias_scale.to(bias)
+            undone = ((bias.cpu().double() - fold.bias_shift) / fold.bias_scale).to(bias)
             was_set = bias.abs() > undone.abs().clamp(min=_LARGEST_FRESH_BIAS)
-            changed |= {fold.bias: undone.to(bias).where(was_set, bias)} if was_set.any() else {}
+            changed |= {fold.bias: undone.where(was_set, bias)} if was_set.any() else {}
     return replicate(model, weights | changed) if changed else model
 
 
@@ -292,5 +297,5 @@ def _standardisation(probe: Probe, units: Units, loss: Loss, weight: Any) -> Sta
     rows = sum(batch.rows for batch in probe.sample)
     targets = sum(batch.target.numel() for batch in probe.sample)
     log_scale = float(units.target.scale.log().mean()) * targets / rows
-    mean_weight = 1.0 if weight is None else float(as_tensor(weight, None).double().mean())
+    mean_weight = 1.0 if weight is None else float(as_tensor(weight, None).cpu().double().mean())
     return Standardisation(units, loss, log_scale, mean_weight)

@@ -27,7 +27,10 @@ def measure(
     size of its other values: its sd would make the rarest the largest. `dtype` is the model's.
     """
     values = torch.cat([_by_column(part, shape) for part in parts], 1)
-    rows = [torch.ones(len(p)) if w is None else w for p, w in zip(parts, weights, strict=True)]
+    rows = [
+        torch.ones(len(p), device="cpu") if w is None else w
+        for p, w in zip(parts, weights, strict=True)
+    ]
     weight = torch.cat(
         [
             w.cpu().double().repeat_interleave(p[0].numel() // len(values))
@@ -39,7 +42,7 @@ def measure(
     deviations = values - median
     moves = deviations != 0
     # For Gaussian data the limit is about five sds.
-    reach = 5 / float(torch.special.ndtri(torch.tensor((1 + inliers) / 2)))
+    reach = 5 / float(torch.special.ndtri(torch.tensor((1 + inliers) / 2, device="cpu")))
     limit = reach * _quantile(deviations.abs(), weight * moves, inliers)
     deviations = deviations.clamp(-limit, limit)
     mean = deviations @ weight

@@ -156,15 +156,21 @@ class _Search:
         layers = {index: self._flow.layers[index] for index in self._flow.last}
         sizes = {index: layer.result.shape[layer.axis] for index, layer in layers.items()}
         if not self._shape:
-            return {index: torch.zeros(size, dtype=torch.long) for index, size in sizes.items()}
+            return {
+                index: torch.zeros(size, dtype=torch.long, device="cpu")
+                for index, size in sizes.items()
+            }
         ones = {
             index: torch.ones(sizes[index], device=layer.result.device, requires_grad=True)
             for index, layer in layers.items()
         }
         output = self._output_at(lambda i: ones[i].view(-1, *[1] * (-1 - layers[i].axis)))
         if not output.requires_grad:  # as in TorchScript; a wrong guess will fail its trial
-            return {index: torch.arange(size) % self._shape[0] for index, size in sizes.items()}
-        columns = torch.arange(self._shape[0]).view(self._shape).to(output)
+            return {
+                index: torch.arange(size, device="cpu") % self._shape[0]
+                for index, size in sizes.items()
+            }
+        columns = torch.arange(self._shape[0], device="cpu").view(self._shape).to(output)
         total, weighted = (
             torch.autograd.grad(
                 each.sum(), [*ones.values()], retain_graph=True, materialize_grads=True

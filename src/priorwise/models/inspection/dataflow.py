@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from priorwise._util.compat import watching_operators
+from priorwise._util.devices import as_float64, capable
 from priorwise._util.runtime import uncompiled
 from priorwise._util.trees import map_tensors, tensors_in
 from priorwise.data.batches import Batch
@@ -171,7 +172,7 @@ class InputFlow(Flow):
     def _begin(self, batch: Batch) -> None:
         super()._begin(batch)
         for x in batch.inputs()[self._key]:
-            groups = self._groups.to(x.device, torch.float64)
+            groups = self._groups.to(capable(x.device), torch.float64)
             self._marks[id(x)] = groups.expand(x.shape).contiguous()
 
     def run(self, batch: Batch) -> "InputFlow":
@@ -219,10 +220,12 @@ class InputFlow(Flow):
             def stand_in(t: Tensor) -> Tensor:
                 if id(t) in noise:
                     return values(self._marks[id(t)], noise[id(t)]) * (self._marks[id(t)] > 0)
-                return t.double().nan_to_num(0, 0, 0) if t.is_floating_point() else t.clone()
+                if t.is_floating_point():
+                    return as_float64(t).nan_to_num(0, 0, 0)
+                return t.to(capable(t.device), copy=True)
 
             args, kwargs = map_tensors(stand_in, arguments)
-            return [t.double() for t in tensors_in(func(*args, **kwargs)) or [args[0]]]
+            return [as_float64(t) for t in tensors_in(func(*args, **kwargs)) or [args[0]]]
 
         probes = (
             again(lambda marks, z: 0 * z),

@@ -105,7 +105,7 @@ def _norm_scale(module: nn.Module, own: dict[str, Tensor]) -> str | None:
     """If the layer's output ignores the size of its input, the parameter that multiplies it."""
     like = max(own.values(), key=Tensor.numel)
     for shape in ((), (3,), (3, 3)):  # of what follows the features
-        x = torch.randn(_ROWS, like.numel(), *shape).to(like)
+        x = torch.randn(_ROWS, like.numel(), *shape, device="cpu").to(like)
         for role in own:
             before, after, large = (
                 _output(module, *given) for given in ((x,), (x, role), (8 * x, role))

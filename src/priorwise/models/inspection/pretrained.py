@@ -187,7 +187,9 @@ def _spaced(rows: Tensor, most: int) -> Tensor:
 
 def _distinct(rows: Tensor) -> Tensor:
     """One of each set of rows that are equal or opposite."""
-    fingerprints = (rows * torch.arange(rows.shape[1], dtype=rows.dtype).sin().exp()).sum(1)
+    fingerprints = (
+        rows * torch.arange(rows.shape[1], dtype=rows.dtype, device="cpu").sin().exp()
+    ).sum(1)
     ordered, order = fingerprints.abs().sort()
     return rows[order[ordered.diff(prepend=ordered[:1] - 1) > 1e-12 * ordered]]
 

@@ -192,7 +192,7 @@ class Coordinates:
                 spread = (c * m + z * (c * log_s).exp()).std(0)
                 return (spread.log() - c * log_s.mean(0)).nan_to_num(torch.inf)
 
-            grid = torch.linspace(0, 1, _CENTRINGS).to(points)
+            grid = torch.linspace(0, 1, _CENTRINGS, device="cpu").to(points)
             costs = torch.stack([*map(cost, grid)])
             # Groups share a centring, unless the draws clearly show that they differ.
             (least, own), shared = costs.min(0), costs.sum(1).argmin()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from priorwise._util.devices import widest_dtype
 from priorwise._util.randomness import derive_seed, forked_rng
 from priorwise._util.runtime import unvalidated_distributions
 from priorwise.data.batches import Batch
@@ -80,7 +81,7 @@ def lengths_needed(model: nn.Module, batches: Iterable[Batch]) -> dict[tuple[str
 @torch.no_grad()
 def _is_exchangeable(prior: OwnPrior, values: Mapping[str, Tensor], name: str, axis: int) -> bool:
     """Whether the groups along this axis are independent, and have the same proper prior."""
-    with Widening(torch.float64):
+    with Widening(widest_dtype(values[name])):
         each = elementwise(prior(values))
         if axis >= len(each.batch_shape) or isinstance(each, Flat):
             return False
@@ -100,8 +101,9 @@ def extended(
     for (name, axis), length in lengths.items():
 
         def one(values: dict[str, Tensor], prior: OwnPrior = priors[name]) -> Tensor:
-            zero = next(iter(values.values())).new_zeros((), dtype=torch.float64)
-            with Widening(torch.float64, zero):
+            first = next(iter(values.values()))
+            zero = first.new_zeros((), dtype=widest_dtype(first))
+            with Widening(zero.dtype, zero):
                 return prior(fixed | values).sample()
 
         pieces, like = [draws[name]], draws[name]

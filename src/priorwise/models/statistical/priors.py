@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to, constraints
 
+from priorwise._util.devices import widest_dtype
 from priorwise._util.runtime import unvalidated_distributions
 from priorwise.errors import ModelError, PriorwiseError
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.models.widening import Widening
 from priorwise.objective.distributions import elementwise, support_of
 from priorwise.objective.priors.flat import Flat
@@ -93,7 +93,7 @@ def starting_values(
     values = dict(given)
     for name, prior in priors.items():
         try:
-            with unvalidated_distributions(), Widening(widest_dtype(torch.empty(0))):
+            with unvalidated_distributions(), Widening(widest_dtype(torch.empty(0, device="cpu"))):
                 values[name] = _centre(name, prior(values)).detach()
         except PriorwiseError:
             raise
@@ -119,7 +119,7 @@ def _centre(name: str, prior: Distribution) -> Tensor:
             "a covariance, give LKJCholesky for the correlations, and a prior for the scales."
         ) from None
     shape = prior.batch_shape + prior.event_shape
-    free = torch.zeros(transform.inverse_shape(shape))
+    free = torch.zeros(transform.inverse_shape(shape), device="cpu")
     try:
         central = transform.inv(getattr(prior, "loc", None) if _is_real(prior) else prior.mean)
         free = central.nan_to_num(0.0, 0.0, 0.0).expand_as(free)

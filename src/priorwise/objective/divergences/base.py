@@ -10,9 +10,10 @@ import sympy
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import capable, widest_dtype
 from priorwise.calculus import MU
 from priorwise.errors import ObjectiveError
-from priorwise.formulas import evaluate, widest_dtype
+from priorwise.formulas import evaluate
 from priorwise.objective.block import Block, Site, per_weight
 from priorwise.objective.divergences.target import Target, Value
 from priorwise.objective.families import Correlated, Family
@@ -105,7 +106,7 @@ class DivergencePenalty(Penalty, ABC):
         return form(mu, sigma.where(~outside, limit / 2), family).masked_fill(outside, math.inf)
 
     def _by_quadrature(self, family: Family, target: Target, mu: Tensor, sigma: Tensor) -> Tensor:
-        device = mu.device if widest_dtype(mu) == torch.float64 else torch.device("cpu")
+        device = capable(mu.device)
         rows = target.rows.view(target.shape).to(device)
         inputs = torch.broadcast_tensors(rows, mu.to(device).double(), sigma.to(device).double())
 
@@ -169,13 +170,15 @@ class DivergencePenalty(Penalty, ABC):
 
     def first_prior(self, family: Family) -> Univariate:
         """The first weight's prior, as a density of log(theta) if the family is a scale family."""
-        prior = self._plan(family, None).target.distribution(torch.zeros(1, dtype=torch.long))
+        prior = self._plan(family, None).target.distribution(
+            torch.zeros(1, dtype=torch.long, device="cpu")
+        )
         return prior.on_logs() if family.marginal.multiplicative else prior
 
     @torch.no_grad()
     def _require_finite_somewhere(self, family: Family, target: Target) -> None:
         """Refuses a family whose trial members, centred on the prior, are all infinitely far."""
-        rows = torch.zeros(len(_TRIAL_SCALES), dtype=torch.long)
+        rows = torch.zeros(len(_TRIAL_SCALES), dtype=torch.long, device="cpu")
         prior = target.distribution(rows)
         if family.marginal.multiplicative:
             prior = prior.on_logs()

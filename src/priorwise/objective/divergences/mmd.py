@@ -226,7 +226,7 @@ def _stratified_draws(target: Target, site: Site) -> Tensor:
     """A Latin hypercube sample of the prior: each weight takes even quantiles in a random order."""
     prior = target.distribution(target.rows)
     rule = prior.rule(prior.log_density)
-    levels = (torch.arange(_PRIOR_POINTS, dtype=torch.float64) + 0.5) / _PRIOR_POINTS
+    levels = (torch.arange(_PRIOR_POINTS, dtype=torch.float64, device="cpu") + 0.5) / _PRIOR_POINTS
     points = prior.theta(quantiles(rule.x, prior.masses(rule), torch.special.ndtri(levels)))
     rows = target.rows.view(target.shape).expand(site.shape).flatten()
-    return points[rows[None], torch.rand(_PRIOR_POINTS, site.size).argsort(0)]
+    return points[rows[None], torch.rand(_PRIOR_POINTS, site.size, device="cpu").argsort(0)]

@@ -38,7 +38,7 @@ class Target:
 
     @functools.cached_property
     def rows(self) -> Tensor:
-        return torch.arange(self.shape.numel())
+        return torch.arange(self.shape.numel(), device="cpu")
 
     @functools.cached_property
     def _values(self) -> dict[str, Value]:
@@ -123,7 +123,7 @@ class Target:
 
     def _features(self, rows: Tensor) -> Tensor:
         """The values of theta at which the density may have a kink, a pole or a spike."""
-        like = torch.zeros(len(rows), dtype=torch.float64)
+        like = torch.zeros(len(rows), dtype=torch.float64, device="cpu")
         places = features_by_weight(self.density.integrand, rows_of(self._values, rows), like)[0]
         return places.nan_to_num(0.0, 0.0, 0.0)
 
@@ -136,7 +136,10 @@ class Target:
 
     def _locate_mass(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """These rows' centres, scales and marks, from the quantiles of a first integration."""
-        features, zero = self._features(rows), torch.zeros(len(rows), 1, dtype=torch.float64)
+        features, zero = (
+            self._features(rows),
+            torch.zeros(len(rows), 1, dtype=torch.float64, device="cpu"),
+        )
         if not self.density.proper:
             return zero, zero + 1, features
         prior = self._distribution(rows, zero, zero + 1, features)

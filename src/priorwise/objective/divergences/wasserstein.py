@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise._util.devices import anywhere
 from priorwise.calculus import MU, SIGMA, U, Z
 from priorwise.formulas import evaluate
 from priorwise.objective.block import Block
@@ -96,7 +97,9 @@ class Wasserstein(DivergencePenalty):
 def _ordered_nodes(distribution: Univariate) -> tuple[Tensor, Tensor, Tensor]:
     """Values of theta in order, their masses, and their normal scores."""
     if not distribution.logarithmic:  # at a finite end, the scores run off to infinity
-        steps = distribution.scale * 5.0 ** -torch.arange(1, 13).to(distribution.scale)
+        steps = distribution.scale * 5.0 ** -torch.arange(1, 13, device="cpu").to(
+            distribution.scale
+        )
         if distribution.low.max() > -FAR:
             distribution = distribution.cut_at(distribution.low + steps)
         if distribution.high.min() < FAR:
@@ -131,7 +134,7 @@ def _quantile_spline(family: calculus.Family) -> Any:
     """A spline from a normal score to asinh of the noise, for a family with no quantile formula."""
     from scipy.interpolate import CubicSpline
 
-    cuts = torch.linspace(-12, 12, 49, dtype=torch.float64).sinh()[None]
+    cuts = torch.linspace(-12, 12, 49, dtype=torch.float64, device="cpu").sinh()[None]
     z, mass, scores = _ordered_nodes(Univariate.standard(family).cut_at(cuts))
     z, scores = z[mass > 0], scores[mass > 0]
     rising = scores[1:] > scores.cummax(0).values[:-1] + 1e-6  # panels share their end nodes
@@ -142,14 +145,14 @@ def _root_trace_excess(matrix: Covariance) -> Tensor:
     """trace(sqrt(matrix)) less that of its diagonal, with finite gradients at equal eigenvalues."""
     variances = matrix.variances()
     if isinstance(matrix, Cholesky):
-        return torch.linalg.svdvals(matrix.factor).sum() - variances.sqrt().sum()
+        return anywhere(torch.linalg.svdvals, matrix.factor).sum() - variances.sqrt().sum()
     # The integral of log(1 + x / t**2) over t > 0 is pi * sqrt(x), and a low-rank determinant
     # is cheap.
     low, high = (round(math.log(x.item()) / 2) for x in (matrix.diagonal.min(), variances.sum()))
-    t = torch.arange(low - 20, high + 8, _LOG_STEP).to(variances).exp()
+    t = torch.arange(low - 20, high + 8, _LOG_STEP, device="cpu").to(variances).exp()
     rank = matrix.factor.shape[1]
     outer = (matrix.factor[:, :, None] * matrix.factor[:, None, :]).flatten(1)
     inverse = 1 / (matrix.diagonal + t[:, None] ** 2)
-    inner = (inverse @ outer).view(-1, rank, rank) + torch.eye(rank).to(t)
+    inner = (inverse @ outer).view(-1, rank, rank) + torch.eye(rank, device="cpu").to(t)
     independent = (inverse * matrix.factor.square().sum(1)).log1p().sum(1)
     return _LOG_STEP / math.pi * t @ (inner.logdet() - independent)

@@ -322,7 +322,11 @@ class FromDensity(_ByQuantile):
 def _tabulated_cdf(family: calculus.Family) -> tuple[Tensor, Tensor]:
     """The noise's cdf and its grid, which is fine in the centre and reaches 10,000 sds."""
     spread = float(family.variance) ** 0.5
-    ends = torch.tensor([float(end) / spread for end in family.support], dtype=torch.float64)
+    ends = torch.tensor(
+        [float(end) / spread for end in family.support], dtype=torch.float64, device="cpu"
+    )
     low, high = ends.clamp(-1e4, 1e4).asinh()
-    points = spread * torch.linspace(low, high, _CDF_CELLS + 1, dtype=torch.float64).sinh()
+    points = (
+        spread * torch.linspace(low, high, _CDF_CELLS + 1, dtype=torch.float64, device="cpu").sinh()
+    )
     return noise_table(family).cdf(points), points

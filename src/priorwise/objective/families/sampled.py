@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import as_float64
 from priorwise.errors import ObjectiveError
 from priorwise.objective.block import Block, Site, map_positive
 from priorwise.objective.covariance import Cholesky, Covariance, DiagonalPlusLowRank
@@ -43,7 +44,7 @@ class Sampled(Correlated):
         return q.extras["draws"].flatten(0, 1)[noise]
 
     def correlation(self, q: Block) -> Covariance:
-        located = map_positive(torch.log, q.extras["draws"].flatten(0, 1).double(), q.sites)
+        located = map_positive(torch.log, as_float64(q.extras["draws"].flatten(0, 1)), q.sites)
         deviations = located - located.mean(0)
         columns = torch.nn.functional.normalize(deviations, dim=0, eps=1e-300).T
         if q.size >= len(located):
@@ -53,7 +54,7 @@ class Sampled(Correlated):
         return Cholesky.of(torch.linalg.cholesky(matrix).to(q.mu))
 
     def mean(self, q: Block) -> Tensor:
-        return q.extras["draws"].double().mean((0, 1)).to(q.mu)
+        return as_float64(q.extras["draws"]).mean((0, 1)).to(q.mu)
 
     def std(self, q: Block) -> Tensor:
-        return q.extras["draws"].double().std((0, 1)).to(q.mu)
+        return as_float64(q.extras["draws"]).std((0, 1)).to(q.mu)

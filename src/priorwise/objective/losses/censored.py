@@ -10,6 +10,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution, Normal
 
 from priorwise._util.checks import number
+from priorwise._util.devices import anywhere
 from priorwise.errors import DataError, ObjectiveError
 from priorwise.objective.distributions import support_of
 from priorwise.objective.losses.location_scale import Gaussian
@@ -127,7 +128,7 @@ def _log_tail(p: Distribution, values: Tensor, is_above: Tensor) -> Tensor:
         z = (values - p.loc) / p.scale
         z = z.where(~is_above, -z)
         if isinstance(p, Normal):
-            return torch.special.log_ndtr(z)
+            return anywhere(torch.special.log_ndtr, z)
         return (z - math.log(2)).where(z < 0, torch.log1p(-(-z.clamp(min=0)).exp() / 2))
     tiny = torch.finfo(values.dtype).tiny
     if isinstance(p, distributions.Exponential):

@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import anywhere
+
 _MOST_COLUMNS = 256  # beyond it, only the Hessian's diagonal is estimated
 _PROBES = 32
 
@@ -36,12 +38,14 @@ def hessian_root_times(cost: Callable[[Tensor], Tensor], output: Tensor, vectors
     flat = vectors.reshape(len(vectors), rows, size)
     if size <= _MOST_COLUMNS:
         hessian = torch.stack([*map(times, torch.diag(output.new_ones(size)))], -1)
-        values, directions = torch.linalg.eigh(hessian)
+        values, directions = anywhere(torch.linalg.eigh, hessian)
         root = directions * values.clamp(min=0).sqrt()[:, None]
         found = torch.einsum("rij,krj->kri", root, flat)
     else:
         generator = torch.Generator().manual_seed(0)
-        signs = (2 * torch.randint(2, (_PROBES, size), generator=generator) - 1).to(output)
+        signs = (2 * torch.randint(2, (_PROBES, size), generator=generator, device="cpu") - 1).to(
+            output
+        )
         values = torch.stack([sign * times(sign) for sign in signs]).mean(0)
         found = flat * values.clamp(min=0).sqrt()
     straight = ~values.any(1, keepdim=True)

@@ -11,6 +11,7 @@ from torch import Tensor, distributions
 from torch.nn import functional
 
 from priorwise._util.checks import number
+from priorwise._util.devices import widest_dtype
 from priorwise._util.provenance import last_operation
 from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.objective.distributions import LogRatePoisson, constant
@@ -192,7 +193,7 @@ class Categorical(Likelihood):
 
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         classes = output.shape[self.dim]
-        labels = target.to(torch.float64 if target.is_floating_point() else torch.long)
+        labels = target.to(widest_dtype(target) if target.is_floating_point() else torch.long)
         if self.ignore_index is not None or output.ndim > 2:
             labels = labels[labels != self._padding]
         wrong = labels[(labels < 0) | (labels >= classes) | (labels % 1 != 0)]

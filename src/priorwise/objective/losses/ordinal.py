@@ -10,6 +10,7 @@ from torch.distributions import Categorical, Distribution, Normal
 from torch.nn.functional import logsigmoid, pad
 
 from priorwise._util.checks import count
+from priorwise._util.devices import widest_dtype
 from priorwise.errors import DataError, ModelError
 from priorwise.objective.losses.loss import Likelihood, in_shape, single_tensor
 
@@ -53,7 +54,7 @@ class Ordinal(Likelihood):
                 f"The model's output has shape {tuple(output.shape)}, but an ordinal loss needs "
                 "one number for each row. Narrow the last layer to one output."
             )
-        even = (torch.arange(1, self.classes).to(output) / self.classes).logit()
+        even = (torch.arange(1, self.classes, device="cpu").to(output) / self.classes).logit()
         return {"first_cutpoint": even[0], "log_gaps": even.diff().log()}
 
     def weak_priors(
@@ -63,7 +64,9 @@ class Ordinal(Likelihood):
         return {"first_cutpoint": Normal(first, 10.0), "log_gaps": Normal(gaps, 2.0)}
 
     def check_targets(self, output: Any, target: Tensor) -> None:
-        wrong = target[(target < 0) | (target >= self.classes) | (target.double() % 1 != 0)]
+        wrong = target[
+            (target < 0) | (target >= self.classes) | (target.to(widest_dtype(target)) % 1 != 0)
+        ]
         if len(wrong):
             raise DataError(
                 f"The label {float(wrong[0]):g} is out of range: under {self!r}, labels are whole "

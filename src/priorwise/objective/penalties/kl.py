@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from priorwise import calculus
+from priorwise._util.devices import widest_dtype
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import evaluate
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.block import Block, Family, Site, per_weight
 from priorwise.objective.penalties.form import Form, check_shapes
 from priorwise.objective.penalties.own import OwnPriors

@@ -79,7 +79,9 @@ def _averages(penalty: Penalty, family: Family, like: Tensor) -> bool:
     With k copies a sum and a mean give k * a + b, and the gradient a' + b' / k. A norm does not,
     and a maximum's b' reaches few weights.
     """
-    point = torch.stack([torch.linspace(-0.9, 1.3, 32), torch.linspace(0.1, 0.7, 32)]).to(like)
+    point = torch.stack(
+        [torch.linspace(-0.9, 1.3, 32, device="cpu"), torch.linspace(0.1, 0.7, 32, device="cpu")]
+    ).to(like)
     values, grads = [], []
     try:
         for copies in (1, 2, 4):
@@ -103,14 +105,14 @@ def _first_entry(value: float | Tensor) -> float:
 
 def _grid(form: Form, family: Family) -> tuple[Tensor, Tensor]:
     """The values of `mu` and of `sigma` to search, spread over many orders of magnitude."""
-    sizes = torch.logspace(-4, 4, 17, dtype=torch.float64)
+    sizes = torch.logspace(-4, 4, 17, dtype=torch.float64, device="cpu")
     mu = torch.cat([-sizes, sizes.new_tensor([0.0, *form.values.values()]), sizes])
     if not family.marginal.has_scale:
         return mu, mu.new_zeros(1)
     low, high = family.sigma_bounds
     limit = 0.99 * float(evaluate(form.sigma_limit, form.values, mu[0]))
     first, last = map(math.log10, family.sigma_range)
-    sigma = torch.logspace(first, last, _GRID_SCALES, dtype=torch.float64)
+    sigma = torch.logspace(first, last, _GRID_SCALES, dtype=torch.float64, device="cpu")
     return mu, sigma.clamp(low, min(high or math.inf, limit))
 
 

@@ -367,7 +367,9 @@ def _is_function(given: Any) -> bool:
 def _as_floats(mu: Tensor | float, sigma: Tensor | float) -> tuple[Tensor, ...]:
     """Both as tensors of one shape, in the wider of their dtypes, or float64 for numbers."""
     tensors = [x for x in (mu, sigma) if isinstance(x, Tensor) and x.is_floating_point()]
-    like = max(tensors, key=Tensor.element_size, default=torch.empty(0, dtype=torch.float64))
+    like = max(
+        tensors, key=Tensor.element_size, default=torch.empty(0, dtype=torch.float64, device="cpu")
+    )
     both = (torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in (mu, sigma))
     try:
         return torch.broadcast_tensors(*both)

@@ -187,7 +187,7 @@ def _check_support(distribution: Distribution, low: float, high: float) -> None:
     for point in (side * size for size in (0.01, 0.3, 2.0, 10.0) for side in (1, -1)):
         try:
             if low < point < high:
-                distribution.log_prob(torch.tensor(point))
+                distribution.log_prob(torch.tensor(point, device="cpu"))
         except (ValueError, NotImplementedError) as error:
             raise ObjectiveError(
                 f"{describe_distribution(distribution)} has no log_prob at {point:g}, inside the "

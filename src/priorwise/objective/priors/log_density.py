@@ -12,6 +12,7 @@ from torch.distributions import Distribution, constraints
 
 from priorwise import calculus
 from priorwise._util.checks import number
+from priorwise._util.devices import as_float64
 from priorwise.calculus import THETA
 from priorwise.calculus.formula.algebra import rational
 from priorwise.errors import ObjectiveError
@@ -97,9 +98,9 @@ class LogDensity(PickledByArguments, Distribution):
 
     def log_prob(self, value: Tensor | float) -> Tensor:
         theta = _floating(value)
-        found = value_at(self.log_density, {}, theta.double()) - self.log_normaliser
+        found = (value_at(self.log_density, {}, as_float64(theta)) - self.log_normaliser).to(theta)
         outside = (found.isnan() & ~theta.isnan()) | (self.positive & (theta < 0))
-        return found.masked_fill(outside, -math.inf).to(theta.dtype)
+        return found.masked_fill(outside, -math.inf)
 
     def cdf(self, value: Tensor | float) -> Tensor:
         theta = _floating(value)
@@ -114,20 +115,22 @@ class LogDensity(PickledByArguments, Distribution):
         return _with_derivative(theta, level, lambda: (-self.log_prob(theta)).exp())
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return _in_batches(self._table.icdf, torch.rand(tuple(sample_shape), dtype=torch.float64))
+        return _in_batches(
+            self._table.icdf, torch.rand(tuple(sample_shape), dtype=torch.float64, device="cpu")
+        )
 
     @property
     def mean(self) -> Tensor:
-        return torch.tensor(self._table.moment(1), dtype=torch.float64)
+        return torch.tensor(self._table.moment(1), dtype=torch.float64, device="cpu")
 
     @property
     def variance(self) -> Tensor:
         mean = self._table.moment(1)
         variance = self._table.moment(2, mean) if math.isfinite(mean) else math.inf
-        return torch.tensor(variance, dtype=torch.float64)
+        return torch.tensor(variance, dtype=torch.float64, device="cpu")
 
     def entropy(self) -> Tensor:
-        return torch.tensor(self._table.entropy(), dtype=torch.float64)
+        return torch.tensor(self._table.entropy(), dtype=torch.float64, device="cpu")
 
     def __repr__(self) -> str:
         formula = isinstance(self.log_density, sympy.Expr)

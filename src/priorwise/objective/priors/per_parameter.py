@@ -49,7 +49,7 @@ class FanIn(Prior):
         return True
 
     def for_fan_in(self, inputs: float) -> Prior:
-        scale = torch.tensor(self.gain / inputs**0.5, dtype=torch.float64)
+        scale = torch.tensor(self.gain / inputs**0.5, dtype=torch.float64, device="cpu")
         return DistributionPrior(Normal(0 * scale, scale))
 
     def __repr__(self) -> str:

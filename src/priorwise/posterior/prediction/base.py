@@ -249,7 +249,9 @@ class Prediction:
     def _band(self) -> Band:
         """What a calibration stretches. Nothing is known of the noise, so all rows' are alike."""
         mean = self.mean
-        return Band(as_scores(mean), *as_scores(torch.tensor([1, 1, -math.inf, math.inf])))
+        return Band(
+            as_scores(mean), *as_scores(torch.tensor([1, 1, -math.inf, math.inf], device="cpu"))
+        )
 
     def quantile(self, probability: float) -> Tensor:
         """The least value that a new observation is at or below with this probability."""

@@ -6,6 +6,8 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import anywhere
+
 Cdf = Callable[[Tensor], Tensor]
 
 _INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -41,12 +43,12 @@ def by_secants(cdf: Cdf, probability: float, mean: Tensor, sd: Tensor) -> tuple[
     score, eps = NormalDist().inv_cdf(probability), torch.finfo(mean.dtype).eps
     value, slope = mean + score * sd, 1 / sd
     margin = eps * (_ROUNDINGS * sd + value.abs())
-    residual = torch.special.ndtri(cdf(value)) - score
+    residual = anywhere(torch.special.ndtri, cdf(value)) - score
     for _ in range(_MOST_SECANTS):
         step = (residual / slope).nan_to_num(0, 0, 0)
         value, moving = value - step, step.abs() > margin
         if not moving.any():
             break
-        before, residual = residual, torch.special.ndtri(cdf(value)) - score
+        before, residual = residual, anywhere(torch.special.ndtri, cdf(value)) - score
         slope = ((before - residual) / step).where(moving & (before != residual), slope)
     return value, (cdf(value - margin) < probability) & (cdf(value + margin) >= probability)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributions import Chi2, Distribution, Normal
 
 from priorwise._util.checks import number
-from priorwise.formulas.tensors import widest_dtype
+from priorwise._util.devices import widest_dtype
 from priorwise.models.units import Units
 from priorwise.objective.distributions import SharedStudentT
 from priorwise.objective.losses import Likelihood, Loss

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from priorwise._util.checks import count, number
+from priorwise._util.devices import widest_dtype
 from priorwise._util.randomness import forked_rng
 from priorwise.errors import DataError, ObjectiveError
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.objective.distributions import support_of
 from priorwise.objective.losses import Likelihood, Loss, Tokens
 from priorwise.objective.losses.implied import implied_likelihood
@@ -135,7 +135,7 @@ class MixturePrediction(Prediction):
     def sample(self, samples: int = 1, *, seed: int | None = None) -> Tensor:
         samples, seed = count("samples", samples), seed_or_any(seed)
         with forked_rng(seed, self._tiles.example.device):  # distributions take no generator
-            return self._sample_at(torch.randint(self._tiles.draws, (samples,)))
+            return self._sample_at(torch.randint(self._tiles.draws, (samples,), device="cpu"))
 
     def _sample_at(self, draws: Tensor) -> Tensor:
         """One new observation of every row for each of these draws."""

@@ -19,7 +19,9 @@ def normal_nodes(count: int, dimensions: int, like: Tensor) -> Tensor:
 def _normal_nodes(count: int, dimensions: int) -> Tensor:
     with torch.inference_mode(False), torch.device("cpu"):
         # The mean of each of `count` equally likely slices of the line.
-        edges = torch.special.ndtri(torch.arange(count + 1, dtype=torch.float64) / count)
+        edges = torch.special.ndtri(
+            torch.arange(count + 1, dtype=torch.float64, device="cpu") / count
+        )
         line = -count * (-edges.square() / 2).exp().diff() / math.sqrt(math.tau)
         # Sobol's points say which slices meet. Each has its mirror image beside it.
         sobol = torch.quasirandom.SobolEngine(dimensions + 1, scramble=True, seed=0)

@@ -17,6 +17,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.devices import widest_dtype
 from priorwise.calculus import MU, SIGMA
 from priorwise.engine.groups import ParameterGroup, Start
 from priorwise.engine.update.autograd import MOST_HALVINGS, NARROWING, scalar_value
@@ -24,7 +25,6 @@ from priorwise.engine.update.gradients import CONSTANT, feature_places, penalty_
 from priorwise.engine.update.optimiser import clamp_log_sigma
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import Program, TensorOperations, evaluate
-from priorwise.formulas.tensors import widest_dtype
 from priorwise.kernels import can_jit, seeded_generator
 from priorwise.models.precision import at_least_float32, no_autocast
 from priorwise.objective.block import Block, Site, map_positive

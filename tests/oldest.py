@@ -1,0 +1,16 @@
+"""Prints pip constraints that hold each dependency at its lower bound, for `make test-oldest`."""
+
+import re
+import tomllib
+from pathlib import Path
+
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+
+
+def constraints():
+    bounds = (re.match(r"([\w-]+)>=([\d.]+)", each) for each in PROJECT["dependencies"])
+    return [f"{bound[1]}=={bound[2]}" for bound in bounds]
+
+
+if __name__ == "__main__":
+    print(*constraints(), sep="\n")
