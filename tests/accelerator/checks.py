@@ -493,7 +493,6 @@ def test_a_linear_model_is_solved_in_other_surroundings(surroundings, tmp_path):
     check_answers(posterior, line().to(DEVICE), PRICES, tmp_path)
 
 
-@pytest.mark.parametrize("surroundings", ["default device"], indirect=True)
 def test_variational_moves_to_other_surroundings(surroundings):
     bnn = pw.Variational(mlp(4, 5, 3), rows=len(X)).to(DEVICE)
     (bnn(*there(X)).square().mean() + bnn.penalty()).backward()

@@ -110,7 +110,9 @@ def forgetting(info: ModelInfo) -> ModelInfo:
     """The same model with new weights, which have seen none of the rows. Pretrained ones stay."""
     # Shuffled entries keep a parameter's size and support, where its layer has no start of its own.
     fresh: Mapping[str, Tensor] = {
-        site.name: info.weights[site.name].flatten()[torch.randperm(site.size)].view(site.shape)
+        site.name: info.weights[site.name]
+        .flatten()[torch.randperm(site.size, device="cpu")]
+        .view(site.shape)
         for site in info.sites
         if not site.pretrained
     }
