@@ -49,7 +49,8 @@ def features(integrand: Integrand, values: Values) -> list[float]:
     for name, value in values.items():
         if not isinstance(value, Tensor) or value.unique().numel() == 1:
             dtype = None if isinstance(value, Tensor) else torch.float64
-            numbers[name] = float(torch.as_tensor(value, dtype, "cpu").detach().flatten()[0])
+            on_host = torch.as_tensor(value, dtype=dtype, device="cpu")
+            numbers[name] = float(on_host.detach().flatten()[0])
     if len(numbers) == len(values):
         return [place for place, _ in _shared_features(integrand, tuple(numbers.items()))]
     like = torch.zeros((), dtype=torch.float64, device="cpu")
