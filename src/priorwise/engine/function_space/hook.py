@@ -36,6 +36,7 @@ from priorwise.posterior.contents import Contents
 # Inputs for one output: to read, for the evidence and the guide, and the context's two parts.
 _READ_ROWS, _EVIDENCE_ROWS, _GUIDE_ROWS = 4_096, 400, 1_536
 _CONTEXT_ROWS, _OTHER_POINTS = 512, 256
+_CURVATURE_ROWS = 1_024
 _GUIDED_SHARE = 0.8  # of the epochs, unless Gauss-Newton steps will follow them
 _ROOM = 10.0  # with a nugget of only its own misfit, a network would gain by shrinking its output
 _TRIAL_POINTS, _FEWEST_POINTS = 256, 32
@@ -178,7 +179,7 @@ class ProcessPrior(Hook):
         assert family is not None
         sites = [site for group in self._random for site in group.sites]
         jacobians = Jacobians(contents.model, sites, self._job.info.batch, weights)
-        rows = max(_FEWEST_POINTS, self._most_rows - self._context.batch.rows)
+        rows = max(_FEWEST_POINTS, min(_CURVATURE_ROWS, self._most_rows - len(self._context.x)))
         if self._size <= _MOST_RANK:  # then the rows' outer products are summed as they come
             rows = max(rows, _MOST_WORK // (self._outputs * self._size**2))
         batches = weighted_sample(self._job.data.training, family.rows or rows)
@@ -187,7 +188,8 @@ class ProcessPrior(Hook):
             self._curvature(jacobians, learned, batches),
             _prior_sds(self._random, weights),
         )
-        context = self._context.with_nugget(self._misfit)
+        misfit = self._context.misfit(jacobians.output(self._context.batch), self._guide)
+        context = self._context.with_nugget(misfit)
         covariance = covariance_under(context.norm(self._term.weight), data, scale)
         if self._term.is_alone:
             trial = self._trial, self._inputs.batch(self._trial)
