@@ -13,10 +13,16 @@ from collections.abc import Iterator
 from typing import Any
 
 _COMPILER_LOCK = threading.RLock()  # the compiler has one stance for the whole process
+_GENERATOR_LOCK = threading.RLock()
 
 
 def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def seeded_alone() -> contextlib.AbstractContextManager:
+    """Makes threads take turns at work that seeds the process's generators and draws from them."""
+    return _GENERATOR_LOCK
 
 
 @contextlib.contextmanager

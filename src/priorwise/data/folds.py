@@ -105,7 +105,7 @@ class Folds:
         leaders = order[: count * size]
         group = torch.arange(len(keys), device="cpu")
         if labels is not None:
-            group = _near_copies(features, leaders, targets if labels else None)
+            group = near_copies(features, leaders, targets if labels else None)
         # The groups of as many leaders as fill the folds.
         chosen = _first_occurrences(group[leaders])
         sizes = torch.bincount(group, minlength=len(keys))[chosen]
@@ -197,7 +197,7 @@ def _standardised(features: Tensor) -> Tensor:
     return features / features.square().mean().sqrt().clamp(min=1e-300)
 
 
-def _near_copies(features: Tensor, leaders: Tensor, labels: Tensor | None) -> Tensor:
+def near_copies(features: Tensor, leaders: Tensor, labels: Tensor | None) -> Tensor:
     """For each row, the first of `leaders` that it is a near copy of, or else itself."""
     rows = len(features)
     group, most = torch.arange(rows, device="cpu"), min(_MOST_COPIES, rows // _FEWEST_GROUPS)

@@ -16,6 +16,8 @@ from priorwise.tables.cells import NO_QUANTITY, Cells, matches
 
 _ID_WORDS = {"id", "uuid", "guid"}
 _COUNTER_WORDS = {"unnamed", "index", "idx", "key", "row", "no", "nr", "num", "number", "#"}
+# English words that end as `userid` does.
+_PLAIN_WORD = re.compile(r"(pa|^a|^la|^b|val|^m|^k|^gr|ac|flu|liqu|lip|sol|hum|hybr|rap|^vo)id$")
 _POSTCODE = re.compile(r"(^| )(zip|(zip|post|postal) ?code)$")
 _WHOLE = r"-?\d+(\.00?)?|\d{1,3}(,\d{3})+"
 _FEW_ROWS = 20
@@ -76,8 +78,7 @@ def holds_codes(name: str, column: pd.Series) -> bool:
 
     This is judged on the cells as they came, since a float cannot hold a long id.
     """
-    words = _words(name)
-    named_as_id = words[-1] in _ID_WORDS
+    words, named_as_id = _words(name), is_named_as_id(name)
     if not (named_as_id or _POSTCODE.search(" ".join(words))):
         return False
     if column.dtype.kind == "b" or (column.dtype.kind in "iuf" and column.dropna().is_unique):
@@ -90,13 +91,22 @@ def holds_codes(name: str, column: pd.Series) -> bool:
     return len(counts) <= most_distinct and counts[whole].sum() > rows / 2
 
 
+def is_named_as_id(name: str) -> bool:
+    return _words(name)[-1] in _ID_WORDS
+
+
+def may_number_groups(name: str) -> bool:
+    """Whether a name is such as `subject no` or `storeid`, which may or may not be an id's."""
+    last = _words(name)[-1]
+    return last in _COUNTER_WORDS or (last.endswith("id") and not _PLAIN_WORD.search(last))
+
+
 def is_row_id(name: str, values: np.ndarray) -> bool:
     """Whether a column of numbers only tells the rows apart, as an id or a counter does."""
-    last = _words(name)[-1]
-    if not (last in _COUNTER_WORDS or last.endswith("id")) or not len(values) or (values % 1).any():
+    if not may_number_groups(name) or not len(values) or (values % 1).any():
         return False
     distinct = len(np.unique(values)) == len(values)
-    if last in _ID_WORDS:
+    if is_named_as_id(name):
         return distinct or values.max() > 2**53  # where floats make neighbours equal
     return distinct and len(values) > max(_FEW_ROWS, np.ptp(values) / 2)
 

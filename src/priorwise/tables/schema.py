@@ -15,6 +15,7 @@ from priorwise.tables.notation import as_dates, as_seconds
 from priorwise.tables.parser import ColumnFormat, TableParser
 
 MOST_LEVELS = 256
+NEW_GROUP = -2
 _FEW_LEVELS = 20
 _COMMON_ROWS = 5
 _DAY = 86_400
@@ -30,7 +31,8 @@ class Encoded(NamedTuple):
     """A table's rows as two arrays.
 
     `numbers` is float64, unscaled, with NaN where missing. `categories` is int64: a column's last
-    level means missing, and -1 an unseen or rare level.
+    level means missing, and -1 an unseen or rare level. In a column of groups, an unseen one is
+    `NEW_GROUP`.
     """
 
     numbers: np.ndarray
@@ -76,6 +78,27 @@ class Schema:
     def formats(self) -> dict[str, ColumnFormat]:
         """How each used column was written in training."""
         return {column.name: column.format for column in self.used}
+
+    def number_places(self, name: str | None) -> list[int]:
+        """Where a column's inputs are in `Encoded.numbers`."""
+        owners = [column.name for column in self.used for _ in range(column.width)]
+        return [place for place, owner in enumerate(owners) if owner == name]
+
+    def category_places(self, name: str | None) -> list[int]:
+        """Where a column's input is in `Encoded.categories`, if it is there."""
+        owners = [column.name for column in self.used if column.role == "category"]
+        return [place for place, owner in enumerate(owners) if owner == name]
+
+    def with_groups(self, name: str, table: Any) -> "Schema":
+        """The same roles, but this column of the training table, if it is used, names groups."""
+        values = pd.DataFrame(_as_table(table))
+        columns = (
+            column.as_groups(values.iloc[:, place])
+            if column.name == name and column.role in ("number", "category")
+            else column
+            for place, column in enumerate(self.columns)
+        )
+        return Schema(tuple(columns), self.named)
 
     def is_labelled_as(self, names: Collection[str]) -> bool:
         """Whether every column is among `names`. Then labels such as years count as names."""
@@ -136,6 +159,7 @@ class Column:
         missing: how many training rows had no value.
         note: what the user is told about the column.
         parts: a category's levels, or the cycles that a date adds to its count of days.
+        pooled: for a column of groups, those that are too small to be levels.
     """
 
     name: str
@@ -144,6 +168,7 @@ class Column:
     missing: int = 0
     note: str = ""
     parts: tuple[str, ...] = ()
+    pooled: tuple[str, ...] | None = None
 
     @classmethod
     def learn(cls, name: str, values: pd.Series, written: ColumnFormat) -> "Column":
@@ -163,6 +188,19 @@ class Column:
             role, note, parts = _numeric_role(present, missing, is_date)
         return cls(name, role, written, missing, note, parts)
 
+    def as_groups(self, values: pd.Series) -> "Column":
+        """The column as a category that knows every level, so as to tell a new one."""
+        cells = Cells.of(values, self.format.missing)
+        role, note, levels = _text_role(cells, declared=True)
+        pooled = tuple(label_counts(cells).index.difference(levels))
+        written = ColumnFormat("text", missing=self.format.missing)
+        return Column(self.name, role, written, self.missing, f"groups; {note}", levels, pooled)
+
+    @property
+    def width(self) -> int:
+        """How many numeric inputs it gives."""
+        return 1 + 2 * len(self.parts) if self.role in ("number", "date") else 0
+
     def numbers(self, values: pd.Series) -> list[np.ndarray]:
         """The column's numeric inputs. A date gives its days, then each cycle's sine and cosine."""
         if self.role != "date":
@@ -174,7 +212,11 @@ class Column:
     def codes(self, values: pd.Series) -> np.ndarray:
         """Each row's level, as `Encoded.categories` holds it."""
         cells = Cells.of(values)
-        return cells.by_row(label_codes(cells, self.parts), len(self.parts))
+        if self.pooled is None:
+            return cells.by_row(label_codes(cells, self.parts), len(self.parts))
+        codes = label_codes(cells, self.parts + self.pooled)
+        codes = np.select([codes < 0, codes >= len(self.parts)], [NEW_GROUP, -1], codes)
+        return cells.by_row(codes, NEW_GROUP)
 
     def describe(self) -> dict[str, Any]:
         notes = [self.note] if self.note else []
@@ -195,12 +237,15 @@ class Column:
             "missing": self.missing,
             "note": self.note,
             "parts": list(self.parts),
+            "pooled": None if self.pooled is None else list(self.pooled),
         }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Column":
         written, parts = ColumnFormat.from_state(state["spelling"]), tuple(state["parts"])
-        return cls(state["name"], state["role"], written, state["missing"], state["note"], parts)
+        pooled = None if state.get("pooled") is None else tuple(state["pooled"])
+        name, role = state["name"], state["role"]
+        return cls(name, role, written, state["missing"], state["note"], parts, pooled)
 
 
 def _numeric_role(present: np.ndarray, missing: int, is_date: bool) -> _Decision:

@@ -1,10 +1,12 @@
 """Tables in, calibrated predictions out: scikit-learn estimators built on `fit`.
 
-Start with `Estimator.fit` in `estimators`. It encodes the table (`priorwise.tables`), deals the
-rows into `folds`, and scales them (`features`). `search` then fits a `linear` model and two
+Start with `Estimator.fit` in `estimators`. It encodes the table (`priorwise.tables`), finds its
+groups and times (`dependence`), deals the rows into `folds`, and scales them (`features`).
+`search` then fits a `linear` model and two
 `networks`, each as an ensemble with one member for each fold. What depends on the kind of target
 is a `task`: `regression`, with its `noise`, or `classification`. The task blends and calibrates
-the ensembles on their held-out rows, and the result is a `model`, which `files` saves.
+the ensembles on their held-out rows, and the result is a `model`, which `files` saves. For rows
+in time, `drift` widens later predictions.
 """
 
 import importlib

@@ -24,6 +24,8 @@ _FAR = 6.0  # standard deviations outside the data, where half of the evidence i
 class Classification:
     """The `Task` for labels, in which the models give one logit for each class."""
 
+    is_calibrated: ClassVar[bool] = True
+
     def __init__(self, rows: Rows, loss: Loss | None) -> None:
         self.target, self._weight = rows.target, rows.weight
         self._loss = Categorical() if loss is None else loss
@@ -90,8 +92,11 @@ class ClassBlend:
     sharpness: float
     base_rates: list[float]
 
-    def predict(self, outputs: Tensor, distance: Tensor, posterior: Posterior) -> Prediction:
+    def predict(
+        self, outputs: Tensor, distance: Tensor, widening: Tensor, posterior: Posterior
+    ) -> Prediction:
         logits = torch.tensordot(outputs.new_tensor(self.shares), outputs, 1) * self.sharpness
+        logits = logits / widening[:, None]
         log_odds = 4 * (distance[:, None] / _FAR).log()  # of ignoring the inputs
         mixed = torch.logaddexp(
             logits.log_softmax(-1) + functional.logsigmoid(-log_odds),

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from priorwise._util.checks import count
 from priorwise._util.pickling import reduced
+from priorwise._util.runtime import seeded_alone
+from priorwise.data.order import aligned
 from priorwise.errors import DataError, FileError, ObjectiveError
 from priorwise.migrations.table_model import upgrade_pickled_estimator
 from priorwise.objective.families import Dirac, as_family
@@ -29,12 +31,14 @@ from priorwise.posterior.prediction import Prediction
 from priorwise.results import Posterior
 from priorwise.tables import Encoded, Schema
 from priorwise.tables.cells import MOST_CLASSES
+from priorwise.tables.schema import NEW_GROUP
 from priorwise.tabular import files
 from priorwise.tabular.classification import Classification
+from priorwise.tabular.dependence import Dependence
 from priorwise.tabular.features import Features
 from priorwise.tabular.folds import Rows
 from priorwise.tabular.model import TableModel
-from priorwise.tabular.regression import LikelihoodRegression, Regression
+from priorwise.tabular.regression import LikelihoodBlend, LikelihoodRegression, Regression
 from priorwise.tabular.search import Search, Settings
 from priorwise.tabular.task import Task
 
@@ -93,26 +97,54 @@ class Estimator(BaseEstimator, ABC):
     def _task(self, rows: Rows, loss: Loss | None) -> Task:
         """The task for this loss, which is refused if it suits another kind of target."""
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learns from a DataFrame or array. Weights say how much each row counts."""
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None
+    ) -> Self:
+        """Learns from a DataFrame or array.
+
+        Args:
+            sample_weight: how much each row counts.
+            groups: the name of a column, or a value for each row, that says which rows belong
+                together, such as one patient's. By default, a repeated id or near copies do.
+            time: likewise, when each row was observed. By default, a column of dates says so.
+                False turns either off.
+        """
         settings, X = self._settings(), _table(X)
         loss = None if self.loss is None else as_loss(self.loss)
         folds = count("The number of members", settings.particles or self.members, least=2)
         name = getattr(y, "name", None)
+        y, sample_weight, groups, time = (_like(X, v) for v in (y, sample_weight, groups, time))
         y, weight = _target(y, len(X)), _weight(sample_weight, len(X))
         counted = slice(None) if weight.all() else weight > 0
+        groups, time = (_by_row(*v, counted, len(X)) for v in (("groups", groups), ("time", time)))
+        X, weight = X[counted], weight[counted]
         target, attributes = self._read_target(y[counted])
-        schema = Schema.learn(X[counted])
+        schema = Schema.learn(X)
+        inputs = schema.encode(X)
+        found = Dependence.find(X, schema, inputs, target, groups, time)
+        if found.group_column:
+            schema = schema.with_groups(found.group_column, X)
+            inputs = schema.encode(X)
 
-        generator = np.random.default_rng(settings.seed)
-        rows = Rows.deal(schema.encode(X[counted]), target, weight[counted], folds, generator)
-        if settings.particles and rows.folds < folds:
-            raise DataError(
-                f"{settings.family!r} needs a row for each particle to leave out. Use fewer."
-            )
-        features, task = Features.learn(rows.inputs, generator), self._task(rows, loss)
-        with torch.inference_mode(False), torch.enable_grad():
-            model = Search(task, rows, features, settings).run()
+        def search(inputs: Encoded, group: np.ndarray | None) -> TableModel:
+            generator = np.random.default_rng(settings.seed)
+            rows = Rows.deal(inputs, target, weight, folds, generator, group, found.time)
+            if settings.particles and rows.folds < folds:
+                raise DataError(
+                    f"{settings.family!r} needs a row or a group for each particle to leave out. "
+                    "Use fewer."
+                )
+            features, task = Features.learn(rows.inputs, generator), self._task(rows, loss)
+            with seeded_alone(), torch.inference_mode(False), torch.enable_grad():
+                place = next(iter(schema.number_places(found.time_column)), None)
+                return Search(task, rows, features, settings).run(place)
+
+        # Where a column tells whether a row's group was seen, each kind of row has its own model.
+        places = schema.category_places(found.group_column)
+        model = search(inputs, None if places else found.group)
+        if places and not isinstance(model.blend, LikelihoodBlend):
+            inputs.categories[:, places] = NEW_GROUP
+            model = dataclasses.replace(model, newcomers=search(inputs, found.group))
 
         # Only now, so that a fit which fails leaves the estimator as it was.
         self.__dict__.update(attributes)
@@ -130,7 +162,7 @@ class Estimator(BaseEstimator, ABC):
         name or number, or a group for each row, which new rows must then come with too.
         """
         inputs, X = self._encode(X), _table(X)
-        y = _target(y, len(X))
+        y, by = _target(_like(X, y), len(X)), _like(X, by)
         by = int(by) if isinstance(by, numbers.Integral) else by
         rule: Any = {"column": by} if isinstance(by, str | int) else None
         groups = None if rule or by is None else group_names(by)
@@ -420,6 +452,23 @@ def _table(X: Any) -> Any:
     if X.empty:
         raise DataError(f"The table is empty: its shape is {X.shape}. Give it rows and columns.")
     return X
+
+
+def _like(X: Any, values: Any) -> Any:
+    """A pandas object in the order of a frame that has the same index labels."""
+    return aligned((X, values))[1] if hasattr(values, "iloc") else values
+
+
+def _by_row(name: str, given: Any, counted: Any, rows: int) -> Any:
+    """`groups` or `time`, with only the `counted` rows if it has a value for each."""
+    if given is None or given is False or isinstance(given, str):
+        return given
+    if np.shape(given) != (rows,):
+        raise DataError(
+            f"`{name}` has shape {np.shape(given)}. Give a column's name, or a value for each of "
+            f"the {rows} rows."
+        )
+    return pd.Series(given)[counted]
 
 
 def _column(X: Any, key: Any) -> Any:

@@ -57,7 +57,8 @@ def read(
     header, tensors = _FORMAT.read(path)
     state = upgrade_state(header)
     state["posteriors"] = []
-    for index, design in enumerate(state["ensembles"]):
+    later = (state.get("newcomers") or {}).get("ensembles", [])
+    for index, design in enumerate(state["ensembles"] + later):
         content = tensors[f"posterior/{index}"].numpy().tobytes()
         widths = (1, *design["hidden"], design["outputs"])
         # A damaged header must not make us build a network of any size.

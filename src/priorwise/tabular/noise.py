@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributions
 
@@ -15,6 +16,7 @@ _GUARD_WIDTH = 3.0
 _START_SHARES, _START_WIDTHS = (0.4, 0.5, 0.1), (0.5, 1.0, 2.0)
 _SHAPE_NUMBERS = 9
 _NATS_PER_NUMBER = 1.5  # what a refinement must gain for each number that it adds
+_LEAST_KEPT = 0.25  # of a component's variance, where the members' disagreement explains it all
 _SLOPE_SD = 0.5
 _MOST_BLUR = 0.25  # of the residuals' variance; more would hide how their size varies
 _WILDEST = 10.0  # times a large residual; one slip of the pen must not set every sd
@@ -22,7 +24,7 @@ _WILDEST = 10.0  # times a large residual; one slip of the pen must not set ever
 
 @dataclass(frozen=True)
 class Noise(Likelihood):
-    """A mixture of Gaussians with mean 0 and variance 1, moved and scaled by the two outputs.
+    """A mixture of Gaussians with mean 0 and variance near 1, moved and scaled by the two outputs.
 
     It can be skewed and heavy-tailed, yet always has an sd, and its quantiles are quick to find.
     """
@@ -34,17 +36,26 @@ class Noise(Likelihood):
     def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Distribution:
         mean, sd = output[..., :1], output[..., 1:]
         shares, offsets, widths = map(output.new_tensor, (self.shares, self.offsets, self.widths))
-        return distributions.MixtureSameFamily(
-            distributions.Categorical(shares.expand(*output.shape[:-1], -1), validate_args=False),
-            distributions.Normal(mean + sd * offsets, sd * widths, validate_args=False),
-            validate_args=False,
-        )
+        return _mixture(shares.expand(*output.shape[:-1], -1), mean + sd * offsets, sd * widths)
 
     def cdf(self, distribution: Any, value: Tensor) -> Tensor:
         """The CDF, computed in place, which is four times as fast as the mixture's own."""
-        parts = distribution.component_distribution
-        scores = (parts.loc - value[..., None]).div_(parts.scale).mul_(math.sqrt(0.5))
-        return scores.erfc_() @ scores.new_tensor(self.shares) / 2
+        cdfs = _component_cdfs(distribution, value)
+        return cdfs @ cdfs.new_tensor(self.shares)
+
+    def without(self, spread: float) -> tuple["Noise", float]:
+        """The noise less the members' usual variance, and the part of that which it cannot shed.
+
+        Held-out errors hold the `spread`, and a prediction adds it again. Shrinking the whole noise
+        makes up for that in a component of width 1, but hardly in a narrow one.
+        """
+        variances = np.square(self.widths)
+        twice = spread * (1 - variances).clip(min=0)
+        order = variances.argsort()
+        core = order[np.searchsorted(np.cumsum(np.take(self.shares, order)), 0.5)]
+        widths = np.sqrt(np.maximum(variances - twice, _LEAST_KEPT * variances))
+        excess = max(float(twice[core] - _LEAST_KEPT * variances[core]), 0.0)
+        return Noise(self.shares, self.offsets, widths.tolist()), excess
 
     def to_state(self) -> dict[str, Any]:
         return {"shares": self.shares, "offsets": self.offsets, "widths": self.widths}
@@ -55,6 +66,40 @@ class Noise(Likelihood):
 
     def __repr__(self) -> str:
         return "Gaussian noise" if len(self.shares) <= 2 else "skewed or heavy-tailed noise"
+
+
+@dataclass(frozen=True)
+class EitherNoise(Likelihood):
+    """One noise for some rows, and another for those whose third output is 1."""
+
+    first: Noise
+    second: Noise
+
+    def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Distribution:
+        mean, sd, is_second = output.split(1, -1)
+        shares, offsets, widths = (
+            output.new_tensor(getattr(self.first, name) + getattr(self.second, name))
+            for name in ("shares", "offsets", "widths")
+        )
+        of_second = torch.arange(len(shares), device=output.device) >= len(self.first.shares)
+        return _mixture(shares * (of_second == is_second), mean + sd * offsets, sd * widths)
+
+    def cdf(self, distribution: Any, value: Tensor) -> Tensor:
+        shares = distribution.mixture_distribution.probs
+        return torch.linalg.vecdot(_component_cdfs(distribution, value), shares)
+
+
+def _mixture(shares: Tensor, means: Tensor, sds: Tensor) -> distributions.Distribution:
+    return distributions.MixtureSameFamily(
+        distributions.Categorical(shares, validate_args=False),
+        distributions.Normal(means, sds, validate_args=False),
+        validate_args=False,
+    )
+
+
+def _component_cdfs(mixture: Any, value: Tensor) -> Tensor:
+    parts = mixture.component_distribution
+    return (parts.loc - value[..., None]).div_(parts.scale).mul_(math.sqrt(0.5)).erfc_().div_(2)
 
 
 @dataclass(frozen=True)
@@ -77,6 +122,7 @@ def fit_noise(
     skewed: bool,
     spiked: bool = False,
     step: float = 0.0,
+    worth: float = 1.0,
 ) -> NoiseFit:
     """Fits the noise: Gaussian or not, of constant size or not, by penalised likelihood.
 
@@ -84,8 +130,9 @@ def fit_noise(
     Among `spiked` targets, such as claims that are mostly 0, the rare large ones make the mean.
     Where targets lie a `step` apart, as ratings do, the residuals and the noise are both blurred
     by as much, or the best noise would be a spike on the commonest value.
+    Each residual is `worth` so many independent ones.
     """
-    rows = float(weight.sum().square() / weight.square().sum())
+    rows = worth * float(weight.sum().square() / weight.square().sum())
     weight = weight / weight.sum()
     wildest = _WILDEST * residuals.abs().quantile(0.98, interpolation="lower")
     residuals = residuals.clamp(-wildest, wildest) if wildest and not spiked else residuals

@@ -18,7 +18,7 @@ from priorwise.results import Posterior
 from priorwise.tabular.features import centre_and_scale
 from priorwise.tabular.folds import Rows
 from priorwise.tabular.linear import ridge
-from priorwise.tabular.noise import Noise, fit_noise
+from priorwise.tabular.noise import EitherNoise, Noise, fit_noise
 from priorwise.tabular.task import best_alone, minimise, stack_outputs
 
 _TIED = 0.02  # the chance that two targets are equal, above which they are lumpy
@@ -27,6 +27,8 @@ _FAR = 3.0  # standard deviations outside the data, where doubt nears the target
 _LEAST_GAIN = 4.0  # nats over all the rows, by which a blend must beat the linear model
 _AVERAGING = 0.17  # the sd shrinks as this power of the ratio of seen to held-out errors
 _MOST_DOUBT = 30.0  # of the target's standard deviations
+_MEDIAN_SQUARED_GAP = 0.91  # between two standard normal numbers
+_LEAST_SPREAD = 1 / 16  # of the members' variance, that a prediction keeps
 _TINY = 1e-7
 # What it takes for a target to show a bound.
 _FEWEST_ROWS = 30  # a new row like them is beyond them all once in 31 times at most
@@ -39,6 +41,8 @@ class Regression:
 
     The models give a location, and perhaps a raw scale, for the standardised target.
     """
+
+    is_calibrated: ClassVar[bool] = True
 
     def __init__(self, rows: Rows, loss: Loss | None) -> None:
         self._centre, self._scale = centre_and_scale(rows.target)
@@ -95,7 +99,8 @@ class Regression:
         # The networks were stopped and blended on these same rows, which flatters them.
         logits, least = minimise(cost, len(outputs))
         linear = torch.eye(len(outputs), dtype=torch.float64)[0]
-        gain = len(target) * (float(cost(linear.log())) - least) / 2
+        rows = len(target) * self._rows.independent_share(errors[0].numpy())
+        gain = rows * (float(cost(linear.log())) - least) / 2
         return logits.softmax(0) if gain > _LEAST_GAIN else linear
 
     def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> "NoiseBlend":
@@ -110,24 +115,28 @@ class Regression:
             self._loss is None,
             self._spiked,
             self._step,
+            self._rows.independent_share((target - location).numpy()),
         )
         # A single member made each held-out error. The more that members memorise their own rows,
         # the more of that error their average removes.
-        errors = [
-            weight @ (target - at).abs() + _TINY
-            for at in (shares @ stack_outputs(seen)[..., 0], location)
-        ]
+        learned = shares @ stack_outputs(seen)[..., 0]
+        errors = [weight @ (target - at).abs() + _TINY for at in (learned, location)]
         averaging = _AVERAGING * float((errors[0] / errors[1]).clamp(0.4, 1).log())
+        slopes = usual.new_tensor(found.slopes)
+        level = found.level + averaging - float(usual @ slopes)
+        gaps = (location - learned) / (level + covariates @ slopes).exp()
+        noise, absorbed = found.noise.without(float(gaps.square().median()) / _MEDIAN_SQUARED_GAP)
         return NoiseBlend(
             shares.tolist(),
             self._centre,
             self._scale,
-            found.level + averaging - float(usual @ usual.new_tensor(found.slopes)),
+            level,
             found.slopes,
             [covariates.amin(0).tolist(), covariates.amax(0).tolist()],
             found.bias / math.exp(averaging),
-            found.noise,
+            noise,
             target_bounds(self._rows.target),
+            absorbed,
         )
 
 
@@ -141,6 +150,7 @@ class NoiseBlend:
         covariate_range: each covariate's least and greatest value in training.
         bias: how many sds the mean is above the location.
         bounds: the target's lower and upper bound, or None for each that it lacks.
+        absorbed: the part of the members' variance that the noise stands for, in its own units.
     """
 
     name: ClassVar[str] = "spread"
@@ -153,8 +163,11 @@ class NoiseBlend:
     bias: float
     noise: Noise
     bounds: list[float | None]
+    absorbed: float
 
-    def predict(self, outputs: Tensor, distance: Tensor, posterior: Posterior) -> Prediction:
+    def predict(
+        self, outputs: Tensor, distance: Tensor, widening: Tensor, posterior: Posterior
+    ) -> Prediction:
         shares, slopes, ends = map(
             outputs.new_tensor, (self.shares, self.slopes, self.covariate_range)
         )
@@ -164,7 +177,10 @@ class NoiseBlend:
         sd = (self.level + covariates.clamp(*ends) @ slopes).exp()
         means = torch.tensordot(shares, outputs[..., 0], 1) + self.bias * sd
         # Held-out errors already hold the members' usual disagreement, so it is not added again.
-        variance = torch.maximum(sd.square() - means.var(0, correction=0), sd.square() / 2)
+        spread, centre = means.var(0, correction=0), means.mean(0)
+        kept = (1 - self.absorbed * sd.square() / (spread + _TINY**2)).clamp(min=_LEAST_SPREAD)
+        means = centre + kept.sqrt() * (means - centre)
+        variance = torch.maximum((widening * sd).square() - kept * spread, sd.square() / 2)
 
         # Members can agree far from the data by chance, so distance adds doubt of its own. Most
         # of it sets the draws apart, and the rest widens each enough to fill the gaps.
@@ -189,6 +205,7 @@ class NoiseBlend:
             "bias": self.bias,
             "noise": self.noise.to_state(),
             "bounds": self.bounds,
+            "absorbed": self.absorbed,
         }
 
     @classmethod
@@ -203,6 +220,7 @@ class NoiseBlend:
             bias=state["bias"],
             noise=Noise.from_state(state["noise"]),
             bounds=state["bounds"],
+            absorbed=state.get("absorbed", 0.0),
         )
 
     def __str__(self) -> str:
@@ -263,6 +281,15 @@ class BoundedPrediction(RegressionPrediction):
 
     ends: tuple[Tensor, Tensor]
 
+    @classmethod
+    def either(cls, outputs: Tensor, pair: Any, is_second: Tensor) -> "BoundedPrediction":
+        """One prediction whose rows have the noise and the bounds of one of a `pair` or the other."""
+        choice = is_second.to(outputs).expand(outputs.shape[:2])[..., None]
+        found = cls(torch.cat([outputs, choice], -1), EitherNoise(*(p._loss for p in pair)), {}, 1)
+        low, high = (pair[1].ends[end].where(is_second, pair[0].ends[end]) for end in (0, 1))
+        found.ends = low, high
+        return found
+
     @property
     def mean(self) -> Tensor:
         return super().mean.clamp(*self.ends)
@@ -292,6 +319,8 @@ class LikelihoodRegression:
 
     The target keeps its units, and the best model predicts with the likelihood as it is.
     """
+
+    is_calibrated: ClassVar[bool] = False
 
     def __init__(self, rows: Rows, loss: Loss) -> None:
         self.target, self._weight, self._loss = rows.target, rows.weight, loss
@@ -323,7 +352,9 @@ class LikelihoodBlend:
     name: ClassVar[str] = "as-fitted"
     shares: list[float]
 
-    def predict(self, outputs: Tensor, distance: Tensor, posterior: Posterior) -> Prediction:
+    def predict(
+        self, outputs: Tensor, distance: Tensor, widening: Tensor, posterior: Posterior
+    ) -> Prediction:
         return prediction(outputs[0], posterior.loss, posterior.learned, 1)
 
     def to_state(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The search for a model: fits each kind on the folds, with early stopping, and blends them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,14 +17,16 @@ from priorwise.objective.penalties import KL
 from priorwise.objective.priors import FanIn
 from priorwise.posterior.sampler import draw_weights
 from priorwise.results import Posterior
+from priorwise.tabular.drift import Drift, origins
 from priorwise.tabular.features import Features
 from priorwise.tabular.folds import Rows
 from priorwise.tabular.model import Ensemble, TableModel
 from priorwise.tabular.networks import GATE_UNIT, Design, Network
-from priorwise.tabular.task import Task
+from priorwise.tabular.task import Blend, Task, stack_outputs
 from priorwise.training.fit import fit
 
 _MOST_SCORED_ROWS = 50_000
+_MOST_FORWARD_ROWS = 8_000
 _SCORED_AT_ONCE = 1_024
 _SCORED_DRAWS = 4  # of each member that has a spread
 _MOST_LINEAR_CELLS = 2**22  # a linear model is solved on as many rows as fill them
@@ -63,8 +65,11 @@ class Search:
         self._matrix = features.matrix(rows.inputs).astype(np.float32)
         self._weights = rows.member_weights()
 
-    def run(self) -> TableModel:
-        """The blend of the ensembles that earn a share on their held-out rows."""
+    def run(self, time_place: int | None = None) -> TableModel:
+        """The blend of the ensembles that earn a share on their held-out rows.
+
+        `time_place` is where the rows' time is among the numeric inputs, if it is one.
+        """
         ensembles = [self._linear(), *map(self._early_stopped, self._networks())]
         unseen = [self._held_out(ensemble.posterior) for ensemble in ensembles]
         shares = self._task.shares(unseen)
@@ -75,7 +80,37 @@ class Search:
             for ensemble, outputs in zip(ensembles, unseen, strict=True)
         ]
         blend = self._task.calibrate(unseen, seen, shares[kept] / shares[kept].sum())
-        return TableModel(self._features, [ensemble.in_float64() for ensemble in ensembles], blend)
+        groups = 0 if self._rows.group is None else len(np.unique(self._rows.group))
+        drift = self._drift(ensembles, blend, time_place)
+        wide = [ensemble.in_float64() for ensemble in ensembles]
+        return TableModel(self._features, wide, blend, groups, drift)
+
+    def _drift(self, ensembles: list[Ensemble], blend: Blend, place: int | None) -> Drift | None:
+        """Forward validation: the ensembles are fitted again, each member up to its own time."""
+        rows, time = self._rows, self._rows.time
+        if time is None or not self._task.is_calibrated:
+            return None
+        ends = origins(time, rows.folds)
+        past = Search(self._task, replace(rows, origins=ends), self._features, self._settings)
+        later = [np.flatnonzero(time > end)[: _MOST_FORWARD_ROWS // len(ends)] for end in ends]
+        member, scored = np.arange(rows.folds).repeat([*map(len, later)]), np.concatenate(later)
+        refitted = [past._again(ensemble) for ensemble in ensembles]
+        outputs = stack_outputs([self._outputs(each, member, scored) for each in refitted])[:, None]
+        target, weight = (torch.from_numpy(each[scored]) for each in (rows.target, rows.weight))
+
+        def cost(widening: Tensor) -> Tensor:
+            found = blend.predict(outputs, 0 * weight, widening, refitted[0])
+            return -weight @ found.log_prob(target) / weight.sum()
+
+        return Drift.fit(cost, time[scored] - ends[member], place, float(np.nanmax(time)))
+
+    def _again(self, ensemble: Ensemble) -> Posterior:
+        """An ensemble of the same design on this search's rows, stopped at the same epoch."""
+        design = ensemble.design
+        if not design.hidden:
+            return self._linear().posterior
+        stop = [lambda state: state.epoch >= ensemble.epoch]
+        return self._fit(design, self._factor(_FACTOR), self._epochs(design), callbacks=stop)
 
     def _networks(self) -> list[Design]:
         settings, outputs = self._settings, self._task.objective(linear=False)[1]
@@ -101,9 +136,9 @@ class Search:
         """Each row's outputs from a member that learned it."""
         return self._outputs(posterior, (self._rows.fold + 1) % self._rows.folds)
 
-    def _outputs(self, posterior: Posterior, member: np.ndarray) -> Tensor:
+    def _outputs(self, posterior: Posterior, member: np.ndarray, at: Any = slice(None)) -> Tensor:
         """The mean output of one given member for each of the first rows, as (row, output)."""
-        x, owners = (torch.from_numpy(a[:_MOST_SCORED_ROWS]) for a in (self._matrix, member))
+        x, owners = (torch.from_numpy(a[:_MOST_SCORED_ROWS]) for a in (self._matrix[at], member))
         network, blocks = cast(Network, posterior.contents.model), posterior.blocks
         draws = _SCORED_DRAWS if posterior.contents.has_spread else 1
         turns = torch.arange(self._rows.folds).repeat(draws)

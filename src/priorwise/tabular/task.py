@@ -28,10 +28,13 @@ class Blend(Protocol):
     def shares(self) -> list[float]:
         """How much each ensemble counts. They sum to 1."""
 
-    def predict(self, outputs: Tensor, distance: Tensor, posterior: Posterior) -> Prediction:
+    def predict(
+        self, outputs: Tensor, distance: Tensor, widening: Tensor, posterior: Posterior
+    ) -> Prediction:
         """Predicts from `outputs` as (ensemble, draw, row, output).
 
-        `distance` is from `Features.distance`, and `posterior` is the one with the largest share.
+        `distance` is from `Features.distance`, `widening` is from `Drift.widening`, and `posterior`
+        is the one with the largest share.
         """
 
     def to_state(self) -> dict[str, Any]:
@@ -49,6 +52,7 @@ class Task(Protocol):
     """
 
     target: np.ndarray  # as the models see it
+    is_calibrated: ClassVar[bool]
 
     def objective(self, linear: bool) -> tuple[Loss, int]:
         """The loss that a model trains with, and how many outputs it needs."""
