@@ -36,9 +36,9 @@ def patients(count: int, visits: int, generator: np.random.Generator) -> pd.Data
 
 
 def groups() -> None:
-    frame = patients(400, 10, np.random.default_rng(0))
-    y, is_new = frame.pop("y"), frame["patient_id"] >= 80
-    is_later = ~is_new & (frame.index % 10 >= 8)
+    frame = patients(600, 6, np.random.default_rng(0))
+    y, is_new = frame.pop("y"), frame["patient_id"] >= 150
+    is_later = ~is_new & (frame.index % 6 == 0)
     train = ~is_new & ~is_later
     for name, x in (("an id", frame), ("near copies", frame.drop(columns="patient_id"))):
         for how, options in (("default", {}), ("independent", INDEPENDENT)):

@@ -14,6 +14,7 @@ from priorwise.tables.labelled import LabelledRows
 _CHUNK_ROWS = 8_192
 _LEVELS = (0.5, 0.8, 0.9, 0.95)
 _CONFIDENCE_EDGES = (0.0, 0.5, 0.7, 0.9, 0.99, 1.0)
+_HELD_OUT = {"random": "chosen at random", "groups": "of unseen groups", "future": "the latest"}
 _SCORE_NAMES = {
     "nll": "NLL",
     "nll_error": "its standard error",
@@ -101,6 +102,7 @@ class Findings:
     level: float
     columns: list[dict[str, Any]] = field(default_factory=list)
     held_out: int | None = None
+    held_out_kind: str | None = None
     model: Scores | None = None
     baseline: Scores | None = None
     sweep: list[dict[str, float]] = field(default_factory=list)
@@ -126,6 +128,7 @@ class Findings:
             "rows_without_target": self.data.unlabelled,
             "columns": self.columns or None,
             "held_out_rows": self.held_out,
+            "held_out": self.held_out_kind if self.held_out else None,
             "level": self.level,
             "scores": self.model and self.model.metrics,
             "baseline": self.baseline and self.baseline.metrics,
@@ -165,7 +168,9 @@ class Findings:
         keys = [key for key in _SCORE_NAMES if key in self.model.metrics]
         header = ["", *(_SCORE_NAMES[key].format(level=f"{100 * self.level:g}%") for key in keys)]
         rows = [[name, *(_figure(key, s) for key in keys)] for name, s in compared.items()]
-        title = f"Scores on {self.held_out:,} held-out rows" if self.held_out else "Scores"
+        title = "Scores"
+        if self.held_out and self.held_out_kind:
+            title += f" on {self.held_out:,} held-out rows, {_HELD_OUT[self.held_out_kind]}"
         return [Section(title, header, rows, range(1, len(header))), self._calibration(self.model)]
 
     def _calibration(self, model: Scores) -> Section:

@@ -36,6 +36,9 @@ class FileOptions:
     date_order: Annotated[DateOrder | None, Option(help="How to read 01/02/2024.")] = None
     separator: Annotated[str | None, Option(help="A character, tab or space.")] = None
     header_line: Annotated[int | None, Option(min=1, help="The line of the columns' names.")] = None
+    no_header: Annotated[
+        bool, Option("--no-header", help="Name the columns column_1, column_2 and so on.")
+    ] = False
     sheet: Annotated[str | None, Option(help="The name of a workbook's sheet.")] = None
     encoding: Annotated[str, Option(help="The text's encoding, such as cp1252.")] = "utf-8"
 
@@ -61,6 +64,13 @@ class FitOptions:
     task: Annotated[TaskName | None, Option(help="By default, the target decides.")] = None
     ignore: Annotated[list[str] | None, _each("COLUMN", "Leave a column out.")] = None
     category: Annotated[list[str] | None, _each("COLUMN", "Read a column as categories.")] = None
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Rows that share its value belong together.")
+    ] = None
+    time: Annotated[str | None, Option(metavar="COLUMN", help="When each row was observed.")] = None
+    independent: Annotated[
+        bool, Option("--independent", help="Look for no groups or times among the rows.")
+    ] = False
     holdout: Annotated[float, Option(help="The share of rows held out for the scores.")] = 0.2
     loss: Annotated[
         LossName | None, Option(help="For regression. By default, the data decide.")

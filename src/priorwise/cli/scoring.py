@@ -1,6 +1,7 @@
 """The commands that score a model: `priorwise fit`, `sweep` and `evaluate`."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from priorwise.cli.findings import Findings, Scores
 from priorwise.cli.options import FileOptions, FitOptions, OutputOptions
 from priorwise.errors import DataError, DivergenceError, ObjectiveError
 from priorwise.tables import Schema
-from priorwise.tables.labelled import for_fitting, for_scoring
+from priorwise.tables.labelled import LabelledRows, for_fitting, for_scoring
+from priorwise.tables.names import locate, name_key
 from priorwise.tables.reading import TableFile
 
-_MOST_HELD_OUT = 20_000
 _MOST_FACTORS = 50
 
 
@@ -29,19 +30,38 @@ class Holdout:
             raise ObjectiveError(f"--holdout is a share from 0 to 0.5, not {learning.holdout:g}.")
         self._parameters, self._showing, self._seed = learning.parameters(), showing, learning.seed
         task: Any = learning.task.value if learning.task else learning.loss and "regression"
-        data = for_fitting(table, target, task, learning.ignore or (), learning.category or ())
+        data, said = _read(table, target, task, learning)
         schema = Schema.learn(data.x).with_formats(data.formats) if data.x.shape[1] else None
         if schema is None or not schema.used:
             raise DataError(
                 f"{table.path} has no column to learn from: beside the target there are only ids, "
                 "free text, constants or empty columns. Add columns, or give --category."
             )
-        self._data = data
-        self._held = self._hold_out(learning.holdout)
+        from priorwise.cli.splits import hold_out  # torch loads once the table is read
+        from priorwise.tabular.dependence import Dependence
+
+        plain = schema.without_formats()
+        inputs = plain.encode(data.x)
+        found = Dependence.find(data.x, plain, inputs, data.y.to_numpy(), *said)
+        if found.group_column:
+            schema = schema.with_groups(found.group_column, data.x)
+        self._data, self._dependence = data, found
+        # What the user says goes before what is found.
+        split = replace(found, time=None) if learning.group and not learning.time else found
+        has_classes = data.task == "classification"
+        self._held, kind = hold_out(data.y, has_classes, split, learning.holdout, learning.seed)
         self._findings = Findings(table.path, data, showing.level)
         self._findings.columns = schema.describe().to_dict("records")
-        self._findings.held_out = int(self._held.sum())
-        self._note_copies(schema)
+        self._findings.held_out, self._findings.held_out_kind = int(self._held.sum()), kind
+        if kind == "random":
+            self._note_copies(np.column_stack(inputs))
+        elif not (learning.group or learning.time):
+            name = found.time_column if kind == "future" else found.group_column
+            cause = "follow each other in time" if kind == "future" else "come in groups"
+            data.notes.append(
+                f"The rows {cause}, {f'by {name!r}' if name else 'as near copies'}, and are held "
+                "out accordingly. --group, --time or --independent changes that."
+            )
 
     def fit(self, factor: float | None, out: Path | None, page: Path | None) -> None:
         if factor is not None:
@@ -76,22 +96,7 @@ class Holdout:
         self._score_baseline()
         self._finish(findings.best_factor, out, page)
 
-    def _hold_out(self, share: float) -> np.ndarray:
-        """A mask of rows, evenly spaced in the target's order. Each class keeps one to train on."""
-        y = self._data.y
-        count, held = min(math.ceil(share * len(y)), _MOST_HELD_OUT), np.zeros(len(y), bool)
-        generator = np.random.default_rng(self._seed)
-        order = generator.permutation(len(y))
-        order = order[np.argsort(y.to_numpy()[order], kind="stable")]
-        if self._data.task == "classification":
-            order = order[y.iloc[order].duplicated().to_numpy()]
-        if count:
-            places = (np.arange(count) + generator.random()) * len(order) / count
-            held[order[places.astype(int)]] = True
-        return held
-
-    def _note_copies(self, schema: Schema) -> None:
-        inputs = np.column_stack(schema.without_formats().encode(self._data.x))
+    def _note_copies(self, inputs: np.ndarray) -> None:
         cells = pd.DataFrame(inputs).assign(target=self._data.y.to_numpy())
         rows = pd.util.hash_pandas_object(cells, index=False)
         copies = rows[self._held].isin(rows[~self._held]).sum()
@@ -105,7 +110,10 @@ class Holdout:
         self._showing.progress(f"Fitting {name} on {rows.sum():,} rows")
         kind = tabular.Regressor if self._data.task == "regression" else tabular.Classifier
         model = kind(**parameters, progress=not self._showing.quiet)
-        return model.fit(self._data.x[rows], self._data.y[rows])
+        found = self._dependence
+        groups = found.group_column or (found.group is not None and found.group[rows])
+        time = found.time_column or (found.time is not None and found.time[rows])
+        return model.fit(self._data.x[rows], self._data.y[rows], groups=groups, time=time)
 
     def _score(self, name: str, parameters: dict[str, Any]) -> Scores:
         model, held = self._fitted(name, parameters, ~self._held), self._held
@@ -128,6 +136,28 @@ class Holdout:
             model.save(out)
             self._findings.saved, self._findings.summary = out, model.summary()
         _show(self._findings, self._showing, page)
+
+
+def _read(
+    table: TableFile, target: str, task: Any, learning: FitOptions
+) -> tuple[LabelledRows, list[Any]]:
+    """The rows, and what the options say of their groups and their time.
+
+    An ignored column may still give those, though the model does not learn from it.
+    """
+    named = [name for name in (learning.group, learning.time) if name]
+    ignore = {name_key(name): name for name in learning.ignore or ()}
+    hidden = [name for name in named if ignore.pop(name_key(name), None)]
+    categories = [*(learning.category or ()), *filter(None, [learning.group])]
+    if name_key(target) in map(name_key, named):
+        raise ObjectiveError(f"The target {target!r} cannot also be the --group or the --time.")
+    data = for_fitting(table, target, task, list(ignore.values()), categories)
+    values = {
+        name: data.x.pop(data.x.columns[locate([name], list(data.x), "to ignore")[0]])
+        for name in dict.fromkeys(hidden)
+    }
+    otherwise = False if learning.independent else None
+    return data, [values.get(n, n) if n else otherwise for n in (learning.group, learning.time)]
 
 
 def evaluate_model(

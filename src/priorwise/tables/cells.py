@@ -44,7 +44,9 @@ class Cells:
     index: np.ndarray
 
     @classmethod
-    def of(cls, column: pd.Series, missing: Collection[str] = ()) -> "Cells":
+    def of(
+        cls, column: pd.Series, missing: Collection[str] = (), na_is_level: bool = False
+    ) -> "Cells":
         """Encodes a column. `missing` adds to the usual words for a missing value."""
         try:
             index, distinct = pd.factorize(column)
@@ -57,7 +59,8 @@ class Cells:
                     stored[position] = value
             distinct = [str(value) for value in distinct]
         cells = cls(_tidy(pd.Series(distinct, dtype=TEXT)), stored, index)
-        return cells.without(MISSING | {word.strip().lower() for word in missing})
+        usual = MISSING - {"na"} if na_is_level else MISSING
+        return cells.without(usual | {word.strip().lower() for word in missing})
 
     def without(self, words: Collection[str]) -> "Cells":
         """The same column, with these lower-case words taken as missing."""

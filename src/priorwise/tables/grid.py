@@ -4,6 +4,7 @@ Both are grids of cells, in which the data may lie among titles, notes, a row of
 `Grid` finds the header and the data's rows, and the functions below it read the two formats.
 """
 
+import codecs
 import contextlib
 import csv
 import functools
@@ -14,7 +15,7 @@ import statistics
 import warnings
 import zipfile
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,7 @@ class ReadOptions:
     separator: str | None = None
     sheet: str | None = None
     header_line: int | None = None
+    no_header: bool = False
     decimal: str | None = None
     date_order: str | None = None
     missing: tuple[str, ...] = ()
@@ -59,7 +61,7 @@ class Grid:
     """
 
     def __init__(self, path: Path, wanted: Sequence[str], options: ReadOptions) -> None:
-        self._path = path
+        self._path, wanted = path, () if options.no_header else wanted
         self.separator: str | None = None
         self.notes: list[str] = []
         self._rows: Callable[[], Iterator[Row]]
@@ -70,14 +72,17 @@ class Grid:
                 self._note(f"Read sheet {title!r}, of {sheets}. --sheet picks another.")
         else:
             self.separator = options.separator or _choose_separator(path, wanted, options.encoding)
-            self._rows = functools.partial(_csv_rows, path, options.encoding, self.separator)
+            quoted = self.separator != "\t" or _has_sound_quotes(path, options.encoding)
+            self._rows = functools.partial(
+                _csv_rows, path, options.encoding, self.separator, quoted
+            )
 
         rows = itertools.dropwhile(lambda row: row[0] < (options.header_line or 0), self._rows())
         head = list(itertools.islice(rows, _ROWS_EXAMINED))
-        header = self._require_header(head, wanted, options.header_line)
+        header = self._require_header(head, wanted, options)
         self._header_cells, self._last_header_line = list(header.cells), header.line
         below = [(line, cells) for line, cells in head if line > header.line and _filled(cells)]
-        if below and _holds_units(below[0][1], below[1:]):
+        if below and not options.no_header and _holds_units(below[0][1], below[1:]):
             self._last_header_line = below[0][0]
             self._note(f"Line {self._last_header_line} holds units, not data, and was skipped.")
 
@@ -92,18 +97,31 @@ class Grid:
             if name or any(_filled(cells[position : position + 1]) for _, cells in below)
         ]
         self.names = [names[position] or f"Unnamed: {position}" for position in self._kept]
+        for position, name in zip(self._kept, self.names, strict=True) if below else ():
+            is_empty = not any(_filled(cells[position : position + 1]) for _, cells in below)
+            if is_empty and self.separator is None:
+                self._note(
+                    f"Column {name!r} starts empty. If it holds formulas, they have no saved "
+                    "values: open the workbook in a spreadsheet program, and save it."
+                )
 
     def _require_header(
-        self, head: list[Row], wanted: Sequence[str], line: int | None
+        self, head: list[Row], wanted: Sequence[str], options: ReadOptions
     ) -> "_Header":
+        line = options.header_line
         header = _find_header(head, wanted, line)
         if header is None:
             where = f"Line {line} of {self._path}" if line else self._path
             raise FileError(f"{where} is empty. Give a table with a header and rows.")
-        if header.is_data and line is None:
+        if options.no_header:  # the data start at the first full row, or at the first of all
+            widths = [len(cells) for _, cells in head]
+            width = len(header.cells) if self.separator else max(widths)
+            first = head[widths.index(width) if self.separator else 0][0]
+            return _Header(first - 1, [f"column_{i + 1}" for i in range(width)], 0)
+        if line is None and header.is_data([row for row in head if row[0] > header.line]):
             raise FileError(
-                f"{self._path} has no header: line {header.line} holds numbers. Add a first line "
-                "with the columns' names, or give --header-line."
+                f"{self._path} has no header: line {header.line} holds numbers. Give --no-header, "
+                "which names the columns column_1, column_2 and so on, or give --header-line."
             )
         if any(_filled(cells) for number, cells in head if number < header.line):
             self._note(f"The header is on line {header.line}; what is above it was skipped.")
@@ -131,9 +149,11 @@ class Grid:
         empty: list[int] = []
         footer: list[Row] = []
         for line, cells in self._rows():
-            if line <= self._last_header_line or cells == self._header_cells:
+            if line <= self._last_header_line:
                 continue
-            if self.separator and not "".join(cells).strip():
+            if cells == self._header_cells:
+                self._note("Lines that repeat the header were skipped.")
+            elif self.separator and not "".join(cells).strip():
                 empty.append(line)
             elif self.separator and len(cells) == 1 < len(self._kept):
                 if not cells[0].startswith(("#", "```")):
@@ -177,9 +197,12 @@ class _Header(NamedTuple):
     cells: Sequence[Any]
     known: int
 
-    @property
-    def is_data(self) -> bool:
-        return not self.known and sum(map(_is_numeral, self.cells)) > _filled(self.cells) / 2
+    def is_data(self, below: Sequence[Row]) -> bool:
+        """Whether it is mostly numbers, or has them wherever the rows `below` do."""
+        above_numbers = _above_numbers(self.cells, below) if len(below) > 1 else []
+        is_alike = bool(above_numbers) and all(map(_is_numeral, above_numbers))
+        is_numeric = sum(map(_is_numeral, self.cells)) > _filled(self.cells) / 2
+        return not self.known and (is_alike or is_numeric)
 
 
 def _find_header(head: Sequence[Row], wanted: Sequence[str], line: int | None) -> _Header | None:
@@ -215,14 +238,19 @@ def _holds_units(cells: Sequence[Any], below: Sequence[Row]) -> bool:
     """Whether a row has no number, and words such as kg above columns of numbers."""
     if any(map(_is_numeral, cells)) or len(below) < 2:
         return False
+    above_numbers = _above_numbers(cells, below)
+    words = sum(str(cell).strip().lower() not in MISSING | NO_QUANTITY for cell in above_numbers)
+    return words >= max(2, len(above_numbers) / 2)
+
+
+def _above_numbers(cells: Sequence[Any], below: Sequence[Row]) -> list[Any]:
+    """The cells under which lie columns of numbers."""
 
     def is_numeric_column(position: int) -> bool:
         column = [row[position] for _, row in below if position < len(row)]
         return sum(map(_is_numeral, column)) > 0.9 * len(below)
 
-    above_numbers = [cell for position, cell in enumerate(cells) if is_numeric_column(position)]
-    words = sum(str(cell).strip().lower() not in MISSING | NO_QUANTITY for cell in above_numbers)
-    return words >= max(2, len(above_numbers) / 2)
+    return [cell for position, cell in enumerate(cells) if is_numeric_column(position)]
 
 
 def _filled(cells: Sequence[Any]) -> int:
@@ -243,7 +271,8 @@ def _choose_separator(path: Path, wanted: Sequence[str], encoding: str) -> str:
 
     def merit(separator: str) -> tuple[int, ...]:
         try:
-            rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            bare = [line.replace('"', "") for line in lines] if separator == "\t" else lines
+            rows = csv.reader(bare, delimiter=separator, skipinitialspace=True)
             head = [(line, cells) for line, cells in enumerate(rows, 1) if cells]
         except csv.Error:
             return ()
@@ -257,7 +286,16 @@ def _choose_separator(path: Path, wanted: Sequence[str], encoding: str) -> str:
     return max(_SEPARATORS, key=merit)
 
 
-def _csv_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
+def _has_sound_quotes(path: Path, encoding: str) -> bool:
+    """Whether a TSV file quotes as CSV does. In plain TSV, a quote is a character like any."""
+    try:
+        deque(csv.reader(_lines(path, encoding), delimiter="\t", strict=True), maxlen=0)
+    except csv.Error:
+        return False
+    return True
+
+
+def _csv_rows(path: Path, encoding: str, separator: str, quoted: bool) -> Iterator[Row]:
     """Every row but blank lines, under the line on which it starts."""
     record: list[str] = []
 
@@ -268,7 +306,10 @@ def _csv_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
 
     first = 1
     try:
-        for cells in csv.reader(recorded(), delimiter=separator, skipinitialspace=True):
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        for cells in csv.reader(
+            recorded(), delimiter=separator, skipinitialspace=True, quoting=quoting
+        ):
             if len(record) > 1:  # a stray quote would swallow rows, so here the rules are strict
                 next(csv.reader(record, delimiter=separator, skipinitialspace=True, strict=True))
             if len(cells) > 1 or record[0].strip():
@@ -285,6 +326,9 @@ def _csv_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     """The file's lines, decompressed and decoded."""
     try:
+        with pa.input_stream(path) as start:
+            if encoding == "utf-8" and start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                encoding = "utf-16"
         with io.TextIOWrapper(pa.input_stream(path), encoding, newline="") as file:
             for number in itertools.count(1):
                 if not (line := file.readline(_LONGEST_LINE)):

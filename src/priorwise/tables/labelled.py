@@ -14,6 +14,7 @@ from priorwise.tables.names import listed, locate
 from priorwise.tables.parser import ColumnFormat, TableParser, check_unit
 from priorwise.tables.reading import TableFile, select
 from priorwise.tables.schema import Schema
+from priorwise.tables.sentinels import sentinel
 
 TaskKind = Literal["regression", "classification"]
 LEAST_ROWS = 10
@@ -206,6 +207,9 @@ def _with_targets(
     x: pd.DataFrame, y: pd.Series, task: TaskKind, parser: TableParser, notes: list[str]
 ) -> LabelledRows:
     """Leaves out the rows that have no target, with a note."""
+    if task == "regression" and (code := sentinel(y.to_numpy(float))) is not None and code < 0:
+        notes.append(f"In the target, {code:g} was taken as missing.")
+        y = y.mask(y == code)
     present = y.notna()
     if not present.any():
         raise DataError(f"The target {y.name!r} is empty in every row. Give rows that have one.")

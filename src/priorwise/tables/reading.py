@@ -158,6 +158,7 @@ class _Parquet:
         first = 1
         with self._opened() as file:
             for batch in file.iter_batches(size, columns=self.names):
+                batch = batch.cast(pa.schema(map(_without_view, batch.schema)))
                 chunk = batch.to_pandas(types_mapper=_dtype, ignore_metadata=True)
                 yield chunk.set_axis(pd.RangeIndex(first, first + len(chunk)))
                 first += len(chunk)
@@ -171,6 +172,11 @@ class _Parquet:
             raise FileError(
                 f"{self._path} is empty, damaged or not a Parquet file ({error}). Save it again."
             ) from None
+
+
+def _without_view(field: pa.Field) -> pa.Field:
+    """A field that pandas can work with, which it cannot with views of strings."""
+    return field.with_type(pa.large_string()) if pa.types.is_string_view(field.type) else field
 
 
 def _dtype(kind: pa.DataType) -> pd.api.extensions.ExtensionDtype | None:

@@ -13,6 +13,7 @@ from priorwise.tables.cells import Cells, label_codes, label_counts, matches
 from priorwise.tables.names import is_row_id, listed, locate
 from priorwise.tables.notation import as_dates, as_seconds
 from priorwise.tables.parser import ColumnFormat, TableParser
+from priorwise.tables.sentinels import sentinel
 
 MOST_LEVELS = 256
 NEW_GROUP = -2
@@ -60,8 +61,7 @@ class Schema:
         named, table = _has_names(table), _as_table(table)
         names = _names(table)
         if isinstance(table, np.ndarray):
-            gaps = zip(names, np.isnan(table).sum(0).tolist(), strict=True)
-            columns = [Column(name, "number", ColumnFormat("number"), n) for name, n in gaps]
+            columns = [*map(Column.of_numbers, names, table.T)]
             return cls(tuple(columns), named)
         locate(names, names, "")  # refuses a name that is used twice
         parser = TableParser()
@@ -119,7 +119,9 @@ class Schema:
                 f"features as input: {listed([column.name for column in self.columns])}."
             )
         if isinstance(table, np.ndarray) and all(column.role == "number" for column in used):
-            return Encoded(table[:, positions], np.empty((rows, 0), np.int64))
+            chosen = table[:, positions]
+            chosen[chosen == np.array([column.sentinel for column in used], float)] = np.nan
+            return Encoded(chosen, np.empty((rows, 0), np.int64))
         parser = TableParser(self.formats)
         parsed = parser.parse(pd.DataFrame(table).iloc[:, positions].set_axis(names, axis=1))
         _warn_of_unparsed(parser)
@@ -160,6 +162,7 @@ class Column:
         note: what the user is told about the column.
         parts: a category's levels, or the cycles that a date adds to its count of days.
         pooled: for a column of groups, those that are too small to be levels.
+        sentinel: a number that was found to stand for a missing value.
     """
 
     name: str
@@ -169,24 +172,34 @@ class Column:
     note: str = ""
     parts: tuple[str, ...] = ()
     pooled: tuple[str, ...] | None = None
+    sentinel: float | None = None
+
+    @classmethod
+    def of_numbers(cls, name: str, values: np.ndarray) -> "Column":
+        """A column of an array, which is used whatever it holds."""
+        code = sentinel(values)
+        missing = int((np.isnan(values) | (values == code)).sum())
+        return cls(name, "number", ColumnFormat("number"), missing, sentinel=code)
 
     @classmethod
     def learn(cls, name: str, values: pd.Series, written: ColumnFormat) -> "Column":
         """Decides the role of a column that has been parsed."""
         if written.kind == "number" and is_row_id(name, values.dropna().to_numpy()):
             return cls(name, "ignored", written, int(values.isna().sum()), "an id")
+        code = sentinel(values.to_numpy()) if written.kind == "number" else None
         if written.kind == "text":
-            cells = Cells.of(values)
+            declared = isinstance(values.dtype, pd.CategoricalDtype)
+            cells = Cells.of(values, na_is_level=declared)
             missing = int((cells.index < 0).sum())
-            role, note, parts = _text_role(cells, isinstance(values.dtype, pd.CategoricalDtype))
+            role, note, parts = _text_role(cells, declared)
             note += _why_not_numbers(cells)
         else:
             is_date = written.kind == "date"
             numbers = as_seconds(values) if is_date else values.to_numpy()
-            present = numbers[~np.isnan(numbers)]
+            present = numbers[~np.isnan(numbers) & (numbers != code)]
             missing = len(values) - len(present)
             role, note, parts = _numeric_role(present, missing, is_date)
-        return cls(name, role, written, missing, note, parts)
+        return cls(name, role, written, missing, note, parts, sentinel=code)
 
     def as_groups(self, values: pd.Series) -> "Column":
         """The column as a category that knows every level, so as to tell a new one."""
@@ -204,14 +217,16 @@ class Column:
     def numbers(self, values: pd.Series) -> list[np.ndarray]:
         """The column's numeric inputs. A date gives its days, then each cycle's sine and cosine."""
         if self.role != "date":
-            return [values.to_numpy()] if self.role == "number" else []
+            return (
+                [values.mask(values == self.sentinel).to_numpy()] if self.role == "number" else []
+            )
         seconds = as_seconds(values)
         angles = [2 * np.pi * (seconds / _CYCLES[cycle] % 1) for cycle in self.parts]
         return [seconds / _DAY, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
 
     def codes(self, values: pd.Series) -> np.ndarray:
         """Each row's level, as `Encoded.categories` holds it."""
-        cells = Cells.of(values)
+        cells = Cells.of(values, na_is_level="na" in map(str.lower, self.parts))
         if self.pooled is None:
             return cells.by_row(label_codes(cells, self.parts), len(self.parts))
         codes = label_codes(cells, self.parts + self.pooled)
@@ -220,6 +235,8 @@ class Column:
 
     def describe(self) -> dict[str, Any]:
         notes = [self.note] if self.note else []
+        if self.sentinel is not None:
+            notes.append(f"{self.sentinel:g} taken as missing")
         if self.format.convention in _CONVENTION_NOTES:
             notes.append(_CONVENTION_NOTES[self.format.convention])
         if self.format.unit:
@@ -238,14 +255,15 @@ class Column:
             "note": self.note,
             "parts": list(self.parts),
             "pooled": None if self.pooled is None else list(self.pooled),
+            "sentinel": self.sentinel,
         }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Column":
         written, parts = ColumnFormat.from_state(state["spelling"]), tuple(state["parts"])
         pooled = None if state.get("pooled") is None else tuple(state["pooled"])
-        name, role = state["name"], state["role"]
-        return cls(name, role, written, state["missing"], state["note"], parts, pooled)
+        code, name, role = state.get("sentinel"), state["name"], state["role"]
+        return cls(name, role, written, state["missing"], state["note"], parts, pooled, code)
 
 
 def _numeric_role(present: np.ndarray, missing: int, is_date: bool) -> _Decision:

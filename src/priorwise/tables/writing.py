@@ -19,6 +19,7 @@ from priorwise.errors import FileError
 from priorwise.tables.cells import TEXT, matches
 
 MOST_SHEET_ROWS = 2**20 - 1
+_FIRST_SHEET_YEAR = 1900
 _FORMULA = r"(?s:[\t\r].*|\s*[-+=@].*)"
 _HARMLESS = r"\s*[-+]+|\s*[-+][$€£]?[\d.,' ]+([eE][-+]?\d+)?(%| [A-Za-z]{1,4})?\s*"
 # Text that a number holds without loss or doubt: not 007, 1.234 or a sixteenth digit.
@@ -121,7 +122,9 @@ def _write_workbook(path: Path, chunks: Chunks) -> None:
         if isinstance(value, int) and abs(value) < 10**15:  # a sheet would round a longer id
             return value
         if isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None:
-            return value
+            if value.year >= _FIRST_SHEET_YEAR:
+                return value
+            value = value.isoformat().removesuffix("T00:00:00")
         if isinstance(value, str) and _NUMERAL.fullmatch(value):
             return float(value)
         text = WriteOnlyCell(sheet, _NOT_IN_XML.sub("", str(value)))

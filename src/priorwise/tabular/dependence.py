@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy.sparse.csgraph import connected_components
+from sklearn.neighbors import radius_neighbors_graph
 
 from priorwise.data.folds import near_copies
 from priorwise.errors import DataError
@@ -24,6 +26,7 @@ _FEWEST_TIMES = 5
 _TRIED_ROWS, _MOST_DISTANCES = 200, 4 * 10**9
 _PROJECTIONS = 16
 _CLUSTERED = 2 / 3  # of the rows; by chance, fewer than half seem to have a near copy
+_REACH = 2.0  # times the usual distance between two rows of a group
 _DAY = 86_400
 
 
@@ -155,16 +158,29 @@ def _clusters(inputs: Encoded, y: np.ndarray) -> np.ndarray | None:
         return None
     if clustered(Encoded(*(generator.permuted(part, axis=0) for part in distinct))) > 0.5:
         return None
-    group = np.unique(search(distinct, _MOST_DISTANCES // len(first)), return_inverse=True)[1]
+    group = _joined(search(distinct, _MOST_DISTANCES // len(first)), _coordinates(distinct))
     count, values = group.max() + 1, pd.DataFrame(distinct.numbers).nunique().max()
     return group[copy_of] if _FEWEST_GROUPS <= count <= 4 * values else None
+
+
+def _joined(leader: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The groups, numbered from 0, with those joined that lie within a usual group's reach.
+
+    A group that has a close neighbour shows no clear gap, and would be left in pieces.
+    """
+    leaders, group = np.unique(leader, return_inverse=True)
+    distances = np.linalg.norm(points - points[leader], axis=1)[leader != np.arange(len(leader))]
+    reach = _REACH * float(np.median(distances))
+    return connected_components(radius_neighbors_graph(points[leaders], reach))[1][group]
 
 
 def _coordinates(inputs: Encoded) -> np.ndarray:
     """A few random projections of the scaled numbers and the categories' indicators."""
     generator = np.random.default_rng(0)
     scaled = Features.learn(inputs, generator).matrix(inputs)[:, : inputs.numbers.shape[1]]
-    found = scaled @ generator.normal(size=(scaled.shape[1], _PROJECTIONS))
+    side = max(scaled.shape[1], _PROJECTIONS)  # with fewer numbers, their distances are exact
+    axes = np.linalg.qr(generator.normal(size=(side, _PROJECTIONS)))[0]
+    found = scaled @ axes[: scaled.shape[1]] * np.sqrt(side)
     for codes in inputs.categories.T:
         found += generator.normal(size=(np.ptp(codes) + 1, _PROJECTIONS))[codes - codes.min()]
     return found

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from priorwise.tabular.task import minimise
 
-_FIRST_ORIGIN = 0.6  # of the rows, in the order of time
+_FIRST_ORIGIN = 0.75  # of the rows, in the order of time
 _START = (-2.0, -2.0, -3.0)  # the logarithms of the three terms
 _MOST_WIDENING = 30.0
 

@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -238,6 +239,14 @@ class Estimator(BaseEstimator, ABC):
             raise DataError(  # in the words that scikit-learn requires
                 f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input. Give the columns that it was fitted on."
+            )
+        labels = list(getattr(X, "columns", ()))
+        is_named, name = any(isinstance(label, str) for label in labels), type(self).__name__
+        if is_named != self.schema_.named and not self.schema_.is_labelled_as([*map(str, labels)]):
+            warnings.warn(  # in scikit-learn's words, which users filter by
+                f"X {'has' if is_named else 'does not have valid'} feature names, but {name} was "
+                f"fitted {'without' if is_named else 'with'} feature names",
+                stacklevel=2,
             )
         return self.schema_.encode(X)
 

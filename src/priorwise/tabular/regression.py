@@ -27,7 +27,7 @@ _FAR = 3.0  # standard deviations outside the data, where doubt nears the target
 _LEAST_GAIN = 4.0  # nats over all the rows, by which a blend must beat the linear model
 _AVERAGING = 0.17  # the sd shrinks as this power of the ratio of seen to held-out errors
 _MOST_DOUBT = 30.0  # of the target's standard deviations
-_MEDIAN_SQUARED_GAP = 0.91  # between two standard normal numbers
+_MEDIAN_SQUARE = 0.455  # of a standard normal number
 _LEAST_SPREAD = 1 / 16  # of the members' variance, that a prediction keeps
 _TINY = 1e-7
 # What it takes for a target to show a bound.
@@ -122,10 +122,14 @@ class Regression:
         learned = shares @ stack_outputs(seen)[..., 0]
         errors = [weight @ (target - at).abs() + _TINY for at in (learned, location)]
         averaging = _AVERAGING * float((errors[0] / errors[1]).clamp(0.4, 1).log())
+        if self._rows.group is not None:  # what they memorised is the groups' effects, which stay
+            averaging, learned = 0.0, location
         slopes = usual.new_tensor(found.slopes)
         level = found.level + averaging - float(usual @ slopes)
+        # The variance of the gap between two members is twice theirs: once for what a prediction
+        # adds again, and once for what their average removes.
         gaps = (location - learned) / (level + covariates @ slopes).exp()
-        noise, absorbed = found.noise.without(float(gaps.square().median()) / _MEDIAN_SQUARED_GAP)
+        noise, absorbed = found.noise.without(float(gaps.square().median()) / _MEDIAN_SQUARE)
         return NoiseBlend(
             shares.tolist(),
             self._centre,
@@ -283,7 +287,7 @@ class BoundedPrediction(RegressionPrediction):
 
     @classmethod
     def either(cls, outputs: Tensor, pair: Any, is_second: Tensor) -> "BoundedPrediction":
-        """One prediction whose rows have the noise and the bounds of one of a `pair` or the other."""
+        """One prediction in which each row has the noise and the bounds of one of a `pair`."""
         choice = is_second.to(outputs).expand(outputs.shape[:2])[..., None]
         found = cls(torch.cat([outputs, choice], -1), EitherNoise(*(p._loss for p in pair)), {}, 1)
         low, high = (pair[1].ends[end].where(is_second, pair[0].ends[end]) for end in (0, 1))
