@@ -77,8 +77,13 @@ def test_fit_reports_columns_scores_and_calibration(run):
 
 def test_held_out_copies_of_training_rows_are_said_aloud(run):
     pd.concat([NEW] * 3).assign(id=range(600), tags=[["a"], ["b"]] * 300).to_parquet("thrice.pq")
-    assert "held-out rows have a copy" in run("fit thrice.pq --target price", *LINEAR)[0]
-    assert "held-out rows have a copy" not in run("fit new.csv --target price", *LINEAR)[0]
+    assert (
+        "held-out rows have a copy" in run("fit thrice.pq --target price --independent", *LINEAR)[0]
+    )
+    assert (
+        "held-out rows have a copy"
+        not in run("fit new.csv --target price --independent", *LINEAR)[0]
+    )
 
 
 def test_predict_agrees_with_the_estimator_and_keeps_the_rows(run, monkeypatch):
@@ -247,3 +252,21 @@ assert "torch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "--target" in result.stdout and not result.returncode, result.stderr
+
+
+def test_the_held_out_rows_are_of_the_kind_that_the_model_will_face(run):
+    NEW.assign(shop=np.arange(200) // 5).to_csv("shops.csv", index=False)
+    for options, kind in [("", "future"), ("--group shop --ignore shop", "groups")]:
+        found = json.loads(run(f"fit shops.csv --target price --json {options}", *LINEAR)[0])
+        assert found["held_out"] == kind
+        assert found["importances"][0]["column"] == "size"
+
+
+def test_several_targets_share_one_file(run):
+    run("fit new.csv --target price --target size --independent --holdout 0 --out both", *LINEAR)
+    for _ in range(2):
+        run("predict both new.csv --out both.csv")
+    assert {"prediction [price]", "upper [size]"} <= set(pd.read_csv("both.csv"))
+    found = json.loads(run("evaluate both new.csv --json")[0])
+    assert [each["target"] for each in found] == ["price", "size"]
+    assert found[0]["scores"]["rmse"] > 5  # it was not told the size

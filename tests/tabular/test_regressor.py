@@ -42,8 +42,8 @@ def test_a_curve_and_its_changing_noise_are_found():
 def test_a_passing_setback_does_not_stop_a_network(monkeypatch):
     usual = Search._outputs
 
-    def jittery(search, posterior, member):
-        return usual(search, posterior, member) + 3 * (6 < posterior.record.best_epoch < 40)
+    def jittery(search, posterior, *rows):
+        return usual(search, posterior, *rows) + 3 * (6 < posterior.record.best_epoch < 40)
 
     monkeypatch.setattr(Search, "_outputs", jittery)
     x = np.random.default_rng(0).uniform(-2, 2, (400, 1))

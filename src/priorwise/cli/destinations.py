@@ -22,8 +22,9 @@ class Destinations:
         self._taken = {path.expanduser(): "reads" for path in inputs}
         self._force = force
 
-    def model(self, path: Path | None, target: str) -> Path | None:
-        return self._claim(path, f"a model of {target!r}", lambda p: _is_model_of(p, target))
+    def model(self, path: Path | None, targets: list[str]) -> Path | None:
+        like = f"a model of {' and '.join(map(repr, targets))}"
+        return self._claim(path, like, lambda p: _is_model_of(p, targets))
 
     def page(self, path: Path | None) -> Path | None:
         return self._claim(path, "an earlier report", _is_page)
@@ -61,17 +62,18 @@ class Destinations:
             raise FileError(f"Cannot write {path}: it is read-only. Choose another path.")
 
 
-def _is_model_of(path: Path, target: str) -> bool:
+def _is_model_of(path: Path, targets: list[str]) -> bool:
     import safetensors
 
     from priorwise.tables.names import name_key
 
     try:
         with safetensors.safe_open(path, framework="np") as file:
-            saved = json.loads((file.metadata() or {})["priorwise-table"])["target"]
+            saved = json.loads((file.metadata() or {})["priorwise-table"])
+        names = [str(each["target"]) for each in (saved, *saved.get("other_targets", ()))]
     except (safetensors.SafetensorError, LookupError, ValueError):
         return False
-    return name_key(str(saved)) == name_key(target)
+    return set(map(name_key, names)) == set(map(name_key, targets))
 
 
 def _is_page(path: Path) -> bool:
@@ -86,4 +88,6 @@ def _has_predictions(path: Path) -> bool:
         names = [name.split("new_")[-1] for name in TableFile(path, [PREDICTION]).names]
     except PriorwiseError:
         return False
+    if names[-1].endswith("]"):  # one of several targets
+        names = [name.split(" [")[0] for name in names]
     return PREDICTION in names and names[-1].startswith(("upper", "probability_"))

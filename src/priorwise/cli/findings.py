@@ -1,6 +1,5 @@
 """What `fit`, `sweep` and `evaluate` found, as JSON and as sections of text or of a page."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,7 @@ import pandas as pd
 from priorwise.tables.labelled import LabelledRows
 
 _CHUNK_ROWS = 8_192
+_MOST_IMPORTANCES = 15
 _LEVELS = (0.5, 0.8, 0.9, 0.95)
 _CONFIDENCE_EDGES = (0.0, 0.5, 0.7, 0.9, 0.99, 1.0)
 _HELD_OUT = {"random": "chosen at random", "groups": "of unseen groups", "future": "the latest"}
@@ -34,7 +34,7 @@ class Scores:
     def __init__(self, model: Any, x: pd.DataFrame, y: pd.Series, level: float) -> None:
         from priorwise.posterior.metrics import summarise  # torch loads once the table is read
 
-        self._model, self._x, self._y = model, x, y.to_numpy()
+        self.estimator, self._x, self._y = model, x, y.to_numpy()
         self.classes = hasattr(model, "classes_")
         if self.classes:
             self._y = pd.Index(model.classes_).get_indexer(y)
@@ -60,7 +60,7 @@ class Scores:
         return self._rows(np.random.default_rng(0).permutation(len(self._y))[:most])
 
     def _rows(self, rows: Any) -> tuple[Any, np.ndarray]:
-        return self._model.predict_distribution(self._x.iloc[rows]), self._y[rows].copy()
+        return self.estimator.predict_distribution(self._x.iloc[rows]), self._y[rows].copy()
 
 
 def _by_confidence(confidence: np.ndarray, correct: np.ndarray) -> list[dict[str, float]]:
@@ -107,6 +107,7 @@ class Findings:
     baseline: Scores | None = None
     sweep: list[dict[str, float]] = field(default_factory=list)
     best_factor: float | None = None
+    importances: list[dict[str, Any]] = field(default_factory=list)
     summary: str = ""
     saved: Path | None = None
 
@@ -120,7 +121,17 @@ class Findings:
         kind = f"{y.nunique()} classes" if self.data.task == "classification" else "regression"
         return f"{self.path.name}: {len(y):,} rows, target {y.name!r} ({kind})"
 
-    def to_json(self) -> str:
+    def weigh_columns(self, model: Any) -> None:
+        """Takes the columns' importances, if the model has them, the greatest first."""
+        if hasattr(model, "feature_importances_"):
+            shares, errors = model.feature_importances_, model.feature_importances_std_
+            self.importances = [
+                {"column": model.schema_.columns[i].name, "share": shares[i], "error": errors[i]}
+                for i in np.argsort(-shares, kind="stable")
+                if model.schema_.columns[i].role != "ignored"
+            ]
+
+    def to_data(self) -> dict[str, Any]:
         found = {
             "target": self.data.y.name,
             "task": self.data.task,
@@ -133,6 +144,7 @@ class Findings:
             "scores": self.model and self.model.metrics,
             "baseline": self.baseline and self.baseline.metrics,
             "calibration": self.model and self.model.calibration,
+            "importances": self.importances or None,
             "sweep": self.sweep or None,
             "best_factor": self.best_factor,
             "summary": self.summary or None,
@@ -140,7 +152,7 @@ class Findings:
             "notes": self.notes,
         }
         found = {name: value for name, value in found.items() if value is not None}
-        return json.dumps(_finite(found), indent=2)
+        return _finite(found)
 
     def __str__(self) -> str:
         parts = ["\n".join([self.headline, *(f"Note: {note}" for note in self.notes)])]
@@ -152,7 +164,15 @@ class Findings:
     def column_sections(self) -> list[Section]:
         header = ["column", "read as", "missing", ""]
         rows = [[c["column"], c["read_as"], f"{c['missing']:,}", c["note"]] for c in self.columns]
-        return [Section("Columns", header, rows, range(2, 3))] if rows else []
+        sections = [Section("Columns", header, rows, range(2, 3))] if rows else []
+        if self.importances:
+            rows = [
+                [each["column"], f"{each['share']:.1%}", f"{each['error']:.1%}"]
+                for each in self.importances[:_MOST_IMPORTANCES]
+            ]
+            header = ["column", "importance", "its standard error"]
+            sections.append(Section("What matters most", header, rows, range(1, 3)))
+        return sections
 
     def score_sections(self) -> list[Section]:
         if self.model is None:

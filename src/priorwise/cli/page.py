@@ -39,14 +39,20 @@ _HELP = (
 )
 
 
-def write_page(path: Path, findings: Findings) -> None:
-    title = escape(findings.headline)
+def write_page(path: Path, targets: list[Findings]) -> None:
+    title = escape(targets[0].headline)
     parts = [
         f'<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n{PAGE_MARK}',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        f"<title>{title}</title>\n<style>{_STYLE}</style>\n</head>\n<body>\n<h1>{title}</h1>",
+        f"<title>{title}</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
+        *(part for findings in targets for part in _body(findings)),
     ]
+    write_bytes(path, "\n".join([*parts, "</body>\n</html>\n"]).encode(errors="replace"))
+
+
+def _body(findings: Findings) -> list[str]:
+    parts = [f"<h1>{escape(findings.headline)}</h1>"]
     if findings.notes:
         parts += ["<ul>", *(f"<li>{escape(note)}</li>" for note in findings.notes), "</ul>"]
     if sections := findings.score_sections():
@@ -55,7 +61,7 @@ def write_page(path: Path, findings: Findings) -> None:
     parts += map(_table, findings.column_sections())
     if findings.summary:
         parts.append(f"<h2>Model</h2>\n<pre>{escape(findings.summary)}</pre>")
-    write_bytes(path, "\n".join([*parts, "</body>\n</html>\n"]).encode(errors="replace"))
+    return parts
 
 
 def _table(section: Section) -> str:

@@ -40,7 +40,7 @@ def predict_table(
     """Writes the table at `data` with the predictions of the model at `path` beside it."""
     model = tabular.load(path)
     gc.freeze()  # or every few thousand rows would set off a search through all that was imported
-    table = reading.open(data, list(model.schema_.formats))
+    table = reading.open(data, list(_formats(model)))
     most = writing.MOST_SHEET_ROWS
     if out and out.suffix.lower() == ".xlsx" and table.has_more_rows_than(most):
         raise FileError(f"A sheet holds {most:,} rows, and {data} has more. Write CSV or Parquet.")
@@ -61,6 +61,11 @@ def predict_table(
         print(f"Note: {note}", file=sys.stderr)
 
 
+def _formats(model: Any) -> dict[str, Any]:
+    """How each column that some target's model uses was written."""
+    return {name: s for each in model.by_target for name, s in each.schema_.formats.items()}
+
+
 class _Predictions:
     """The table's chunks, with predictions beside them.
 
@@ -76,13 +81,16 @@ class _Predictions:
         showing: OutputOptions,
     ) -> None:
         self._model, self._table, self._showing = model, table, showing
-        self._positions = input_positions(table, model.schema_)
-        self._parser = table.parser(model.schema_.formats, self._positions)
+        self._positions: dict[str, int] = {}
+        for each in model.by_target:
+            self._positions |= input_positions(table, each.schema_)
+        self._parser = table.parser(_formats(model), self._positions)
         self._kept = locate(keep, table.names, "to keep") if keep else range(len(table.names))
-        quantities = [name for name, s in model.schema_.formats.items() if s.kind != "text"]
+        quantities = [name for name, s in _formats(model).items() if s.kind != "text"]
         self._typed = quantities if typed and not table.is_typed else []
         self._novelties: Counter[tuple[str, str]] = Counter()
-        model.schema_ = model.schema_.without_formats()
+        for each in model.by_target:
+            each.schema_ = each.schema_.without_formats()
         self.rows = 0
 
     @property
@@ -111,12 +119,20 @@ class _Predictions:
             self._table.notes.append(f"Line {chunk.index[-1]} seems to hold totals, but was kept.")
 
     def _answers(self, x: pd.DataFrame) -> pd.DataFrame:
-        if hasattr(self._model, "classes_"):
-            classes, probs = self._model.classes_, self._model.predict_proba(x)
+        models = self._model.by_target
+        parts = [self._answers_of(model, x) for model in models]
+        if len(models) > 1:
+            names = (model.target_name_ or place for place, model in enumerate(models, 1))
+            parts = [part.add_suffix(f" [{name}]") for part, name in zip(parts, names, strict=True)]
+        return pd.concat(parts, axis=1)
+
+    def _answers_of(self, model: Any, x: pd.DataFrame) -> pd.DataFrame:
+        if hasattr(model, "classes_"):
+            classes, probs = model.classes_, model.predict_proba(x)
             answers = {PREDICTION: classes[probs.argmax(1)]}
             answers |= {f"probability_{c}": p for c, p in zip(classes, probs.T, strict=True)}
         else:
-            prediction = self._model.predict_distribution(x)
+            prediction = model.predict_distribution(x)
             answers = {PREDICTION: prediction.mean, "std": prediction.std}
             answers["lower"], answers["upper"] = prediction.interval(self._showing.level)
             answers = {name: values.numpy() for name, values in answers.items()}

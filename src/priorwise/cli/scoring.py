@@ -1,5 +1,6 @@
 """The commands that score a model: `priorwise fit`, `sweep` and `evaluate`."""
 
+import json
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,9 @@ from priorwise.tables.names import locate, name_key
 from priorwise.tables.reading import TableFile
 
 _MOST_FACTORS = 50
+
+# What was found for one target, and its final model if one is wanted.
+Result = tuple[Findings, Any]
 
 
 class Holdout:
@@ -63,7 +67,11 @@ class Holdout:
                 "out accordingly. --group, --time or --independent changes that."
             )
 
-    def fit(self, factor: float | None, out: Path | None, page: Path | None) -> None:
+    @property
+    def task(self) -> str:
+        return self._data.task
+
+    def fit(self, factor: float | None, out: Path | None) -> Result:
         if factor is not None:
             _check_factors([factor])
         if self._held.any():
@@ -71,9 +79,9 @@ class Holdout:
             self._score_baseline()
         elif out is None:
             raise ObjectiveError("With --holdout 0 there is nothing to score. Give --out too.")
-        self._finish(factor, out, page)
+        return self._finish(factor, out)
 
-    def sweep(self, factors: list[float], out: Path | None, page: Path | None) -> None:
+    def sweep(self, factors: list[float], out: Path | None) -> Result:
         _check_factors(factors)
         if not self._held.any():
             raise ObjectiveError("A sweep compares held-out rows. Give a --holdout above 0.")
@@ -94,7 +102,7 @@ class Holdout:
             "The best factor was chosen on these rows, so its scores may flatter."
         )
         self._score_baseline()
-        self._finish(findings.best_factor, out, page)
+        return self._finish(findings.best_factor, out)
 
     def _note_copies(self, inputs: np.ndarray) -> None:
         cells = pd.DataFrame(inputs).assign(target=self._data.y.to_numpy())
@@ -123,9 +131,10 @@ class Holdout:
         linear = {"hidden": (), "loss": self._parameters.get("loss"), "random_state": self._seed}
         self._findings.baseline = self._score("the linear baseline", linear)
 
-    def _finish(self, factor: float | None, out: Path | None, page: Path | None) -> None:
+    def _finish(self, factor: float | None, out: Path | None) -> Result:
+        findings, model = self._findings, None
         if out is None:
-            self._findings.notes.append("No model was saved. --out saves one.")
+            findings.notes.append("No model was saved. --out saves one.")
         else:
             everything = np.ones_like(self._held)
             model = self._fitted(
@@ -133,9 +142,42 @@ class Holdout:
             )
             model.schema_ = model.schema_.with_formats(self._data.formats)
             model.target_unit_ = self._data.formats[self._data.y.name].unit or ""
-            model.save(out)
-            self._findings.saved, self._findings.summary = out, model.summary()
-        _show(self._findings, self._showing, page)
+            findings.saved, findings.summary = out, model.summary()
+        findings.weigh_columns(model or (findings.model and findings.model.estimator))
+        return findings, model
+
+
+def holdouts(
+    data: Path,
+    targets: list[str],
+    reading: FileOptions,
+    learning: FitOptions,
+    showing: OutputOptions,
+) -> list[Holdout]:
+    """The table as split for each target. No target is an input for another."""
+    targets = list({name_key(target): target for target in targets}.values())
+    found = []
+    for target in targets:
+        table = reading.open(data, targets)
+        locate(targets, table.names, "to take as the target")
+        ignore = [*(learning.ignore or ()), *(other for other in targets if other != target)]
+        found.append(Holdout(table, target, replace(learning, ignore=ignore), showing))
+    if len({holdout.task for holdout in found}) > 1:
+        raise DataError(
+            "Some targets are quantities and others classes. Give --task, or fit them separately."
+        )
+    return found
+
+
+def conclude(
+    results: list[Result], out: Path | None, page: Path | None, showing: OutputOptions
+) -> None:
+    """Saves the targets' models as one, and shows what was found."""
+    findings, models = map(list, zip(*results, strict=True))
+    if out:
+        first = models[0]
+        (type(first)(**first.get_params()).holding(models) if models[1:] else first).save(out)
+    _show(findings, showing, page)
 
 
 def _read(
@@ -163,32 +205,39 @@ def _read(
 def evaluate_model(
     path: Path,
     data: Path,
-    target: str | None,
+    targets: list[str] | None,
     page: Path | None,
     reading: FileOptions,
     showing: OutputOptions,
 ) -> None:
     """Scores the model at `path` on the table at `data`."""
-    model = tabular.load(path)
-    target = target or model.target_name_
-    if target is None:
+    models = tabular.load(path).by_target
+    if targets and len(targets) != len(models):
+        raise DataError(f"{path} has {len(models)} target(s). Give one --target for each, or none.")
+    names, found = targets or [model.target_name_ for model in models], []
+    if None in names:
         raise DataError(f"{path} was fitted on a target without a name. Give --target.")
-    table = reading.open(data, [target, *model.schema_.formats])
-    classes = list(getattr(model, "classes_", ()))
-    rows = for_scoring(table, target, model.schema_, classes, model.target_unit_)
-    model.schema_ = model.schema_.without_formats()
-    showing.progress(f"Scoring {len(rows.y):,} rows")
-    findings = Findings(data, rows, showing.level)
-    findings.model, findings.summary = Scores(model, rows.x, rows.y, showing.level), model.summary()
-    _show(findings, showing, page)
+    for model, target in zip(models, names, strict=True):
+        table = reading.open(data, [target, *model.schema_.formats])
+        classes = list(getattr(model, "classes_", ()))
+        rows = for_scoring(table, target, model.schema_, classes, model.target_unit_)
+        model.schema_ = model.schema_.without_formats()
+        showing.progress(f"Scoring {len(rows.y):,} rows")
+        scores = Scores(model, rows.x, rows.y, showing.level)
+        found.append(Findings(data, rows, showing.level, model=scores, summary=model.summary()))
+    _show(found, showing, page)
 
 
-def _show(findings: Findings, showing: OutputOptions, page: Path | None) -> None:
-    print(findings.to_json() if showing.as_json else findings)
+def _show(targets: list[Findings], showing: OutputOptions, page: Path | None) -> None:
+    if showing.as_json:
+        data = [findings.to_data() for findings in targets]
+        print(json.dumps(data if data[1:] else data[0], indent=2))
+    else:
+        print(*targets, sep="\n\n")
     if page:
         from priorwise.cli.page import write_page  # which loads matplotlib
 
-        write_page(page, findings)
+        write_page(page, targets)
 
 
 def _check_factors(factors: list[float]) -> None:

@@ -18,7 +18,9 @@ Page = Annotated[Path | None, Option(metavar="PAGE.html", help="Write a page wit
 def fit(
     *,
     data: Data,
-    target: Target,
+    target: Annotated[
+        list[str], Option(metavar="COLUMN", help="The column to predict. May be repeated.")
+    ],
     out: Annotated[Path | None, Option(metavar="MODEL", help="Save the model here.")] = None,
     report: Page = None,
     factor: Annotated[float | None, Option(help="The penalty's weight.")] = None,
@@ -32,9 +34,10 @@ def fit(
     """
     destinations = Destinations([data], showing.force)
     out, report = destinations.model(out, target), destinations.page(report)
-    from priorwise.cli.scoring import Holdout
+    from priorwise.cli.scoring import conclude, holdouts
 
-    Holdout(reading.open(data, [target]), target, learning, showing).fit(factor, out, report)
+    splits = holdouts(data, target, reading, learning, showing)
+    conclude([split.fit(factor, out) for split in splits], out, report, showing)
 
 
 @with_groups
@@ -68,7 +71,7 @@ def evaluate(
     model: Model,
     data: Data,
     target: Annotated[
-        str | None, Option(metavar="COLUMN", help="By default, it is named as in training.")
+        list[str] | None, Option(metavar="COLUMN", help="By default, it is named as in training.")
     ] = None,
     report: Page = None,
     showing: OutputOptions,
@@ -105,7 +108,8 @@ def sweep(
     """
     values = numbers("--factors", [*(factors or ["0.01,0.03,0.1,0.3,1"]), *(more or ())])
     destinations = Destinations([data], showing.force)
-    out, report = destinations.model(out, target), destinations.page(report)
-    from priorwise.cli.scoring import Holdout
+    out, report = destinations.model(out, [target]), destinations.page(report)
+    from priorwise.cli.scoring import conclude, holdouts
 
-    Holdout(reading.open(data, [target]), target, learning, showing).sweep(values, out, report)
+    (split,) = holdouts(data, [target], reading, learning, showing)
+    conclude([split.sweep(values, out)], out, report, showing)

@@ -79,15 +79,18 @@ class Schema:
         """How each used column was written in training."""
         return {column.name: column.format for column in self.used}
 
+    def owners(self) -> tuple[list[int], list[int]]:
+        """The place of the column that each of `Encoded`'s numbers and categories comes from."""
+        numbers = [i for i, column in enumerate(self.columns) for _ in range(column.width)]
+        return numbers, [i for i, column in enumerate(self.columns) if column.role == "category"]
+
     def number_places(self, name: str | None) -> list[int]:
         """Where a column's inputs are in `Encoded.numbers`."""
-        owners = [column.name for column in self.used for _ in range(column.width)]
-        return [place for place, owner in enumerate(owners) if owner == name]
+        return [i for i, owner in enumerate(self.owners()[0]) if self.columns[owner].name == name]
 
     def category_places(self, name: str | None) -> list[int]:
         """Where a column's input is in `Encoded.categories`, if it is there."""
-        owners = [column.name for column in self.used if column.role == "category"]
-        return [place for place, owner in enumerate(owners) if owner == name]
+        return [i for i, owner in enumerate(self.owners()[1]) if self.columns[owner].name == name]
 
     def with_groups(self, name: str, table: Any) -> "Schema":
         """The same roles, but this column of the training table, if it is used, names groups."""

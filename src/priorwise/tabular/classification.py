@@ -61,6 +61,10 @@ class Classification:
     def score(self, outputs: Tensor) -> float:
         return min(float(self._log_loss(outputs * sharpness)) for sharpness in _SHARPNESSES)
 
+    def costs(self, outputs: Tensor, rows: np.ndarray) -> Tensor:
+        labels = torch.from_numpy(self.target[rows])
+        return functional.cross_entropy(outputs, labels, reduction="none")
+
     def _best(self, outputs: Tensor) -> tuple[Tensor, float]:
         """The shares and the inverse temperature with the least loss, under a weak prior."""
 

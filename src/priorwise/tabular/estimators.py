@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone, is_classifier
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 from torch import Tensor, nn
@@ -41,6 +41,7 @@ from priorwise.tabular.folds import Rows
 from priorwise.tabular.model import TableModel
 from priorwise.tabular.regression import LikelihoodBlend, LikelihoodRegression, Regression
 from priorwise.tabular.search import Search, Settings
+from priorwise.tabular.targets import for_each_target, side_by_side, target_columns
 from priorwise.tabular.task import Task
 
 _CHUNK_ROWS = 8_192
@@ -101,7 +102,7 @@ class Estimator(BaseEstimator, ABC):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None
     ) -> Self:
-        """Learns from a DataFrame or array.
+        """Learns from a DataFrame or array. `y` may have a column for each of several targets.
 
         Args:
             sample_weight: how much each row counts.
@@ -110,6 +111,9 @@ class Estimator(BaseEstimator, ABC):
             time: likewise, when each row was observed. By default, a column of dates says so.
                 False turns either off.
         """
+        if columns := target_columns(y):
+            fits = (clone(self).fit(X, each, sample_weight, groups, time) for each in columns)
+            return self.holding(list(fits))
         settings, X = self._settings(), _table(X)
         loss = None if self.loss is None else as_loss(self.loss)
         folds = count("The number of members", settings.particles or self.members, least=2)
@@ -137,8 +141,7 @@ class Estimator(BaseEstimator, ABC):
                 )
             features, task = Features.learn(rows.inputs, generator), self._task(rows, loss)
             with seeded_alone(), torch.inference_mode(False), torch.enable_grad():
-                place = next(iter(schema.number_places(found.time_column)), None)
-                return Search(task, rows, features, settings).run(place)
+                return Search(task, rows, features, settings).run(schema, found.time_column)
 
         # Where a column tells whether a row's group was seen, each kind of row has its own model.
         places = schema.category_places(found.group_column)
@@ -148,12 +151,31 @@ class Estimator(BaseEstimator, ABC):
             model = dataclasses.replace(model, newcomers=search(inputs, found.group))
 
         # Only now, so that a fit which fails leaves the estimator as it was.
+        self._forget()
         self.__dict__.update(attributes)
         self.schema_, self.model_ = schema, model
         self.target_name_ = None if name is None else str(name)
         self.target_unit_: str | None = None  # only the command line sees how y was written
         self.calibration_: Calibration | None = None
         return self
+
+    def _forget(self) -> None:
+        for name in (*_FITTED_ATTRIBUTES, "estimators_"):
+            vars(self).pop(name, None)
+
+    def holding(self, estimators: list[Self]) -> Self:
+        """This estimator as one of several targets, from a fitted one for each."""
+        self._forget()
+        self.estimators_, self.schema_ = estimators, estimators[0].schema_
+        if is_classifier(self):
+            vars(self)["classes_"] = [vars(each)["classes_"] for each in estimators]
+        return self
+
+    @property
+    def by_target(self) -> list[Self]:
+        """A fitted estimator for each target: `estimators_`, or else this one alone."""
+        check_is_fitted(self)
+        return getattr(self, "estimators_", [self])
 
     def calibrate(self, X: Any, y: Any, by: Any = None) -> Self:
         """Makes the intervals or sets conformal, from rows that `fit` did not see.
@@ -162,6 +184,12 @@ class Estimator(BaseEstimator, ABC):
         exchangeable with these. `by` gives that coverage within each group: "class", a column's
         name or number, or a group for each row, which new rows must then come with too.
         """
+        if hasattr(self, "estimators_"):
+            if len(columns := target_columns(y)) != len(self.estimators_):
+                raise DataError(f"y needs a column for each of {len(self.estimators_)} targets.")
+            for each, column in zip(self.estimators_, columns, strict=True):
+                each.calibrate(X, column, by)
+            return self
         inputs, X = self._encode(X), _table(X)
         y, by = _target(_like(X, y), len(X)), _like(X, by)
         by = int(by) if isinstance(by, numbers.Integral) else by
@@ -205,6 +233,23 @@ class Estimator(BaseEstimator, ABC):
         return self.model_.ensembles[0].posterior
 
     @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each column's share of the rises in held-out loss when one column is shuffled."""
+        return self._importances()[:, 0].mean(0)
+
+    @property
+    def feature_importances_std_(self) -> np.ndarray:
+        """The standard errors of `feature_importances_`."""
+        errors = self._importances()[:, 1]
+        return np.linalg.norm(errors, axis=0) / len(errors)
+
+    def _importances(self) -> np.ndarray:
+        found = [each.model_.importances for each in self.by_target]
+        if None in found:
+            raise AttributeError("An earlier release saved no importances. Fit the model again.")
+        return np.array(found)
+
+    @property
     def n_features_in_(self) -> int:
         return len(self.schema_.columns)
 
@@ -214,6 +259,7 @@ class Estimator(BaseEstimator, ABC):
             raise AttributeError("The estimator was fitted on columns without names.")
         return np.array([column.name for column in self.schema_.columns], dtype=object)
 
+    @for_each_target(list)
     def predict_distribution(self, X: Any, by: Any = None) -> Prediction:
         """A priorwise prediction: with `log_prob`, `sample`, `metrics` and the rest."""
         inputs = self._encode(X)
@@ -264,6 +310,7 @@ class Estimator(BaseEstimator, ABC):
         for rows, part in self._chunks(inputs):
             yield part.with_calibration(found and found.select(rows))
 
+    @for_each_target("\n\n".join)
     def summary(self) -> str:
         """What the fit chose."""
         check_is_fitted(self)
@@ -273,9 +320,8 @@ class Estimator(BaseEstimator, ABC):
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one file, with no pickle. An earlier file stays whole until the new one is."""
-        check_is_fitted(self)
-        state = self._fitted_state(lambda posterior: encode(posterior.contents))
-        files.write(path, self.get_params(deep=False), state)
+        states = [each._fitted_state(lambda p: encode(p.contents)) for each in self.by_target]
+        files.write(path, self.get_params(deep=False), states)
 
     def _fitted_state(self, store: Callable[[Posterior], Any]) -> dict[str, Any]:
         """What `fit` learned, as files and pickles hold it. See `TableModel.to_state`."""
@@ -306,7 +352,9 @@ class Estimator(BaseEstimator, ABC):
         """The parameters and any attributes of the user's, with the versioned state among them."""
         attributes = super().__getstate__()
         state = {"version": files.FORMAT_VERSION}
-        if "model_" in attributes:
+        if "estimators_" in attributes:  # which are pickled in turn
+            attributes = {k: v for k, v in attributes.items() if k not in _FITTED_ATTRIBUTES}
+        elif "model_" in attributes:
             attributes = {k: v for k, v in attributes.items() if k not in _FITTED_ATTRIBUTES}
             # A network is rebuilt from its design, so the pickle need not name its class.
             state |= self._fitted_state(lambda posterior: _with_model(posterior, nn.Identity()))
@@ -323,6 +371,8 @@ class Estimator(BaseEstimator, ABC):
         super().__setstate__(attributes)
         if "posteriors" in state:
             self._set_fitted_state(state, _with_model)
+        elif "estimators_" in attributes:
+            self.holding(self.estimators_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -349,12 +399,14 @@ class Regressor(RegressorMixin, Estimator):
             raise ObjectiveError(f"{loss!r} is a loss for labels. Use Classifier.")
         return LikelihoodRegression(rows, loss)
 
+    @for_each_target(side_by_side)
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean of a new observation, and if asked its sd, with noise and model uncertainty."""
         if not return_std:
             return _joined(part.mean for part in self._in_chunks(X))
         return tuple(map(_joined, zip(*((p.mean, p.std) for p in self._in_chunks(X)), strict=True)))
 
+    @for_each_target(side_by_side)
     def predict_interval(
         self, X: Any, level: float = 0.9, by: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -409,10 +461,12 @@ class Classifier(ClassifierMixin, Estimator):
             )
         return Classification(rows, loss)
 
+    @for_each_target(list)
     def predict_proba(self, X: Any) -> np.ndarray:
         """One column for each of `classes_`."""
         return _joined(part.probs for part in self._in_chunks(X))
 
+    @for_each_target(list)
     def predict_set(self, X: Any, level: float = 0.9, by: Any = None) -> np.ndarray:
         """For each row and each of `classes_`, whether it is in a set that holds the label.
 
@@ -421,6 +475,7 @@ class Classifier(ClassifierMixin, Estimator):
         """
         return _joined(part.sets(level) for part in self._in_calibrated_chunks(X, by))
 
+    @for_each_target(side_by_side)
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest of `classes_` for each row."""
         likeliest = self.predict_proba(X).argmax(1)
@@ -437,10 +492,12 @@ def load(path: str | os.PathLike, *, loss: Any = None, family: Any = None) -> An
         return Posterior(decode(content, path, network, loss, family))
 
     with files.explaining(path):
-        parameters, state = files.read(path, {"loss": loss, "family": family})
-        estimator = (Regressor if state["classes"] is None else Classifier)(**parameters)
-        estimator._set_fitted_state(state, restore)
-    return estimator
+        parameters, states = files.read(path, {"loss": loss, "family": family})
+        kind: Any = Regressor if states[0]["classes"] is None else Classifier
+        estimators = [kind(**parameters) for _ in states]
+        for estimator, state in zip(estimators, states, strict=True):
+            estimator._set_fitted_state(state, restore)
+    return kind(**parameters).holding(estimators) if len(states) > 1 else estimators[0]
 
 
 def _with_model(posterior: Posterior, model: nn.Module) -> Posterior:

@@ -125,6 +125,12 @@ class Features:
         """How many numbers had gaps in training."""
         return sum(number.has_gaps for number in self.numbers)
 
+    def owners(self, of_numbers: list[int], of_categories: list[int]) -> np.ndarray:
+        """For each column of the matrix, what is given for the input that it comes from."""
+        pairs = zip(of_numbers, self.numbers, strict=True)
+        of_flags = [owner for owner, number in pairs if number.has_gaps]
+        return np.array(of_numbers + of_flags + of_categories, int)
+
     def _scaled(self, inputs: Encoded) -> np.ndarray:
         centres = np.array([number.centre for number in self.numbers])
         return _scaled(inputs.numbers, centres, np.array([n.scale for n in self.numbers]))

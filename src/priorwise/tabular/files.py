@@ -5,7 +5,7 @@ It holds an estimator's state, as plain data, and each ensemble's saved posterio
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,17 +28,23 @@ _FORMAT = archive.Format(
 _CATALOGUES = {"loss": losses, "family": families}
 
 
-def write(path: str | os.PathLike, parameters: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    """Saves an estimator's parameters and fitted state, atomically."""
-    header = {
-        "parameters": {name: _parameter_as_data(name, value) for name, value in parameters.items()},
-        **state,
-        "classes": None if state["classes"] is None else _classes_as_data(state["classes"]),
-    }
+def write(
+    path: str | os.PathLike, parameters: Mapping[str, Any], states: Sequence[Mapping[str, Any]]
+) -> None:
+    """Saves an estimator's parameters and its fitted state for each target, atomically."""
+    first, *others = plain = [
+        {
+            **state,
+            "classes": None if state["classes"] is None else _classes_as_data(state["classes"]),
+        }
+        for state in states
+    ]
     posteriors = {
         f"posterior/{index}": torch.frombuffer(bytearray(content), dtype=torch.uint8)
-        for index, content in enumerate(header.pop("posteriors"))
+        for index, content in enumerate(c for state in plain for c in state.pop("posteriors"))
     }
+    data = {name: _parameter_as_data(name, value) for name, value in parameters.items()}
+    header = {"parameters": data, **first, "other_targets": others}
     _FORMAT.write(path, archive.Archive(header, posteriors))
 
 
@@ -49,25 +55,26 @@ def explaining(path: str | os.PathLike) -> AbstractContextManager[None]:
 
 def read(
     path: str | os.PathLike, custom: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The parameters and the state that `write` was given. Call it within `explaining`.
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The parameters and the states that `write` was given. Call it within `explaining`.
 
     `custom` holds the "loss" and the "family" that the user passed again, or None for each.
     """
     header, tensors = _FORMAT.read(path)
-    state = upgrade_state(header)
-    state["posteriors"] = []
-    later = (state.get("newcomers") or {}).get("ensembles", [])
-    for index, design in enumerate(state["ensembles"] + later):
-        content = tensors[f"posterior/{index}"].numpy().tobytes()
-        widths = (1, *design["hidden"], design["outputs"])
-        # A damaged header must not make us build a network of any size.
-        if sum(a * b for a, b in itertools.pairwise(widths)) > len(content):
-            raise ValueError("its layers are larger than its weights")
-        state["posteriors"].append(content)
-    if (classes := state["classes"]) is not None:
-        state["classes"] = np.array(classes["values"], classes["dtype"])
-    return _parameters_from_data(path, state.pop("parameters"), custom), state
+    first, index = upgrade_state(header), itertools.count()
+    states = [first, *first.get("other_targets", ())]
+    for state in states:
+        state["posteriors"] = []
+        for design in state["ensembles"] + (state.get("newcomers") or {}).get("ensembles", []):
+            content = tensors[f"posterior/{next(index)}"].numpy().tobytes()
+            widths = (1, *design["hidden"], design["outputs"])
+            # A damaged header must not make us build a network of any size.
+            if sum(a * b for a, b in itertools.pairwise(widths)) > len(content):
+                raise ValueError("its layers are larger than its weights")
+            state["posteriors"].append(content)
+        if (classes := state["classes"]) is not None:
+            state["classes"] = np.array(classes["values"], classes["dtype"])
+    return _parameters_from_data(path, first.pop("parameters"), custom), states
 
 
 def _parameter_as_data(name: str, value: Any) -> Any:

@@ -76,6 +76,7 @@ class TableModel:
     """All that turns encoded rows into a prediction. The ensembles are in order of their shares.
 
     Attributes:
+        importances: each column's, and their standard errors, unless an earlier release fitted it.
         groups: how many groups the folds kept whole, or 0.
         drift: what happens after the last time, if the rows had times.
         newcomers: where a column names the groups, the model for rows of unseen ones.
@@ -84,6 +85,7 @@ class TableModel:
     features: Features
     ensembles: list[Ensemble]
     blend: Blend
+    importances: list[list[float]] | None
     groups: int = 0
     drift: Drift | None = None
     newcomers: "TableModel | None" = None
@@ -125,6 +127,7 @@ class TableModel:
             "ensembles": [ensemble.design.to_state() for ensemble in self.ensembles],
             "blend": self.blend.name,
             "calibration": self.blend.to_state(),
+            "importances": self.importances,
             "groups": self.groups,
             "drift": self.drift and self.drift.to_state(),
             "newcomers": newcomers,
@@ -149,7 +152,8 @@ class TableModel:
         if newcomers := state.get("newcomers"):
             later = {"posteriors": state["posteriors"][count:]}
             newcomers = cls.from_state(newcomers | later, restore)
-        return cls(features, ensembles, blend, state.get("groups", 0), drift, newcomers)
+        importances, groups = state.get("importances"), state.get("groups", 0)
+        return cls(features, ensembles, blend, importances, groups, drift, newcomers)
 
 
 def _either(first: Prediction, second: Prediction, is_second: np.ndarray) -> Prediction:

@@ -82,6 +82,9 @@ class Regression:
             for tried in (0 * log_scale, log_scale / 2, log_scale)
         )
 
+    def costs(self, outputs: Tensor, rows: np.ndarray) -> Tensor:
+        return (torch.from_numpy(self.target[rows]) - outputs[:, 0]).square()
+
     def shares(self, outputs: list[Tensor]) -> Tensor:
         if self._loss is not None:
             return best_alone([*map(self.score, outputs)])
@@ -335,9 +338,12 @@ class LikelihoodRegression:
     def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
         return 1.0, np.zeros((rows.folds, 1, x.shape[1] + 1))  # no solver, so training does it all
 
+    def costs(self, outputs: Tensor, rows: np.ndarray) -> Tensor:
+        target = torch.from_numpy(self.target[rows])
+        return self._loss(outputs, target, **self._loss.start(outputs, target))
+
     def score(self, outputs: Tensor) -> float:
-        target = torch.from_numpy(self.target[: len(outputs)])
-        costs = self._loss(outputs, target, **self._loss.start(outputs, target))
+        costs = self.costs(outputs, np.arange(len(outputs)))
         return float(np.average(costs.numpy(), weights=self._weight[: len(outputs)]))
 
     def shares(self, outputs: list[Tensor]) -> Tensor:

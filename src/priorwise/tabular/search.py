@@ -17,9 +17,11 @@ from priorwise.objective.penalties import KL
 from priorwise.objective.priors import FanIn
 from priorwise.posterior.sampler import draw_weights
 from priorwise.results import Posterior
+from priorwise.tables import Schema
 from priorwise.tabular.drift import Drift, origins
 from priorwise.tabular.features import Features
 from priorwise.tabular.folds import Rows
+from priorwise.tabular.importance import permutation_importances
 from priorwise.tabular.model import Ensemble, TableModel
 from priorwise.tabular.networks import GATE_UNIT, Design, Network
 from priorwise.tabular.task import Blend, Task, stack_outputs
@@ -65,11 +67,8 @@ class Search:
         self._matrix = features.matrix(rows.inputs).astype(np.float32)
         self._weights = rows.member_weights()
 
-    def run(self, time_place: int | None = None) -> TableModel:
-        """The blend of the ensembles that earn a share on their held-out rows.
-
-        `time_place` is where the rows' time is among the numeric inputs, if it is one.
-        """
+    def run(self, schema: Schema, time_column: str | None) -> TableModel:
+        """The blend of the ensembles that earn a share on their held-out rows."""
         ensembles = [self._linear(), *map(self._early_stopped, self._networks())]
         unseen = [self._held_out(ensemble.posterior) for ensemble in ensembles]
         shares = self._task.shares(unseen)
@@ -81,9 +80,24 @@ class Search:
         ]
         blend = self._task.calibrate(unseen, seen, shares[kept] / shares[kept].sum())
         groups = 0 if self._rows.group is None else len(np.unique(self._rows.group))
-        drift = self._drift(ensembles, blend, time_place)
+        drift = self._drift(ensembles, blend, next(iter(schema.number_places(time_column)), None))
+        importances = self._importances(ensembles, blend, schema)
         wide = [ensemble.in_float64() for ensemble in ensembles]
-        return TableModel(self._features, wide, blend, groups, drift)
+        return TableModel(self._features, wide, blend, importances, groups, drift)
+
+    def _importances(
+        self, ensembles: list[Ensemble], blend: Blend, schema: Schema
+    ) -> list[list[float]]:
+        rows, shares = self._rows, torch.tensor(blend.shares, dtype=torch.float64)
+
+        def costs(x: np.ndarray, at: np.ndarray) -> np.ndarray:
+            outputs = [self._outputs(each.posterior, rows.fold[at], x) for each in ensembles]
+            return self._task.costs(torch.tensordot(shares, stack_outputs(outputs), 1), at).numpy()
+
+        owners = self._features.owners(*schema.owners())
+        return permutation_importances(
+            costs, self._matrix, rows.weight, owners, len(schema.columns), rows.independent_share
+        )
 
     def _drift(self, ensembles: list[Ensemble], blend: Blend, place: int | None) -> Drift | None:
         """Forward validation: the ensembles are fitted again, each member up to its own time."""
@@ -94,8 +108,9 @@ class Search:
         past = Search(self._task, replace(rows, origins=ends), self._features, self._settings)
         later = [np.flatnonzero(time > end)[: _MOST_FORWARD_ROWS // len(ends)] for end in ends]
         member, scored = np.arange(rows.folds).repeat([*map(len, later)]), np.concatenate(later)
+        x = self._matrix[scored]
         refitted = [past._again(ensemble) for ensemble in ensembles]
-        outputs = stack_outputs([self._outputs(each, member, scored) for each in refitted])[:, None]
+        outputs = stack_outputs([self._outputs(each, member, x) for each in refitted])[:, None]
         target, weight = (torch.from_numpy(each[scored]) for each in (rows.target, rows.weight))
 
         def cost(widening: Tensor) -> Tensor:
@@ -136,9 +151,10 @@ class Search:
         """Each row's outputs from a member that learned it."""
         return self._outputs(posterior, (self._rows.fold + 1) % self._rows.folds)
 
-    def _outputs(self, posterior: Posterior, member: np.ndarray, at: Any = slice(None)) -> Tensor:
-        """The mean output of one given member for each of the first rows, as (row, output)."""
-        x, owners = (torch.from_numpy(a[:_MOST_SCORED_ROWS]) for a in (self._matrix[at], member))
+    def _outputs(self, posterior: Posterior, member: np.ndarray, x: Any = None) -> Tensor:
+        """The mean output of one given member for each of the first rows, or of `x`."""
+        x = self._matrix if x is None else x
+        x, owners = (torch.from_numpy(a[:_MOST_SCORED_ROWS]) for a in (x, member))
         network, blocks = cast(Network, posterior.contents.model), posterior.blocks
         draws = _SCORED_DRAWS if posterior.contents.has_spread else 1
         turns = torch.arange(self._rows.folds).repeat(draws)

@@ -66,6 +66,9 @@ class Task(Protocol):
     def score(self, outputs: Tensor) -> float:
         """The loss in nats a row, leaving out the faults that calibration will mend."""
 
+    def costs(self, outputs: Tensor, rows: np.ndarray) -> Tensor:
+        """The loss of each of these rows, which need not be the first."""
+
     def shares(self, outputs: list[Tensor]) -> Tensor:
         """How much each ensemble should count. The linear one is first."""
 
