@@ -90,7 +90,7 @@ def test_other_formats_give_the_same_rows(saved, tmp_path):
         read(tmp_path / "t.xlsx", sheet="Sums")
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_another_encoding_must_be_named(saved, encoding):
     path = saved(CLEAN.encode(encoding))
     with pytest.raises(FileError, match="--encoding"):

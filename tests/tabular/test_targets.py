@@ -20,7 +20,7 @@ def test_importances_are_the_shares_of_the_variance_and_scikit_learn_agrees():
     model = Regressor(**LINEAR).fit(x, Y["p"])
     errors = model.feature_importances_std_
     assert (abs(model.feature_importances_ - [0.8, 0.2, 0, 0, 0]) < 3 * errors + 0.001).all()
-    assert 0.01 < errors[0] < 0.06
+    assert 0.005 < errors[0] < 0.03
     theirs = permutation_importance(model, x, Y["p"], n_repeats=1, random_state=0).importances_mean
     np.testing.assert_allclose(theirs / theirs.sum(), model.feature_importances_, atol=0.04)
     with pytest.warns(UserWarning, match="X does not have valid feature names"):

@@ -161,14 +161,14 @@ class Estimator(BaseEstimator, ABC):
 
     def _forget(self) -> None:
         for name in (*_FITTED_ATTRIBUTES, "estimators_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def holding(self, estimators: list[Self]) -> Self:
         """This estimator as one of several targets, from a fitted one for each."""
         self._forget()
         self.estimators_, self.schema_ = estimators, estimators[0].schema_
         if is_classifier(self):
-            vars(self)["classes_"] = [vars(each)["classes_"] for each in estimators]
+            self.__dict__["classes_"] = [vars(each)["classes_"] for each in estimators]
         return self
 
     @property

@@ -27,13 +27,16 @@ def permutation_importances(
     # The rows are in a random order, so each can borrow its neighbour's cells.
     x, weight = matrix[rows], weight[rows] / weight[rows].sum()
     borrowed, usual = np.roll(x, 1, 0), costs(x, rows)
-    used, (means, errors) = np.unique(owners), np.zeros((2, columns))
+    used, rises = np.unique(owners), np.zeros((columns, len(x)))
     step = max(1, min(_CELLS_AT_ONCE // x.size, _ROWS_AT_ONCE // len(x)))
     for some in (used[start : start + step] for start in range(0, len(used), step)):
         shuffled = np.where(owners == some[:, None, None], borrowed, x).reshape(-1, width)
-        rises = costs(shuffled, np.tile(rows, len(some))).reshape(len(some), -1) - usual
-        means[some] = rises @ weight
-        variances = (rises - means[some, None]) ** 2 @ weight**2
-        errors[some] = np.sqrt(variances / [worth(rise) for rise in rises])
+        rises[some] = costs(shuffled, np.tile(rows, len(some))).reshape(len(some), -1) - usual
+    means = rises @ weight
     total = means.clip(min=0).sum() or 1.0
-    return [(means.clip(min=0) / total).tolist(), (errors / total).tolist()]
+    shares = means.clip(min=0) / total
+    # The delta method for a ratio, since the total comes from the same rows.
+    rises -= means[:, None]
+    influences = (rises - shares[:, None] * rises[means > 0].sum(0)) / total
+    errors = np.sqrt(influences**2 @ weight**2 / [*map(worth, influences)])
+    return [shares.tolist(), errors.tolist()]
