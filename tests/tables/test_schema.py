@@ -190,3 +190,12 @@ def test_values_past_a_laboratorys_range_do_not_lose_the_column():
     table = pd.DataFrame({"a": [*map(str, range(30)), *(f"<0.{digit}" for digit in range(9))]})
     with pytest.warns(UserWarning, match="9 unreadable"):
         assert Schema.learn(table).columns[0].role == "number"
+
+
+def test_free_text_and_lists_give_their_common_words():
+    notes = [f"Order {i} came {'LATE, broken' if i % 4 else 'early'}" for i in range(60)]
+    tags = [[f"t{i}", "red" if i % 2 else "blue"] for i in range(60)]
+    schema = Schema.learn(pd.DataFrame({"note": notes, "tags": tags}))
+    assert [c.parts for c in schema.columns] == [("broken", "late", "early"), ("blue", "red")]
+    new = pd.DataFrame({"note": ["late!", None], "tags": [None, None]})
+    assert schema.encode(new).numbers.tolist() == [[0, 1, 0, 0, 0], [0, 0, 0, 0, 0]]

@@ -14,6 +14,7 @@ from priorwise.tables.names import is_row_id, listed, locate
 from priorwise.tables.notation import as_dates, as_seconds
 from priorwise.tables.parser import ColumnFormat, TableParser
 from priorwise.tables.sentinels import sentinel
+from priorwise.tables.words import common_words, indicators
 
 MOST_LEVELS = 256
 NEW_GROUP = -2
@@ -23,7 +24,7 @@ _DAY = 86_400
 _CYCLES = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 _CONVENTION_NOTES = {",": "decimal comma", "dmy": "day first", "mdy": "month first"}
 
-Role = Literal["number", "date", "category", "ignored"]
+Role = Literal["number", "date", "category", "words", "ignored"]
 # A column's role, note and parts.
 _Decision = tuple[Role, str, tuple[str, ...]]
 
@@ -163,7 +164,7 @@ class Column:
     Attributes:
         missing: how many training rows had no value.
         note: what the user is told about the column.
-        parts: a category's levels, or the cycles that a date adds to its count of days.
+        parts: a category's levels, a text's words, or the cycles that a date adds to its days.
         pooled: for a column of groups, those that are too small to be levels.
         sentinel: a number that was found to stand for a missing value.
     """
@@ -215,10 +216,14 @@ class Column:
     @property
     def width(self) -> int:
         """How many numeric inputs it gives."""
+        if self.role == "words":
+            return len(self.parts)
         return 1 + 2 * len(self.parts) if self.role in ("number", "date") else 0
 
     def numbers(self, values: pd.Series) -> list[np.ndarray]:
         """The column's numeric inputs. A date gives its days, then each cycle's sine and cosine."""
+        if self.role == "words":
+            return indicators(Cells.of(values), self.parts)
         if self.role != "date":
             return (
                 [values.mask(values == self.sentinel).to_numpy()] if self.role == "number" else []
@@ -307,6 +312,8 @@ def _text_role(cells: Cells, declared: bool) -> _Decision:
     if hardly_recurs and len(counts) > 5 and not declared:
         kept = kept[kept >= _COMMON_ROWS]  # such as a few cities among many villages
         if kept.sum() < 0.1 * counts.sum():
+            if words := common_words(cells):
+                return "words", f"{len(words)} common words: {listed(words, 3)}", words
             if 0.05 < missing_share < 0.95:
                 return "category", "ids or free text: only whether it is filled in counts", ()
             return "ignored", "ids or free text", ()
