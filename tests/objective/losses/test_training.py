@@ -123,7 +123,8 @@ def test_a_sample_weight_counts_a_row_that_many_times():
 )
 def test_class_weights_equal_the_matching_sample_weights(form, unweighted, weighted, width):
     x, y = inputs(40), torch.arange(40) % 2
-    options = {"family": "gaussian", "epochs": 20}
+    # The default prior is on weights for standardised data, and sample weights enter those units.
+    options = {"family": "gaussian", "epochs": 20, "penalty": pw.KL(pw.FanIn())}
     by_class = fit(line(1, width), (x, y), form(weighted), **options)
     by_row = fit(line(1, width), (x, y), form(unweighted), sample_weight=1 + 2 * y, **options)
     assert_close((by_class.mean, by_class.std), (by_row.mean, by_row.std))
