@@ -244,8 +244,12 @@ def test_what_needs_gradient_steps_is_still_trained(options):
     assert not LinearProblem().fit(family=None, epochs=2, **options).record.method
 
 
-def test_options_about_steps_fall_back_with_a_warning():
-    states = []
+def test_options_about_steps_keep_the_correlations():
+    problem, states = LinearProblem(), []
+    posterior = problem.fit(family=None, epochs=3, callbacks=states.append)
+    torch.testing.assert_close(
+        posterior.covariance().double(), problem.covariance, atol=1e-6, rtol=1e-3
+    )
     with pytest.warns(UserWarning, match="mean-field"):
-        LinearProblem().fit(family=None, epochs=3, callbacks=states.append)
+        problem.fit(family=None, epochs=3, callbacks=print, penalty=pw.KL("-abs(theta)"))
     assert np.array_equal([state.epoch for state in states], [1, 2, 3])

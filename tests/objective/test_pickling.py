@@ -49,6 +49,11 @@ LOSSES = [
     losses.Poisson(),
     losses.StudentT(3, "input"),
     losses.Unstated(),
+    losses.Censored(lower=0.0),
+    losses.NegativeBinomial(2.0),
+    losses.Ordinal(3),
+    losses.Returned(),
+    losses.ZeroInflated(),
     losses.as_loss(nn.L1Loss(reduction="none")),
 ]
 FAMILIES = [
@@ -64,6 +69,7 @@ FAMILIES = [
     families.Logistic(),
     families.LowRank(2),
     families.Particles(3),
+    families.Sampled(),
     families.StudentT(7),
     families.Uniform(),
 ]

@@ -131,6 +131,10 @@ class Run:
             cls.begin(start, options), warm_start=warm_start, choices=choices
         )
 
+    def with_options(self, **changes: Any) -> Self:
+        """The same run with other options."""
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         """Seeds torch, and ignores the caller's grad mode and autocast. All return afterwards."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from priorwise.engine.distributed.choice import choose_step
-from priorwise.engine.exact.stage import solved_exactly
+from priorwise.engine.exact.stage import is_linearised_instead, solved_exactly
 from priorwise.engine.hooks.choice import default_hooks
 from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
@@ -67,7 +67,8 @@ def fit(
             learned noise for floats.
         penalty: a `Penalty`, a formula, or a dict of them by name pattern. By default, a KL to
             the fan-in prior, or for pretrained weights to a prior centred on them.
-        family: a name, one of `pw.families`, or a dict of them by name pattern.
+        family: a name, one of `pw.families`, or a dict of them by name pattern. By default, a
+            network gets a calibrated linearised Gaussian, and any other model its true posterior.
         factor: the penalty's weight against the summed loss: a number, "auto", "heuristic",
             "heuristic-rescaled" or a `pw.Heuristic`. It is 1 unless `penalty` is left out for a
             network with hidden layers, and then "auto". `posterior.factor` says what was used.
@@ -104,6 +105,8 @@ def fit(
         job = _job(run, run.read(data))
         if solved := solved_exactly(job, Posterior):  # a statistical model needs no training
             return solved
+        if is_linearised_instead(job):
+            job = _job(job.run.with_options(family="linearised"), job.data)
         return train_or_recover(_loop(job), lambda run, rows: _loop(_job(run, rows)))
 
 

@@ -9,11 +9,12 @@ from torch import nn
 
 from priorwise._util.randomness import forked_rng
 from priorwise._util.trees import tensors_in
+from priorwise.curvature import prior_of
 from priorwise.data.batches import Batch
 from priorwise.data.sources import DataSource
 from priorwise.engine.groups import penalties_of
 from priorwise.engine.job import Job
-from priorwise.errors import DataError, warn
+from priorwise.errors import DataError, ObjectiveError, warn
 from priorwise.models.inspection.trial import output_is_linear
 from priorwise.models.replica import call, replicate, reset_to_eval
 from priorwise.models.statistical import Model
@@ -27,6 +28,7 @@ _MOST_FULL_WEIGHTS = 500
 _MOST_SEARCH_WORK = 4e11  # multiplications, to find the mode
 _WORK_PER_OUTPUT, _MOST_DIRECTIONS = 120, 2_000
 _VALIDATION_DRAWS = 64
+_MOST_LINEARISED_OUTPUTS = 128  # of one row
 
 
 def solved_exactly(job: Job, wrap: Callable[[Contents], P]) -> P | None:
@@ -65,6 +67,29 @@ def solved_exactly(job: Job, wrap: Callable[[Contents], P]) -> P | None:
         answer = solve_full_covariance(target) if is_full else solve_general(target)
     contents = contents_of(answer, target)
     return _checked(wrap(contents), job, wrap)
+
+
+def is_linearised_instead(job: Job) -> bool:
+    """Whether a model that could not be solved outright is trained to its mode, and linearised.
+
+    That keeps the weights' correlations, without which their sds would be far too small.
+    """
+    info, objective = job.info, job.objective
+    is_open = job.run.options.family is None and job.run.options.init_sigma is None
+    is_likelihood = objective.loss.likelihood is not None and isinstance(info.output, torch.Tensor)
+    if not (is_open and is_likelihood) or isinstance(info.model, Model) or info.depth > 1:
+        return False
+    if info.output[0].numel() > _MOST_LINEARISED_OUTPUTS or job.run.processes.size > 1:
+        return False
+    if not (_has_density(job) and _is_statistical(job)):
+        return False
+    groups = objective.groups
+    means = [torch.cat([info.weights[site.name].flatten() for site in g.sites]) for g in groups]
+    try:
+        prior_of([(g.penalty, g.sites, mu) for g, mu in zip(groups, means, strict=True)])
+    except ObjectiveError:  # it is not normal
+        return False
+    return True
 
 
 def _is_statistical(job: Job) -> bool:
@@ -123,7 +148,8 @@ def _is_deterministic(job: Job) -> bool:
 
 
 def _warn_of_training(job: Job, reason: str) -> None:
-    if job.run.options.family is None and job.info.is_shallow and not job.info.priors:
+    is_mean_field = job.run.options.family is None and not is_linearised_instead(job)
+    if is_mean_field and not job.info.priors:
         warn(
             f"This model gets a mean-field posterior, whose sds may be too small, since {reason}. "
             "Give family='full' to train its correlations too, or family='gaussian' to accept that."
