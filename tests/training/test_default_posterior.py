@@ -241,3 +241,61 @@ def test_a_pilot_that_ends_early_is_not_lost(error):
             posterior = fit(mlp(5, 20, 1), Failing(*noisy(40)))
         assert posterior.evaluate(noisy(500, seed=1))["coverage"] > 0.8
     assert posterior.evaluate(noisy(500, seed=1))["rmse"] < 1.15
+
+
+def test_replicates_are_separate_measurements():
+    def measured():
+        x = (torch.arange(120) % 6).float()[:, None]
+        return x, x[:, 0].mul(1.5).sin() + 0.05 * torch.randn(120)
+
+    assert fit(mlp(1, 20, 1), measured()).evaluate(measured())["nll"] < -1.3  # the truth has -1.58
+
+
+def test_a_fit_that_is_stopped_early_knows_its_errors():
+    seen = []
+    stopped = fit(mlp(5, 12, 1), noisy(100, noise=0.1), callbacks=lambda s: not seen.append(s))
+    for posterior in (stopped, seen[0].posterior):
+        assert posterior.evaluate(noisy(500, seed=1, noise=0.1))["coverage"] > 0.8
+        assert posterior.std["0.weight"].all()
+
+
+def test_only_the_random_parameters_have_a_spread():
+    std = fit(mlp(5, 12, 1), noisy(30), random="last", epochs=10).std
+    assert std["2.weight"].all()
+    assert not std["0.weight"].any()
+
+
+class Fresh(IterableDataset):
+    def __iter__(self):
+        return zip(*noisy(40, int(torch.randint(1_000_000, ()))), strict=True)
+
+
+class WithIds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ids, self.head = nn.Embedding(4, 5), mlp(5, 6, 2)
+
+    def forward(self, x):
+        return self.head(self.ids(x[:, 0].long()) + x)
+
+
+def with_ids(x, y):
+    return torch.cat([torch.arange(len(x))[:, None] % 4, x[:, 1:]], 1), (y > 1).long()
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x, y: (mlp(5, 6, 1), (x, y.abs().round()), {"loss": pw.losses.NegativeBinomial()}),
+        lambda x, y: (mlp(5, 6, 1), (x, y), {"sample_weight": torch.arange(1_200) < 100}),
+        lambda x, y: (mlp(5, 6, 1), Fresh(), {}),
+        lambda x, y: (WithIds(), with_ids(x, y), {}),
+    ],
+    ids=["a learned concentration", "mostly no weight", "fresh rows", "ids among floats"],
+)
+def test_unusual_jobs_get_the_default_too(job):
+    x, y = noisy(1_200)
+    model, data, options = job(x, y)
+    posterior = fit(model, data, epochs=5, **options)
+    assert posterior.blocks[0].family.is_linearised
+    assert posterior.evaluate(data)["nll"] < 3

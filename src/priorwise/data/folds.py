@@ -7,7 +7,7 @@ out, and a model that had memorised it would seem to generalise.
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,7 +20,8 @@ from priorwise.data.sources import DataSource
 _BATCH_SIZE = 1_024
 _MOST_SAMPLED_ROWS = 1_000
 _FEATURES = 16  # random projections, which keep the distances between rows well enough
-_MOST_COPIES, _FEWEST_GROUPS = 64, 5
+_MOST_COPIES, _FEWEST_GROUPS, _FEWEST_KINDS, _FEWEST_FOLDS = 64, 5, 16, 4
+_ROUNDING, _SHARE_OF_REPLICATES = 1e-5, 0.1
 _JUMP = 3.0  # a row's copies are so many times nearer to it than the next row is
 _TRIED_ROWS = 100  # if none of so many has a copy, no more are searched
 _DISTANCES_AT_ONCE = 2**23
@@ -82,7 +83,10 @@ class HeldOut:
         def mixed(tensor: Tensor) -> Tensor:
             shape = rows, *tensor.shape[1:]
             found = tensor.gather(0, torch.randint(len(tensor), shape, device=tensor.device))
-            return tensor.mean(0).lerp(found, _FAR) if tensor.is_floating_point() else found
+            if not tensor.is_floating_point():
+                return found
+            is_whole = (tensor == tensor.round()).all(0)  # it may be an index or a mask
+            return found.where(is_whole, tensor.mean(0).lerp(found, _FAR))
 
         weight = (share * self.weight.sum() / rows).expand(rows)
         made_up = Batch(last.args, last.kwargs).map(mixed)
@@ -99,13 +103,14 @@ class Folds:
     """
 
     def __init__(self, source: DataSource, count: int, size: int, labels: bool | None) -> None:
-        self._source, self._count = source, count
-        keys, features, targets = _read(source, with_targets=labels is False)
-        order = torch.randperm(len(keys), device="cpu")
-        leaders = order[: count * size]
+        keys, inputs, projected, targets = _read(source)
+        if labels is not None:  # rows may have no weight, or have been drawn many times
+            size = min(size, math.ceil(len(keys) / _FEWEST_FOLDS))
+        self._source, self._count, self._size = source, count, size
+        leaders = torch.randperm(len(keys), device="cpu")[: count * size]
         group = torch.arange(len(keys), device="cpu")
         if labels is not None:
-            group = near_copies(features, leaders, targets if labels else None)
+            group = near_copies(inputs, projected, leaders, targets if labels else None)
         # The groups of as many leaders as fill the folds.
         chosen = _first_occurrences(group[leaders])
         sizes = torch.bincount(group, minlength=len(keys))[chosen]
@@ -131,19 +136,37 @@ class Folds:
 
     def held_out(self) -> HeldOut:
         """The folds' rows, which are read once more and then kept."""
-        source, pieces = self._source, []
-        for keys, batch in source.keyed_batches(self._rows_at_once(), shuffle=False):
-            folds, groups = self._find(keys)
-            weight = source.like.new_ones(batch.rows) if batch.weight is None else batch.weight
-            batch, folds = batch._replace(weight=weight), folds.where(weight.cpu() > 0, -1)
-            for fold in folds[folds >= 0].unique().tolist():
-                rows = (folds == fold).nonzero().flatten()
-                pieces.append((fold, groups[rows], _rows_of(batch, rows, source.like.device)))
+        pieces = [*self._pieces(self._find)]
+        if not pieces:  # a stream yields new rows at each pass, so none is ever trained on twice
+            pieces = [*self._pieces(self._first_rows())]
         pieces.sort(key=lambda piece: piece[0])
         folds = torch.cat([torch.full_like(groups, fold) for fold, groups, _ in pieces])
         groups = torch.cat([groups for _, groups, _ in pieces]).unique(return_inverse=True)[1]
         batches = _joined([(fold, batch) for fold, _, batch in pieces])
         return HeldOut(batches, folds.to(source.like.device), groups.to(source.like.device))
+
+    def _pieces(
+        self, find: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> Iterator[tuple[int, Tensor, Batch]]:
+        """Each batch's rows of each fold, after the fold and their groups."""
+        source = self._source
+        for keys, batch in source.keyed_batches(self._rows_at_once(), shuffle=False):
+            folds, groups = find(keys)
+            weight = source.like.new_ones(batch.rows) if batch.weight is None else batch.weight
+            batch, folds = batch._replace(weight=weight), folds.where(weight.cpu() > 0, -1)
+            for fold in folds[folds >= 0].unique().tolist():
+                rows = (folds == fold).nonzero().flatten()
+                yield fold, groups[rows], _rows_of(batch, rows, source.like.device)
+
+    def _first_rows(self) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """Stands in for `_find`, and deals whatever rows come first."""
+        numbers = itertools.count()
+
+        def find(keys: Tensor) -> tuple[Tensor, Tensor]:
+            places = keys.new_tensor([next(numbers) for _ in keys])
+            return (places % self._count).where(places < self._count * self._size, -1), places
+
+        return find
 
     def _rows_at_once(self) -> int:
         return self._source.rows if self._source.in_memory else _BATCH_SIZE
@@ -168,8 +191,8 @@ def _joined(pieces: Sequence[tuple[int, Batch]]) -> list[Batch]:
     return batches
 
 
-def _read(source: DataSource, with_targets: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The key, some features and the first target of each row that has weight, on the host."""
+def _read(source: DataSource) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each distinct row that has weight: its key, projected inputs and targets, and first target."""
     found = []
     for keys, batch in source.keyed_batches(
         source.rows if source.in_memory else _BATCH_SIZE, False
@@ -180,8 +203,12 @@ def _read(source: DataSource, with_targets: bool) -> tuple[Tensor, Tensor, Tenso
         row = keys, features, _projected(batch.target, 0), first
         found.append(row if batch.weight is None else [t[batch.weight.cpu() > 0] for t in row])
     keys, features, targets, first = (torch.cat(column) for column in zip(*found, strict=True))
-    features, targets = (_standardised(each) for each in (features, targets))
-    return keys, features + targets if with_targets else features, first
+    places = torch.arange(len(keys), device="cpu")
+    distinct, numbers = keys.unique(return_inverse=True)
+    kept = torch.empty_like(distinct).scatter_reduce_(
+        0, numbers, places, "amin", include_self=False
+    )
+    return distinct, _standardised(features[kept]), _standardised(targets[kept]), first[kept]
 
 
 def _projected(tensor: Tensor, seed: int) -> Tensor:
@@ -197,20 +224,29 @@ def _standardised(features: Tensor) -> Tensor:
     return features / features.square().mean().sqrt().clamp(min=1e-300)
 
 
-def near_copies(features: Tensor, leaders: Tensor, labels: Tensor | None) -> Tensor:
+def near_copies(inputs: Tensor, targets: Tensor, leaders: Tensor, labels: Tensor | None) -> Tensor:
     """For each row, the first of `leaders` that it is a near copy of, or else itself."""
-    rows = len(features)
+    rows, features = len(inputs), inputs + targets if labels is None else inputs
     group, most = torch.arange(rows, device="cpu"), min(_MOST_COPIES, rows // _FEWEST_GROUPS)
     if most < 2 or not _copies_of(features, leaders[:_TRIED_ROWS], most)[1][:, 1:].any():
         return group
     neighbours, are_copies = _copies_of(features, leaders, most)
+    same_input, same_target = (
+        (each[neighbours] - each[leaders, None]).norm(dim=2) < _ROUNDING
+        for each in (inputs, targets)
+    )
+    # Where equal inputs come with other targets, they are separate measurements.
+    if (are_copies & same_input & ~same_target).any(1).float().mean() > _SHARE_OF_REPLICATES:
+        are_copies &= ~same_input
     if labels is not None:  # a class that forms one tight cluster must still be learned
         _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
         are_copies &= (2 * are_copies.sum(1) <= counts[classes[leaders]])[:, None]
     ranks = torch.arange(len(leaders), device="cpu")[:, None].expand_as(neighbours)
     first = torch.full_like(group, len(leaders))
     first.scatter_reduce_(0, neighbours[are_copies], ranks[are_copies], "amin")
-    return torch.where(first < len(leaders), leaders[first.clamp(max=len(leaders) - 1)], group)
+    found = torch.where(first < len(leaders), leaders[first.clamp(max=len(leaders) - 1)], group)
+    # With so few kinds of row, new rows will be of the same kinds.
+    return group if labels is not None and len(found.unique()) < _FEWEST_KINDS else found
 
 
 def _copies_of(features: Tensor, rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
@@ -220,7 +256,7 @@ def _copies_of(features: Tensor, rows: Tensor, most: int) -> tuple[Tensor, Tenso
         for some in rows.split(max(1, _DISTANCES_AT_ONCE // len(features)))
     ]
     distances, neighbours = (torch.cat(each) for each in zip(*found, strict=True))
-    distances = distances.clamp(min=1e-5)  # below it, they are rounding
+    distances = distances.clamp(min=_ROUNDING)
     jumps = distances[:, 1:] > _JUMP * distances[:, :-1]
     return neighbours[:, :-1], jumps.flip(1).cumsum(1).flip(1) > 0
 

@@ -60,6 +60,10 @@ class Hook:
     def after_score(self, loop: "Loop", snapshot: Snapshot) -> None:
         """Called after each scored epoch, which is the last entry of each `loop.best`'s history."""
 
+    def preview(self, contents: Contents) -> Contents:
+        """Returns what a callback is shown in place of the posterior so far."""
+        return contents
+
     def finalise(self, loop: "Loop", index: int, contents: Contents) -> Contents:
         """Returns what the fit returns in place of posterior number `index`."""
         return contents

@@ -111,7 +111,7 @@ def bind(
         options = on_weights(options, function)
     plan = data and plan_default(info, options, loss, data)
     if plan and plan.trains_points:
-        options = dataclasses.replace(options, family="dirac")
+        options = dataclasses.replace(options, family="linearised")
     groups = group_parameters(info, sites, options.penalty, options.family)
     description, members = _describe(options.penalty, groups), _count_members(groups, options)
     description = repr(given) if function else description

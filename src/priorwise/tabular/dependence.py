@@ -148,7 +148,8 @@ def _clusters(inputs: Encoded, y: np.ndarray) -> np.ndarray | None:
 
     def search(rows: Encoded, leaders: int) -> np.ndarray:
         order = torch.arange(min(leaders, len(first)), device="cpu")
-        return near_copies(torch.from_numpy(_coordinates(rows)), order, None).numpy()
+        points = torch.from_numpy(_coordinates(rows))
+        return near_copies(points, torch.zeros_like(points), order, None).numpy()
 
     def clustered(rows: Encoded) -> float:
         group = search(rows, _TRIED_ROWS)

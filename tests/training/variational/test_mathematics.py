@@ -31,7 +31,7 @@ class Weights(nn.Module):
 @pytest.fixture(params=["jit", "tensors"])
 def backend(request, monkeypatch):
     if request.param == "tensors":
-        monkeypatch.setattr(buckets, "JitKernel", buckets.TorchKernel)
+        monkeypatch.setattr(buckets, "jit_or_torch", buckets.TorchKernel)
 
 
 def moving(bnn):

@@ -69,6 +69,9 @@ class DefaultPosterior(Hook):
         self._sites = [site for group in self._groups for site in group.sites]
         self._jacobians = Jacobians(job.info.model, self._sites, job.info.batch)
         self._prior, is_gaussian = _prior(job, self._groups)
+        self._start_params = without_prefix(job.objective.loss_params)
+        loss, rows = job.objective.loss, job.data.training.rows
+        self._calibrator = Calibrator(self._jacobians, loss, self._prior, rows)
         # What the user wrote is then the whole posterior, but for a noise that they left out.
         is_given = job.run.options.penalty is not None and not self._plan.factors
         self._keeps_prior = is_given and is_gaussian and self._plan.trains_points
@@ -86,9 +89,7 @@ class DefaultPosterior(Hook):
         trained = {n: w for n, w in copies[0].weights.items() if n.startswith(LOSS_PREFIX)}
         for copy, name in itertools.product(copies, trained):
             del copy.weights[name]  # type: ignore[attr-defined]
-        loss, rows = self._job.objective.loss, self._job.data.training.rows
-        calibrator = Calibrator(self._jacobians, loss, self._prior, rows)
-        return calibrator.spread(copies, held_out, without_prefix(trained))
+        return self._calibrator.spread(copies, held_out, without_prefix(trained))
 
     def _pilot(
         self, loop: Loop, data: DataSource, held_out: HeldOut, folds: int
@@ -107,12 +108,12 @@ class DefaultPosterior(Hook):
         steering = Steering(step, held_out, factors)
         try:
             paths = _train(step, data, steering)
+            index, spread = self._compare(step.snapshot(), data, held_out)
         except (Exception, KeyboardInterrupt) as error:
             if not (isinstance(error, ValueError) and is_constraint_error(error)):  # of a NaN
                 self._keep_work(loop, step, error, data, held_out)
                 raise
-            paths = {0: steering.settings}
-        index, spread = self._compare(step.snapshot(), data, held_out)
+            paths, index, spread = {0: steering.settings}, 0, Spread(loss_params=self._start_params)
         return factors[index], spread, {count: each[index] for count, each in paths.items()}
 
     def _compare(
@@ -126,8 +127,7 @@ class DefaultPosterior(Hook):
             if is_finite[members].all():
                 found.append((index, *self._calibrate(snapshot, members, data, held_out)))
         # If the pilot has diverged, the fit will probably do the same, and explain it.
-        loss_params = without_prefix(self._job.objective.loss_params)
-        return _best(found) if found else (0, Spread(loss_params=loss_params))
+        return _best(found) if found else (0, Spread(loss_params=self._start_params))
 
     def _keep_work(
         self, loop: Loop, pilot: Step, error: BaseException, data: DataSource, held_out: HeldOut
@@ -144,12 +144,26 @@ class DefaultPosterior(Hook):
         if contents.record.ending in ("diverged", "failed"):  # the data or the weights are at fault
             return contents
         spread = Spread() if self._has_nothing_to_choose else self._final_spread(loop)
+        return self._linearised(contents, spread)
+
+    def preview(self, contents: Contents) -> Contents:
+        if not self._plan.trains_points:
+            return contents
+        return self._linearised(contents, self._spread or Spread(loss_params=contents.learned))
+
+    def _linearised(self, contents: Contents, spread: Spread) -> Contents:
         record = dataclasses.replace(contents.record, beats_constant=spread.beats_constant)
         if self._keeps_prior:
             spread = Spread(repetition=self._job.objective.factor, loss_params=spread.loss_params)
         weights = {name: mu for q in contents.blocks for name, mu in q.split(q.mu).items()}
         self._jacobians.load(weights | dict(contents.model.named_buffers()))
         loss, data = curvature_loss(contents.loss), self._job.data.training
+        loss_params = contents.learned
+        if contents.loss.learns_noise:  # a fit that ended early has larger errors than its pilot
+            least = spread.loss_params["log_noise"]
+            log_noise = self._calibrator.training_log_noise(data, 0, least).maximum(least)
+            loss_params = {**spread.loss_params, "log_noise": log_noise}
+        spread = dataclasses.replace(spread, loss_params=loss_params)
         block = linearise(self._jacobians, self._sites, loss, spread.loss_params, data, self._prior)
         # A 16-bit model holds only a rounded copy of the means.
         mu = torch.cat([weights[site.name].flatten() for site in self._sites])

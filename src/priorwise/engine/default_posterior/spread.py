@@ -23,6 +23,7 @@ from priorwise.data.folds import HeldOut
 from priorwise.data.sources import DataSource
 from priorwise.engine.default_posterior.steering import LEAST_NOISE, fitted_loss_params, repetition
 from priorwise.engine.hooks.baseline import gain_of
+from priorwise.errors import DataError
 from priorwise.models.units import Units
 from priorwise.objective.distributions import SharedStudentT
 from priorwise.objective.losses import Loss
@@ -150,7 +151,7 @@ class Calibrator:
         ]
         rows, tolerance = held_out.first_folds(_ENOUGH_ROWS), self._caution * _TOLERATED_NATS
         if loss.predicts_labels:
-            rows, tolerance = rows.with_unfamiliar(self._caution * _UNFAMILIAR_SHARE), 0.0
+            rows, tolerance = self._with_unfamiliar(rows), 0.0
         pairs = zip(spreads, self._marginals(copies, rows, spreads), strict=True)
         assert loss.likelihood is not None
         has_tails = loss.learns_noise and loss.is_log_loss and loss.likelihood.has_normal_noise
@@ -176,14 +177,28 @@ class Calibrator:
         loss, (weights, data, member) = self._loss, copies[0]
         outside = fitted_loss_params(loss, output, held_out.target, held_out.weight)
         self._jacobians.load(weights)
+        inside = self.training_log_noise(data, member, outside["log_noise"])
+        log_ratio = (inside - outside["log_noise"]).clamp(math.log(LEAST_NOISE), 0.0)
+        return outside | {"log_noise": outside["log_noise"] + log_ratio / 2}
+
+    @torch.no_grad()
+    def training_log_noise(self, data: DataSource, member: int, otherwise: Tensor) -> Tensor:
+        """The noise that suits the present weights' errors on some of the rows that they saw."""
         batches = data.sample(_TRAINING_ROWS, _TRAINING_ROWS)
         output = torch.cat([*map(self._jacobians.output, batches)])
         target = torch.cat([batch.target for batch in batches])
         weight = torch.cat([_weight_of(batch, member, output) for batch in batches])
-        kept = weight > 0
-        inside = fitted_loss_params(loss, output[kept], target[kept], weight[kept])["log_noise"]
-        log_ratio = (inside - outside["log_noise"]).clamp(math.log(LEAST_NOISE), 0.0)
-        return outside | {"log_noise": outside["log_noise"] + log_ratio / 2}
+        if not (kept := weight > 0).any():
+            return otherwise
+        return fitted_loss_params(self._loss, output[kept], target[kept], weight[kept])["log_noise"]
+
+    def _with_unfamiliar(self, rows: HeldOut) -> HeldOut:
+        more = rows.with_unfamiliar(self._caution * _UNFAMILIAR_SHARE)
+        try:
+            self._jacobians.output(more.batches[-1])
+        except DataError:  # the model takes no such inputs
+            return rows
+        return more
 
     def _outputs(self, copies: Sequence[Copy], held_out: HeldOut) -> Tensor:
         """Each row's output under the copy that was not trained on it."""

@@ -91,7 +91,8 @@ class Steering:
             loss_params = fitted_loss_params(self._loss, output, held_out.target, held_out.weight)
             loss_params["log_noise"] = loss_params["log_noise"].maximum(least)
         if self._sizes_factor:
-            factor *= repetition(self._loss, loss_params, output, held_out)
+            given = loss_params or self._loss.start(output, held_out.target)
+            factor *= repetition(self._loss, given, output, held_out)
         return Setting(factor, loss_params)
 
     def state(self) -> dict[str, Any]:

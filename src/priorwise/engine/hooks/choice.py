@@ -35,7 +35,7 @@ def default_hooks(step: Step) -> list[Hook]:
         hooks.append(SameJobInEachProcess())
     if job.objective.function:
         hooks.append(ProcessPrior(job))
-    elif any(group.linearised for group in job.objective.groups):
+    elif any(group.linearised for group in job.objective.groups) and not job.objective.plan:
         hooks.append(Linearisation())
     if run.checkpoint:  # after all that it saves
         hooks.append(Checkpointing(run.checkpoint, run.options.checkpoint_every))

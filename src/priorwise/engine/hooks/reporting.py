@@ -5,6 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from priorwise._util.randomness import derive_seed, forked_rng
 from priorwise.engine.callbacks import Callback, EarlyStopping, State, asks_to_stop
@@ -51,6 +52,13 @@ class Callbacks(Hook):
     def after_score(self, loop: Loop, snapshot: Snapshot) -> None:
         run, best, factor = loop.job.run, loop.best[0], loop.factors[0]
         last = best.history[-1]
+
+        def posterior() -> Any:
+            contents = loop.contents(snapshot, factor=factor, best_epoch=last.epoch)
+            for hook in loop.hooks:
+                contents = hook.preview(contents)
+            return loop.wrap(contents)
+
         state = State(
             epoch=last.epoch,
             epochs=loop.epochs,
@@ -61,9 +69,7 @@ class Callbacks(Hook):
             scores_since_best=sum(past.epoch > best.epoch for past in best.history),
             factor=factor,
             rank=run.processes.rank,
-            _posterior=lambda: loop.wrap(
-                loop.contents(snapshot, factor=factor, best_epoch=last.epoch)
-            ),
+            _posterior=posterior,
         )
         with forked_rng(derive_seed(run.seed, last.epoch), loop.step.factors.device):
             answers = [callback(state) for callback in self._callbacks]

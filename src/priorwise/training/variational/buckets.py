@@ -22,7 +22,7 @@ from priorwise.engine.update.gradients import (
 )
 from priorwise.engine.update.optimiser import clamp_log_sigma
 from priorwise.formulas import Operations, Program, stabilise
-from priorwise.kernels import JitKernel, KernelSpec, Segments, TorchKernel, can_jit
+from priorwise.kernels import KernelSpec, Segments, TorchKernel, can_jit, jit_or_torch
 from priorwise.objective.block import Block
 from priorwise.objective.families import Gaussian, MeanField
 from priorwise.objective.families.mean_field import V
@@ -229,7 +229,7 @@ class Bucket:
         group, inputs = self._group, (*self._names, *given)
         spec = KernelSpec(function, inputs, outputs, group.columns, self._functions, summed)
         segments = Segments(self._streams, self._rows, group.table, factor)
-        kernel = JitKernel if self._can_jit and not torch.is_grad_enabled() else TorchKernel
+        kernel = jit_or_torch if self._can_jit and not torch.is_grad_enabled() else TorchKernel
         return kernel(spec, sum(given.values(), self._inputs), segments)(key)
 
 
