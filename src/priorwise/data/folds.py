@@ -143,7 +143,8 @@ class Folds:
         folds = torch.cat([torch.full_like(groups, fold) for fold, groups, _ in pieces])
         groups = torch.cat([groups for _, groups, _ in pieces]).unique(return_inverse=True)[1]
         batches = _joined([(fold, batch) for fold, _, batch in pieces])
-        return HeldOut(batches, folds.to(source.like.device), groups.to(source.like.device))
+        device = self._source.like.device
+        return HeldOut(batches, folds.to(device), groups.to(device))
 
     def _pieces(
         self, find: Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -192,7 +193,7 @@ def _joined(pieces: Sequence[tuple[int, Batch]]) -> list[Batch]:
 
 
 def _read(source: DataSource) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each distinct row that has weight: its key, projected inputs and targets, and first target."""
+    """Of each distinct row with weight: its key, projected inputs and targets, first target."""
     found = []
     for keys, batch in source.keyed_batches(
         source.rows if source.in_memory else _BATCH_SIZE, False
