@@ -2,7 +2,7 @@
 
 import csv
 import doctest
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -65,6 +65,8 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
 def test_docstring_examples_give_what_they_show():
     modules = pkgutil.walk_packages(priorwise.__path__, "priorwise.")
     names = [module.name for module in modules if not module.name.endswith("__main__")]
+    if not importlib.util.find_spec("botorch"):  # an extra, which that module imports at once
+        names.remove("priorwise.posterior.botorch")
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 10
     assert not any(result.failed for result in results)

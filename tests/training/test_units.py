@@ -168,7 +168,7 @@ def test_outputs_keep_their_meaning():
     assert target(lambda output, x: output * Y_SCALE + Y_SHIFT) is None
     assert target(lambda output, x: 2e5 * output.sigmoid()) is None
     assert target(lambda output, x: output, loss=nn.MSELoss(reduction="none")) is None
-    assert target(lambda output, x: output, penalty=pw.KL(pw.FanIn())) is None
+    assert target(lambda output, x: output, penalty=pw.KL("-theta**2/2")) is None
     for link, attached in ((torch.exp, False), (torch.relu, False), (nn.Softplus(), True)):
         found = target(lambda output, x, link=link: link(output), 1e3 * Y.exp())
         assert not found.shift.any()

@@ -50,7 +50,9 @@ def _jit_runs() -> bool:
 def jit_or_torch(
     spec: KernelSpec, tensors: Sequence[Tensor], segments: Segments | None = None
 ) -> Kernel:
-    """A `JitKernel`, or a `TorchKernel` if LLVM refuses this one function."""
+    """A `JitKernel`, or a `TorchKernel` if LLVM refuses this function or cannot run any."""
+    if not _jit_runs():
+        return TorchKernel(spec, tensors, segments)
     try:
         return JitKernel(spec, tensors, segments)
     except _CompilationError as error:
