@@ -253,3 +253,11 @@ def test_options_about_steps_keep_the_correlations():
     with pytest.warns(UserWarning, match="mean-field"):
         problem.fit(family=None, epochs=3, callbacks=print, penalty=pw.KL("-abs(theta)"))
     assert np.array_equal([state.epoch for state in states], [1, 2, 3])
+
+
+@pytest.mark.parametrize("loss", [None, pw.losses.StudentT()])
+def test_exact_data_give_the_exact_weights(loss):
+    x = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
+    posterior = fit(nn.Linear(4, 2), (x, x[:, :2]), loss=loss, penalty=pw.KL("-abs(theta)"))
+    assert posterior.diagnostics.mixed
+    assert (posterior.mean["weight"] - torch.eye(4)[:2]).abs().max() < 1e-6

@@ -9,8 +9,7 @@ from torch.distributions import Normal
 
 from priorwise.curvature.jacobians import Jacobians
 from priorwise.engine.exact.result import CHAINS, DRAWS, Answer, flattened, gaussian_block
-from priorwise.engine.exact.target import Target
-from priorwise.engine.objective import LOSS_PREFIX
+from priorwise.engine.exact.target import LOG_NOISE, Target
 from priorwise.exact.linear import Regression
 from priorwise.exact.whitening import MOST_DENSE, Whitening
 from priorwise.models.widening import Widening
@@ -19,7 +18,6 @@ from priorwise.objective.families import Linearised
 from priorwise.objective.losses import Gaussian
 from priorwise.objective.spectral import Basis, Exact, SpectralCovariance
 
-_NOISE = LOSS_PREFIX + "log_noise"
 _MOST_NUMBERS, _MOST_WORK = 2**28, 2**41  # in the design, and to decompose it
 _GAUSSIAN_BELOW = 0.1  # the sd of log(noise), at which the weights' tails are those of a t(50)
 
@@ -53,8 +51,8 @@ def solve_conjugate(target: Target) -> Answer | None:
     draws, block = {}, None
     if loss.learns_noise:
         each = [piece.regression.log_noise[at] for piece, at in zip(pieces, nodes, strict=True)]
-        shape = target.job.objective.loss_params[_NOISE].shape
-        draws[_NOISE] = torch.stack(each, -1).view(CHAINS, -1, *shape)
+        shape = target.job.objective.loss_params[LOG_NOISE].shape
+        draws[LOG_NOISE] = torch.stack(each, -1).view(CHAINS, -1, *shape)
     if size <= MOST_DENSE and max(p.regression.noise_spread for p in pieces) > _GAUSSIAN_BELOW:
         z = prior.noise(DRAWS)
         for piece, at in zip(pieces, nodes, strict=True):
@@ -117,7 +115,7 @@ def _pieces(target: Target, design: Tensor, base: Tensor) -> list[_Piece] | None
     noise = noise.expand(batch.rows, *target.job.info.output.shape[1:]).reshape(base.shape)
     factors = weight.sqrt() / noise
     design, residuals = design.mul_(factors[..., None]), (observed - base) * factors
-    prior = target.loss_priors.get(_NOISE)
+    prior = target.loss_priors.get(LOG_NOISE)
     noises = 1 if prior is None else prior.loc.numel()
     columns = [slice(c, c + 1) for c in range(noises)] if noises > 1 else [slice(None)]
     used = torch.stack([design[:, each].flatten(0, 1).any(0) for each in columns])

@@ -32,6 +32,8 @@ from priorwise.objective.penalties.own import OwnPriors
 from priorwise.objective.priors import Flat
 
 _REAL, _POSITIVE = OwnPrior(Flat()), OwnPrior(Flat(constraints.positive))
+LOG_NOISE = LOSS_PREFIX + "log_noise"
+_LEAST_NOISE = 1e-11  # times the targets' spread: float64 can still measure such a curvature
 
 
 class Target:
@@ -129,7 +131,16 @@ class Target:
             mu = torch.cat([values[site.name].reshape(-1) for site in sites])
             point = Block(Dirac(), tuple(sites), mu, self.like.new_zeros(len(mu)))
             total = total + penalty.value(point) / self._kl_weight
-        return total + self.total_loss(values) / self.temperature if with_loss else total
+        if not with_loss:
+            return total
+        return total + (self.total_loss(values) + self._rounding(values)) / self.temperature
+
+    def _rounding(self, values: Mapping[str, Tensor]) -> Tensor | float:
+        """What the targets' rounding errors cost. Without it, exact data would have no noise."""
+        if (prior := self.loss_priors.get(LOG_NOISE)) is None:
+            return 0.0
+        shares = (2 * (prior.loc - values[LOG_NOISE])).exp() * _LEAST_NOISE**2
+        return self.outputs * shares.mean() / 2
 
     @property
     def outputs(self) -> int:
