@@ -140,6 +140,17 @@ def test_a_given_prior_and_noise_are_the_whole_objective():
     torch.testing.assert_close(default.covariance(), named.covariance(), rtol=1e-3, atol=1e-5)
 
 
+def test_a_vague_prior_alone_predicts_as_well_as_its_mean_field_fit():
+    given, data = {"penalty": pw.KL(Normal(0.0, 1.0))}, noisy(200)
+    default, mean_field = (
+        fit(mlp(5, 40, 1), data, family=family, **given) for family in (None, "gaussian")
+    )
+    found, other = (each.evaluate(noisy(1_000, seed=1)) for each in (default, mean_field))
+    assert default.factor == 1
+    assert found["nll"] < other["nll"] + 0.1
+    assert found["coverage"] < 0.97
+
+
 def test_many_rows_need_no_pilot_and_all_count_in_the_end(monkeypatch):
     monkeypatch.setattr("priorwise.engine.default_posterior.plan._FEWEST_ROWS_WITHOUT_PILOT", 100)
     monkeypatch.delattr("priorwise.engine.default_posterior.hook._train")

@@ -71,7 +71,7 @@ def fit(
             network gets a calibrated linearised Gaussian, and any other model its true posterior.
         factor: the penalty's weight against the summed loss: a number, "auto", "heuristic",
             "heuristic-rescaled" or a `pw.Heuristic`. It is 1 unless `penalty` is left out for a
-            network with hidden layers, and then "auto". `posterior.factor` says what was used.
+            network with hidden layers: held-out rows then choose it. See `posterior.factor`.
         pretrained: True, False or name patterns. By default it is told from the weights.
         random: name patterns, or "last" for the last layer. The rest train as points.
         members: fits this many posteriors from different starts, which predict as a mixture.

@@ -72,9 +72,10 @@ class DefaultPosterior(Hook):
         self._start_params = without_prefix(job.objective.loss_params)
         loss, rows = job.objective.loss, job.data.training.rows
         self._calibrator = Calibrator(self._jacobians, loss, self._prior, rows)
-        # What the user wrote is then the whole posterior, but for a noise that they left out.
+        # A prior and a noise state the whole posterior. An earlier one was calibrated already.
         is_given = job.run.options.penalty is not None and not self._plan.factors
-        self._keeps_prior = is_given and is_gaussian and self._plan.trains_points
+        is_whole = not job.objective.loss_params or self._prior.earlier is not None
+        self._keeps_prior = is_given and is_whole and is_gaussian and self._plan.trains_points
         self._has_nothing_to_choose = self._keeps_prior and not job.objective.loss_params
 
     def next_step(self, count: int) -> float:
