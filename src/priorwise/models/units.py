@@ -49,6 +49,11 @@ class Affine:
         object.__setattr__(self, "shift", _float64(self.shift))
         object.__setattr__(self, "scale", _float64(self.scale))
 
+    @classmethod
+    def identity(cls) -> "Affine":
+        """The units that change nothing."""
+        return cls(torch.zeros((), device="cpu"), torch.ones((), device="cpu"))
+
     @property
     def is_mild(self) -> bool:
         """Whether the offset is within the usual ratio of the spread."""

@@ -67,7 +67,7 @@ def contents_of(answer: Answer, target: Target) -> Contents:
     of_loss = {n: each.to(like) for n, each in answer.draws.items() if n.startswith(LOSS_PREFIX)}
     learned = {name: _typical(name, each) for name, each in without_prefix(of_loss).items()}
     learned |= {name: each.to(like) for name, each in without_prefix(answer.points).items()}
-    block, trace, divergent = answer.block, {}, answer.divergent
+    block, trace, divergent = answer.block, dict[str, Tensor](), answer.divergent
     if objective.particles:
         block, trace = _particles(answer, objective.groups[0].family, sites, like)
         divergent = divergent or 0.0  # particles always have diagnostics

@@ -28,7 +28,7 @@ class Inputs:
                 "tensor of real numbers. Join or embed the inputs first, or use pw.KL."
             )
         self._batch, self._like = batch._replace(target=None, weight=None), tensors[0]
-        self._units = units or Affine(0.0, 1.0)
+        self._units = units or Affine.identity()
 
     def flat(self, batch: Batch) -> Tensor:
         (x,) = (*batch.args, *batch.kwargs.values())

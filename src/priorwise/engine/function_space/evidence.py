@@ -72,7 +72,7 @@ class Evidence:
         units: Affine | None,
     ) -> None:
         self._loss, self._x, self._target, self._weight = loss, x, target, weight[:, None]
-        self._shape, self._units = (len(x), *output.shape[1:]), units or Affine(0.0, 1.0)
+        self._shape, self._units = (len(x), *output.shape[1:]), units or Affine.identity()
         self._is_location = loss.output_in_target_units
         zero = x.new_zeros(len(x), output[0].numel())
         self._constant, self._sizes = zero[0], torch.ones_like(zero[0])

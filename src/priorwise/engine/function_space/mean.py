@@ -143,7 +143,8 @@ class Refinement:
         total = self._pull.cost(self._network(weights, self._pull.batch))
         for batch in data.batches:
             losses = data.loss(self._network(weights, batch), batch.target, **data.learned)
-            total = total + (losses * batch.weight).double().sum() / data.factor
+            weighted = losses if batch.weight is None else losses * batch.weight
+            total = total + weighted.double().sum() / data.factor
         for group in self._groups:
             own = joined(pieces_of(mu, self._sites), group.sites).double()
             total = total + group.penalty.value(Block(Dirac(), group.sites, own, 0 * own.detach()))

@@ -101,7 +101,7 @@ def _output(module: nn.Module, x: Tensor, changed: str | None = None) -> Tensor 
     return output.float() if isinstance(output, Tensor) and output.ndim else None
 
 
-def _norm_scale(module: nn.Module, own: dict[str, Tensor]) -> str | None:
+def _norm_scale(module: nn.Module, own: Mapping[str, Tensor]) -> str | None:
     """If the layer's output ignores the size of its input, the parameter that multiplies it."""
     like = max(own.values(), key=Tensor.numel)
     for shape in ((), (3,), (3, 3)):  # of what follows the features
