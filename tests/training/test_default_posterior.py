@@ -151,6 +151,12 @@ def test_a_vague_prior_alone_predicts_as_well_as_its_mean_field_fit():
     assert found["coverage"] < 0.97
 
 
+def test_layers_may_have_penalties_of_unequal_weight():
+    posterior = fit(mlp(5, 8, 1), noisy(40), penalty=pw.KL("-abs(theta)"), factor="heuristic")
+    assert posterior.elbo is None
+    assert posterior.evaluate(noisy(500, seed=1))["coverage"] > 0.75
+
+
 def test_many_rows_need_no_pilot_and_all_count_in_the_end(monkeypatch):
     monkeypatch.setattr("priorwise.engine.default_posterior.plan._FEWEST_ROWS_WITHOUT_PILOT", 100)
     monkeypatch.delattr("priorwise.engine.default_posterior.hook._train")

@@ -44,9 +44,11 @@ class EvidenceBound(Hook):
         if not (is_finished and is_on_one_device and objective.loss.is_log_loss):
             return contents
         groups = objective.groups
+        if not all(group.penalty.is_proper_kl(site) for group in groups for site in group.sites):
+            return contents
         if objective.plan and contents.blocks[0].family.is_linearised:  # the bound is that model's
             groups = _as_one_group(groups, contents.blocks)
-        if objective.members or not all(map(_is_proper, groups)):
+        if objective.members or not all(group.family.marginal.has_scale for group in groups):
             return contents
         try:
             with torch.no_grad():
@@ -68,10 +70,6 @@ def _as_one_group(
     by_name = {site.name: penalty for site, penalty in penalties_of(groups).items()}
     penalty = groups[0].penalty if len(groups) == 1 else ByName(by_name)
     return [ParameterGroup(blocks[0].family, penalty, blocks[0].sites, None)]
-
-
-def _is_proper(group: ParameterGroup) -> bool:
-    return group.family.marginal.has_scale and all(map(group.penalty.is_proper_kl, group.sites))
 
 
 def _expected_loss(loop: Loop, posterior: Contents) -> float:
