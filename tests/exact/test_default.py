@@ -261,3 +261,20 @@ def test_exact_data_give_the_exact_weights(loss):
     posterior = fit(nn.Linear(4, 2), (x, x[:, :2]), loss=loss, penalty=pw.KL("-abs(theta)"))
     assert posterior.diagnostics.mixed
     assert (posterior.mean["weight"] - torch.eye(4)[:2]).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("loss", [None, pw.losses.StudentT()])
+def test_a_cache_in_eval_mode_changes_nothing(loss):
+    class Caching(nn.Linear):
+        cached = None
+
+        def forward(self, x):
+            if self.training or self.cached is None:
+                self.cached = 1 * self.weight
+            return x @ self.cached.T + self.bias
+
+    x = torch.randn(60, 2, generator=torch.Generator().manual_seed(0))
+    data = x, x[:, 0] + x[:, 1].mul(9).sin()
+    found, plain = (fit(kind(2, 1), data, loss=loss) for kind in (Caching, nn.Linear))
+    assert_moments(found, flat(plain.mean), flat(plain.std), 0.15, 0.1)
+    torch.testing.assert_close(found.predict(x).mean, plain.predict(x).mean, atol=0.1, rtol=0)

@@ -20,6 +20,7 @@ from priorwise.exact.energy import Energy
 from priorwise.exact.whitening import Whitening
 from priorwise.models.replica import replicate, reset_to_eval, unwrap
 from priorwise.models.runners.loop import parameter_uses
+from priorwise.models.state import SavedState
 from priorwise.models.statistical import Model
 from priorwise.models.statistical.coordinates import Coordinates, Parameter
 from priorwise.models.statistical.priors import OwnPrior
@@ -59,6 +60,7 @@ class Target:
         self.model = reset_to_eval(replicate(info.model, {}))
         if self.like.device != job.run.like.device:  # which lacks float64
             self.model.to(self.like.device)
+        self._state = None if isinstance(self.model, Model) else SavedState(self.model)
         self._uses = parameter_uses(self.model, info.weights)
         self._penalties: dict[Penalty, list[Site]] = {}
         for site, penalty in penalties_of(objective.groups).items():
@@ -99,7 +101,10 @@ class Target:
         batch = batch._replace(target=None, weight=None).map(Tensor.clone)  # it may work in place
         weights = {use: values[name] for use, name in self._uses.items()}
         call = functools.partial(torch.func.functional_call, tie_weights=False)
-        return unwrap(call(self.model, weights, batch.args, batch.kwargs), batch)
+        output = call(self.model, weights, batch.args, batch.kwargs)
+        if self._state:  # a cache must not carry these weights to the next call
+            self._state.restore()
+        return unwrap(output, batch)
 
     def row_losses(self, values: Mapping[str, Tensor], batch: Batch) -> Tensor:
         """Each row's loss, unweighted."""
