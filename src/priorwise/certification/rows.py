@@ -61,8 +61,7 @@ def _joined(source: DataSource) -> Batch:
             "The batches are ragged or differ in shape, so their rows cannot be split at random. "
             "Pad them to one length."
         )
-    columns = zip(*([tensor for _, tensor in batch.named()] for batch in batches), strict=True)
-    return batches[0].map(lambda _: torch.cat(next(columns)))
+    return Batch.joined(batches)
 
 
 def split(rows: Batch, prior_share: float, copies: str | None) -> Split:

@@ -104,7 +104,7 @@ class Jacobians:
             self._reach = Reach(with_true_derivatives(self.module))
             self._settle(names)
             self._precision = Precision.of(self.module)
-            self._choose(batch._replace(target=None, weight=None).map(Tensor.detach))
+            self._choose(batch.unlabelled().map(Tensor.detach))
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -138,7 +138,7 @@ class Jacobians:
     @torch.no_grad()
     def output(self, batch: Batch) -> Tensor:
         """The output at the present weights."""
-        return self._forward(batch._replace(target=None, weight=None))[0]
+        return self._forward(batch.unlabelled())[0]
 
     def gradients(
         self, batch: Batch, directions: Directions = each_output, differentiable: bool = False
@@ -147,7 +147,7 @@ class Jacobians:
 
         If `differentiable`, they and the output keep their graph, back to the batch's inputs.
         """
-        batch = batch._replace(target=None, weight=None)
+        batch = batch.unlabelled()
         with self._differentiating(), plain_kernels(differentiable):
             output, calls = self._forward(batch, self._layers)
             along = directions(output.detach())

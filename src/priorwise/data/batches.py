@@ -74,6 +74,16 @@ class Batch(NamedTuple):
         args = tuple(mapped(*pair) for pair in enumerate(self.args))
         return self._replace(args=args, kwargs={n: mapped(n, v) for n, v in self.kwargs.items()})
 
+    def unlabelled(self) -> "Batch":
+        """The batch without its targets and weights."""
+        return self._replace(target=None, weight=None)
+
+    @staticmethod
+    def joined(batches: Sequence["Batch"]) -> "Batch":
+        """The rows of these batches in turn. They must be alike in shape, and not ragged."""
+        columns = zip(*([tensor for _, tensor in batch.named()] for batch in batches), strict=True)
+        return batches[0].map(lambda _: torch.cat(next(columns)))
+
     def cast(self, dtype: torch.dtype) -> "Batch":
         """The batch with its floats in `dtype`."""
         return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)

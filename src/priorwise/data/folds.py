@@ -183,13 +183,8 @@ def _joined(pieces: Sequence[tuple[int, Batch]]) -> list[Batch]:
     def kind(piece: tuple[int, Batch]) -> tuple:
         return piece[0], [tensor.shape[1:] for _, tensor in piece[1].named()]
 
-    batches = []
-    for _, alike in itertools.groupby(pieces, kind):
-        some = [batch for _, batch in alike]
-        columns = zip(*([tensor for _, tensor in batch.named()] for batch in some), strict=True)
-        whole = iter([torch.cat(column) for column in columns])
-        batches.append(some[0].map(lambda _, whole=whole: next(whole)))  # type: ignore[misc]
-    return batches
+    runs = itertools.groupby(pieces, kind)
+    return [Batch.joined([batch for _, batch in alike]) for _, alike in runs]
 
 
 def _read(source: DataSource) -> tuple[Tensor, Tensor, Tensor, Tensor]:

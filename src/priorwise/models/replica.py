@@ -221,7 +221,7 @@ def call(model: nn.Module, batch: Batch, precision: Precision | None = None) -> 
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         if isinstance(error, torch.OutOfMemoryError | PriorwiseError):
             raise
-        inputs = batch._replace(target=None, weight=None).named()
+        inputs = batch.unlabelled().named()
         given = "; ".join(f"{name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in inputs)
         raise DataError(
             f"The model fails on a batch with {given or 'no input'}: {error}. "

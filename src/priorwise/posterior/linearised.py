@@ -140,7 +140,7 @@ class MarginalModel:
         return Marginals(*(torch.cat(parts, 1) for parts in zip(*found, strict=True)))
 
     def _of(self, batch: Batch, differentiable: bool) -> Marginals | None:
-        batch = batch._replace(target=None, weight=None)
+        batch = batch.unlabelled()
         shapes = [(name, tensor.shape[1:]) for name, tensor in batch.named()]
         if shapes != self._shapes:
             self._jacobians, self._shapes = self._tried_on(batch), shapes

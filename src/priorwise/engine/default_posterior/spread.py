@@ -222,7 +222,7 @@ class Calibrator:
             for (moments, spread), batch in itertools.product(
                 zip(found, spreads, strict=True), batches
             ):
-                moments.append(output_moments(jacobians, spread.of(covariance), _inputs(batch)))
+                moments.append(output_moments(jacobians, spread.of(covariance), batch.unlabelled()))
         return [
             Marginals(*(torch.cat(part)[None] for part in zip(*each, strict=True)))
             for each in found
@@ -240,10 +240,6 @@ class Calibrator:
             prediction = marginal_prediction(outputs, loss, spread.loss_params, target.ndim)
             nlls = prediction.log_prob(target).neg().nan_to_num(worst).clamp(max=worst)
             yield dataclasses.replace(spread, scale=scale), nlls
-
-
-def _inputs(batch: Batch) -> Batch:
-    return batch._replace(target=None, weight=None)
 
 
 def _weight_of(batch: Batch, member: int, like: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from priorwise._util.randomness import forked_rng
 from priorwise._util.trees import tensors_in
 from priorwise.curvature import prior_of
 from priorwise.data.batches import Batch
-from priorwise.data.sources import DataSource
 from priorwise.engine.groups import penalties_of
 from priorwise.engine.job import Job
 from priorwise.errors import DataError, ObjectiveError, warn
@@ -178,13 +177,8 @@ def _all_rows(job: Job) -> list[Batch] | None:
     for batch in batches:
         key = tuple((name, tensor.shape[1:]) for name, tensor in batch.named())
         by_shape.setdefault(key, []).append(batch)
-    return [_joined(each, data) for each in by_shape.values()]
-
-
-def _joined(batches: list[Batch], data: DataSource) -> Batch:
-    columns = zip(*([tensor for _, tensor in batch.named()] for batch in batches), strict=True)
-    joined = (torch.cat(column).to(data.like.device) for column in columns)
-    return batches[0].map(lambda _: next(joined))
+    joined = map(Batch.joined, by_shape.values())
+    return [batch.map(lambda tensor: tensor.to(data.like.device)) for batch in joined]
 
 
 def _checked(posterior: P, job: Job, wrap: Callable[[Contents], P]) -> P:

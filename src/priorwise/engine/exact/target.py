@@ -98,7 +98,7 @@ class Target:
 
     def output(self, values: Mapping[str, Tensor], batch: Batch) -> Any:
         """The model's output at these weights."""
-        batch = batch._replace(target=None, weight=None).map(Tensor.clone)  # it may work in place
+        batch = batch.unlabelled().map(Tensor.clone)  # it may work in place
         weights = {use: values[name] for use, name in self._uses.items()}
         call = functools.partial(torch.func.functional_call, tie_weights=False)
         output = call(self.model, weights, batch.args, batch.kwargs)
@@ -112,7 +112,7 @@ class Target:
         if isinstance(loss, Returned) and isinstance(
             self.model, Model
         ):  # with no detour by columns
-            inputs = batch._replace(target=None, weight=None).map(Tensor.clone)
+            inputs = batch.unlabelled().map(Tensor.clone)
             found: Distribution = self.model.evaluate(values, inputs.args, inputs.kwargs)
             target = (
                 batch.target if batch.target.is_floating_point() else batch.target.to(self.like)

@@ -27,7 +27,7 @@ class Inputs:
                 "FunctionKL measures distances between inputs, so the model must take one dense "
                 "tensor of real numbers. Join or embed the inputs first, or use pw.KL."
             )
-        self._batch, self._like = batch._replace(target=None, weight=None), tensors[0]
+        self._batch, self._like = batch.unlabelled(), tensors[0]
         self._units = units or Affine.identity()
 
     def flat(self, batch: Batch) -> Tensor:
