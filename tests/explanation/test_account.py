@@ -74,8 +74,9 @@ def test_names_are_forgiving(text, formula):
     ("text", "options", "message"),
     [
         ("wieght decay", {}, "Did you mean weight decay"),
-        ("dropout 0.5", {}, "Did you mean variational dropout"),
-        ("label smoothing", {}, "one of these names: weight decay, L2"),
+        ("dropout 0.5", {}, "adds no penalty.*ask about variational dropout"),
+        ("AdamW weight decay 0.01", {}, "AdamW adds no penalty"),
+        ("early stopping", {}, "one of these names: weight decay, L2"),
         ("L1 0.1 0.2", {}, "one number"),
         ("L1 -0.1", {}, "above 0"),
         ("L1 0.1", {"constants": {"lambda": 1}}, "one number"),

@@ -15,14 +15,14 @@ def line():
     return pw.Model(lambda x, a, b: a + b * x, a=0.0, b=0.0)
 
 
-@pytest.mark.parametrize("size", [1.0, 10.0])
-def test_targets_beyond_the_default_priors(size):
+def test_targets_beyond_default_priors_that_the_data_cannot_size():
     torch.manual_seed(0)
-    y = size * (30 + 8 * U + torch.randn(60))
+    y = 300 + 10 * torch.randn(60)
+    redundant = pw.Model(lambda x, a, b: a + b, a=0.0, b=0.0)
     with pytest.raises(ObjectiveError, match="take them for noise"):
-        fit(line(), (U, y))
-    posterior = fit(line(), (U, y), penalty=pw.KL(Normal(0.0, 50 * size)), epochs=500)
-    assert posterior.mean["a"] == pytest.approx(30 * size, rel=0.03)
+        fit(redundant, (U, y))
+    mean = fit(redundant, (U, y), penalty=pw.KL(Normal(0.0, 500.0))).mean
+    assert mean["a"] + mean["b"] == pytest.approx(300, rel=0.03)
 
 
 def test_large_targets_within_reach_still_train():

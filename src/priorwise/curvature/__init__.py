@@ -9,7 +9,15 @@ the covariance of the outputs under such a block, and `objective/spectral.py` wh
 
 from priorwise.curvature.gaussian import linearise
 from priorwise.curvature.jacobians import Jacobians, RowGradients
-from priorwise.curvature.marginals import output_moments
+from priorwise.curvature.marginals import MOST_OUTPUTS, output_moments
 from priorwise.curvature.priors import GaussianPrior, prior_of
 
-__all__ = ["GaussianPrior", "Jacobians", "RowGradients", "linearise", "output_moments", "prior_of"]
+__all__ = [
+    "MOST_OUTPUTS",
+    "GaussianPrior",
+    "Jacobians",
+    "RowGradients",
+    "linearise",
+    "output_moments",
+    "prior_of",
+]

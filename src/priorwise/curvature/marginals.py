@@ -8,6 +8,8 @@ from priorwise.curvature.kronecker import factored, whitened_coordinates
 from priorwise.data.batches import Batch
 from priorwise.objective.spectral import Exact, Part, Pieces, SpectralCovariance, pieces_of
 
+MOST_OUTPUTS = 128  # of one row, for which it is worth a backward pass each
+
 
 def output_moments(
     jacobians: Jacobians, covariance: SpectralCovariance, batch: Batch, differentiable: bool = False

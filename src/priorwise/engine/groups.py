@@ -89,6 +89,10 @@ def group_parameters(
             # A family that was named may need gradient steps, and so a formula.
             given = None if family is None else info.priors[site.name].elementwise
             return own if given is None else KL(given)
+        # A multiplicative family makes a real parameter positive, which its sized prior is not.
+        sized = info.default_priors.get(site.name)
+        if sized is not None and isinstance(sized, LogNormal) == site.positive:
+            return KL(sized)
         if site.positive:
             return KL(LogNormal(0.0, 1.0))
         if site.pretrained:

@@ -148,7 +148,8 @@ def _loss(info: ModelInfo, options: Options, data: DataSource) -> Loss:
     targets = (data.in_memory or info.batch).target
     loss = default_loss(info.output, targets) if options.loss is None else as_loss(options.loss)
     loss = with_token_labels(loss, info.model, info.batch, info.output)
-    has_default_prior = options.penalty is None and options.factor is None and not info.priors
+    has_default_prior = options.penalty is None and options.factor is None
+    has_default_prior &= not (info.priors or info.default_priors)
     if loss.learns_noise and has_default_prior and info.depth <= 1:
         check_prior_predictive(info, data.rows)
     return loss

@@ -1,7 +1,8 @@
 """Refuses targets that a model of bare parameters cannot reach under its default priors.
 
-Such a model is never standardised. A prior for unit targets would overrule the data: the best fit
-would leave the weights near 0 and take the targets for noise.
+Such a model is never standardised, and `exact/default_priors.py` may find no size for its
+parameters. A prior for unit targets would then overrule the data: the best fit would leave the
+weights near 0 and take the targets for noise.
 """
 
 import torch

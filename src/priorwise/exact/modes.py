@@ -38,7 +38,7 @@ def find_modes(energy: Energy, prior: Whitening, rank: int) -> list[Mode]:
 
     `rank` bounds the number of directions in which the data add curvature to the prior's.
     """
-    modes = [_climb(energy, prior, rank)]
+    modes = [climb(energy, prior, rank)]
     if energy.size > MOST_DENSE:
         return modes
     found = _from_far_and_wide(energy, prior, modes[0].whitening)
@@ -53,7 +53,7 @@ def find_modes(energy: Energy, prior: Whitening, rank: int) -> list[Mode]:
         if (found.arrived[index] or value < best - 1) and not _is_known(
             energy, point, value, modes
         ):
-            mode, attempts = _climb(energy, prior.at(point), rank), attempts + 1
+            mode, attempts = climb(energy, prior.at(point), rank), attempts + 1
             is_new = not _is_known(energy, mode.whitening.centre, mode.value, modes)
             modes += [mode] if is_new else []
     modes.sort(key=lambda mode: (not mode.is_regular, -mode.log_mass))
@@ -84,7 +84,7 @@ def _from_far_and_wide(energy: Energy, prior: Whitening, peak: Whitening) -> Des
     return _descend(energy, peak, starts, evaluations, 1e-3)
 
 
-def _climb(energy: Energy, prior: Whitening, rank: int) -> Mode:
+def climb(energy: Energy, prior: Whitening, rank: int) -> Mode:
     """Newton's method, with a few steps of L-BFGS between measurements of the curvature."""
     if energy.size > MOST_DENSE:
         return _climb_large(energy, prior, rank)

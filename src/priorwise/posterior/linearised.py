@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from priorwise._util.randomness import derive_seed
-from priorwise.curvature import Jacobians, output_moments
+from priorwise.curvature import MOST_OUTPUTS, Jacobians, output_moments
 from priorwise.data.batches import Batch
 from priorwise.models.linearised import LinearisedModel, linearised_output, with_true_derivatives
 from priorwise.models.noise import Noise
@@ -25,8 +25,7 @@ from priorwise.objective.spectral import SpectralCovariance
 from priorwise.posterior.contents import Contents
 from priorwise.posterior.export import plain_copy
 
-# Each output takes a backward pass. Beyond these, draws cost less. Labels need the marginal least.
-_MOST_LOGITS, _MOST_OUTPUTS = 32, 128
+_MOST_LOGITS = 32  # fewer than other outputs, since labels lose least by predicting from draws
 
 
 class Centre(NamedTuple):
@@ -154,7 +153,7 @@ class MarginalModel:
         return Marginals(means, covariances) if means.shape[1] == batch.rows else None
 
     def _tried_on(self, batch: Batch) -> list[Jacobians]:
-        model, most = self._posterior.model, _MOST_OUTPUTS
+        model, most = self._posterior.model, MOST_OUTPUTS
         if self._posterior.loss.predicts_labels:
             most = _MOST_LOGITS
         found = []

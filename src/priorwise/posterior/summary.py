@@ -89,7 +89,8 @@ def summary(
             facts[0] = "loss", f"{facts[0][1]}, integrated over under a weak prior"
     elif record.ending != "own loop":
         facts.append(("epoch", _epoch(record)))
-    if record.elbo is not None:
+    # A calibrated covariance is not fitted to the default prior, so its bound is far too loose.
+    if record.elbo is not None and not (contents.is_linearised and record.had_default_penalty):
         facts.append(("elbo", f"{record.elbo:.2f}"))
     if record.method and diagnostics:
         facts.append(("chains", str(diagnostics)))

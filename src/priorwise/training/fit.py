@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from priorwise.engine.distributed.choice import choose_step
+from priorwise.engine.exact.default_priors import with_default_priors
 from priorwise.engine.exact.stage import is_linearised_instead, solved_exactly
 from priorwise.engine.hooks.choice import default_hooks
 from priorwise.engine.job import Job
@@ -111,7 +112,7 @@ def fit(
 
 
 def _job(run: Run, rows: Data) -> Job:
-    info = run.inspect(rows)
+    info = with_default_priors(run.inspect(rows), run, rows)
     objective = bind(info, run.options, rows)
     search = choose_schedule(info, objective, run.options, rows.training)
     return Job(run, rows, info, [objective], search)

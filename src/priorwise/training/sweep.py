@@ -14,6 +14,7 @@ from priorwise.engine.checkpoints import CheckpointFile
 from priorwise.engine.distributed.choice import choose_step
 from priorwise.engine.distributed.data import sharded
 from priorwise.engine.distributed.processes import Processes
+from priorwise.engine.exact.default_priors import with_default_priors
 from priorwise.engine.heuristic import Heuristic
 from priorwise.engine.hooks.choice import default_hooks
 from priorwise.engine.hooks.reporting import Progress, Report, progress_report
@@ -117,7 +118,7 @@ def _candidates(factors: Any, prior_scales: Any) -> list[Candidate]:
 
 def _job(run: Run, rows: Data, candidates: Sequence[Candidate]) -> Job:
     """The stages of `fit`, with one objective for each candidate."""
-    info = run.inspect(rows)
+    info = with_default_priors(run.inspect(rows), run, rows)
     given, objectives = bind(info, run.options, rows), []
     for factor, scale in candidates:
         scaled = given if scale is None else with_prior_scale(given, info, run.options, scale)

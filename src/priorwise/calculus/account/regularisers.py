@@ -132,6 +132,14 @@ def _key(name: str) -> str:
 
 
 _BY_KEY = {_key(name): known for known in REGULARISERS for name in (known.name, *known.other_names)}
+# The nearest name would mislead for these.
+_NOT_PENALTIES = {
+    "AdamW": "it shrinks the weights apart from the gradient. For SGD's and Adam's weight_decay, "
+    "ask about weight decay",
+    "Dropout": "it adds noise to the units. For the penalty of the same name, ask about "
+    "variational dropout",
+    "Label smoothing": "it changes the labels. Use pw.losses.Categorical(label_smoothing=0.1)",
+}
 
 
 def is_name(text: str) -> bool:
@@ -175,6 +183,11 @@ def find_regulariser(
 
 
 def _unknown(text: str, key: str) -> FormulaError:
+    for method, reason in _NOT_PENALTIES.items():
+        if key.startswith(_key(method)):
+            return FormulaError(
+                f"{method} adds no penalty to the loss, so it has no prior: {reason}."
+            )
     nearest = difflib.get_close_matches(key, _BY_KEY, 1, 0.7)
     nearest = nearest or [known for known in _BY_KEY if len(key) > 3 and key in known]
     hint = f" Did you mean {_BY_KEY[nearest[0]].name}?" if nearest else ""

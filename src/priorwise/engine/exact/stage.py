@@ -9,7 +9,7 @@ from torch import nn
 
 from priorwise._util.randomness import forked_rng
 from priorwise._util.trees import tensors_in
-from priorwise.curvature import prior_of
+from priorwise.curvature import MOST_OUTPUTS, prior_of
 from priorwise.data.batches import Batch
 from priorwise.engine.groups import penalties_of
 from priorwise.engine.job import Job
@@ -27,7 +27,6 @@ _MOST_FULL_WEIGHTS = 500
 _MOST_SEARCH_WORK = 4e11  # multiplications, to find the mode
 _WORK_PER_OUTPUT, _MOST_DIRECTIONS = 120, 2_000
 _VALIDATION_DRAWS = 64
-_MOST_LINEARISED_OUTPUTS = 128  # of one row
 
 
 def solved_exactly(job: Job, wrap: Callable[[Contents], P]) -> P | None:
@@ -45,7 +44,7 @@ def solved_exactly(job: Job, wrap: Callable[[Contents], P]) -> P | None:
     if options.callbacks or options.checkpoint is not None:
         _warn_of_training(job, "`callbacks` and `checkpoint` follow gradient steps")
         return None
-    if (batches := _all_rows(job)) is None:
+    if (batches := all_rows(job)) is None:
         _warn_of_training(job, "its data are too many to hold, or come in ragged batches")
         return None
     # These are slow to import, and a network needs none of them.
@@ -58,14 +57,18 @@ def solved_exactly(job: Job, wrap: Callable[[Contents], P]) -> P | None:
     target = Target(job, batches, integrates=not is_full)
     answer = None if is_full else solve_conjugate(target)
     if answer is None:
-        size, rows = job.info.size, job.data.training.rows
-        work = rows * job.info.work_per_row + _WORK_PER_OUTPUT * target.outputs
-        if work * (500 + 8 * min(size, _MOST_DIRECTIONS)) > _MOST_SEARCH_WORK:
+        if not is_affordable_to_search(job, target.outputs):
             _warn_of_training(job, "it is too large to solve exactly")
             return None
         answer = solve_full_covariance(target) if is_full else solve_general(target)
     contents = contents_of(answer, target)
     return _checked(wrap(contents), job, wrap)
+
+
+def is_affordable_to_search(job: Job, outputs: int) -> bool:
+    """Whether the mode can be found, if the model gives so many numbers for all the rows."""
+    work = job.data.training.rows * job.info.work_per_row + _WORK_PER_OUTPUT * outputs
+    return work * (500 + 8 * min(job.info.size, _MOST_DIRECTIONS)) <= _MOST_SEARCH_WORK
 
 
 def is_linearised_instead(job: Job) -> bool:
@@ -78,7 +81,7 @@ def is_linearised_instead(job: Job) -> bool:
     is_likelihood = objective.loss.likelihood is not None and isinstance(info.output, torch.Tensor)
     if not (is_open and is_likelihood) or isinstance(info.model, Model) or info.depth > 1:
         return False
-    if info.output[0].numel() > _MOST_LINEARISED_OUTPUTS or job.run.processes.size > 1:
+    if info.output[0].numel() > MOST_OUTPUTS or job.run.processes.size > 1:
         return False
     if not (_has_density(job) and _is_statistical(job)):
         return False
@@ -155,7 +158,7 @@ def _warn_of_training(job: Job, reason: str) -> None:
         )
 
 
-def _all_rows(job: Job) -> list[Batch] | None:
+def all_rows(job: Job) -> list[Batch] | None:
     """The training data in order, in as few batches as their shapes allow."""
     data, first = job.data.training, job.info.batch
     if data.in_memory is not None:

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from priorwise._util.patterns import select
 from priorwise.data.batches import Batch
@@ -42,6 +43,7 @@ class ModelInfo:
         fine_tuning: whether they are so much of the model that a fit only has to adjust it.
         trial: what one pass on a batch showed, or None if there were no data.
         is_warm: whether the weights are an earlier posterior's, and so have seen some of the rows.
+        default_priors: those that replace N(0, 1) or LogNormal(0, 1), for bare parameters.
     """
 
     model: nn.Module
@@ -53,6 +55,7 @@ class ModelInfo:
     fine_tuning: bool
     trial: Trial | None
     is_warm: bool = False
+    default_priors: Mapping[str, Distribution] = field(default_factory=dict)
 
     @functools.cached_property
     def used_sites(self) -> tuple[Site, ...]:

@@ -40,7 +40,8 @@ class Model(nn.Module):
 
     - a torch distribution, which is its prior and gives it a shape and a support;
     - a function of other parameters, by name, that returns such a distribution;
-    - a starting value, perhaps marked `Positive`. Its prior is then `fit`'s `penalty`.
+    - a starting value, perhaps marked `Positive`. Its prior is then `fit`'s `penalty`, and by
+      default a weak one that is as wide as the data need.
 
     The function need not take a parameter that only other priors use. If it returns a distribution,
     that is the likelihood. If it returns a tuple, such as a mean and a scale, its parts are
