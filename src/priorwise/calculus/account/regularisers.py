@@ -185,9 +185,7 @@ def find_regulariser(
 def _unknown(text: str, key: str) -> FormulaError:
     for method, reason in _NOT_PENALTIES.items():
         if key.startswith(_key(method)):
-            return FormulaError(
-                f"{method} adds no penalty to the loss, so it has no prior: {reason}."
-            )
+            return FormulaError(f"{method} adds no penalty, so it has no prior: {reason}.")
     nearest = difflib.get_close_matches(key, _BY_KEY, 1, 0.7)
     nearest = nearest or [known for known in _BY_KEY if len(key) > 3 and key in known]
     hint = f" Did you mean {_BY_KEY[nearest[0]].name}?" if nearest else ""
