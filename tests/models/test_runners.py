@@ -17,16 +17,16 @@ from priorwise import losses
 from priorwise._util import compat
 from priorwise.data.batches import Batch
 from priorwise.models import fast_cpu
-from priorwise.models.runners import RowLoss, choose_runner, purity
+from priorwise.models.runners import CompiledRunner, RowLoss, choose_runner, purity
 from priorwise.models.runners.mlp import as_mlp
 from priorwise.objective.losses import as_loss
 
 
-def compare(model, x, y, loss, rows, weight=None):
+def compare(model, x, y, loss, rows, weight=None, compiled=False):
     """Returns the runner, after checking its sums, gradients and forward pass."""
     output = model(x.clone())
     starts = dict(model.named_parameters()) | loss.start(output, y)
-    weights = {n: p.detach() + 0.05 * torch.randn(rows, *p.shape) for n, p in starts.items()}
+    weights = {n: p.detach() + 0.05 * torch.randn(rows, *p.shape).to(x) for n, p in starts.items()}
     gradients = {name: torch.zeros_like(each) for name, each in weights.items()}
     batch, given = Batch((x,), {}, y, weight), x.clone()
 
@@ -34,10 +34,12 @@ def compare(model, x, y, loss, rows, weight=None):
         return loss(output, target, **others)
 
     output_fn = RowLoss(row_losses, batch, summed=False)
-    runner = choose_runner(model, weights, gradients, batch, output_fn)
+    manual = loss.value_and_grad
+    runner = choose_runner(model, weights, gradients, batch, output_fn, None, compiled and manual)
+    assert isinstance(runner, CompiledRunner) == bool(compiled and manual)
     for gradient in gradients.values():
         gradient.fill_(1)  # they are added to
-    sums = runner.backward(batch, row_losses, loss.value_and_grad)
+    sums = runner.backward(batch, row_losses, manual)
     with torch.no_grad():
         by_row = runner.outputs(batch, output_fn)
     assert torch.equal(x, given)
@@ -61,17 +63,17 @@ def compare(model, x, y, loss, rows, weight=None):
 
 
 ACTIVATIONS = [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.SiLU(inplace=True), nn.GELU("tanh")]
-ACTIVATIONS += [nn.ELU(0.5, inplace=True), nn.LeakyReLU(0.3), nn.Softplus(2, 1)]
+ACTIVATIONS += [nn.GELU(), nn.ELU(0.5, inplace=True), nn.LeakyReLU(0.3), nn.Softplus(2, 1)]
 
 
-@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize(("rows", "compiled"), [(1, False), (4, False), (2, True)])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda layer: type(layer).__name__)
-def test_an_mlp_needs_no_autograd(activation, rows, monkeypatch):
+def test_an_mlp_needs_no_autograd(activation, rows, compiled, monkeypatch):
     inner = nn.Sequential(nn.Linear(6, 5, bias=False), activation, nn.Identity())
     model = nn.Sequential(nn.Flatten(), nn.Tanh(), inner, nn.Linear(5, 4), nn.Tanh(), nn.ReLU())
     model.append(nn.Linear(4, 3))
     x, y, loss = torch.randn(9, 2, 3), torch.arange(9) % 3, losses.Categorical()
-    runner = compare(model, x, y, loss, rows)
+    runner = compare(model, x, y, loss, rows, compiled=compiled)
     monkeypatch.delattr(torch.autograd, "backward")
     monkeypatch.delattr(torch.autograd, "grad")
     assert runner.backward(Batch((x,), {}, y), None, loss.value_and_grad).shape == (rows,)
@@ -84,16 +86,32 @@ LOSSES = {
     "learned noise": (losses.Gaussian(), lambda: torch.randn(8, 2)),
     "fixed noise": (losses.Gaussian([0.5, 2.0]), lambda: torch.randint(5, (8, 2))),
     "predicted noise": (losses.Gaussian("input"), lambda: torch.randn(8)),
+    "median": (losses.Laplace(), lambda: torch.randn(8, 2)),
+    "tails": (losses.StudentT(3.0, noise=0.5), lambda: torch.randn(8, 2)),
+    "predicted tails": (losses.StudentT(3.0, noise="input"), lambda: torch.randn(8)),
     "student": (losses.StudentT(), lambda: torch.randn(8, 2)),
 }
 
 
 @pytest.mark.parametrize("weight", [None, (8,), (8, 2)], ids=str)
-@pytest.mark.parametrize("rows", [2, 6])
+@pytest.mark.parametrize(("rows", "compiled"), [(2, False), (6, False), (6, True)])
 @pytest.mark.parametrize("name", LOSSES)
-def test_losses_and_weights(name, rows, weight):
+def test_losses_and_weights(name, rows, compiled, weight):
     loss, targets = LOSSES[name]
-    compare(mlp(3, 4, 2), torch.randn(8, 3), targets(), loss, rows, weight and torch.rand(weight))
+    weight = weight and torch.rand(weight)
+    compare(mlp(3, 4, 2), torch.randn(8, 3), targets(), loss, rows, weight, compiled)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_compiled_pass_at_any_shape(seed):
+    """Widths and batches on either side of a vector, a tile and a chunk."""
+    torch.manual_seed(seed)
+    rng, dtype = random.Random(seed), torch.float64 if seed % 4 == 0 else torch.float32
+    widths = [rng.choice([1, 2, 7, 15, 16, 17, 48, 65, 128]) for _ in range(rng.randint(2, 4))]
+    batch = rng.choice([1, 2, 16, 33, 100, 257, 600])
+    x, y = torch.randn(batch, widths[0], dtype=dtype), torch.randn(batch, widths[-1], dtype=dtype)
+    weight = torch.rand(batch, 3, dtype=dtype) / batch
+    compare(mlp(*widths).to(dtype), x, y, losses.Gaussian(), 3, weight, compiled=True)
 
 
 class Written(nn.Module):

@@ -28,6 +28,7 @@ from priorwise.data.batches import (
     check_finite,
     without_masked_targets,
 )
+from priorwise.data.indexed import IndexedBatches, selected
 from priorwise.data.order import aligned, recording_indices, unshuffled
 from priorwise.data.ragged import UNCOUNTED, as_ragged_batch
 from priorwise.errors import DataError
@@ -239,11 +240,7 @@ class _TensorSource(DataSource):
         return math.ceil(self.rows / size), self.rows
 
     def batches(self, size: int, shuffle: bool = False) -> Iterator[Batch]:
-        # Batches differ by one row at most, so none is left with a single, noisy example.
-        # They are copies, so a model that works in place cannot change the user's arrays.
-        order = torch.randperm if shuffle else torch.arange
-        for rows in order(self.rows, device=self._storage_device).tensor_split(self.epoch(size)[0]):
-            yield self._select(rows)
+        return IndexedBatches(self._all, self.epoch(size)[0], shuffle, self._device)
 
     def keyed_batches(self, size: int, shuffle: bool) -> Iterator[tuple[Tensor, Batch]]:
         order = (torch.randperm if shuffle else torch.arange)(self.rows, device="cpu")
@@ -267,7 +264,7 @@ class _TensorSource(DataSource):
         return rest, _TensorSource(self._select(held), self.like), lambda: weight.copy_(whole)
 
     def _select(self, rows: Tensor) -> Batch:
-        return self._all.map(lambda tensor: tensor.index_select(0, rows).to(self._device))
+        return selected(self._all, rows, self._device)
 
     def check_targets(self, check: Callable[[Tensor], None]) -> None:
         if self._all.target is not None:

@@ -16,6 +16,7 @@ from priorwise._util.compat import is_constraint_error
 from priorwise._util.randomness import Generators
 from priorwise._util.trees import to_device
 from priorwise.data.batches import Batch
+from priorwise.engine.epoch import take_steps
 from priorwise.engine.objective import without_prefix
 from priorwise.engine.snapshot import Snapshot
 from priorwise.engine.step import Step
@@ -169,28 +170,18 @@ class Loop(Generic[P]):
         """Returns each posterior's mean loss."""
         step, data, may_diverge_alone = self.step, self.data, self.job.is_sweep
         batches, previous = self._remaining_batches()
-        previous_rows = data.rows_of_all_processes(previous) if previous else 0
-        for batch in batches:
-            rows, given = data.rows_of_all_processes(batch), batch
-            if rows < previous_rows and batch.rows == 1 and previous:
-                given = batch.padded(previous, step.factors.dtype)
-            try:
-                loss = step(given)
-            except ValueError as error:
-                if given.rows == 1:
-                    error.add_note("This batch has one row. Try a DataLoader with drop_last=True.")
-                self._refuse_nan(error)
-                raise
-            previous, previous_rows = batch, rows
-            counted = rows * self.counted_share
-            self._total, self._rows = self._total + loss, self._rows + counted
-            self._batches_done += 1
-            readable = isinstance(loss, float) or step.count % STEPS_BETWEEN_READINGS == 0
-            if readable and not (may_diverge_alone or math.isfinite(self._total)):
-                raise self._divergence(self.epoch + 1)
-            if step.count >= self._next_due:
-                self._last_batch = loss, counted
-                self._call_due_hooks()
+        with self._refusing_nan():
+            for losses, rows in take_steps(step, data, batches, lambda: self._next_due, previous):
+                for loss, count in zip(losses, rows, strict=True):
+                    counted = count * self.counted_share
+                    self._total, self._rows = self._total + loss, self._rows + counted
+                self._batches_done += len(losses)
+                readable = isinstance(loss, float) or step.count % STEPS_BETWEEN_READINGS == 0
+                if readable and not (may_diverge_alone or math.isfinite(self._total)):
+                    raise self._divergence(self.epoch + 1)
+                if step.count >= self._next_due:
+                    self._last_batch = loss, counted
+                    self._call_due_hooks()
         mean = self._total / (self._rows * self._samples_per_row)
         self.epoch, self._batches_done, self._total, self._rows = self.epoch + 1, 0, 0.0, 0
         mean = mean.cpu() if isinstance(mean, Tensor) else mean
@@ -260,11 +251,8 @@ class Loop(Generic[P]):
         if not (self.job.is_sweep or all(is_finite)):
             raise self._divergence(self.epoch)
         units = self._standardisation
-        try:
+        with self._refusing_nan():
             all_scores = None if source is None else row_scores(self.step, source)
-        except ValueError as error:
-            self._refuse_nan(error)
-            raise
         for index, best in enumerate(self.best):
             best.ending = best.ending or (None if is_finite[index] else "diverged")
             if not best.ending:
@@ -325,10 +313,15 @@ class Loop(Generic[P]):
             member_buffers=snapshot.differing_buffers(),
         )
 
-    def _refuse_nan(self, error: ValueError) -> None:
+    @contextlib.contextmanager
+    def _refusing_nan(self) -> Iterator[None]:
         """Torch's distributions raise at a NaN in the model or the loss, rather than pass it on."""
-        if is_constraint_error(error):
-            raise self._divergence(min(self.epochs, self.epoch + 1)) from error
+        try:
+            yield
+        except ValueError as error:
+            if is_constraint_error(error):
+                raise self._divergence(min(self.epochs, self.epoch + 1)) from error
+            raise
 
     def _divergence(self, epoch: int) -> DivergenceError:
         names = self.step.snapshot().not_finite()

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from priorwise._util.devices import can_copy_ahead
 from priorwise.data.batches import Batch
+from priorwise.data.indexed import IndexedBatches
+from priorwise.engine.compiled_steps import CompiledSteps, are_compiled
 from priorwise.engine.gradient_terms import GradientTerm, repulsion_terms
 from priorwise.engine.graphs import RECORDERS, Replayed
 from priorwise.engine.groups import ParameterGroup
@@ -34,13 +36,15 @@ from priorwise.engine.update import (
     Variant,
     make_state,
 )
+from priorwise.kernels import CompilationError
 from priorwise.models.replica import copy_gradient_hooks
-from priorwise.models.runners import RowLoss, Runner, choose_runner
+from priorwise.models.runners import CompiledRunner, RowLoss, Runner, choose_runner
 from priorwise.models.settings import Settings
 from priorwise.models.state import SavedState, forget_last_draw
 from priorwise.objective.block import Block
 
 FEWEST_COMPILED_STEPS = 30_000  # compiling takes seconds, and saves under a millisecond a step
+_FEWEST_JIT_STEPS = 200  # for a dense pass, which takes a tenth of a second, once in a process
 _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
 
 # Called as a loss is, and gives a flat tensor with the same number of values for each row.
@@ -63,7 +67,7 @@ class Step:
         gradient_terms: what is added to the loss's gradients. Hooks may append to it.
     """
 
-    can_replay = True  # as a CUDA graph
+    can_replay = True  # as a CUDA graph, or as machine code
     is_replicated = True  # whether all processes hold the same state
     scoring_seed = 0
 
@@ -108,8 +112,9 @@ class Step:
             self._of_all_members,
         )
         self._draw_afresh()
+        self._compiles = backend == "jit" and schedule.budget.steps >= _FEWEST_JIT_STEPS
         self.runner = self._choose_runner()
-        self._replayed = self._cuda_graphs()
+        self._replayed, self._compiled = self._cuda_graphs(), self._compiled_steps()
         # A graph would freeze the loss's variables as well.
         self._settings = Settings(job.run.given, self._replayed and objective.loss)
         self._before_measuring: list[SavedState] = []
@@ -123,14 +128,36 @@ class Step:
         self.count += 1
         if self._settings.has_changed():
             self._follow_settings()
-        rates = self.job.schedule.rates(self.count)
-        self._set_rates(rates if self._far else rates._replace(far=0.0))
+        self._set_rates(self._rates_at(self.count))
         run = self._backward_and_advance
         return self._replayed(run, batch) if self._replayed else run(batch)
 
+    def run_ahead(self, batches: IndexedBatches, most: float) -> list[Tensor | float]:
+        """Takes up to so many steps in machine code, or none if they need Python between them.
+
+        Returns what a call would have returned for each.
+        """
+        if self._settings.has_changed():
+            self._follow_settings()
+        compiled = self._compiled
+        if compiled is None or self.gradient_terms or not compiled.runner.suits(batches.rows):
+            return []
+        try:
+            sums = compiled.take(batches, most, self.count + 1, self._rates_at)
+        except CompilationError:
+            self._compiled = None
+            return []
+        self.count += len(sums)
+        by_member = sums.reshape(len(sums), -1, self._samples).sum(2, float)
+        return [*torch.from_numpy(by_member)] if self._is_sweep else by_member.sum(1).tolist()
+
+    def _rates_at(self, count: int) -> Rates:
+        rates = self.job.schedule.rates(count)
+        return rates if self._far else rates._replace(far=0.0)
+
     def _follow_settings(self) -> None:
         """From here on the model's own code runs at every step, since a shortcut would be stale."""
-        self.runner, self._replayed = self.runner.without_shortcuts(), None
+        self.runner, self._replayed, self._compiled = self.runner.without_shortcuts(), None, None
         self._settings.pass_on([self.model, *self.runner.replicas()])
 
     def after_callbacks(self) -> None:
@@ -167,11 +194,13 @@ class Step:
 
     def _advance(self) -> None:
         for index, state in enumerate(self.states):
-            # The kernel hashes its key, so keys need only differ.
-            number = self.count * len(self.states) + index
-            state.advance((self._seed * 0x9E3779B97F4A7C15 + number) % 2**64)
+            state.advance(self._key(self.count, index))
             if self._pools:
                 state.pool_second_moments(self._mean_of_members)
+
+    def _key(self, count: int, index: int) -> int:
+        """That of a state's noise at a step. The kernel hashes it, so keys need only differ."""
+        return (self._seed * 0x9E3779B97F4A7C15 + count * len(self.states) + index) % 2**64
 
     def clear_gradients(self) -> None:
         """Discards what `backward` has added."""
@@ -233,6 +262,14 @@ class Step:
         if self._mixture or not (is_fused and is_wanted and device.type in RECORDERS):
             return None
         return Replayed(RECORDERS[device.type](device), [self.runner, self.job.objective.loss])
+
+    def _compiled_steps(self) -> CompiledSteps | None:
+        needs_python = self._mixture or self._pools or self._samples > self._draws
+        if needs_python or not (self.can_replay and isinstance(self.runner, CompiledRunner)):
+            return None
+        if not are_compiled(self.states):
+            return None
+        return CompiledSteps(self.runner, self.states, self._rates, self._key, not self._is_sweep)
 
     # Reading the posterior.
 
@@ -343,6 +380,7 @@ class Step:
             batch,
             RowLoss(self._loss, batch, summed=False),
             self.job.run.options.autocast,
+            self._value_and_grad if self._compiles else None,
         )
 
     def _restore_padding(self) -> None:

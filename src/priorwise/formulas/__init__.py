@@ -2,6 +2,7 @@
 
 Start with `program.py`, which turns a formula into a list of steps that any back end can run.
 `tensors.py` is the torch back end, and `stable.py` rewrites a formula so that it cannot overflow.
+`matrices.py` adds the products and sums that a dense network needs.
 """
 
 from priorwise.formulas.program import Operations, Program, program

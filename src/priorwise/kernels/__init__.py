@@ -4,28 +4,39 @@ Read `kernel.py` first: it has the interface, which `fit` and `Variational` shar
 `jit.py` compiles the function with LLVM, from `loop.py`'s loop and `simd.py`'s arithmetic.
 Anywhere else, `torch_ops.py` runs it as torch operations. `layout.py` packs parameters into the
 flat buffers that `fit` gives a kernel.
+
+A dense network's whole step is compiled too. `recorder.py` turns operations on matrices into calls
+of the `routines`, and `recording.py` replays those.
 """
 
 from collections.abc import Callable
 
 from torch import Tensor
 
-from priorwise.kernels.jit import JitKernel, can_jit, jit_or_torch
+from priorwise.kernels.jit import CompilationError, JitKernel, can_jit, jit_or_torch
 from priorwise.kernels.kernel import Kernel, KernelSpec, Segments
 from priorwise.kernels.layout import WIDTH, Layout
+from priorwise.kernels.recorder import Buffer, Recorder, padded
+from priorwise.kernels.recording import Moving, Stage
 from priorwise.kernels.torch_ops import CompiledTorchKernel, TorchKernel, seeded_generator
 
 __all__ = [
     "WIDTH",
+    "Buffer",
+    "CompilationError",
     "JitKernel",
     "Kernel",
     "KernelSpec",
     "Layout",
+    "Moving",
+    "Recorder",
     "Segments",
+    "Stage",
     "TorchKernel",
     "can_jit",
     "choose_kernel",
     "jit_or_torch",
+    "padded",
     "seeded_generator",
 ]
 

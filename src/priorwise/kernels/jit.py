@@ -55,13 +55,13 @@ def jit_or_torch(
         return TorchKernel(spec, tensors, segments)
     try:
         return JitKernel(spec, tensors, segments)
-    except _CompilationError as error:
+    except CompilationError as error:
         _log.info("A kernel runs as torch operations, since LLVM failed: %s", error)
         return TorchKernel(spec, tensors, segments)
 
 
-class _CompilationError(RuntimeError):
-    """LLVM could not compile a kernel."""
+class CompilationError(RuntimeError):
+    """LLVM could not compile some code."""
 
 
 class JitKernel(Kernel):
@@ -153,6 +153,11 @@ class JitKernel(Kernel):
         self._frame = array.array("Q", header + columns)
         self._frame_address = self._frame.buffer_info()[0]
 
+    @property
+    def addresses(self) -> tuple[int, int]:
+        """Those of its code and its frame, by which other machine code can run it."""
+        return self._code.address("work"), self._frame_address
+
     def __call__(self, key: int) -> list[Tensor]:
         self._frame[KEY] = key
         threads = min(torch.get_num_threads(), self._most_threads)
@@ -180,12 +185,18 @@ class MachineCode:
             machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
                 cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten()
             )
-            module = llvm.parse_assembly(text)
-            module.verify()
-            self._engine = llvm.create_mcjit_compiler(module, machine)
-            self._engine.finalize_object()
+            try:
+                module = llvm.parse_assembly(text)
+                module.verify()
+                self._engine = llvm.create_mcjit_compiler(module, machine)
+                self._engine.finalize_object()
+            except RuntimeError as error:
+                raise CompilationError(error) from error
             self._serial = _EntryPoint(self._engine.get_function_address("serial"))
             self._parallel = self._engine.get_function_address("parallel")
+
+    def address(self, function: str) -> int:
+        return self._engine.get_function_address(function)
 
     def run(self, argument: int, threads: int) -> None:
         if threads > 1 and self._parallel:
@@ -202,11 +213,12 @@ def compile_kernel(
 
     Sizes and addresses come in the frame, so one compilation serves every model.
     """
-    module = emit_module(spec, dtype is torch.float64, extents, parallel=_openmp() is not None)
-    try:
-        return MachineCode(str(module))
-    except RuntimeError as error:
-        raise _CompilationError(error) from error
+    return MachineCode(str(emit_module(spec, dtype, extents, has_threads())))
+
+
+def has_threads() -> bool:
+    """Whether machine code can run on torch's threads."""
+    return _openmp() is not None
 
 
 @functools.cache

@@ -17,11 +17,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+import torch
 from llvmlite import ir
 
+from priorwise.kernels.control import add_entry_points, for_range, share, smaller, work_function
 from priorwise.kernels.kernel import KernelSpec
 from priorwise.kernels.layout import WIDTH
-from priorwise.kernels.simd import INT32, INT64, SimdOperations, SimdVector, vector_type
+from priorwise.kernels.simd import INT32, INT64, SimdOperations, SimdVector, float_type, vector_type
 
 T = TypeVar("T")
 KEY, _COUNT, _FLOATS, _TABLE, _FIRST_COLUMN = range(5)
@@ -40,30 +42,16 @@ class Extent(enum.Enum):
 
 
 def emit_module(
-    spec: KernelSpec, double: bool, extents: Sequence[Extent] | None, parallel: bool
+    spec: KernelSpec, dtype: torch.dtype, extents: Sequence[Extent] | None, parallel: bool
 ) -> ir.Module:
     """A module with the entry point `serial`, and if asked `parallel`, for each OpenMP thread.
 
     `extents` are those of a flat buffer's inputs. Without them, the code is for separate tensors.
     """
-    module, frame = ir.Module(), INT64.as_pointer()
-    work = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame, INT64, INT64]), "work")
-    _LoopEmitter(work, spec, _DOUBLE if double else ir.FloatType(), extents).emit()
-    for name in ("serial", "parallel") if parallel else ("serial",):
-        entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame]), name)
-        b = ir.IRBuilder(entry.append_basic_block())
-        thread, threads = INT64(0), INT64(1)
-        if name == "parallel":
-            thread = _ask_openmp(b, "omp_get_thread_num")
-            threads = _ask_openmp(b, "omp_get_num_threads")
-        b.call(work, [entry.args[0], thread, threads])
-        b.ret_void()
-    return module
-
-
-def _ask_openmp(b: ir.IRBuilder, name: str) -> ir.Value:
-    function = ir.Function(b.module, ir.FunctionType(INT32, []), name)
-    return b.zext(b.call(function, []), INT64)
+    work = work_function(ir.Module())
+    _LoopEmitter(work, spec, float_type(dtype), extents).emit()
+    add_entry_points(work, parallel)
+    return work.module
 
 
 class _LoopEmitter:
@@ -103,7 +91,7 @@ class _LoopEmitter:
         shared = {} if self._is_flat else {"factor": self._splat_double(floats)}
         if self._totals is not None:
             b.store(vector_type(_DOUBLE)(None), self._totals)
-        with _for_range(b, INT64(0), self._count) as segment:
+        with for_range(b, INT64(0), self._count) as segment:
             self._emit_segment(segment, shared)
         if self._totals is not None:
             totals = b.load(self._totals)
@@ -138,7 +126,7 @@ class _LoopEmitter:
             else:
                 bases[name] = base
         keys, size = _StreamKeys(b, self._key, read(_STREAM)), read(_SIZE)
-        with _for_range(b, *self._spans_of_thread(segment, size)) as span:
+        with for_range(b, *self._spans_of_thread(segment, size)) as span:
             self._emit_span(span, size, keys, constants, bases)
 
     def _spans_of_thread(self, segment: ir.Value, size: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -150,14 +138,13 @@ class _LoopEmitter:
         b = self._b
         spans = b.udiv(b.add(size, b.sub(self._span, INT64(1))), self._span)
         divided = b.mul(spans, self._count) if self._is_flat else spans
-        start = b.udiv(b.mul(divided, self._thread), self._threads)
-        stop = b.udiv(b.mul(divided, b.add(self._thread, INT64(1))), self._threads)
+        start, stop = share(b, divided, self._thread, self._threads)
         if not self._is_flat:
             return start, stop
         earlier = b.mul(segment, spans)
         start, stop = b.sub(start, earlier), b.sub(stop, earlier)
         start = b.select(b.icmp_signed("<", start, INT64(0)), INT64(0), start)
-        return start, b.select(b.icmp_signed(">", stop, spans), spans, stop)
+        return start, smaller(b, stop, spans)
 
     def _emit_span(
         self,
@@ -242,29 +229,14 @@ class _LoopEmitter:
                 b.store(ops.lift(results[name]).value, at[name], align=4)
             if spec.summed is None:
                 return None
-            return ops.where(_positions(b, index * WIDTH) < end, results[spec.summed], 0.0)
+            return ops.where(
+                SimdVector.positions(b, index * WIDTH) < end, results[spec.summed], 0.0
+            )
 
         terms = [term for term in _interleave(b, emit_vector, self._vectors) if term is not None]
         if terms:
             total = sum(terms[1:], terms[0]).cast("fpext", _DOUBLE)
             b.store(b.fadd(b.load(self._totals), total.value), self._totals)
-
-
-@contextlib.contextmanager
-def _for_range(b: ir.IRBuilder, start: ir.Value, stop: ir.Value) -> Iterator[ir.Value]:
-    """Makes what is emitted in the block the body of `for index in range(start, stop)`."""
-    before = b.block
-    test, body, after = (b.append_basic_block() for _ in range(3))
-    b.branch(test)
-    b.position_at_end(test)
-    index = b.phi(INT64)
-    index.add_incoming(start, before)
-    b.cbranch(b.icmp_signed("<", index, stop), body, after)
-    b.position_at_end(body)
-    yield index
-    index.add_incoming(b.add(index, INT64(1)), b.block)
-    b.branch(test)
-    b.position_at_end(after)
 
 
 def _interleave(b: ir.IRBuilder, emit: Callable[[int], T], count: int) -> list[T]:
@@ -278,10 +250,6 @@ def _interleave(b: ir.IRBuilder, emit: Callable[[int], T], count: int) -> list[T
     length = (len(code) - start) // count
     code[start:] = [each for step in range(length) for each in code[start + step :: length]]
     return results
-
-
-def _positions(b: ir.IRBuilder, first: int) -> SimdVector:
-    return SimdVector(b, vector_type(INT32)(list(range(first, first + WIDTH))))
 
 
 class _StreamKeys:
@@ -316,7 +284,7 @@ class _HashedUniform:
 
     def __init__(self, b: ir.IRBuilder, element: ir.Type, keys: _StreamKeys, row: ir.Value) -> None:
         self._element, self._keys, self._calls = element, keys, itertools.count()
-        self._position = SimdVector.splat(b, b.trunc(row, INT32)) * WIDTH + _positions(b, 0)
+        self._position = SimdVector.splat(b, b.trunc(row, INT32)) * WIDTH + SimdVector.positions(b)
 
     def __call__(self) -> SimdVector:
         low, high = self._keys.pair(next(self._calls))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 
 from priorwise.formulas.tensors import scaled_expint_on
@@ -35,8 +36,22 @@ _ERF_SERIES = [
 ]
 
 
+def float_type(dtype: torch.dtype) -> ir.Type:
+    return ir.DoubleType() if dtype is torch.float64 else ir.FloatType()
+
+
 def vector_type(element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, WIDTH)
+
+
+class _Constant(ir.Value):
+    """A vector of one number, in the short spelling that llvmlite lacks."""
+
+    def __init__(self, element: ir.Type, number: float) -> None:
+        self.type, self._text = vector_type(element), f"splat ({element(number)})"
+
+    def get_reference(self) -> str:
+        return self._text
 
 
 def _binary(on_floats: str | None, on_integers: str | None, flip: bool = False) -> Callable:
@@ -80,6 +95,11 @@ class SimdVector:
         first = builder.insert_element(empty, scalar, INT32(0))
         return cls(builder, builder.shuffle_vector(first, empty, vector_type(INT32)(None)))
 
+    @classmethod
+    def positions(cls, builder: ir.IRBuilder, first: int = 0) -> "SimdVector":
+        """The integers from `first` on."""
+        return cls(builder, vector_type(INT32)(list(range(first, first + WIDTH))))
+
     @property
     def is_float(self) -> bool:
         return not isinstance(self.value.type.element, ir.IntType)
@@ -91,7 +111,7 @@ class SimdVector:
         """`other` as a vector of this one's type."""
         if isinstance(other, SimdVector):
             return other
-        return SimdVector.splat(self.builder, self.value.type.element(other))
+        return self.wrap(_Constant(self.value.type.element, other))
 
     def cast(self, instruction: str, element: ir.Type) -> "SimdVector":
         return self.wrap(getattr(self.builder, instruction)(self.value, vector_type(element)))
@@ -146,7 +166,11 @@ class SimdOperations:
 
     def lift(self, x: Value) -> SimdVector:
         """A number as a vector."""
-        return x if isinstance(x, SimdVector) else SimdVector.splat(self._builder, self._element(x))
+        return (
+            x
+            if isinstance(x, SimdVector)
+            else SimdVector(self._builder, _Constant(self._element, x))
+        )
 
     def _declare(self, name: str, kind: ir.Type, arity: int) -> ir.Function:
         module = self._builder.module
@@ -258,8 +282,8 @@ class SimdOperations:
         return self.where(self.abs(x) < 0.25, near_zero, (self.exp(x) - self.exp(-x)) * 0.5)
 
     def tanh(self, x: SimdVector) -> SimdVector:
-        bounded = self.maximum(self.minimum(x, 20.0), -20.0)
-        return self.sinh(bounded) / self.cosh(bounded)
+        grown = self.expm1(2 * self.minimum(x, 20.0))
+        return grown / (grown + 2)
 
     def asinh(self, x: SimdVector) -> SimdVector:
         size = self.abs(x)

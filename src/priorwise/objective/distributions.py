@@ -12,6 +12,7 @@ from torch.distributions import constraints
 from torch.nn import functional
 
 from priorwise._util.devices import widest_dtype
+from priorwise.formulas.matrices import constant
 
 _NODES = 64
 _POISSON_SDS = 8  # how far on either side of the rate a sum over counts goes
@@ -30,19 +31,6 @@ def support_of(distribution: d.Distribution) -> constraints.Constraint:
         return distribution.support or constraints.real
     except NotImplementedError:
         return constraints.real
-
-
-def constant(values: float | tuple[float, ...], like: Tensor) -> Tensor:
-    """The numbers as a tensor like `like`. It is cached: a CUDA graph cannot copy from the host."""
-    return _constant(values, like.dtype, like.device)
-
-
-@functools.cache
-def _constant(
-    values: float | tuple[float, ...], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device=device)
 
 
 class LogRatePoisson(d.Poisson):

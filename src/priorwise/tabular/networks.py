@@ -9,13 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from priorwise.models.runners.base import Weights
-from priorwise.models.runners.dense import MLP, DenseStack, Layers, Stack
+from priorwise.models.runners.chain import MLP, Linear
 from priorwise.tabular.expansion import Expansion
 from priorwise.tabular.features import Features
 
 GATE_UNIT = 5.0  # gates are stored in this unit, so that they move faster than the weights
-_FIRST = "layers.0.weight"
 _RELU, _SILU = nn.ReLU(), nn.SiLU()
 
 
@@ -71,44 +69,22 @@ class Network(nn.Module, MLP):
 
     def forward(self, x: Tensor) -> Tensor:
         first, *others = cast(list[nn.Linear], list(self.layers))
-        weight = first.weight * self.scale(self.gates)
-        hidden = functional.linear(self.expansion(x), weight, first.bias)
+        scale = self.gain if self.gates is None else self.gates * (self.gain * GATE_UNIT)
+        hidden = functional.linear(self.expansion(x), first.weight * scale, first.bias)
         for layer in others:
             hidden = layer(self.activation(hidden))
         return hidden
 
-    def scale(self, gates: Tensor | None) -> Tensor | float:
-        """What multiplies the first layer's weights."""
-        return self.gain if gates is None else gates.unsqueeze(-2) * (self.gain * GATE_UNIT)
+    def prepare(self, x: Tensor) -> Tensor:
+        return self.expansion.forward(x)
 
-    def stack(self, kind: type[DenseStack], weights: Weights, gradients: Weights) -> Stack:
-        return _GatedStack(self, kind, weights, gradients)
-
-
-class _GatedStack:
-    """A `Network` without autograd: a dense stack whose first weights are the gated ones."""
-
-    def __init__(
-        self, network: Network, kind: type[DenseStack], weights: Weights, gradients: Weights
-    ) -> None:
-        self._network, self._weights, self._gradients = network, weights, gradients
-        self._gated, self._gated_grad = weights[_FIRST].new_zeros(2, *weights[_FIRST].shape)
-        layers: Layers = []
-        for index, layer in enumerate(network.layers):
-            layers += [(f"layers.{index}.", layer), ("", network.activation)]
-        self._stack = kind(
-            layers[:-1], {**weights, _FIRST: self._gated}, {**gradients, _FIRST: self._gated_grad}
+    def chain(self) -> list[Linear | nn.Module]:
+        first, *others = (
+            Linear(f"layers.{index}.weight", f"layers.{index}.bias")
+            for index in range(len(self.layers))
         )
-
-    def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        self._scale = self._network.scale(self._weights.get("gates"))
-        torch.mul(self._weights[_FIRST], self._scale, out=self._gated)
-        return self._stack.forward(self._network.expansion.forward(x))
-
-    def backward(self, grad: Tensor, activations: list[Tensor]) -> None:
-        self._gated_grad.zero_()
-        self._stack.backward(grad, activations)
-        if "gates" in self._weights:
-            scale_grad = torch.linalg.vecdot(self._gated_grad, self._weights[_FIRST], dim=-2)
-            self._gradients["gates"].add_(scale_grad, alpha=self._network.gain * GATE_UNIT)
-        self._gradients[_FIRST].add_(self._gated_grad.mul_(self._scale))
+        if self.gates is None:
+            first = first._replace(gain=self.gain)
+        else:
+            first = first._replace(gain=self.gain * GATE_UNIT, gates="gates")
+        return [first, *(each for layer in others for each in (self.activation, layer))]

@@ -12,7 +12,7 @@ from torch.distributions import Normal
 from priorwise._util.patterns import assign
 from priorwise.engine.callbacks import State
 from priorwise.models.replica import aliases
-from priorwise.models.runners.dense import DenseStack
+from priorwise.models.runners.dense import output_at
 from priorwise.objective.penalties import KL
 from priorwise.objective.priors import FanIn
 from priorwise.posterior.sampler import draw_weights
@@ -163,7 +163,7 @@ class Search:
         for draw, owner in enumerate(turns):
             weights = {name: each[draw] for name, each in drawn.items()}
             for rows in (owners == owner).nonzero()[:, 0].split(_SCORED_AT_ONCE):
-                outputs[rows] += network.stack(DenseStack, weights, {}).forward(x[rows])[0]
+                outputs[rows] += output_at(network, weights, x[rows])
         return outputs / draws
 
     def _factor(self, default: float) -> float:

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 from priorwise._util.compat import is_constraint_error
 from priorwise._util.randomness import derive_seed, forked_rng
 from priorwise.curvature import GaussianPrior, Jacobians, linearise, prior_of
-from priorwise.data.batches import Batch
 from priorwise.data.folds import Folds, HeldOut
 from priorwise.data.sources import DataSource
 from priorwise.engine.default_posterior.spread import Calibrator, Copy, Spread, curvature_loss
@@ -22,6 +21,7 @@ from priorwise.engine.default_posterior.steering import (
     Steering,
     apply,
 )
+from priorwise.engine.epoch import take_steps
 from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.hooks.automatic_factor import LAST_EPOCH_MARGIN
 from priorwise.engine.hooks.reporting import progress_report
@@ -79,8 +79,7 @@ class DefaultPosterior(Hook):
         self._has_nothing_to_choose = self._keeps_prior and not job.objective.loss_params
 
     def next_step(self, count: int) -> float:
-        index = bisect.bisect_right(self._checks, count)
-        return self._checks[index] if index < len(self._checks) else math.inf
+        return _next_check(self._checks, count)
 
     def _calibrate(
         self, snapshot: Snapshot, members: Sequence[int], data: DataSource, held_out: HeldOut
@@ -297,29 +296,27 @@ def _from_new_weights(job: Job) -> Job:
 
 def _train(step: Step, data: DataSource, steering: Steering) -> dict[int, list[Setting]]:
     """Runs a pilot. Returns the candidates' settings at the start and after each check, by step."""
-    budget, checks, paths = step.job.schedule.budget, set(steering.checks), {0: steering.settings}
+    budget, checks, paths = step.job.schedule.budget, steering.checks, {0: steering.settings}
     apply(step, steering.settings)
+
+    def due() -> float:
+        return _next_check(checks, step.count)
+
     with progress_report(budget.steps, step.job.run.shows_progress) as report, fewest_threads(step):
         for epoch in range(budget.epochs):
             data.set_epoch(epoch)
-            batches = data.batches(budget.batch_size, shuffle=True)
-            for batch in _without_lone_rows(batches, step.factors.dtype):
-                step(batch)
+            for taken in take_steps(step, data, data.batches(budget.batch_size, shuffle=True), due):
                 if step.count in checks:
                     steering.adjust()
                     paths[step.count] = steering.settings
-                if step.count % STEPS_BETWEEN_READINGS == 0:
+                if step.count % STEPS_BETWEEN_READINGS < len(taken.losses):
                     report(step.count, "cross-validating")
     return paths
 
 
-def _without_lone_rows(batches: Iterable[Batch], dtype: torch.dtype) -> Iterator[Batch]:
-    """The batches, with a last one of a single row padded as the loop pads it."""
-    previous = None
-    for batch in batches:
-        is_lone = previous is not None and batch.rows == 1 < previous.rows
-        yield batch.padded(previous, dtype) if previous and is_lone else batch
-        previous = batch
+def _next_check(checks: Sequence[int], count: int) -> float:
+    index = bisect.bisect_right(checks, count)
+    return checks[index] if index < len(checks) else math.inf
 
 
 def _best(found: Sequence[tuple[int, Spread, Tensor]]) -> tuple[int, Spread]:

@@ -13,11 +13,13 @@ from priorwise.models.runners.base import (
     ValueAndGrad,
 )
 from priorwise.models.runners.choice import choose_runner
+from priorwise.models.runners.compiled_runner import CompiledRunner
 from priorwise.models.runners.dense import DenseRunner, StackedDenseRunner
 from priorwise.models.runners.loop import LoopRunner, VmapRunner
 from priorwise.models.runners.replay import FixedRunner, TapeRunner
 
 __all__ = [
+    "CompiledRunner",
     "DenseRunner",
     "FixedRunner",
     "ForwardRunner",

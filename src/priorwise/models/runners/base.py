@@ -12,17 +12,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from priorwise.data.batches import Batch
+from priorwise.objective.losses.loss import ValueAndGrad
 
 Weights = Mapping[str, Tensor]
 # (output, loss_params) -> what to keep of one sample's output.
 OutputFn = Callable[[Any, dict[str, Tensor]], Tensor]
 # (output, target, loss_params) -> each row's loss.
 LossFn = Callable[..., Tensor]
-# (outputs as ([sample,] row, feature), target, loss_params, the rows' weights) -> the summed loss,
-# its gradient in the outputs, and its gradients in the loss parameters.
-ValueAndGrad = Callable[
-    [Tensor, Tensor, Weights, Tensor | None], tuple[Tensor, Tensor, dict[str, Tensor]]
-]
 
 
 class ForwardRunner(ABC):

@@ -8,13 +8,24 @@ from torch import Tensor, nn
 from priorwise._util.randomness import HOST_GENERATORS, GeneratorSet
 from priorwise._util.runtime import warnings_as_errors
 from priorwise.data.batches import Batch
+from priorwise.kernels import can_jit
+from priorwise.models import fast_cpu
 from priorwise.models.fast_cpu import channels_last, prefers_channels_last
 from priorwise.models.noise import Noise
 from priorwise.models.precision import Precision
 from priorwise.models.reach import Reach
 from priorwise.models.replica import forward, replicate
-from priorwise.models.runners.base import OutputFn, Runner, Weights, count_samples, select
-from priorwise.models.runners.dense import MLP, DenseRunner, StackedDenseRunner
+from priorwise.models.runners.base import (
+    OutputFn,
+    Runner,
+    ValueAndGrad,
+    Weights,
+    count_samples,
+    select,
+)
+from priorwise.models.runners.chain import MLP
+from priorwise.models.runners.compiled_runner import CompiledRunner
+from priorwise.models.runners.dense import DenseRunner, StackedDenseRunner
 from priorwise.models.runners.loop import (
     ChannelsLastRunner,
     FastLayersRunner,
@@ -28,6 +39,7 @@ from priorwise.models.spectral import SpectralNorms
 # Work is one sample's weights times the batch's rows.
 _LARGEST_BATCHED_WORK = 2**21  # above it, a CPU gains nothing from batching the samples
 _CHUNK_WORK = {True: 2**25, False: 2**32}  # bounds the activations held, on a CPU and elsewhere
+_LARGEST_COMPILED = 2**18  # weights in a layer; beyond, a library's products are faster
 _LAYOUT_TRIAL_ROWS = 4
 # Under vmap a tensor seems to need no gradient, and its hooks are dropped.
 _AUTOGRAD_NAMES = {"register_hook", "retain_grad", "requires_grad", "grad_fn"}
@@ -40,21 +52,27 @@ def choose_runner(
     batch: Batch,
     output_fn: OutputFn,
     autocast: torch.dtype | None = None,
+    compiled_loss: ValueAndGrad | None = None,
 ) -> Runner:
     """The fastest runner that gives the loop's `output_fn` on this batch.
 
     The trials run on copies of the model and of the inputs. They may use torch's generator.
+    Given a `compiled_loss`, a small dense network's gradients of that loss are compiled.
     """
     if batch.ragged_rows or not Precision.of(model, autocast).is_plain:
         return LoopRunner(model, weights, gradients, autocast)
     mlp = None if batch.kwargs else as_mlp(model, weights, batch.args)
     spans = _spans_to_batch(model, mlp, weights, batch.rows)
     if mlp is not None:
+        runner: Runner | None = None
         if spans:
             stacked = StackedDenseRunner(model, mlp, weights, gradients, spans)
             if _passes(lambda: _stacked_agrees(stacked, model, weights, batch, output_fn)):
-                return stacked
-        return DenseRunner(model, mlp, weights, gradients)
+                runner = stacked
+        runner = runner or DenseRunner(model, mlp, weights, gradients)
+        if compiled_loss and gradients and _gains_from_compiling(mlp, weights):
+            return CompiledRunner(runner, mlp, weights, gradients, compiled_loss, batch)
+        return runner
     if spans and _passes(lambda: _leaves_no_trace(model, select(weights, 0), batch)):
         trial = VmapRunner(model, weights, None, spans[:1])
         if _passes(lambda: _vmap_agrees(trial, batch, output_fn, with_backward=bool(gradients))):
@@ -66,11 +84,18 @@ def choose_runner(
     return FastLayersRunner(model, weights, gradients)
 
 
+def _gains_from_compiling(mlp: MLP, weights: Weights) -> bool:
+    is_small = all(
+        each.is_cpu and each[0].numel() <= _LARGEST_COMPILED for each in weights.values()
+    )
+    return is_small and mlp.head is None and fast_cpu.ENABLED and can_jit()
+
+
 def _spans_to_batch(model: nn.Module, mlp: MLP | None, weights: Weights, rows: int) -> list[slice]:
     """The spans of samples to run together, or none if a loop would be as fast."""
     samples, on_cpu = count_samples(weights), next(iter(weights.values())).is_cpu
     work = rows * sum(tensor[0].numel() for tensor in weights.values())
-    # A model that builds its stack itself prepares its inputs once for all the samples.
+    # A model that gives its chain itself prepares its inputs once for all the samples.
     most_work = _CHUNK_WORK[True] if mlp is model else _LARGEST_BATCHED_WORK
     fewest_samples = 3 if mlp is None else 2
     if samples < fewest_samples or (on_cpu and work > most_work):

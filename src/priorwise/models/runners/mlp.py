@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from priorwise.models.runners.base import Weights
-from priorwise.models.runners.dense import ACTIVATIONS, MLP, DenseStack, Layers, Stack
+from priorwise.models.runners.chain import MLP, Linear
+from priorwise.models.runners.dense import ACTIVATIONS
 from priorwise.models.runners.purity import is_pure, is_unmodified
 
 _TRIAL_ROWS = (7, 11)  # two, to catch whatever depends on their number
@@ -28,12 +29,12 @@ _OTHER_LAYERS = (nn.Linear, nn.Flatten, nn.Identity, nn.Dropout, nn.LogSoftmax, 
 class TracedMLP(MLP):
     """The linear layers and activations that a model was seen to call, in order."""
 
-    layers: Layers = field(default_factory=list)
+    layers: list[Linear | nn.Module] = field(default_factory=list)
     head: nn.Module | None = None
     squeezes: bool = False
 
-    def stack(self, kind: type[DenseStack], weights: Weights, gradients: Weights) -> Stack:
-        return kind(self.layers, weights, gradients)
+    def chain(self) -> list[Linear | nn.Module]:
+        return self.layers
 
 
 def as_mlp(model: nn.Module, weights: Weights, inputs: tuple[Tensor, ...]) -> MLP | None:
@@ -76,7 +77,7 @@ def _trace(model: nn.Module, like: Tensor, rows: int) -> TracedMLP | None:
     if output.shape[:1] != (rows,) or output.ndim > 2:
         return None
     mlp.squeezes = output.ndim == 1
-    return mlp if any(type(layer) is nn.Linear for _, layer in mlp.layers) else None
+    return mlp if any(isinstance(layer, Linear) for layer in mlp.layers) else None
 
 
 class _Tracer(TorchFunctionMode):
@@ -115,14 +116,16 @@ class _Tracer(TorchFunctionMode):
         if self.mlp.head is not None:
             return False
         if name in _ACTIVATIONS:
-            self.mlp.layers.append(("", _ACTIVATIONS[name](*settings, **kwargs)))
+            self.mlp.layers.append(_ACTIVATIONS[name](*settings, **kwargs))
             return True
         if x.ndim != 2 or len(x) != self._rows:
             return False
         if name == "linear":
             prefix, layer = self._layer_by_weight[id(settings[0])]
-            self.mlp.layers.append((prefix, layer))
             bias = settings[1] if len(settings) > 1 else kwargs.get("bias")
+            self.mlp.layers.append(
+                Linear(f"{prefix}weight", None if bias is None else f"{prefix}bias")
+            )
             return bias is layer.bias
         if name in _HEADS and not kwargs.get("dtype") and len(settings) < 2:
             self.mlp.head = _HEADS[name]

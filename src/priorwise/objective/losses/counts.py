@@ -12,7 +12,8 @@ from torch.nn.functional import logsigmoid
 
 from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.objective.distributions import cdf, constant
+from priorwise.formulas.matrices import constant
+from priorwise.objective.distributions import cdf
 from priorwise.objective.losses.discrete import Poisson
 from priorwise.objective.losses.loss import Likelihood, single_tensor
 

@@ -14,7 +14,9 @@ from priorwise._util.checks import number
 from priorwise._util.devices import widest_dtype
 from priorwise._util.provenance import last_operation
 from priorwise.errors import DataError, ModelError, ObjectiveError
-from priorwise.objective.distributions import LogRatePoisson, constant
+from priorwise.formulas import Operations
+from priorwise.formulas.matrices import Matrices, Matrix, constant
+from priorwise.objective.distributions import LogRatePoisson
 from priorwise.objective.losses.loss import (
     Likelihood,
     Loss,
@@ -253,17 +255,16 @@ def _labels(target: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _categorical_value_and_grad(
-    output: Tensor, target: Tensor, loss_params: Mapping[str, Tensor], weight: Tensor | None
+    ops: Matrices, output: Matrix, target: Matrix, loss_params: Mapping[str, Matrix]
 ) -> LossAndGrads:
-    # With the rows last, torch's softmax works on several of them at once.
-    log_probs = output.mT.log_softmax(-2)
-    labels = target.long().view(1, -1).expand(*log_probs.shape[:-2], 1, -1)
-    chosen = log_probs.gather(-2, labels)
-    grad = log_probs.exp_().scatter_(-2, labels, chosen.expm1())
-    if weight is not None:
-        chosen.mul_(weight.unsqueeze(-2))
-        grad.mul_(weight.unsqueeze(-2))
-    return chosen.sum((-2, -1)).neg_(), grad.mT, {}
+    classes = ops.constant(tuple(range(output.shape[-2])))
+    terms, grad = ops.map(_categorical_terms, ops.log_softmax(output), classes, target)
+    return terms, grad, {}
+
+
+def _categorical_terms(ops: Operations, log_prob: Any, number: Any, label: Any) -> tuple:
+    is_label, prob = number == label, ops.exp(log_prob)
+    return ops.where(is_label, -log_prob, 0.0), ops.where(is_label, prob - 1, prob)
 
 
 @dataclass(frozen=True, repr=False)
@@ -341,16 +342,15 @@ class Bernoulli(Likelihood):
 
 
 def _bernoulli_value_and_grad(
-    output: Tensor, target: Tensor, loss_params: Mapping[str, Tensor], weight: Tensor | None
+    ops: Matrices, output: Matrix, target: Matrix, loss_params: Mapping[str, Matrix]
 ) -> LossAndGrads:
-    signs = 1 - 2 * target.reshape(output.shape[-2:]).to(output.dtype)
-    wrong_logit = output * signs
-    costs = functional.softplus(wrong_logit)
-    grad = wrong_logit.sigmoid_().mul_(signs)
-    if weight is not None:
-        costs.mul_(weight.unsqueeze(-1))
-        grad.mul_(weight.unsqueeze(-1))
-    return costs.sum((-2, -1)), grad, {}
+    terms, grad = ops.map(_bernoulli_terms, output, target)
+    return terms, grad, {}
+
+
+def _bernoulli_terms(ops: Operations, logit: Any, label: Any) -> tuple:
+    sign = 1 - 2 * label
+    return ops.logaddexp(sign * logit, 0.0), sign * ops.sigmoid(sign * logit)
 
 
 @dataclass(frozen=True, repr=False)

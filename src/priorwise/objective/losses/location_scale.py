@@ -16,7 +16,9 @@ from torch.nn import functional
 
 from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.objective.distributions import SharedStudentT, constant
+from priorwise.formulas import Operations
+from priorwise.formulas.matrices import Formula, Matrices, Matrix, constant, multiplied
+from priorwise.objective.distributions import SharedStudentT
 from priorwise.objective.losses.loss import (
     Likelihood,
     LossAndGrads,
@@ -196,10 +198,8 @@ class Gaussian(LocationScale):
         return False
 
     @property
-    def value_and_grad(self) -> ValueAndGrad | None:
-        if self.noise == _FROM_INPUT:
-            return None
-        return functools.partial(_gaussian_value_and_grad, self.noise)
+    def value_and_grad(self) -> ValueAndGrad:
+        return functools.partial(_value_and_grad, self.noise, _gaussian_terms, ())
 
 
 @dataclass(frozen=True, repr=False)
@@ -218,6 +218,10 @@ class Laplace(LocationScale):
 
     def _information(self, learned: Mapping[str, Tensor]) -> tuple[Any, Any]:
         return 1.0, 1.0
+
+    @property
+    def value_and_grad(self) -> ValueAndGrad:
+        return functools.partial(_value_and_grad, self.noise, _laplace_terms, ())
 
 
 @dataclass(frozen=True, repr=False)
@@ -253,51 +257,60 @@ class StudentT(LocationScale):
 
     @property
     def value_and_grad(self) -> ValueAndGrad | None:
-        if self.noise == _FROM_INPUT and self.df is not None:
-            return functools.partial(_student_t_value_and_grad, self.df)
-        return None
+        if (df := self.df) is None:
+            return None
+        log_area = math.log(math.pi * df) / 2 + math.lgamma(df / 2) - math.lgamma((df + 1) / 2)
+        return functools.partial(_value_and_grad, self.noise, _student_t_terms, (df, log_area))
 
 
-def _gaussian_value_and_grad(
-    noise: Numbers | None,
-    output: Tensor,
-    target: Tensor,
-    loss_params: Mapping[str, Tensor],
-    weight: Tensor | None,
+def _value_and_grad(
+    noise: Any,
+    formula: Formula,
+    settings: tuple[float, ...],
+    ops: Matrices,
+    output: Matrix,
+    target: Matrix,
+    loss_params: Mapping[str, Matrix],
 ) -> LossAndGrads:
-    """For a noise that is fixed or learned."""
-    learned = [value.view(*output.shape[:-2], 1, -1) for value in loss_params.values()]
-    log_noise = learned[0] if noise is None else constant(noise, output).log()
-    inverse = log_noise.neg().exp_()
-    z = (output - target.reshape(output.shape[-2:])).mul_(inverse)
-    squares = z.square()
-    grad = z.mul_(inverse)
-    costs = log_noise.add(squares, alpha=0.5).add_(_HALF_LOG_TAU)
-    grad_log_noise = squares.neg_().add_(1)
-    if weight is not None:
-        for tensor in (costs, grad, grad_log_noise):
-            tensor.mul_(weight.unsqueeze(-1))
-    return costs.sum((-2, -1)), grad, {name: grad_log_noise.sum(-2) for name in loss_params}
+    """`formula` gives a term, and its gradients in the location and in the scale's logarithm."""
+    if noise == _FROM_INPUT:
+        output, raw = ops.halves(output)
+        log_scale, slope = ops.map(_predicted_log_scale, raw)
+    elif noise is None:
+        (log_scale,) = loss_params.values()
+    else:
+        log_scale = ops.constant(tuple(np.log(noise).flat))
+    terms, grad, in_log_scale = ops.map(
+        formula, output, target, log_scale, *map(ops.constant, settings)
+    )
+    if noise == _FROM_INPUT:
+        grad = ops.joined(grad, *ops.map(multiplied, in_log_scale, slope))
+    return terms, grad, dict.fromkeys(loss_params, in_log_scale)
 
 
-def _student_t_value_and_grad(
-    df: float,
-    output: Tensor,
-    target: Tensor,
-    loss_params: Mapping[str, Tensor],
-    weight: Tensor | None,
-) -> LossAndGrads:
-    """For a fixed `df` and a predicted scale, which is how the tabular estimators train."""
-    log_area = math.log(math.pi * df) / 2 + math.lgamma(df / 2) - math.lgamma((df + 1) / 2)
-    location, raw = output.mT.chunk(2, -2)  # with the rows last, as they lie in memory
-    scale = functional.softplus(raw).add_(_LEAST_PREDICTED_NOISE)
-    z = (location - target.reshape(len(target), -1).T).div_(scale)
-    excess = z.square().div_(df)
-    costs = scale.log().add_(excess.log1p(), alpha=(df + 1) / 2).add_(log_area)
-    grad_z = z.div(excess.add_(1)).mul_((df + 1) / df)
-    grad_raw = raw.sigmoid().mul_(1 - grad_z * z)
-    grad = torch.cat([grad_z.div_(scale), grad_raw.div_(scale)], -2)
-    if weight is not None:
-        costs.mul_(weight.unsqueeze(-2))
-        grad.mul_(weight.unsqueeze(-2))
-    return costs.sum((-2, -1)), grad.mT, {}
+def _predicted_log_scale(ops: Operations, raw: Any) -> tuple:
+    scale = ops.logaddexp(raw, 0.0) + _LEAST_PREDICTED_NOISE
+    return ops.log(scale), ops.sigmoid(raw) / scale
+
+
+def _gaussian_terms(ops: Operations, location: Any, target: Any, log_scale: Any) -> tuple:
+    inverse = ops.exp(-log_scale)
+    z = (location - target) * inverse
+    square = z * z
+    return 0.5 * square + (log_scale + _HALF_LOG_TAU), z * inverse, 1 - square
+
+
+def _laplace_terms(ops: Operations, location: Any, target: Any, log_scale: Any) -> tuple:
+    inverse = ops.exp(-log_scale)
+    z = (location - target) * inverse
+    return ops.abs(z) + (log_scale + math.log(2)), ops.sign(z) * inverse, 1 - ops.abs(z)
+
+
+def _student_t_terms(
+    ops: Operations, location: Any, target: Any, log_scale: Any, df: Any, log_area: Any
+) -> tuple:
+    inverse = ops.exp(-log_scale)
+    z = (location - target) * inverse
+    slope = (df + 1) * z / (df + z * z)
+    term = 0.5 * (df + 1) * ops.log1p(z * z / df) + (log_scale + log_area)
+    return term, slope * inverse, 1 - slope * z

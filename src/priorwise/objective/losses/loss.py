@@ -11,15 +11,16 @@ from torch.distributions import Distribution, Normal, kl_divergence
 
 from priorwise._util.checks import number
 from priorwise.errors import DataError, ModelError, ObjectiveError
+from priorwise.formulas.matrices import Matrices, Matrix
 from priorwise.objective import distributions
 from priorwise.objective.losses.curvature import hessian_root_times
 from priorwise.objective.settings import PickledByArguments, short_repr
 
 # A setting that is one number, or one for each class or output column.
 Numbers = float | tuple[float, ...]
-# Each member's summed loss, its gradient in the output, and those in the loss's parameters.
-LossAndGrads = tuple[Tensor, Tensor, dict[str, Tensor]]
-ValueAndGrad = Callable[[Tensor, Tensor, Mapping[str, Tensor], Tensor | None], LossAndGrads]
+# Terms that sum to the loss, and their gradients in the output and in the loss's parameters.
+LossAndGrads = tuple[Matrix, Matrix, dict[str, Matrix]]
+ValueAndGrad = Callable[[Matrices, Matrix, Matrix, Mapping[str, Matrix]], LossAndGrads]
 _CLOSED_FORMS = {
     "curvature_root",
     "is_elementwise",
@@ -102,8 +103,8 @@ class Loss(PickledByArguments, ABC):
     def value_and_grad(self) -> ValueAndGrad | None:
         """An optional fast path that needs no autograd. A subclass never inherits it.
 
-        It maps (output, target, loss_params, row weights or None) to `LossAndGrads`. `output` has
-        the shape (rows, columns), after an axis for the members if there are several.
+        It maps (back end, output, target, loss_params) to `LossAndGrads`. The output and the target
+        are matrices of (column, row), and each parameter is a column.
         """
         return None
 
