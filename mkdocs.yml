@@ -50,10 +50,8 @@ nav:
           - training.md
           - error-bars.md
           - predictions.md
-          - plots.md
           - decisions.md
           - choosing.md
-          - pitfalls.md
           - guarantees.md
       - Start from a trained model:
           - laplace.md
@@ -78,7 +76,6 @@ nav:
           - divergences.md
           - factor.md
           - families.md
-          - particles.md
       - calculus.md
       - formulas.md
       - units.md

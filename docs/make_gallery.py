@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from priorwise.calculus import REGULARISERS, explain, to_text
+from priorwise.calculus import REGULARISERS, explain
 
 PAGE = Path(__file__).with_name("gallery.md")
 # The same regularisers in other settings: a name, a family, a fixed sigma, and what that shows.
@@ -20,21 +20,14 @@ TEXT = """\
 A number beside the name, as in `"L1 1e-4"`, sets the first constant, and `constants=` sets any of
 them. `python docs/make_gallery.py` writes this page.
 
-| Name | Formula | Constants by default |
-|---|---|---|
+The verdict is for Gaussian posteriors, and [the calculus](calculus.md#from-a-penalty-to-a-prior)
+explains each one. Ask `explain` for the prior to train with.
+
+| Name | Formula | Constants other than 1 | Verdict or reason for refusal |
+|---|---|---|---|
 {names}
 
-The `anchor` is a weight's earlier value, and `fisher` is its Fisher information. The formula of
-variational dropout is a fitted approximation to the KL to the log-uniform prior.
-
-## Verdicts for Gaussian posteriors
-
-[The calculus](calculus.md#from-a-penalty-to-a-prior) explains each verdict and reason. The last
-column is the log-prior whose KL `explain` advises you to train with.
-
-| Name | Verdict | Reason | Log-prior to use |
-|---|---|---|---|
-{verdicts}
+The `anchor` is a weight's earlier value, and `fisher` is its Fisher information.
 
 ## The family and the scale matter
 
@@ -49,19 +42,17 @@ def table(rows: list[list[str]]) -> str:
 
 
 def render() -> str:
-    names, verdicts, settings = [], [], []
+    names, settings = [], []
     for known in REGULARISERS:
-        constants = ", ".join(f"{name} = {value:g}" for name, value in known.constants.items())
-        names.append(
-            [" or ".join([known.name, *known.other_names[:1]]), f"`{known.formula}`", constants]
-        )
-        account = explain(known.name, time_limit=120)
-        found, advised = account.analysis, to_text(account.advised_log_prior)
-        verdicts.append([known.name, f"`{found.verdict}`", found.reason or "", f"`{advised}`"])
+        name = " or ".join([known.name, *known.other_names[:1]])
+        constants = [f"{key} = {value:g}" for key, value in known.constants.items() if value != 1]
+        found = explain(known.name, time_limit=120).analysis
+        verdict = found.reason or found.verdict
+        names.append([name, f"`{known.formula}`", ", ".join(constants), f"`{verdict}`"])
     for name, family, sigma, why in SETTINGS:
         verdict = explain(name, family, sigma, time_limit=120).analysis.verdict
         settings.append([name, family, str(sigma or ""), f"`{verdict}`", why])
-    return TEXT.format(names=table(names), verdicts=table(verdicts), settings=table(settings))
+    return TEXT.format(names=table(names), settings=table(settings))
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def quantize(
     parameter. Stage by stage, the strength rises and more weights are fixed on the grid.
 
     Args:
-        bits: from 2 to 16. The integers run from -2**(bits - 1) to 2**(bits - 1) - 1.
+        bits: from 2 to 16. The integers run from `-2**(bits - 1)` to `2**(bits - 1) - 1`.
         data: training data. With them, it retrains under the periodic prior; without, it rounds.
         step: the grid's spacing, or a dict of them by name pattern. By default each parameter
             gets the one that moves its weights by the fewest standard deviations.

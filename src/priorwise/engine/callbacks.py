@@ -13,7 +13,11 @@ from priorwise.posterior import BasePosterior
 
 @dataclass(frozen=True)
 class State:
-    """What a callback is given after a scored epoch. `rank` is 0 in a single process."""
+    """What a callback is given after a scored epoch. `rank` is 0 in a single process.
+
+    A callback may also have the methods `after_steps(step, loss)`, which rank 0 calls every 32
+    steps, and `close()`, which is called at the end.
+    """
 
     epoch: int
     epochs: int

@@ -1,4 +1,4 @@
-"""The file that an unfinished fit resumes from. See docs/files.md."""
+"""The file that an unfinished fit resumes from."""
 
 import contextlib
 import os

@@ -1,4 +1,10 @@
-"""Replays the whole step as one CUDA graph, where the model allows it."""
+"""Replays the whole step as one CUDA graph, where the model allows it.
+
+That needs a mean-field family or particles, and a penalty that is a formula. There is a graph for
+each of up to four shapes of batch. One keeps its activations' memory, so it is made only if a step
+needs under a quarter of what is free. Graphs are dropped before a larger batch than any so far, if
+validation runs short of memory, and when a callback changes what the model or the loss reads.
+"""
 
 import logging
 import math

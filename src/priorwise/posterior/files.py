@@ -1,6 +1,51 @@
-"""A saved posterior: a safetensors file with a versioned JSON header, as in docs/files.md.
+"""A saved posterior: a safetensors file with a versioned JSON header.
 
 It holds no code, so the header describes the model, to tell whether it is given the same again.
+
+The tensors of version 3 are:
+
+- `mu/NAME`, `sigma/NAME`: a parameter's `mu` and `sigma`, in its own shape. Dirac has no `sigma`.
+- `extra/BLOCK/cholesky`: for a full covariance: scale its rows to length 1 to get the Cholesky
+  factor of the correlations.
+- `extra/BLOCK/loadings`: for low rank: the correlations are I + LLᵀ, scaled to a unit diagonal.
+- `extra/BLOCK/scale`: for a linearised Gaussian: the prior's sds S. The covariance is
+  S (I + G)⁻¹ S.
+- `extra/BLOCK/basis`, `extra/BLOCK/eigenvalues`: an exact G: its eigenvectors as columns, and
+  their eigenvalues followed by a 0.
+- `extra/BLOCK/NAME/outputs`, `/inputs`, `/eigenvalues`, `/layout`: a layer's block of G: each
+  side's directions, an eigenvalue for each pair with the remainders last, and the index of its
+  bias (or -1) and whether it is transposed. With `/eigenvalues` alone, a diagonal.
+- `buffer/NAME`: the model's persistent buffers. A complex one has a last axis of two parts, and a
+  sparse one its positions in `buffer/NAME#indices`.
+- `member_buffer/NAME`: in an ensemble, the buffers that differ between members.
+- `trace/NAME`: Langevin particles' paths, as (particle, record, ...).
+- `calibration/scores`: after `calibrate`: the held-out scores in float64, sorted by group, target
+  and size.
+- `learned/NAME`: the loss's own parameters, such as `log_noise`.
+
+The metadata key `checksum` is a CRC-32 of the other metadata and of all the tensors. `layouts`
+marks the sparse and complex tensors, and `priorwise` holds JSON with these keys:
+
+- `version`: 3.
+- `model`: `shapes` of parameters and buffers, `layers`' types, and the CRC-32 of each `frozen`
+  parameter as float32, and once `rounded` to bfloat16.
+- `behaviour`: a sketch of the `inputs`, up to 64 `outputs` for them, and the dtype's `rounding`;
+  or null.
+- `members`: an ensemble's size, which is then the first axis of `mu`, `sigma` and `extra`;
+  otherwise null.
+- `blocks`: for each block, its `family` and its `sites`: each parameter's `name`, `shape`, fan-in
+  `centre` and `spread`, and whether it is `positive` or `pretrained`.
+- `loss`: like a family, `{"type": ..., "settings": {...}}`, or `{"custom": ...}` for your own
+  class.
+- `calibration`: if there is one: its `groups`, the `counts` of scores by group and target, `by`,
+  `joint` and `samples`.
+- `units`: null, or the `shift` and `scale` of the `inputs` and the `target`, and their `folds`
+  into the weights. `mu` and `sigma` are for the standardised data.
+- `record`: the `penalty` as text, `factor`, `rows`, `epochs`, `seed`, `target_axes`, `inputs`,
+  `batching`, `columns`, `best_epoch`, `history`, `ending`, `elbo`, `method`, `divergent`,
+  `beats_constant` and `input_sketch`.
+
+Versions 1 and 2 have no checksum and no `behaviour`, and version 1's sites have no `pretrained`.
 """
 
 import contextlib

@@ -3,6 +3,18 @@
 `expectation` and `block_expectation` split f into terms and apply `smoothing.py` to each. The terms
 with no closed form are handed back, for quadrature. They assume that the expectation is finite,
 which `has_expectation` decides from the tails and the poles of f.
+
+These terms have closed forms:
+
+- polynomials, in every family that has the moments;
+- polynomials times sines, in the Gaussian, Laplace, logistic, uniform and odd Student-t families;
+- polynomials times exponentials, in the Gaussian and uniform families, in the Gumbel if they decay
+  to the right, and in the Laplace and logistic at a small fixed scale;
+- those times Gaussian bumps, polynomials times `erf`, and any of these terms in one linear form of
+  several weights, in the Gaussian family;
+- piecewise polynomials, in the Gaussian, Laplace and uniform families, and in the logistic if the
+  pieces are linear;
+- powers of `theta` and its logarithm, in the log-normal family, and whole ones in the Gamma.
 """
 
 import itertools

@@ -103,27 +103,39 @@ class Analysis(Displayable):
     The verdict is `bayesian` at temperature 1, `improper` if the normaliser is infinite, and
     `tempered` at any other temperature. It is `not-bayesian` if there is no prior, and `undecided`
     if the calculus cannot tell.
+
+    Attributes:
+        sigma: None when the scale is free, or the family has none.
+        log_prior: in theta, without its additive constant.
+        repair: the KL that stands in for a penalty with no prior.
+        exact: whether the verdict is proved.
+        unique: whether no other prior gives this penalty.
+        residual: relative; what numerical evidence measured.
+        conditions: on symbolic constants, for the verdict to hold.
+        proper: whether the prior has a finite integral.
+        constant: the K of Corollary 1.
+        block: the indices of the weights; empty for a single weight.
     """
 
     penalty: sympy.Expr
     family: Family
-    sigma: sympy.Expr | None  # None when the scale is free, or the family has none
+    sigma: sympy.Expr | None
     verdict: Verdict
     reason: Reason | None = None
-    log_prior: sympy.Expr | None = None  # in theta, without its additive constant
+    log_prior: sympy.Expr | None = None
     temperature: sympy.Expr | None = None
     repair_log_prior: sympy.Expr | None = None
-    repair: Divergence | None = None  # the KL that stands in for a penalty with no prior
-    exact: bool = True  # whether the verdict is proved
-    unique: bool | None = None  # whether no other prior gives this penalty
-    residual: float | None = None  # relative; what numerical evidence measured
-    conditions: tuple[sympy.Basic, ...] = ()  # on symbolic constants, for the verdict to hold
-    proper: bool | None = None  # whether the prior has a finite integral
+    repair: Divergence | None = None
+    exact: bool = True
+    unique: bool | None = None
+    residual: float | None = None
+    conditions: tuple[sympy.Basic, ...] = ()
+    proper: bool | None = None
     log_normaliser: sympy.Expr | None = None
-    constant: sympy.Expr | None = None  # the K of Corollary 1
+    constant: sympy.Expr | None = None
     checks: tuple[Check, ...] = ()
     remainder: sympy.Expr = sympy.S.Zero
-    block: tuple[int, ...] = ()  # the indices of the weights; empty for a single weight
+    block: tuple[int, ...] = ()
 
     @property
     def normaliser(self) -> sympy.Expr | None:
