@@ -23,6 +23,7 @@ from priorwise._util import devices
 from priorwise.engine import graphs
 from priorwise.engine.distributed import fsdp
 from priorwise.engine.step import Step
+from priorwise.posterior.joint import JointModel
 
 if torch.cuda.is_available():
     DEVICE = torch.device("cuda", 0)
@@ -491,6 +492,22 @@ def test_a_linear_model_is_solved_in_other_surroundings(surroundings, tmp_path):
         on_host = fit(line(), (RAW, PRICES))
     assert_close(posterior.mean, on_host.mean, check_device=False, rtol=0.02, atol=0.05)
     check_answers(posterior, line().to(DEVICE), PRICES, tmp_path)
+
+
+def test_a_prior_on_functions_works_in_other_surroundings(surroundings, monkeypatch):
+    monkeypatch.setattr("priorwise.engine.function_space.mean._MOST_STEPS", 8)
+    monkeypatch.setattr("priorwise.engine.function_space.hook._OTHER_POINTS", 32)
+    with torch.device("cpu"):
+        model, x = mlp(1, 8, 1), torch.linspace(-2, 2, 16)[:, None]
+    process = pw.priors.GaussianProcess(length_scale=2.0, amplitude=1.0, mean=0.0)
+    given = {"penalty": pw.FunctionKL(process), "loss": losses.Gaussian(0.1), "family": None}
+    posterior = fit(model.to(DEVICE), (x, x / 2), epochs=2, **given)
+    prediction = posterior.predict(x)
+    assert (prediction.mean.cpu() - x / 2).abs().max() < 0.2
+    mean, covariance = JointModel(posterior, 4)(x[None].double())
+    assert_close(mean[0].float().cpu(), prediction.mean.cpu(), atol=1e-4, rtol=0)
+    sds = covariance[0].diagonal().sqrt().float().cpu()
+    assert_close(sds, prediction.model_std[:, 0].cpu(), atol=0, rtol=0.01)
 
 
 def test_variational_moves_to_other_surroundings(surroundings):

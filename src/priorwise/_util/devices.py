@@ -3,7 +3,8 @@
 Apple's GPUs have no float64, nor kernels for several special functions and decompositions.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ LIMITED_TYPES = {"mps"}
 def capable(device: torch.device) -> torch.device:
     """The device itself if it has float64 and all kernels, and otherwise the host."""
     return HOST if device.type in LIMITED_TYPES else device
+
+
+@contextlib.contextmanager
+def host_by_default() -> Iterator[None]:
+    """A context or decorator in which new tensors are on the host, whatever the default device."""
+    # Setting a default device slows every torch call, so it is done only to override another.
+    with contextlib.nullcontext() if torch.get_default_device() == HOST else HOST:
+        yield
 
 
 def widest_dtype(like: Tensor) -> torch.dtype:

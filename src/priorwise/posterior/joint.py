@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import as_float64
 from priorwise.curvature import Jacobians
 from priorwise.data.batches import Batch
 from priorwise.objective.spectral import SpectralCovariance, pieces_of
@@ -31,7 +32,7 @@ class JointModel:
         Those are (set, row and output, row and output). Both are in float64, and differentiable.
         """
         if not self._centres:
-            outputs = self._posterior.predict(x.flatten(0, 1), self._samples).outputs.double()
+            outputs = as_float64(self._posterior.predict(x.flatten(0, 1), self._samples).outputs)
             return _moments(self.locations(outputs.reshape(len(outputs), *x.shape[:2], -1)))
         sets = max(1, _MOST_NUMBERS // (x.shape[1] * self._centres[0].block.size))
         means, covariances = zip(*map(self._linearised, x.split(sets)), strict=True)
@@ -43,9 +44,8 @@ class JointModel:
 
     def _linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
         posterior, like = self._posterior, self._centres[0].block.mu
-        batch = posterior.units.for_prediction(
-            Batch((x.flatten(0, 1).to(like.device),), {}), like.dtype
-        )
+        batch = posterior.units.for_prediction(Batch((x.flatten(0, 1),), {}), like.dtype)
+        batch = batch.map(lambda tensor: tensor.to(like.device))
         self._jacobians = self._jacobians or [
             Jacobians(posterior.contents.model, centre.block.sites, batch, centre.weights)
             for centre in self._centres
@@ -53,7 +53,7 @@ class JointModel:
         means, within = [], []
         for jacobians, centre in zip(self._jacobians, self._centres, strict=True):
             mean, root = _mean_and_root(jacobians, SpectralCovariance.of(centre.block), batch)
-            mean, root = self.locations(mean.double()), self.locations(root.double())
+            mean, root = self.locations(as_float64(mean)), self.locations(as_float64(root))
             if target := posterior.units.target:
                 shift, scale = (each.flatten().to(mean) for each in (target.shift, target.scale))
                 mean, root = shift + scale * mean, scale * root

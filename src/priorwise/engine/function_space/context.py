@@ -117,12 +117,16 @@ class Quadratic(NamedTuple):
 
     def root(self, jacobian: Tensor) -> Tensor:
         """Rows whose outer products sum to its curvature, for a (row, output, weight) array."""
-        return self._whitened((jacobian / self.sds[:, None]).flatten(1)).view(
+        return self._whitened((jacobian / self.sds[:, None].to(jacobian.device)).flatten(1)).view(
             -1, jacobian.shape[-1]
         )
 
     def _whitened(self, values: Tensor) -> Tensor:
-        return values if self.whitening is None else self.whitening.to(values) @ values
+        return (
+            values
+            if self.whitening is None
+            else self.whitening.to(values.device).to(values) @ values
+        )
 
 
 class Context:
@@ -158,7 +162,7 @@ class Context:
 
     def misfit(self, output: Tensor, guide: "Quadratic") -> Tensor:
         """The squared distance of each input's outputs from the guide's, as a nugget."""
-        errors = (output.reshape(guide.centre.shape) - guide.centre).to(self.x)
+        errors = (output.reshape(guide.centre.shape) - guide.centre).cpu().double()
         return (errors / self._prior.gains).square().mean(1)
 
     def norm(self, weight: float) -> "Quadratic":

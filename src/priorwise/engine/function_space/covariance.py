@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from priorwise._util.devices import as_float64
 from priorwise.curvature import Jacobians
 from priorwise.curvature.exact import exact_part
 from priorwise.curvature.rows import GaussNewton
@@ -19,9 +20,9 @@ _MOST_EIGENVALUE = 1e12  # beyond it, the least ones are rounding errors
 
 def covariance_under(norm: Quadratic, data: GaussNewton, scale: Tensor) -> SpectralCovariance:
     """The covariance over the Jacobians' sites, whose prior sds are `scale`."""
-    sites, wide = data.jacobians.sites, scale.double()
-    prior = norm.root(data.jacobians.matrix(norm.batch)[1] * wide)
-    roots = (each.dense(sites).flatten(0, 1) * wide for each in data.roots())
+    sites, wide = data.jacobians.sites, as_float64(scale)
+    prior = norm.root(as_float64(data.jacobians.matrix(norm.batch)[1]) * wide)
+    roots = (as_float64(each.dense(sites).flatten(0, 1)) * wide for each in data.roots())
     return SpectralCovariance(sites, wide, [exact_part(sites, itertools.chain([prior], roots))])
 
 
@@ -36,7 +37,8 @@ def with_matching_width(
     (part,) = covariance.parts
     assert isinstance(part, Exact)
     eigenvalues, basis = part.eigenvalues.cpu(), part.basis
-    (output, jacobian), (own, at_x) = map(jacobians.matrix, (context.batch, batch))
+    output, jacobian = map(as_float64, jacobians.matrix(context.batch))
+    own, at_x = map(as_float64, jacobians.matrix(batch))
     means, variances, weights = context.conditional(x, output)
     along = ((jacobian * covariance.scale) @ basis.vectors).cpu()
     carried = torch.tensordot(weights, along, 1).square()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from priorwise._util.devices import as_float64
 from priorwise.curvature import Jacobians
 from priorwise.curvature.rows import GaussNewton
 from priorwise.data.batches import Batch
@@ -111,7 +112,7 @@ class Refinement:
 
     def __init__(self, step: Step, pull: Quadratic, data: GaussNewton, scale: Tensor) -> None:
         self._network, self._pull = Network(step), pull
-        self._data, self._scale = data, scale.double()
+        self._data, self._scale = data, as_float64(scale)
         self._groups, self._sites = step.job.objective.groups, data.jacobians.sites
         data.jacobians.load(self._network.buffers())
 
@@ -120,7 +121,7 @@ class Refinement:
         damping, costs, best = _STARTING_DAMPING, list[float](), mu
         for _ in range(steps):
             cost = self._cost(mu.requires_grad_())
-            gradient, mu = torch.autograd.grad(cost, mu)[0].double() * self._scale, mu.detach()
+            gradient, mu = as_float64(torch.autograd.grad(cost, mu)[0]) * self._scale, mu.detach()
             costs.append(float(cost.detach()))
             best = mu if costs[-1] == min(costs) else best
             if min(costs[:-_PATIENCE], default=math.inf) - min(costs) < _LEAST_GAIN:
@@ -140,13 +141,13 @@ class Refinement:
 
     def _cost(self, mu: Tensor) -> Tensor:
         data, weights = self._data, shaped(mu, self._sites)
-        total = self._pull.cost(self._network(weights, self._pull.batch))
+        total = as_float64(self._pull.cost(self._network(weights, self._pull.batch)))
         for batch in data.batches:
             losses = data.loss(self._network(weights, batch), batch.target, **data.learned)
             weighted = losses if batch.weight is None else losses * batch.weight
-            total = total + weighted.double().sum() / data.factor
+            total = total + as_float64(weighted).sum() / data.factor
         for group in self._groups:
-            own = joined(pieces_of(mu, self._sites), group.sites).double()
+            own = as_float64(joined(pieces_of(mu, self._sites), group.sites))
             total = total + group.penalty.value(Block(Dirac(), group.sites, own, 0 * own.detach()))
         return total
 
@@ -155,7 +156,7 @@ class Refinement:
         jacobians.load(shaped(mu, self._sites))
         roots = [each.dense(self._sites).flatten(0, 1) for each in self._data.roots()]
         prior = self._pull.root(jacobians.matrix(self._pull.batch)[1])
-        return torch.cat([prior, *roots]) * self._scale
+        return as_float64(torch.cat([prior, *roots])) * self._scale
 
 
 def shaped(flat: Tensor, sites: Sequence[Site]) -> dict[str, Tensor]:
