@@ -119,6 +119,13 @@ def restore_module(
 
 # How often a tensor has been changed in place.
 version: Callable[[Tensor], int] = _reader(Tensor, "_version")
+
+
+def version_or_zero(tensor: Tensor) -> int:
+    """The same, or 0 for a tensor of inference mode, whose changes torch does not count."""
+    return 0 if tensor.is_inference() else version(tensor)
+
+
 # The tensor that a view is of, or None.
 view_base: Callable[[Tensor], Tensor | None] = _reader(Tensor, "_base")
 # A tensor's hooks by their handles, or None: on its gradient, and for once that is in `.grad`.

@@ -114,5 +114,5 @@ def augmented(rows: Batch, augment: Callable[[Any], Any], batch_size: int) -> Da
         return augment(inputs), target
 
     numbers: Any = range(rows.rows)
-    is_ragged = rows.rows > batch_size and rows.rows % batch_size == 1  # a batch norm needs two
-    return DataLoader(numbers, batch_size, shuffle=True, collate_fn=collate, drop_last=is_ragged)
+    leaves_one = rows.rows > batch_size and rows.rows % batch_size == 1  # a batch norm needs two
+    return DataLoader(numbers, batch_size, shuffle=True, collate_fn=collate, drop_last=leaves_one)

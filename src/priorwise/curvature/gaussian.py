@@ -11,6 +11,7 @@ from priorwise._util.devices import widest_dtype
 from priorwise.curvature.exact import exact_part
 from priorwise.curvature.jacobians import Jacobians
 from priorwise.curvature.kronecker import kronecker_parts
+from priorwise.curvature.marginals import MOST_OUTPUTS
 from priorwise.curvature.priors import GaussianPrior
 from priorwise.curvature.rows import BATCH_SIZE, GaussNewton, weighted_sample
 from priorwise.data.sources import DataSource
@@ -34,7 +35,7 @@ _MOST_ROW_WORK = 2**21
 _MOST_ASKED_NUMBERS = 2**28  # in an exact basis that the user asked for
 _KRONECKER_WORK, _FEWEST_ROWS, _MOST_ROWS = 2**33, 256, 2**15
 _EARLIER_PROBES = 64
-_MANY_OUTPUTS, _PROBES_OF_MANY = 128, 16  # a row's tokens times the vocabulary are far more
+_PROBES_OF_MANY = 16  # for a row with more outputs, such as its tokens times the vocabulary
 
 
 def linearise(
@@ -103,7 +104,7 @@ def _budget(jacobians: Jacobians, rows: int, is_exact: bool) -> tuple[int, int]:
         return max(_MOST_EXACT_RANK, _FEW_WEIGHTS_WORK // each), outputs
     passes = _KRONECKER_WORK // jacobians.work
     rows = min(rows, _MOST_ROWS, max(_FEWEST_ROWS, passes))
-    probes = outputs if outputs <= _MANY_OUTPUTS else _PROBES_OF_MANY
+    probes = outputs if outputs <= MOST_OUTPUTS else _PROBES_OF_MANY
     return rows, max(1, min(probes, passes // rows))
 
 

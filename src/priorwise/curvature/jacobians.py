@@ -155,9 +155,8 @@ class Jacobians:
             others = self._of_others(batch, output, along, differentiable) if self._others else {}
             for site in self._others:
                 if site.positive:
-                    others[site.name] = others[site.name] * self._leaves[site.name].detach().view(
-                        -1
-                    )
+                    value = self._leaves[site.name].detach().view(-1)
+                    others[site.name] = others[site.name] * value
         return RowGradients(output if differentiable else output.detach(), layers, others)
 
     def chunks(self, batch: Batch, directions: int, dense: bool = True) -> list[Batch]:

@@ -307,9 +307,8 @@ class FineTuningSchedule(Schedule):
         """Adam's largest step for a parameter that was not pretrained, such as a head's."""
         if self._info.depth <= 1 or weight.ndim < 2:
             return 1e-2
-        if (
-            not weight.any()
-        ):  # an adapter's second matrix has too few inputs for its fan-in to guide
+        # An adapter's second matrix has too few inputs for its fan-in to be a guide.
+        if not weight.any():
             return 1e-3
         # A head's wide hidden layer, moved as fast as its last, would make it overconfident.
         last = self._info.last_matrix

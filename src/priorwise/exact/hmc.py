@@ -50,7 +50,9 @@ def _leap(
     return chains, step * whitening.slopes(chains.gradients)
 
 
-def glide(energy: Energy, whitening: Whitening, start: Chains, step: Tensor, steps: int) -> Move:
+def hamiltonian_move(
+    energy: Energy, whitening: Whitening, start: Chains, step: Tensor, steps: int
+) -> Move:
     """One Metropolis transition of so many leapfrog steps. `step` is a column, by chain."""
     momenta = whitening.noise(len(step))
     before = start.values + momenta.square().sum(1) / 2

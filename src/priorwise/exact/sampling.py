@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from priorwise.exact.energy import Energy
-from priorwise.exact.hmc import Chains, Jumps, glide, steps_to_turn
+from priorwise.exact.hmc import Chains, Jumps, hamiltonian_move, steps_to_turn
 from priorwise.exact.modes import Mode
 from priorwise.exact.whitening import Whitening, from_draws, misfit
 from priorwise.posterior.diagnostics import effective_size, split_rhat
@@ -151,7 +151,7 @@ class _Sampler:
             time = (0.25 + 0.5 * float(torch.rand((), device="cpu"))) * self._turning_time
             steps = max(1, min(self._most_steps, round(time / self._step)))
             step = self._step * (1.15 - torch.rand_like(diverged) ** 3)
-            move = glide(energy, self.whitening, self.chains, step[:, None], steps)
+            move = hamiltonian_move(energy, self.whitening, self.chains, step[:, None], steps)
             self.chains, diverged = move.chains, diverged + move.diverged
             if tunes:
                 gap = float(move.acceptance.mean()) - _ACCEPTANCES[self.caution]

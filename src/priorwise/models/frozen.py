@@ -44,19 +44,16 @@ class _Record:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
         self._sample, self._sum = self._sampled().clone(), self._summed()
-        self._version = self._present_version()
+        self._version = compat.version_or_zero(self._tensor)
 
     def holds(self) -> bool:
-        version = self._present_version()
+        version = compat.version_or_zero(self._tensor)
         if not torch.equal(self._sampled(), self._sample):
             return False
         if version != self._version and not torch.equal(self._summed(), self._sum):
             return False
         self._version = version
         return True
-
-    def _present_version(self) -> int:
-        return 0 if self._tensor.is_inference() else compat.version(self._tensor)
 
     def _bits(self) -> Tensor:
         """Its numbers as integers, which compare and add exactly, in their order in memory."""

@@ -16,9 +16,9 @@ import torch
 
 from priorwise._util import compat
 from priorwise._util.randomness import GENERATOR_TYPES, HOST_GENERATORS, GeneratorSet
+from priorwise._util.runtime import seeded_alone
 from priorwise.models.reach import Reach, is_a
 
-_SEEDING = threading.RLock()  # the global generators are seeded for one pass at a time
 _DRAWING_NAMES = re.compile("rand|bernoulli|multinomial|r?sample$")
 # What can give Python a new number at each pass, from no state that can be watched.
 _UNWATCHABLE_OBJECTS = (Iterator, random.SystemRandom, concurrent.futures.Executor)
@@ -70,7 +70,7 @@ class Noise:
 
     @contextlib.contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
-        with _SEEDING, self._generators.kept():
+        with seeded_alone(), self._generators.kept():
             self._generators.seed(seed)
             yield
 

@@ -117,7 +117,9 @@ class Reach:
             if not self._pending:
                 self._look_in_classes()
         self.is_complete = not self._pending
-        self._versions = [_version(each) for each in self.values if is_a(each, Tensor)]
+        self._versions = [
+            compat.version_or_zero(each) for each in self.values if is_a(each, Tensor)
+        ]
 
     def is_same(self, other: "Reach") -> bool:
         """Whether nothing was set, added or written to between the two searches."""
@@ -209,10 +211,6 @@ def is_same(before: list, after: list) -> bool:
         old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
         for old, new in zip(before, after, strict=True)
     )
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else compat.version(tensor)
 
 
 def _read_cell(cell: Any, _: str) -> Any:

@@ -1,4 +1,4 @@
-"""Figures of a prediction: its intervals, its calibration, and what its doubt is worth."""
+"""Figures of a prediction: its intervals, its calibration, and what its uncertainty is worth."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -92,9 +92,9 @@ def plot_roc(
     by: str | None = None,
     ax: Axes | None = None,
 ) -> Figure:
-    """Draws how well doubt tells `unfamiliar` rows from those of `prediction`.
+    """Draws how well uncertainty tells `unfamiliar` rows from those of `prediction`.
 
-    `by` names the doubt, as for `Prediction.roc_curve`. The diagonal is chance.
+    `by` names the uncertainty, as for `Prediction.roc_curve`. The diagonal is chance.
     """
     expect(prediction, "roc_curve", _PREDICTION)
     false, true = map(as_array, prediction.roc_curve(unfamiliar, by))

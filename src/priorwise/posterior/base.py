@@ -346,14 +346,14 @@ class BasePosterior:
         groups = (
             self._groups(data, inputs, found.by if by is None else by) if found.has_groups else None
         )
-        samples, doubt = found.samples if samples is None else samples, ""
+        samples, warning = found.samples if samples is None else samples, ""
         is_redrawn = self.contents.has_spread and (seed != 0 or at_means)
         if is_redrawn or self._predictor.draws(samples) != found.samples:
-            doubt = (
+            warning = (
                 f"The calibration is for {found.samples} draws at seed 0, so with others its "
                 "coverage is not guaranteed. Leave out `samples`, `seed` and `mean_weights`."
             )
-        return samples, CalibratedRows(found, groups, doubt)
+        return samples, CalibratedRows(found, groups, warning)
 
     def _covering(self, source: DataSource, seed: int) -> Predictor:
         """The predictor, or one with effects for any groups in `source` that the fit never saw."""

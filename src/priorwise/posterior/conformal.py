@@ -223,12 +223,12 @@ class Calibration:
 class CalibratedRows(NamedTuple):
     """A calibration, with the group of each predicted row if that is known.
 
-    `doubt` is a warning for whoever asks for thresholds.
+    `warning` is for whoever asks for thresholds.
     """
 
     calibration: Calibration
     groups: Sequence | None = None
-    doubt: str = ""
+    warning: str = ""
 
     def select(self, rows: slice) -> "CalibratedRows":
         """The same for some of the rows."""
@@ -242,8 +242,8 @@ class CalibratedRows(NamedTuple):
                 f"Each of {calibration.counts.shape[1]} targets a row was calibrated, and these "
                 f"rows have {targets}. Pad them to one length, or calibrate with joint=True."
             )
-        if self.doubt:
-            warn(self.doubt)
+        if self.warning:
+            warn(self.warning)
         if calibration.by == BY_CLASS:
             found = calibration.thresholds(level, torch.arange(classes, device="cpu")).T
             return found.expand(rows, targets, classes).reshape(*shape, classes)

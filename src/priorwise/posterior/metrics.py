@@ -67,17 +67,17 @@ def summarise(batches: Iterable[dict[str, Tensor]], full: bool = False) -> dict[
     return {name: float(value) for name, value in metrics.items()}
 
 
-def risk_coverage(doubt: Tensor, risks: Tensor) -> tuple[Tensor, Tensor]:
-    """Each share k / n, and the mean risk of the k least doubted. Ties share their risk."""
-    doubt, order = doubt.detach().cpu().sort()
-    _, ties, sizes = doubt.unique_consecutive(return_inverse=True, return_counts=True)
+def risk_coverage(uncertainty: Tensor, risks: Tensor) -> tuple[Tensor, Tensor]:
+    """Each share k / n, and the mean risk of the k most certain. Ties share their risk."""
+    uncertainty, order = uncertainty.detach().cpu().sort()
+    _, ties, sizes = uncertainty.unique_consecutive(return_inverse=True, return_counts=True)
     shared = torch.bincount(ties, risks.detach().cpu().double()[order]) / sizes
-    kept = torch.arange(1, len(doubt) + 1, dtype=torch.float64, device="cpu")
-    return kept / len(doubt), shared[ties].cumsum(0) / kept
+    kept = torch.arange(1, len(uncertainty) + 1, dtype=torch.float64, device="cpu")
+    return kept / len(uncertainty), shared[ties].cumsum(0) / kept
 
 
 def roc_curve(familiar: Tensor, unfamiliar: Tensor) -> tuple[Tensor, Tensor]:
-    """The shares of both kinds of row that are flagged, as a threshold on their doubt falls."""
+    """The shares of both kinds of row that are flagged, as an uncertainty threshold falls."""
     kinds = [each.detach().cpu().double().sort().values for each in (familiar, unfamiliar)]
     thresholds = torch.cat(kinds).unique().flip(0)
     flagged = [len(each) - torch.searchsorted(each, thresholds) for each in kinds]

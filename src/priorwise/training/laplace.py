@@ -35,10 +35,8 @@ _FEWEST_UNITS = 8  # with fewer, a column's size says little about its input's u
 _USUAL_RATIO = 3.0  # between the sizes of a matrix's columns, if their inputs have like units
 _LOG_GAINS = torch.arange(-60.0, 20.0, 0.1, dtype=torch.float64, device="cpu")
 _LOG_NOISES = torch.arange(-2.0, 18.0, 0.05, dtype=torch.float64, device="cpu")
-_DOUBT = 2.0  # the sd of a log-scale around its best earlier guess
-_TRUST = (
-    4.0  # how many times narrower that is around the evidence's choice, for few validation rows
-)
+_LOG_SCALE_SD = 2.0  # the sd of a log-scale around its best earlier guess
+_NARROWING = 4.0  # of that sd around the evidence's choice, since validation rows may be few
 _SEARCH_STEPS, _MOST_MOVES = (0.7, 0.35, 0.12), 12
 
 
@@ -228,10 +226,13 @@ def _by_evidence(
             shares = whole.sampled_share(gains, targets)
     log_scales = log_gains / 2 + log_noises[:, None]
     scores = whole.log(gains * shares, shares * (-2 * log_noises).exp()[:, None]) + fit[:, None]
-    scores += targets * (shares.log() + 1 - shares) / 2 + _doubt(log_scales)
+    scores += targets * (shares.log() + 1 - shares) / 2 + _log_hyperprior(log_scales)
     row, column = divmod(int(scores.nan_to_num(-math.inf).argmax()), len(gains))
     log_noise, log_scales, share = float(log_noises[row]), log_scales[row], float(shares[column])
-    curvature, near = share * math.exp(-2 * log_noise), _doubt(log_scales - log_scales[column])
+    curvature, near = (
+        share * math.exp(-2 * log_noise),
+        _log_hyperprior(log_scales - log_scales[column]),
+    )
     best = [int((part.log(share * gains, curvature) + near).argmax()) for part in parts]
     if targets:  # the mean stays where it is, so what it has memorised is an error beside the noise
         memorised = sum(
@@ -241,9 +242,9 @@ def _by_evidence(
     return covariance.rescaled(log_scales[best].exp().tolist(), curvature), log_noise
 
 
-def _doubt(log_ratio: Any) -> Any:
+def _log_hyperprior(log_ratio: Any) -> Any:
     """The log-density of a scale's ratio to a guess, which decides where the data cannot."""
-    return -((log_ratio / _DOUBT) ** 2) / 2
+    return -((log_ratio / _LOG_SCALE_SD) ** 2) / 2
 
 
 def _by_validation(
@@ -267,7 +268,7 @@ def _by_validation(
         return (
             -math.inf
             if math.isnan(total)
-            else total + sum(_doubt(_TRUST * move) for move in (sum(at), at[1]))
+            else total + sum(_log_hyperprior(_NARROWING * move) for move in (sum(at), at[1]))
         )
 
     # A compass search. The noise's own axis is the difference of the two arguments' axes.

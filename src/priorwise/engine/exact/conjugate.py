@@ -33,11 +33,8 @@ class _Piece(NamedTuple):
 
 def solve_conjugate(target: Target) -> Answer | None:
     """The answer, or None unless running the model and the prior shows them to be of this kind."""
-    loss, size, outputs = (
-        target.job.objective.loss,
-        sum(s.size for s in target.sites),
-        target.outputs,
-    )
+    loss, outputs = target.job.objective.loss, target.outputs
+    size = sum(site.size for site in target.sites)
     if type(loss) is not Gaussian or not loss.output_in_target_units or len(target.batches) > 1:
         return None
     is_affordable = (

@@ -109,9 +109,8 @@ class Target:
     def row_losses(self, values: Mapping[str, Tensor], batch: Batch) -> Tensor:
         """Each row's loss, unweighted."""
         loss = self.job.objective.loss
-        if isinstance(loss, Returned) and isinstance(
-            self.model, Model
-        ):  # with no detour by columns
+        if isinstance(loss, Returned) and isinstance(self.model, Model):
+            # The distribution is used as it is, and not rebuilt from columns of its parameters.
             inputs = batch.unlabelled().map(Tensor.clone)
             found: Distribution = self.model.evaluate(values, inputs.args, inputs.kwargs)
             target = (

@@ -71,12 +71,8 @@ def compared(job: Job, contents: Contents, passes: float = math.inf) -> Contents
 def fixed_sample(job: Job, source: DataSource, rows: int) -> list[Batch]:
     """Copies of about so many rows. Reading them leaves every generator as it was."""
     device, size = source.like.device, job.schedule.budget.batch_size
-    generators = Generators(device, source.generators)
-    state = generators.state()
-    with forked_rng(job.run.seed, device):
-        sample = [batch.map(Tensor.clone) for batch in source.sample(rows, size)]
-    generators.restore(state)
-    return sample
+    with Generators(device, source.generators).preserved(), forked_rng(job.run.seed, device):
+        return [batch.map(Tensor.clone) for batch in source.sample(rows, size)]
 
 
 def gain_over_constant(contents: Contents, batches: Sequence[Batch]) -> Gain | None:

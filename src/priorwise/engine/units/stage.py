@@ -135,15 +135,14 @@ def _sample(run: Run, data: Any) -> list[Batch]:
         if whole.weight is not None:
             rows = rows[whole.weight.cpu().view(whole.rows, -1).any(1)[rows]]
         return [whole.map(lambda tensor: tensor[rows[:most].to(tensor.device)])]
-    generators, sample = Generators(run.like.device, source.generators), []
-    state, rows_read, numbers = generators.state(), 0, 0
-    for batch in source.batches(_BATCH_SIZE, shuffle=True):
-        sample.append(batch.map(lambda tensor: tensor.to("cpu", copy=True)))
-        rows_read += batch.rows
-        numbers += sum(tensor.numel() for _, tensor in batch.named())
-        if rows_read >= _MOST_ROWS or numbers >= _MOST_NUMBERS:
-            break
-    generators.restore(state)
+    sample, rows_read, numbers = [], 0, 0
+    with Generators(run.like.device, source.generators).preserved():
+        for batch in source.batches(_BATCH_SIZE, shuffle=True):
+            sample.append(batch.map(lambda tensor: tensor.to("cpu", copy=True)))
+            rows_read += batch.rows
+            numbers += sum(tensor.numel() for _, tensor in batch.named())
+            if rows_read >= _MOST_ROWS or numbers >= _MOST_NUMBERS:
+                break
     if isinstance(source.sampler, torch.utils.data.DistributedSampler):
         return [batch for each in run.processes.gather(sample) for batch in each]
     return sample

@@ -27,7 +27,7 @@ from priorwise.posterior.prediction.averages import RunningMean, RunningStd, Run
 
 # By name: how to summarise over draws, and the values by draw, given a part and its rows.
 Summaries = Mapping[str, tuple[type[RunningSummary], Callable[[Any, slice], Tensor]]]
-_DOUBTS = ("entropy", "model_entropy", "std", "model_std")
+_UNCERTAINTIES = ("entropy", "model_entropy", "std", "model_std")
 
 
 class UndefinedSummary(ObjectiveError):
@@ -316,21 +316,21 @@ class Prediction:
         return risk_coverage(self.std.flatten(), scores["error"].square())
 
     def roc_curve(self, unfamiliar: "Prediction", by: str | None = None) -> tuple[Tensor, Tensor]:
-        """The shares of these rows, and of `unfamiliar`'s, whose doubt is above each threshold.
+        """The shares of these rows, and of `unfamiliar`'s, above each threshold of uncertainty.
 
-        `by` names the doubt: by default "entropy" for labels, and otherwise "model_std". It may
-        also be "model_entropy" or "std". A row with several targets has their mean.
+        `by` names the uncertainty: by default "entropy" for labels, and otherwise "model_std". It
+        may also be "model_entropy" or "std". A row with several targets has their mean.
         """
         by = by or ("entropy" if self._has_labels else "model_std")
-        if by not in _DOUBTS:
-            raise ObjectiveError(f"by must be one of {_DOUBTS}, not {by!r}.")
+        if by not in _UNCERTAINTIES:
+            raise ObjectiveError(f"by must be one of {_UNCERTAINTIES}, not {by!r}.")
         if not isinstance(unfamiliar, Prediction):
             raise DataError("Give the unfamiliar rows as a prediction: posterior.predict(x).")
-        doubts = (getattr(each, by) for each in (self, unfamiliar))
-        return roc_curve(*(each.reshape(len(each), -1).mean(1) for each in doubts))
+        uncertainties = (getattr(each, by) for each in (self, unfamiliar))
+        return roc_curve(*(each.reshape(len(each), -1).mean(1) for each in uncertainties))
 
     def auroc(self, unfamiliar: "Prediction", by: str | None = None) -> float:
-        """The area under `roc_curve`: the chance that an `unfamiliar` row is the more doubted."""
+        """The area under `roc_curve`: the chance that an `unfamiliar` row is the less certain."""
         false, true = self.roc_curve(unfamiliar, by)
         return float(torch.trapezoid(true, false))
 
