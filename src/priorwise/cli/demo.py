@@ -44,7 +44,7 @@ def run() -> None:
     familiar, strange = posterior.predict(x_test), posterior.predict(x[~known])
     for name, value in familiar.metrics(y_test).items():
         print(f"  {name.replace('_', ' '):<18} {value:.3f}")
-    print(f"\n  {'':<18} {'confidence':>10}  {'doubt about the weights (nats)'}")
+    print(f"\n  {'':<18} {'confidence':>10}  {'model uncertainty (nats)'}")
     for name, prediction in (("held-out digits", familiar), ("the unseen digit", strange)):
         confidence = prediction.probs.amax(1).mean()
         print(f"  {name:<18} {confidence:>10.3f}  {prediction.model_entropy.mean():.3f}")
