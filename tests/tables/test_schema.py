@@ -176,8 +176,10 @@ def test_other_numbers_under_such_names_are_not_categories():
 
 
 def test_common_levels_count_among_many_rare_ones():
-    table = pd.DataFrame({"town": ["London"] * 20 + [f"village {row}" for row in range(40)]})
-    assert Schema.learn(table).encode(table).categories.ravel().tolist() == [0] * 20 + [-1] * 40
+    table = pd.DataFrame({"town": ["London"] * 20 + [f"v{row:02}" for row in range(40)]})
+    assert Schema.learn(table).encode(table).categories.ravel().tolist() == [0] * 20 + [
+        *range(1, 41)
+    ]
 
 
 def test_yes_and_no_match_however_they_are_spelt():
@@ -192,10 +194,30 @@ def test_values_past_a_laboratorys_range_do_not_lose_the_column():
         assert Schema.learn(table).columns[0].role == "number"
 
 
+def test_lists_that_recur_give_both_their_levels_and_their_words():
+    dishes = [f"{'pizza' if i % 2 else 'curry'}, dish{i // 2}" for i in range(60)] * 2
+    (column,) = Schema.learn(pd.DataFrame({"menu": dishes})).columns
+    assert (column.role, len(column.parts), column.words) == ("category", 60, ("curry", "pizza"))
+
+
+@pytest.mark.parametrize(
+    ("others", "code", "is_missing"),
+    [
+        (np.geomspace(100, 41_000, 200).round(), 99_999, False),
+        (-np.geomspace(100, 41_000, 200).round(), -99_999, False),
+        (np.geomspace(100, 41_000, 200).round(), 9_999_999, True),
+        (np.arange(300), 999, True),
+    ],
+)
+def test_nines_at_the_end_of_a_long_tail_are_a_cap_and_no_gap(others, code, is_missing):
+    x = np.append(others, [code] * 5)[:, None]
+    assert np.isnan(Schema.learn(x).encode(x).numbers[-1, 0]) == is_missing
+
+
 def test_free_text_and_lists_give_their_common_words():
     notes = [f"Order {i} came {'LATE, broken' if i % 4 else 'early'}" for i in range(60)]
     tags = [[f"t{i}", "red" if i % 2 else "blue"] for i in range(60)]
     schema = Schema.learn(pd.DataFrame({"note": notes, "tags": tags}))
-    assert [c.parts for c in schema.columns] == [("broken", "late", "early"), ("blue", "red")]
+    assert [c.words for c in schema.columns] == [("broken", "late", "early"), ("blue", "red")]
     new = pd.DataFrame({"note": ["late!", None], "tags": [None, None]})
     assert schema.encode(new).numbers.tolist() == [[0, 1, 0, 0, 0], [0, 0, 0, 0, 0]]

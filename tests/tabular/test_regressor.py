@@ -9,8 +9,8 @@ from sklearn.linear_model import LinearRegression
 
 import priorwise as pw
 from priorwise.tabular import Regressor
+from priorwise.tabular.ensembles import Ensemble
 from priorwise.tabular.noise import fit_noise
-from priorwise.tabular.search import Search
 
 
 def linear(rows, seed=0):
@@ -40,12 +40,12 @@ def test_a_curve_and_its_changing_noise_are_found():
 
 
 def test_a_passing_setback_does_not_stop_a_network(monkeypatch):
-    usual = Search._outputs
+    usual = Ensemble.outputs_of
 
-    def jittery(search, posterior, *rows):
-        return usual(search, posterior, *rows) + 3 * (6 < posterior.record.best_epoch < 40)
+    def jittery(ensemble, *rows):
+        return usual(ensemble, *rows) + 3 * (6 < ensemble.epoch < 40)
 
-    monkeypatch.setattr(Search, "_outputs", jittery)
+    monkeypatch.setattr(Ensemble, "outputs_of", jittery)
     x = np.random.default_rng(0).uniform(-2, 2, (400, 1))
     model = Regressor(hidden=(16,), members=2, epochs=60, random_state=0).fit(
         x, np.sin(2 * x[:, 0])
@@ -71,6 +71,15 @@ def test_more_columns_than_rows_are_not_fitted_as_free_of_noise():
         covered.append(model.predict_distribution(x[40:]).metrics(y[40:])["coverage"])
     assert np.median(errors) < 0.3  # an exact fit's is about 0.6
     assert 0.87 < np.mean(covered) < 0.94
+
+
+def test_a_sparse_signal_is_found_in_a_wide_short_table():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(400, 300))
+    y = x[:, :3] @ [2.0, -2.0, 1.5] + generator.normal(size=400)
+    model = Regressor(members=4, epochs=2, random_state=0).fit(x[:80], y[:80])
+    assert rmse(model.predict(x[80:]), y[80:]) < 1.25  # ridge regression's is near 3
+    assert set(model.feature_importances_.argsort()[-3:]) == {0, 1, 2}
 
 
 def test_moments_and_intervals_are_those_of_the_density(baseline):

@@ -16,10 +16,11 @@ from priorwise.tables.parser import ColumnFormat, TableParser
 from priorwise.tables.sentinels import sentinel
 from priorwise.tables.words import common_words, indicators
 
-MOST_LEVELS = 256
+MOST_LEVELS = 50_000
 NEW_GROUP = -2
 _FEW_LEVELS = 20
 _COMMON_ROWS = 5
+_LEAST_SHARE = 0.1  # of the rows: with a value that recurs, or with one that is not common
 _DAY = 86_400
 _CYCLES = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 _CONVENTION_NOTES = {",": "decimal comma", "dmy": "day first", "mdy": "month first"}
@@ -33,7 +34,7 @@ class Encoded(NamedTuple):
     """A table's rows as two arrays.
 
     `numbers` is float64, unscaled, with NaN where missing. `categories` is int64: a column's last
-    level means missing, and -1 an unseen or rare level. In a column of groups, an unseen one is
+    level means missing, and -1 an unseen level. In a column of groups, an unseen one is
     `NEW_GROUP`.
     """
 
@@ -164,8 +165,9 @@ class Column:
     Attributes:
         missing: how many training rows had no value.
         note: what the user is told about the column.
-        parts: a category's levels, a text's words, or the cycles that a date adds to its days.
-        pooled: for a column of groups, those that are too small to be levels.
+        parts: a category's levels, or the cycles that a date adds to its days.
+        words: the common words of free text, or of a category with many rare levels.
+        names_groups: whether an unseen level is a new group.
         sentinel: a number that was found to stand for a missing value.
     """
 
@@ -175,7 +177,8 @@ class Column:
     missing: int = 0
     note: str = ""
     parts: tuple[str, ...] = ()
-    pooled: tuple[str, ...] | None = None
+    words: tuple[str, ...] = ()
+    names_groups: bool = False
     sentinel: float | None = None
 
     @classmethod
@@ -193,41 +196,57 @@ class Column:
         code = sentinel(values.to_numpy()) if written.kind == "number" else None
         if written.kind == "text":
             declared = isinstance(values.dtype, pd.CategoricalDtype)
-            cells = Cells.of(values, na_is_level=declared)
-            missing = int((cells.index < 0).sum())
-            role, note, parts = _text_role(cells, declared)
-            note += _why_not_numbers(cells)
-        else:
-            is_date = written.kind == "date"
-            numbers = as_seconds(values) if is_date else values.to_numpy()
-            present = numbers[~np.isnan(numbers) & (numbers != code)]
-            missing = len(values) - len(present)
-            role, note, parts = _numeric_role(present, missing, is_date)
+            return cls._of_text(name, Cells.of(values, na_is_level=declared), written, declared)
+        is_date = written.kind == "date"
+        numbers = as_seconds(values) if is_date else values.to_numpy()
+        present = numbers[~np.isnan(numbers) & (numbers != code)]
+        missing = len(values) - len(present)
+        role, note, parts = _numeric_role(present, missing, is_date)
         return cls(name, role, written, missing, note, parts, sentinel=code)
+
+    @classmethod
+    def _of_text(cls, name: str, cells: Cells, written: ColumnFormat, declared: bool) -> "Column":
+        """Text gives its levels if they recur or are `declared`, and its words if many are rare."""
+        missing = int((cells.index < 0).sum())
+        if not len(cells.text):
+            return cls(name, "ignored", written, missing, "empty")
+        counts = label_counts(cells)
+        if len(counts) == 1 and not missing:
+            return cls(name, "ignored", written, missing, "constant")
+        least = _LEAST_SHARE * counts.sum()
+        recurs = declared or len(counts) <= _COMMON_ROWS or counts[counts > 1].sum() >= least
+        levels = tuple(counts.index[:MOST_LEVELS]) if recurs else ()
+        is_varied = len(counts) > _FEW_LEVELS and counts[counts < _COMMON_ROWS].sum() >= least
+        words = common_words(cells) if is_varied else ()
+        notes = [
+            f"{len(found):,} {kind}: {listed([each[:24] for each in found], 3)}"
+            for kind, found in (("levels", levels), ("common words", words))
+            if found
+        ]
+        role: Role = "category" if levels else "words" if words else "ignored"
+        if role == "ignored" and 0.05 < missing / len(cells.index) < 0.95:
+            role, notes = "category", ["ids or free text: only whether it is filled in counts"]
+        note = ("; ".join(notes) or "ids or free text") + _why_not_numbers(cells)
+        return cls(name, role, written, missing, note, levels, words)
 
     def as_groups(self, values: pd.Series) -> "Column":
         """The column as a category that knows every level, so as to tell a new one."""
-        cells = Cells.of(values, self.format.missing)
-        role, note, levels = _text_role(cells, declared=True)
-        pooled = tuple(label_counts(cells).index.difference(levels))
+        levels = tuple(label_counts(Cells.of(values, self.format.missing)).index)
         written = ColumnFormat("text", missing=self.format.missing)
-        return Column(self.name, role, written, self.missing, f"groups; {note}", levels, pooled)
+        note = f"{len(levels):,} groups: {listed([level[:24] for level in levels], 3)}"
+        return Column(self.name, "category", written, self.missing, note, levels, self.words, True)
 
     @property
     def width(self) -> int:
         """How many numeric inputs it gives."""
-        if self.role == "words":
-            return len(self.parts)
-        return 1 + 2 * len(self.parts) if self.role in ("number", "date") else 0
+        return 1 + 2 * len(self.parts) if self.role in ("number", "date") else len(self.words)
 
     def numbers(self, values: pd.Series) -> list[np.ndarray]:
         """The column's numeric inputs. A date gives its days, then each cycle's sine and cosine."""
-        if self.role == "words":
-            return indicators(Cells.of(values), self.parts)
+        if self.role == "number":
+            return [values.mask(values == self.sentinel).to_numpy()]
         if self.role != "date":
-            return (
-                [values.mask(values == self.sentinel).to_numpy()] if self.role == "number" else []
-            )
+            return indicators(Cells.of(values), self.words) if self.words else []
         seconds = as_seconds(values)
         angles = [2 * np.pi * (seconds / _CYCLES[cycle] % 1) for cycle in self.parts]
         return [seconds / _DAY, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
@@ -235,11 +254,10 @@ class Column:
     def codes(self, values: pd.Series) -> np.ndarray:
         """Each row's level, as `Encoded.categories` holds it."""
         cells = Cells.of(values, na_is_level="na" in map(str.lower, self.parts))
-        if self.pooled is None:
-            return cells.by_row(label_codes(cells, self.parts), len(self.parts))
-        codes = label_codes(cells, self.parts + self.pooled)
-        codes = np.select([codes < 0, codes >= len(self.parts)], [NEW_GROUP, -1], codes)
-        return cells.by_row(codes, NEW_GROUP)
+        codes = label_codes(cells, self.parts)
+        if self.names_groups:
+            return cells.by_row(np.where(codes < 0, NEW_GROUP, codes), NEW_GROUP)
+        return cells.by_row(codes, len(self.parts))
 
     def describe(self) -> dict[str, Any]:
         notes = [self.note] if self.note else []
@@ -262,16 +280,24 @@ class Column:
             "missing": self.missing,
             "note": self.note,
             "parts": list(self.parts),
-            "pooled": None if self.pooled is None else list(self.pooled),
+            "words": list(self.words),
+            "names_groups": self.names_groups,
             "sentinel": self.sentinel,
         }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Column":
-        written, parts = ColumnFormat.from_state(state["spelling"]), tuple(state["parts"])
-        pooled = None if state.get("pooled") is None else tuple(state["pooled"])
-        code, name, role = state.get("sentinel"), state["name"], state["role"]
-        return cls(name, role, written, state["missing"], state["note"], parts, pooled, code)
+        return cls(
+            state["name"],
+            state["role"],
+            ColumnFormat.from_state(state["spelling"]),
+            state["missing"],
+            state["note"],
+            tuple(state["parts"]),
+            tuple(state.get("words", ())),
+            state.get("names_groups", False),
+            state.get("sentinel"),
+        )
 
 
 def _numeric_role(present: np.ndarray, missing: int, is_date: bool) -> _Decision:
@@ -297,31 +323,6 @@ def _shows_cycle(times: np.ndarray, period: float) -> bool:
     if period == _DAY:  # summer time alone gives midnight two values in UTC
         return len(np.unique(times % _DAY)) > 2
     return np.quantile(np.diff(times), 0.1) < 0.6 * period
-
-
-def _text_role(cells: Cells, declared: bool) -> _Decision:
-    """Text is a category, unless it hardly recurs and the user has not `declared` it one."""
-    if not len(cells.text):
-        return "ignored", "empty", ()
-    counts, missing_share = label_counts(cells), (cells.index < 0).mean()
-    if len(counts) == 1 and not missing_share:
-        return "ignored", "constant", ()
-    has_few_levels = len(counts) <= _FEW_LEVELS
-    kept = counts if has_few_levels else counts[counts > 1][:MOST_LEVELS]
-    hardly_recurs = len(counts) / counts.sum() >= (1 if has_few_levels else 0.5)
-    if hardly_recurs and len(counts) > 5 and not declared:
-        kept = kept[kept >= _COMMON_ROWS]  # such as a few cities among many villages
-        if kept.sum() < 0.1 * counts.sum():
-            if words := common_words(cells):
-                return "words", f"{len(words)} common words: {listed(words, 3)}", words
-            if 0.05 < missing_share < 0.95:
-                return "category", "ids or free text: only whether it is filled in counts", ()
-            return "ignored", "ids or free text", ()
-    levels = tuple(kept.index)
-    note = f"{len(levels)} levels: {listed([level[:24] for level in levels], 3)}"
-    if pooled := len(counts) - len(levels):
-        note += f"; {pooled:,} rare ones pooled"
-    return "category", note, levels
 
 
 def _why_not_numbers(cells: Cells) -> str:

@@ -25,6 +25,12 @@ def sentinel(values: np.ndarray) -> float | None:
         usual = max(
             _GAP_IN_STEPS * np.median(np.diff(others)), _GAP_IN_SDS * values[values != end].std()
         )
-        if abs(others - end).min() > usual:
+        if abs(others - end).min() > usual and not _is_a_cap(end, others):
             return float(end)
     return None
+
+
+def _is_a_cap(end: float, others: np.ndarray) -> bool:
+    """Whether the others' long tail leads up to `end`, which then means "this much or more"."""
+    sizes = others[others * end > 0] / end
+    return len(sizes) >= _FEWEST_OTHERS and sizes.max() ** 2 > np.median(sizes)

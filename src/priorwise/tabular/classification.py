@@ -40,8 +40,13 @@ class Classification:
     def objective(self, linear: bool) -> tuple[Loss, int]:
         return self._loss, len(self._shares)
 
+    def responses(self, count: int) -> Tensor:
+        return (
+            torch.from_numpy(self.target[:count]) == torch.arange(len(self._shares))[:, None]
+        ).float()
+
     def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
-        return logistic(x, rows, len(self._shares), self.score)
+        return logistic(x, rows, self.responses(len(x)))
 
     def _log_loss(self, logits: Tensor) -> Tensor:
         """The mean cross-entropy, with one row's worth of label smoothing.

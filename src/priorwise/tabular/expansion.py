@@ -15,11 +15,17 @@ _NARROWEST_RAMP = 1e-6
 class Expansion(nn.Module):
     """The layer that turns a table's columns into a network's inputs, all centred.
 
-    The `plain` first columns pass through. Ramp i rises from 0 to 1 in column `places[i]`, from
-    `starts[i]` at rate `slopes[i]`. Indicator j is 1 where column `code_places[j]` is `codes[j]`.
+    The `plain` first columns pass through, and the `skewed` ones come again with their warps.
+    Ramp i rises from 0 to 1 in column `places[i]`, from `starts[i]` at rate `slopes[i]`.
+    Indicator j is 1 where column `code_places[j]` is `codes[j]`.
     It works one batch at a time, since the inputs of all the rows might not fit in memory.
     """
 
+    skewed: Tensor
+    ends: Tensor
+    widths: Tensor
+    centres: Tensor
+    scales: Tensor
     places: Tensor
     starts: Tensor
     slopes: Tensor
@@ -40,9 +46,12 @@ class Expansion(nn.Module):
             for place, category in enumerate(features.categories, self.plain)
             for code, share in zip(category.codes, category.shares, strict=True)
         ]
+        numbers = enumerate(features.numbers if self.softens else ())
+        warps = [(place, *number.warp) for place, number in numbers if number.warp]
+        self._register(warps, "skewed", "ends", "widths", "centres", "scales")
         self._register(ramps, "places", "starts", "slopes", "means")
         self._register(levels, "code_places", "codes", "shares")
-        self.width = self.plain + len(ramps) + len(levels)
+        self.width = self.plain + len(warps) + len(ramps) + len(levels)
         # A category sets one input, however many it adds to the fan-in.
         active = self.width - len(levels) + len(features.categories)
         self.gain = math.sqrt(self.width / active)
@@ -56,6 +65,9 @@ class Expansion(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         plain = x[:, : self.plain]
+        if len(self.skewed):
+            warped = x.index_select(1, self.skewed).sub_(self.ends).div_(self.widths).asinh_()
+            plain = torch.cat([plain, warped.sub_(self.centres).div_(self.scales)], 1)
         parts = [(plain / _SOFT_LIMIT).asinh() * _SOFT_LIMIT if self.softens else plain]
         if len(self.places):
             ramps = x.index_select(1, self.places).sub_(self.starts).mul_(self.slopes)

@@ -13,6 +13,8 @@ _FARTHEST = 1e6  # standard deviations; it keeps every product finite
 _MARGIN = 0.75  # standard deviations
 _WIDEST_RANGE = 12.0  # standard deviations, in measuring distance
 _GUESSES = 8
+_SKEWED = 1.0
+_FEW_LEVELS, _MOST_INDICATORS, _COMMON_ROWS = 20, 256, 5
 _MOST_KNOTS = 512  # over all the columns
 
 
@@ -34,6 +36,7 @@ class Number:
     """A numeric input's scaling, and two sets of its quantiles after scaling.
 
     The `knots` are in order, and span the data's range. The `guesses` stand in for unknown cells.
+    If it is skewed, `warp` has the four numbers with which (asinh((x - a) / b) - c) / d is not.
     """
 
     centre: float
@@ -41,6 +44,7 @@ class Number:
     has_gaps: bool
     knots: list[float]
     guesses: list[float]
+    warp: list[float] | None
 
     @classmethod
     def learn(cls, values: np.ndarray, bins: int, generator: np.random.Generator) -> "Number":
@@ -49,9 +53,8 @@ class Number:
         centre, scale = centre_and_scale(known)
         scaled = _scaled(known, centre, scale).astype(np.float32)
         knots = np.unique(np.quantile(scaled, np.linspace(0, 1, bins + 1), method="nearest"))
-        return cls(
-            centre, scale, len(present) < len(values), knots.tolist(), _guesses(scaled, generator)
-        )
+        has_gaps, guesses = len(present) < len(values), _guesses(scaled, generator)
+        return cls(centre, scale, has_gaps, knots.tolist(), guesses, _warp(scaled.astype(float)))
 
     def to_state(self) -> dict[str, Any]:
         return {
@@ -60,34 +63,47 @@ class Number:
             "has_gaps": self.has_gaps,
             "knots": self.knots,
             "guesses": self.guesses,
+            "warp": self.warp,
         }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Number":
-        return cls(
-            state["centre"], state["scale"], state["has_gaps"], state["knots"], state["guesses"]
-        )
+        centre, scale, warp = state["centre"], state["scale"], state.get("warp")
+        return cls(centre, scale, state["has_gaps"], state["knots"], state["guesses"], warp)
 
 
 @dataclass(frozen=True)
 class Category:
-    """A categorical input: the codes that training met, and the share of the rows with each."""
+    """A categorical input: the codes that are common enough for an indicator, and their shares.
+
+    If training `had_rare` ones too, an unseen level is like those.
+    """
 
     codes: list[int]
     shares: list[float]
     guesses: list[float]
+    had_rare: bool
 
     @classmethod
     def learn(cls, values: np.ndarray, generator: np.random.Generator) -> "Category":
         codes, counts = np.unique(values, return_counts=True)
-        return cls(codes.tolist(), (counts / len(values)).tolist(), _guesses(values, generator))
+        fewest = 1 if len(codes) <= _FEW_LEVELS else 2 if np.median(counts) > 1 else _COMMON_ROWS
+        commonest = np.argsort(-counts, kind="stable")[:_MOST_INDICATORS]
+        kept = np.sort(commonest[counts[commonest] >= min(fewest, counts.max())])
+        shares, guesses = (counts[kept] / len(values)).tolist(), _guesses(values, generator)
+        return cls(codes[kept].tolist(), shares, guesses, len(kept) < len(codes))
 
     def to_state(self) -> dict[str, Any]:
-        return {"codes": self.codes, "shares": self.shares, "guesses": self.guesses}
+        return {
+            "codes": self.codes,
+            "shares": self.shares,
+            "guesses": self.guesses,
+            "had_rare": self.had_rare,
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Category":
-        return cls(state["codes"], state["shares"], state["guesses"])
+        return cls(state["codes"], state["shares"], state["guesses"], state.get("had_rare", False))
 
 
 @dataclass(frozen=True)
@@ -142,7 +158,7 @@ class Features:
         gaps = np.isnan(numbers)
         numbers[gaps & flagged] = 0
         codes = [
-            np.where(np.isin(column, category.codes), column, np.nan)
+            np.where(category.had_rare | np.isin(column, category.codes), column, np.nan)
             for category, column in zip(self.categories, inputs.categories.T, strict=True)
         ]
         matrix = np.column_stack([numbers, gaps[:, flagged], *codes])
@@ -170,6 +186,21 @@ def _scaled(
 ) -> np.ndarray:
     with np.errstate(over="ignore"):
         return ((values - centre) / scale).clip(-_FARTHEST, _FARTHEST)
+
+
+def _warp(values: np.ndarray) -> list[float] | None:
+    """A map that is linear from a skewed column's short end to its median, and then logarithmic."""
+    centred = values - values.mean()
+    third = float(np.mean(centred**3))
+    if abs(third) <= _SKEWED * centred.std() ** 3:
+        return None
+    end = np.quantile(values, _TRIMMED if third > 0 else 1 - _TRIMMED, method="nearest")
+    distances = abs(values - end)[values != end]
+    if distances.min() == distances.max():
+        return None
+    width = float(np.median(distances))
+    warped = np.arcsinh((values - end) / width)
+    return [float(end), width, *centre_and_scale(warped)]
 
 
 def _guesses(values: np.ndarray, generator: np.random.Generator) -> list[float]:

@@ -1,6 +1,6 @@
 """The table model's file: safetensors, with a versioned JSON header, as in docs/tables.md.
 
-It holds an estimator's state, as plain data, and each ensemble's saved posterior, as bytes.
+It holds an estimator's state, as plain data and tensors, and each ensemble's posterior, as bytes.
 """
 
 import itertools
@@ -39,13 +39,13 @@ def write(
         }
         for state in states
     ]
-    posteriors = {
+    tensors = {
         f"posterior/{index}": torch.frombuffer(bytearray(content), dtype=torch.uint8)
         for index, content in enumerate(c for state in plain for c in state.pop("posteriors"))
     }
     data = {name: _parameter_as_data(name, value) for name, value in parameters.items()}
     header = {"parameters": data, **first, "other_targets": others}
-    _FORMAT.write(path, archive.Archive(header, posteriors))
+    _FORMAT.write(path, archive.Archive(_moved_to(tensors, header), tensors))
 
 
 def explaining(path: str | os.PathLike) -> AbstractContextManager[None]:
@@ -61,7 +61,7 @@ def read(
     `custom` holds the "loss" and the "family" that the user passed again, or None for each.
     """
     header, tensors = _FORMAT.read(path)
-    first, index = upgrade_state(header), itertools.count()
+    first, index = upgrade_state(_taken_from(tensors, header)), itertools.count()
     states = [first, *first.get("other_targets", ())]
     for state in states:
         state["posteriors"] = []
@@ -75,6 +75,25 @@ def read(
         if (classes := state["classes"]) is not None:
             state["classes"] = np.array(classes["values"], classes["dtype"])
     return _parameters_from_data(path, first.pop("parameters"), custom), states
+
+
+def _moved_to(tensors: dict[str, torch.Tensor], data: Any) -> Any:
+    """The data with a reference in place of each tensor, which is added to `tensors`."""
+    if isinstance(data, torch.Tensor):
+        tensors[name := f"tensor/{len(tensors)}"] = data
+        return {"tensor": name}
+    if isinstance(data, dict):
+        return {key: _moved_to(tensors, value) for key, value in data.items()}
+    return [_moved_to(tensors, value) for value in data] if isinstance(data, list) else data
+
+
+def _taken_from(tensors: Mapping[str, torch.Tensor], data: Any) -> Any:
+    """The inverse of `_moved_to`."""
+    if isinstance(data, dict) and isinstance(data.get("tensor"), str):
+        return tensors[data["tensor"]].clone()
+    if isinstance(data, dict):
+        return {key: _taken_from(tensors, value) for key, value in data.items()}
+    return [_taken_from(tensors, value) for value in data] if isinstance(data, list) else data
 
 
 def _parameter_as_data(name: str, value: Any) -> Any:

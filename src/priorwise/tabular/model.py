@@ -1,6 +1,5 @@
 """A fitted table model: ensembles on shared features, and the blend of their outputs."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 
 from priorwise._util.runtime import seeded_alone
-from priorwise.models.replica import replicate
 from priorwise.objective.losses import Categorical
 from priorwise.posterior.prediction import Prediction, prediction
 from priorwise.results import Posterior
@@ -19,56 +17,15 @@ from priorwise.tables import Encoded
 from priorwise.tables.schema import NEW_GROUP
 from priorwise.tabular.classification import ClassBlend
 from priorwise.tabular.drift import Drift
+from priorwise.tabular.ensembles import Ensemble
 from priorwise.tabular.features import Features
 from priorwise.tabular.networks import Design, Network
 from priorwise.tabular.regression import BoundedPrediction, LikelihoodBlend, NoiseBlend
 from priorwise.tabular.task import Blend, stack_outputs
+from priorwise.tabular.trees import Trees
 
+_TREND_REACH = 3.0  # standard deviations outside the data, where half of a trend is kept
 _BLENDS: tuple[type[Blend], ...] = (ClassBlend, LikelihoodBlend, NoiseBlend)
-
-
-@dataclass(frozen=True)
-class Ensemble:
-    """One architecture's members, each fitted without one fold."""
-
-    design: Design
-    posterior: Posterior
-
-    @property
-    def epoch(self) -> int:
-        """Where training was stopped."""
-        return self.posterior.record.best_epoch
-
-    def __str__(self) -> str:
-        stop = f", from epoch {self.epoch} of {self.posterior.record.epochs}"
-        return f"{self.design}, factor {self.posterior.factor:.2g}{stop * bool(self.epoch)}"
-
-    def in_float64(self) -> "Ensemble":
-        """A copy in which a row's prediction does not depend on the rows that come with it."""
-        contents = self.posterior.contents
-        wide = dataclasses.replace(
-            contents,
-            model=replicate(contents.model, {}).double(),
-            blocks=[block.to(torch.float64) for block in contents.blocks],
-            learned={name: value.double() for name, value in contents.learned.items()},
-        )
-        return dataclasses.replace(self, posterior=Posterior(wide))
-
-    def outputs(self, features: Features, matrix: np.ndarray) -> Tensor:
-        """The members' outputs, as (draw, row, output).
-
-        The draws meet different guesses at a row's unknown cells, so they disagree as much as
-        those cells matter.
-        """
-        unsure = np.isnan(matrix).any(1)
-        outputs = self.posterior.predict(np.nan_to_num(matrix)).outputs
-        if unsure.any():
-            guessed = features.guessed(matrix[unsure])
-            for turn, guess in enumerate(guessed[: len(outputs)]):
-                draws = slice(turn, None, len(guessed))
-                found = self.posterior.predict(guess).outputs
-                outputs[draws, torch.from_numpy(unsure)] = found[draws]
-        return outputs
 
 
 @dataclass(frozen=True)
@@ -76,6 +33,7 @@ class TableModel:
     """All that turns encoded rows into a prediction. The ensembles are in order of their shares.
 
     Attributes:
+        trees: boosted trees, whose share comes last, if they earned one.
         importances: each column's, and their standard errors, unless an earlier release fitted it.
         groups: how many groups the folds kept whole, or 0.
         drift: what happens after the last time, if the rows had times.
@@ -84,11 +42,17 @@ class TableModel:
 
     features: Features
     ensembles: list[Ensemble]
+    trees: Trees | None
     blend: Blend
     importances: list[list[float]] | None
     groups: int = 0
     drift: Drift | None = None
     newcomers: "TableModel | None" = None
+
+    @property
+    def parts(self) -> list[Ensemble | Trees]:
+        """What the blend's shares are of."""
+        return [*self.ensembles, self.trees] if self.trees else [*self.ensembles]
 
     def predict(self, inputs: Encoded) -> Prediction:
         is_new = (inputs.categories == NEW_GROUP).any(1)
@@ -100,16 +64,35 @@ class TableModel:
 
     def _predict(self, inputs: Encoded) -> Prediction:
         matrix = self.features.matrix(inputs)
-        outputs = [ensemble.outputs(self.features, matrix) for ensemble in self.ensembles]
+        outputs = [self._outputs(part, matrix) for part in self.parts]
         distance = torch.from_numpy(self.features.distance(inputs))
+        if self.trees:
+            # No held-out row vouched for a trend far outside the data, and trees do not follow one.
+            flat, caution = outputs[-1], 1 - 1 / (1 + (distance[:, None] / _TREND_REACH) ** 4)
+            for each in outputs[:-1]:
+                each[..., : flat.shape[-1]].lerp_(flat, caution)
         widening = self.drift.widening(inputs.numbers) if self.drift else torch.ones_like(distance)
         posterior = self.ensembles[0].posterior
         return self.blend.predict(stack_outputs(outputs), distance, widening, posterior)
 
+    def _outputs(self, part: Ensemble | Trees, matrix: np.ndarray) -> Tensor:
+        """The members' outputs, as (draw, row, output).
+
+        The draws meet different guesses at a row's unknown cells, so they disagree as much as
+        those cells matter.
+        """
+        unsure, outputs = np.isnan(matrix).any(1), part.outputs(np.nan_to_num(matrix))
+        if unsure.any():
+            guessed = self.features.guessed(matrix[unsure])
+            for turn, guess in enumerate(guessed[: len(outputs)]):
+                draws = slice(turn, None, len(guessed))
+                outputs[draws, torch.from_numpy(unsure)] = part.outputs(guess)[draws]
+        return outputs
+
     def __str__(self) -> str:
         lines = [f"Ensembles of {self.ensembles[0].posterior.members} members, with {self.blend}:"]
-        for share, ensemble in zip(self.blend.shares, self.ensembles, strict=True):
-            lines.append(f"{share:5.0%} {ensemble}")
+        for share, part in zip(self.blend.shares, self.parts, strict=True):
+            lines.append(f"{share:5.0%} {part}")
         if self.groups:
             lines.append(f"Calibrated for new groups, by leaving out each of {self.groups:,}.")
         if self.drift:
@@ -119,12 +102,13 @@ class TableModel:
         return "\n".join(lines)
 
     def to_state(self, store: Callable[[Posterior], Any]) -> dict[str, Any]:
-        """The model as JSON data, but for "posteriors", which holds what `store` makes of each."""
+        """The model as JSON data and tensors. "posteriors" holds what `store` makes of each."""
         newcomers = self.newcomers.to_state(store) if self.newcomers else None
         later = newcomers.pop("posteriors") if newcomers else []
         return {
             "features": self.features.to_state(),
             "ensembles": [ensemble.design.to_state() for ensemble in self.ensembles],
+            "trees": self.trees and self.trees.to_state(),
             "blend": self.blend.name,
             "calibration": self.blend.to_state(),
             "importances": self.importances,
@@ -148,12 +132,13 @@ class TableModel:
             with seeded_alone(), torch.random.fork_rng([]):
                 network = Network(features, design).double()
             ensembles.append(Ensemble(design, restore(stored, network)))
+        trees = Trees.from_state(state["trees"], features) if state.get("trees") else None
         drift = Drift.from_state(state["drift"]) if state.get("drift") else None
         if newcomers := state.get("newcomers"):
             later = {"posteriors": state["posteriors"][count:]}
             newcomers = cls.from_state(newcomers | later, restore)
         importances, groups = state.get("importances"), state.get("groups", 0)
-        return cls(features, ensembles, blend, importances, groups, drift, newcomers)
+        return cls(features, ensembles, trees, blend, importances, groups, drift, newcomers)
 
 
 def _either(first: Prediction, second: Prediction, is_second: np.ndarray) -> Prediction:

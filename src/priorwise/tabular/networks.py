@@ -32,7 +32,9 @@ class Design:
     gated: bool
 
     def __str__(self) -> str:
-        return f"{self.kind} {'x'.join(map(str, self.hidden))} network" if self.hidden else "linear"
+        if not self.hidden:
+            return "sparse linear" if self.kind == "sparse" else "linear"
+        return f"{self.kind} {'x'.join(map(str, self.hidden))} network"
 
     def to_state(self) -> dict[str, Any]:
         return {

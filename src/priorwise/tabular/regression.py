@@ -60,6 +60,11 @@ class Regression:
             return self._loss, 1 + has_scale
         return (Gaussian(), 1) if linear or self._lumpy else (StudentT(4.0, noise="input"), 2)
 
+    def responses(self, count: int) -> Tensor:
+        # One slip of the pen must not be chased.
+        limit = 2 * np.quantile(abs(self.target), 0.995, method="lower") or _WILDEST
+        return torch.from_numpy(self.target[None, :count].clip(-limit, limit)).float()
+
     def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
         strength, solutions = ridge(x, self.target[: len(x)], rows, robust=not self._lumpy)
         raw_scales = self.objective(linear=True)[1] - 1
@@ -334,6 +339,9 @@ class LikelihoodRegression:
 
     def objective(self, linear: bool) -> tuple[Loss, int]:
         return self._loss, 1
+
+    def responses(self, count: int) -> Tensor:
+        return torch.from_numpy(self.target[None, :count]).float()
 
     def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
         return 1.0, np.zeros((rows.folds, 1, x.shape[1] + 1))  # no solver, so training does it all

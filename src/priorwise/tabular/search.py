@@ -12,32 +12,39 @@ from torch.distributions import Normal
 from priorwise._util.patterns import assign
 from priorwise.engine.callbacks import State
 from priorwise.models.replica import aliases
-from priorwise.models.runners.dense import output_at
 from priorwise.objective.penalties import KL
 from priorwise.objective.priors import FanIn
-from priorwise.posterior.sampler import draw_weights
 from priorwise.results import Posterior
 from priorwise.tables import Schema
+from priorwise.tabular.boosting import Boosting
 from priorwise.tabular.drift import Drift, origins
+from priorwise.tabular.ensembles import Ensemble
 from priorwise.tabular.features import Features
 from priorwise.tabular.folds import Rows
 from priorwise.tabular.importance import permutation_importances
-from priorwise.tabular.model import Ensemble, TableModel
+from priorwise.tabular.level_means import acts_as_category
+from priorwise.tabular.linear import SPARSE_SCALE, sparse
+from priorwise.tabular.model import TableModel
 from priorwise.tabular.networks import GATE_UNIT, Design, Network
+from priorwise.tabular.responses import expected, mean_loss
 from priorwise.tabular.task import Blend, Task, stack_outputs
+from priorwise.tabular.trees import Trees
 from priorwise.training.fit import fit
 
 _MOST_SCORED_ROWS = 50_000
 _MOST_FORWARD_ROWS = 8_000
-_SCORED_AT_ONCE = 1_024
-_SCORED_DRAWS = 4  # of each member that has a spread
 _MOST_LINEAR_CELLS = 2**22  # a linear model is solved on as many rows as fill them
+_FEWEST_WIDE, _WIDE_ROWS = 16, 20  # inputs, and rows for each
+_MOST_SPARSE_CELLS = 2**24
 _FACTOR = 0.1
 _STEP_WORK = 2**21  # weights times rows, up to which the members run as one batch
 _GATE_SD = 0.2 / GATE_UNIT
 _SCORE_SPACING = 1.5  # the ratio of one scored epoch to the one before
 _LEAST_SHARE = 0.03  # below it, an ensemble is not worth its cost in prediction
 _CLEARLY_WORSE = 0.03  # nats a row
+_MOST_TREES, _TRIAL_TREES, _TREES_BETWEEN_SCORES = 600, 100, 5
+_MOST_TREE_OUTPUTS = 32  # each leaf holds them all
+_NEGLIGIBLE = 5e-4  # nats a row
 
 
 @dataclass(frozen=True)
@@ -66,32 +73,40 @@ class Search:
         self._task, self._rows, self._features, self._settings = task, rows, features, settings
         self._matrix = features.matrix(rows.inputs).astype(np.float32)
         self._weights = rows.member_weights()
+        # Other kinds of model have objectives of their own, so the user must have chosen none.
+        has_inputs = bool(features.numbers or features.categories)
+        self._is_free = settings.exact and settings.hidden is None and has_inputs
 
     def run(self, schema: Schema, time_column: str | None) -> TableModel:
         """The blend of the ensembles that earn a share on their held-out rows."""
-        ensembles = [self._linear(), *map(self._early_stopped, self._networks())]
-        unseen = [self._held_out(ensemble.posterior) for ensemble in ensembles]
+        parts: list[Any] = [self._linear(), *map(self._early_stopped, self._networks())]
+        if self._is_free and self._is_wide():
+            parts.append(self._sparse())
+        unseen = [*map(self._held_out, parts)]
+        if trees := self._boosted(parts[0], unseen):
+            parts, unseen = [*parts, trees], [*unseen, self._held_out(trees)]
         shares = self._task.shares(unseen)
-        kept = [int(i) for i in shares.argsort(descending=True) if shares[i] >= _LEAST_SHARE]
-        ensembles, unseen = [ensembles[i] for i in kept], [unseen[i] for i in kept]
+        order = shares[: len(parts) - bool(trees)].argsort(descending=True).tolist()
+        order += [len(parts) - 1] * bool(trees)
+        kept = [i for i in order if shares[i] >= _LEAST_SHARE or i == order[0]]
+        parts, unseen = [parts[i] for i in kept], [unseen[i] for i in kept]
         seen = [
-            self._seen(ensemble.posterior) if ensemble.design.hidden else outputs
-            for ensemble, outputs in zip(ensembles, unseen, strict=True)
+            outputs if _is_linear(part) else self._seen(part)
+            for part, outputs in zip(parts, unseen, strict=True)
         ]
         blend = self._task.calibrate(unseen, seen, shares[kept] / shares[kept].sum())
         groups = 0 if self._rows.group is None else len(np.unique(self._rows.group))
-        drift = self._drift(ensembles, blend, next(iter(schema.number_places(time_column)), None))
-        importances = self._importances(ensembles, blend, schema)
-        wide = [ensemble.in_float64() for ensemble in ensembles]
-        return TableModel(self._features, wide, blend, importances, groups, drift)
+        drift = self._drift(parts, blend, next(iter(schema.number_places(time_column)), None))
+        importances = self._importances(parts, blend, schema)
+        trees = parts.pop() if isinstance(parts[-1], Trees) else None
+        wide = [ensemble.in_float64() for ensemble in parts]
+        return TableModel(self._features, wide, trees, blend, importances, groups, drift)
 
-    def _importances(
-        self, ensembles: list[Ensemble], blend: Blend, schema: Schema
-    ) -> list[list[float]]:
+    def _importances(self, parts: list[Any], blend: Blend, schema: Schema) -> list[list[float]]:
         rows, shares = self._rows, torch.tensor(blend.shares, dtype=torch.float64)
 
         def costs(x: np.ndarray, at: np.ndarray) -> np.ndarray:
-            outputs = [self._outputs(each.posterior, rows.fold[at], x) for each in ensembles]
+            outputs = [part.outputs_of(rows.fold[at], x) for part in parts]
             return self._task.costs(torch.tensordot(shares, stack_outputs(outputs), 1), at).numpy()
 
         owners = self._features.owners(*schema.owners())
@@ -99,7 +114,7 @@ class Search:
             costs, self._matrix, rows.weight, owners, len(schema.columns), rows.independent_share
         )
 
-    def _drift(self, ensembles: list[Ensemble], blend: Blend, place: int | None) -> Drift | None:
+    def _drift(self, parts: list[Any], blend: Blend, place: int | None) -> Drift | None:
         """Forward validation: the ensembles are fitted again, each member up to its own time."""
         rows, time = self._rows, self._rows.time
         if time is None or not self._task.is_calibrated:
@@ -109,23 +124,69 @@ class Search:
         later = [np.flatnonzero(time > end)[: _MOST_FORWARD_ROWS // len(ends)] for end in ends]
         member, scored = np.arange(rows.folds).repeat([*map(len, later)]), np.concatenate(later)
         x = self._matrix[scored]
-        refitted = [past._again(ensemble) for ensemble in ensembles]
-        outputs = stack_outputs([self._outputs(each, member, x) for each in refitted])[:, None]
+        refitted: list[Any] = [*map(past._again, parts)]
+        outputs = stack_outputs([each.outputs_of(member, x) for each in refitted])[:, None]
         target, weight = (torch.from_numpy(each[scored]) for each in (rows.target, rows.weight))
 
         def cost(widening: Tensor) -> Tensor:
-            found = blend.predict(outputs, 0 * weight, widening, refitted[0])
+            found = blend.predict(outputs, 0 * weight, widening, refitted[0].posterior)
             return -weight @ found.log_prob(target) / weight.sum()
 
         return Drift.fit(cost, time[scored] - ends[member], place, float(np.nanmax(time)))
 
-    def _again(self, ensemble: Ensemble) -> Posterior:
-        """An ensemble of the same design on this search's rows, stopped at the same epoch."""
-        design = ensemble.design
+    def _again(self, part: Ensemble | Trees) -> Ensemble | Trees:
+        """The same kind of ensemble on this search's rows, stopped at the same point."""
+        if isinstance(part, Trees):
+            places = [each.place for each in part.means if each.place < len(self._features.numbers)]
+            boosting = self._boosting(self._linear() if places else None, places)
+            for _ in range(part.count):
+                boosting.grow()
+            return boosting.trees()
+        design = part.design
         if not design.hidden:
-            return self._linear().posterior
-        stop = [lambda state: state.epoch >= ensemble.epoch]
+            return self._sparse() if design.kind == "sparse" else self._linear()
+        stop = [lambda state: state.epoch >= part.epoch]
         return self._fit(design, self._factor(_FACTOR), self._epochs(design), callbacks=stop)
+
+    def _boosted(self, linear: Ensemble, others: list[Tensor]) -> Trees | None:
+        """As many trees as score best, unless they are of no use beside the `others`' outputs."""
+        settings, rows = self._settings, self._rows.head(_MOST_SCORED_ROWS)
+        if not self._is_free or linear.design.outputs > _MOST_TREE_OUTPUTS:
+            return None
+        responses, weight = self._task.responses(len(rows)), torch.from_numpy(rows.weight).float()
+        best_other = min(others, key=self._task.score).T[: len(responses)]
+        errors = (responses - expected(best_other)).T.numpy()
+        numbers = self._matrix[: len(rows), : len(self._features.numbers)]
+        places = [place for place, each in enumerate(numbers.T) if acts_as_category(each, errors)]
+        boosting, own = self._boosting(linear, places), (rows.fold, np.arange(len(rows)))
+        most = min(settings.epochs or _MOST_TREES, _MOST_TREES)
+        best, best_score = 0, math.inf
+        for count in range(1, most + 1):
+            boosting.grow()
+            if count % _TREES_BETWEEN_SCORES and count < most:
+                continue
+            outputs = boosting.outputs[:, own[0], own[1]]
+            if (score := mean_loss(outputs, responses, weight)) < best_score - _NEGLIGIBLE:
+                best, best_score = count, score
+            elif count > 1.15 * best + 15:  # the members' average gains for longer than each does
+                break
+            if (
+                count == _TRIAL_TREES
+                and self._task.shares([*others, outputs.T.double()])[-1] < _LEAST_SHARE
+            ):
+                return None
+        return boosting.trees()
+
+    def _boosting(self, linear: Ensemble | None, places: list[int]) -> Boosting:
+        """No trees yet. The numbers at `places` get the means of the linear model's residuals."""
+        x = self._matrix[:_MOST_SCORED_ROWS]
+        responses, residuals = self._task.responses(len(x)), {}
+        if linear and places:
+            outputs = linear.outputs(x).permute(2, 0, 1).float()
+            residuals = dict.fromkeys(places, responses[:, None] - expected(outputs))
+        weights = torch.from_numpy(self._weights[:, : len(x)])
+        seed = self._settings.seed
+        return Boosting(self._features, torch.from_numpy(x), responses, weights, residuals, seed)
 
     def _networks(self) -> list[Design]:
         settings, outputs = self._settings, self._task.objective(linear=False)[1]
@@ -143,28 +204,15 @@ class Search:
         chosen = assign(choice, aliases(self._model(self._networks()[0])))
         return {name: each for name, each in chosen.items() if name.startswith("layers.0.")}
 
-    def _held_out(self, posterior: Posterior) -> Tensor:
-        """Each row's outputs from the member that left it out."""
-        return self._outputs(posterior, self._rows.fold)
+    def _held_out(self, part: Ensemble | Trees) -> Tensor:
+        """Each of the first rows' outputs from the member that left it out."""
+        first = slice(_MOST_SCORED_ROWS)
+        return part.outputs_of(self._rows.fold[first], self._matrix[first])
 
-    def _seen(self, posterior: Posterior) -> Tensor:
-        """Each row's outputs from a member that learned it."""
-        return self._outputs(posterior, (self._rows.fold + 1) % self._rows.folds)
-
-    def _outputs(self, posterior: Posterior, member: np.ndarray, x: Any = None) -> Tensor:
-        """The mean output of one given member for each of the first rows, or of `x`."""
-        x = self._matrix if x is None else x
-        x, owners = (torch.from_numpy(a[:_MOST_SCORED_ROWS]) for a in (x, member))
-        network, blocks = cast(Network, posterior.contents.model), posterior.blocks
-        draws = _SCORED_DRAWS if posterior.contents.has_spread else 1
-        turns = torch.arange(self._rows.folds).repeat(draws)
-        drawn = draw_weights(blocks, turns, torch.Generator().manual_seed(0), antithetic=True)
-        outputs = torch.zeros(len(x), network.design.outputs, dtype=torch.float64)
-        for draw, owner in enumerate(turns):
-            weights = {name: each[draw] for name, each in drawn.items()}
-            for rows in (owners == owner).nonzero()[:, 0].split(_SCORED_AT_ONCE):
-                outputs[rows] += output_at(network, weights, x[rows])
-        return outputs / draws
+    def _seen(self, part: Ensemble | Trees) -> Tensor:
+        """Each of the first rows' outputs from a member that learned it."""
+        first = slice(_MOST_SCORED_ROWS)
+        return part.outputs_of((self._rows.fold[first] + 1) % self._rows.folds, self._matrix[first])
 
     def _factor(self, default: float) -> float:
         if self._settings.factor is not None:
@@ -198,7 +246,24 @@ class Search:
         # The fan-in prior's precision is the width.
         factor = strength / expansion.width if self._settings.exact else self._factor(1.0)
         epochs = 0 if self._settings.exact else self._epochs(design)
-        return Ensemble(design, self._fit(design, factor, epochs, start=start))
+        return self._fit(design, factor, epochs, start=start)
+
+    def _is_wide(self) -> bool:
+        """Whether there are few enough rows for each weight that it pays to choose among them."""
+        width = self._model(Design("sparse", (), 1, gated=False)).expansion.width
+        cells = len(self._rows) * width * self._task.objective(linear=True)[1]
+        return (
+            width >= max(_FEWEST_WIDE, len(self._rows) / _WIDE_ROWS) and cells <= _MOST_SPARSE_CELLS
+        )
+
+    def _sparse(self) -> Ensemble:
+        design = Design("sparse", (), self._task.objective(linear=True)[1], gated=False)
+        x = self._model(design).expansion(torch.from_numpy(self._matrix))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self._settings.seed)
+            factor, solutions = sparse(x, self._rows, self._task.responses(len(x)))
+        start = {"layers.0.weight": solutions[..., :-1], "layers.0.bias": solutions[..., -1]}
+        return self._fit(design, factor, 0, start=start)
 
     def _early_stopped(self, design: Design) -> Ensemble:
         """The network as it was at the epoch when the held-out rows scored best."""
@@ -210,23 +275,25 @@ class Search:
             nonlocal best, best_score, next_scored
             if state.epoch < min(next_scored, epochs):
                 return False
-            next_scored, posterior = state.epoch * _SCORE_SPACING, cast(Posterior, state.posterior)
-            score = self._task.score(self._held_out(posterior))
+            next_scored = state.epoch * _SCORE_SPACING
+            latest = Ensemble(design, cast(Posterior, state.posterior))
+            score = self._task.score(self._held_out(latest))
             if best is None or score < best_score:
-                best, best_score = Ensemble(design, posterior), score
+                best, best_score = latest, score
             if state.epoch < max(2 * best.epoch, epochs / 5) or score < best_score + _CLEARLY_WORSE:
                 return False
             # If the rows that it learns from have not gained, the cause is not overfitting but
             # the jitter of long steps, which the end of the schedule will remove.
-            now, then = (self._task.score(self._seen(each)) for each in (posterior, best.posterior))
+            now, then = (self._task.score(self._seen(each)) for each in (latest, best))
             return now < then - _CLEARLY_WORSE
 
         self._fit(design, self._factor(_FACTOR), epochs, callbacks=[watch])
         return best
 
-    def _fit(self, design: Design, factor: float, epochs: int, **more: Any) -> Posterior:
+    def _fit(self, design: Design, factor: float, epochs: int, **more: Any) -> Ensemble:
         settings = self._settings
         penalty = {"gates": KL(Normal(0.0, _GATE_SD))} if design.gated else settings.penalty
+        penalty = f"log(1 + abs(mu) / {SPARSE_SCALE})" if design.kind == "sparse" else penalty
         penalty = KL(FanIn()) if penalty is None else penalty  # the table is scaled already
         posterior = fit(
             self._model(design),
@@ -246,4 +313,8 @@ class Search:
         )
         if posterior.record.ending == "interrupted":  # or the next model would start
             raise KeyboardInterrupt
-        return posterior
+        return Ensemble(design, posterior)
+
+
+def _is_linear(part: Ensemble | Trees) -> bool:
+    return isinstance(part, Ensemble) and not part.design.hidden

@@ -57,6 +57,9 @@ class Task(Protocol):
     def objective(self, linear: bool) -> tuple[Loss, int]:
         """The loss that a model trains with, and how many outputs it needs."""
 
+    def responses(self, count: int) -> Tensor:
+        """The first rows' targets in the form that `responses` describes."""
+
     def solve_linear(self, x: np.ndarray, rows: Rows) -> tuple[float, np.ndarray]:
         """Chooses the precision of a Gaussian prior, and fits each member under it.
 
