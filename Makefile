@@ -11,7 +11,7 @@ demo: $(VENV)/.package
 test: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
-# The tests, with each of the package's own dependencies at its lower bound.
+# The tests, with each dependency of the package and of its users' extras at its lower bound.
 test-oldest:
 	$(PYTHON) -m venv --clear $(VENV)-oldest
 	$(PYTHON) tests/oldest.py > $(VENV)-oldest/constraints.txt

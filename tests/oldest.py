@@ -5,10 +5,14 @@ import tomllib
 from pathlib import Path
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+EXTRAS = ("arviz", "botorch", "lightning", "tensorboard", "transformers")  # those for users
 
 
 def constraints():
-    bounds = (re.match(r"([\w-]+)>=([\d.]+)", each) for each in PROJECT["dependencies"])
+    wanted = PROJECT["dependencies"] + [
+        each for extra in EXTRAS for each in PROJECT["optional-dependencies"][extra]
+    ]
+    bounds = (re.match(r"([\w-]+)>=([\d.]+)", each) for each in wanted)
     return [f"{bound[1]}=={bound[2]}" for bound in bounds]
 
 

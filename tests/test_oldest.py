@@ -9,4 +9,5 @@ def test_each_dependency_is_held_at_its_lower_bound():
     pins = dict(each.split("==") for each in oldest.constraints())
     for needed in map(Requirement, oldest.PROJECT["dependencies"]):
         assert pins[needed.name] in needed.specifier
+    assert {"transformers", "lightning", "arviz"} <= pins.keys()
     assert Version(pins["typer"]) >= Version("0.16")  # before it, today's click breaks --help
