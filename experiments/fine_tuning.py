@@ -1,8 +1,8 @@
 """Fine-tunes DistilBERT and ResNet-18 with fit's defaults, and with AdamW at its usual settings.
 
-    python experiments/fine_tuning.py --data DIR [distilbert] [lora] [resnet] [--rows 2000]
+    python experiments/fine_tuning.py --data DIR [distilbert] [resnet] [--rows 2000]
 
-The models come from the Hugging Face hub, through `transformers`; `lora` also needs `peft`.
+The models come from the Hugging Face hub, through `transformers`.
 DIR holds:
 
 - sentence_polarity/rt-polarity.pos and .neg: the sentence polarity dataset v1.0 (Pang and Lee,
@@ -77,13 +77,6 @@ def text_model(name: str = DISTILBERT) -> nn.Module:
     return transformers.AutoModelForSequenceClassification.from_pretrained(name)
 
 
-def with_lora() -> nn.Module:
-    import peft
-
-    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"])
-    return peft.get_peft_model(text_model(), config).train()
-
-
 def image_model(**head: int) -> nn.Module:
     load = transformers.AutoModelForImageClassification.from_pretrained
     return load(RESNET, ignore_mismatched_sizes=True, **head)
@@ -93,14 +86,13 @@ class Case(NamedTuple):
     data: Callable[[Path, int, int], tuple[Data, Data]]
     model: Callable[[], nn.Module]  # with a fresh head
     lr: float
-    with_trained_head: Callable[[], nn.Module] | None = None
+    with_trained_head: Callable[[], nn.Module]
 
 
 CASES = {
     "distilbert": Case(
         sentences, text_model, 5e-5, lambda: text_model(f"{DISTILBERT}-finetuned-sst-2-english")
     ),
-    "lora": Case(sentences, with_lora, 1e-3),
     "resnet": Case(images, lambda: image_model(num_labels=10), 3e-4, image_model),
 }
 
@@ -174,10 +166,9 @@ def main() -> None:
     for name in options.cases or CASES:
         case = CASES[name]
         train, test = case.data(options.data, options.rows, options.test_rows)
-        if case.with_trained_head:
-            torch.set_float32_matmul_precision("highest")
-            share = agreement(case.with_trained_head(), rows_of(test, slice(AGREEMENT_ROWS)))
-            print(f"{name}: before any step, {share:.1%} of draws agree", flush=True)
+        torch.set_float32_matmul_precision("highest")
+        share = agreement(case.with_trained_head(), rows_of(test, slice(AGREEMENT_ROWS)))
+        print(f"{name}: before any step, {share:.1%} of draws agree", flush=True)
         torch.set_float32_matmul_precision("medium" if options.fast_products else "highest")
         compare(name, train, test, options.seed, options.draws)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import LogNormal
 
 from priorwise._util.patterns import assign
+from priorwise.engine import adapters
 from priorwise.errors import ObjectiveError
 from priorwise.models.inspection.info import ModelInfo
 from priorwise.objective.block import Site
@@ -82,7 +83,8 @@ def group_parameters(
     gaussian, fan_in = Gaussian(), KL(FanIn())
     near, loosely_near = KL(Pretrained(info.weights)), KL(Pretrained(info.weights, _POINTS_GAIN))
 
-    own = OwnPriors()
+    own, wide = OwnPriors(), KL(FanIn(adapters.PRIOR_GAIN))
+    noisy = {adapter.a for adapter in info.adapters}
 
     def default_penalty(site: Site) -> Penalty:
         if site.name in info.priors:
@@ -97,7 +99,7 @@ def group_parameters(
             return KL(LogNormal(0.0, 1.0))
         if site.pretrained:
             return loosely_near if site.name in points else near
-        return fan_in
+        return wide if site.name in noisy else fan_in
 
     linearised: dict[str, Linearised] = {}
     pending: dict[Any, tuple[Family, list[_Entry]]] = {}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from priorwise._util.checks import number
 from priorwise.data.sources import DataSource
+from priorwise.engine import adapters
 from priorwise.engine.default_posterior.plan import Plan, plan_default
 from priorwise.engine.function_space.choices import FunctionTerm, function_term, on_weights
 from priorwise.engine.groups import (
@@ -274,7 +275,9 @@ def _with_default_factor(objective: Objective, info: ModelInfo, rows: int | None
     if info.depth <= 1 or not (info.fine_tuning or (rows and can_be_tempered)):
         return objective
     rows = rows or 1
-    if info.fine_tuning:
+    if info.adapters:
+        factor = adapters.FACTOR
+    elif info.fine_tuning:
         random = sum(site.size for site in info.sites if site.name in (info.random or ()))
         factor = max(_LEAST_FINE_TUNING_FACTOR, 0.1 * rows / (random or info.size))
     else:

@@ -54,6 +54,11 @@ class Options:
     seed: int | None = None
     progress: bool = True
 
+    @property
+    def leaves_random_open(self) -> bool:
+        """Whether no penalty or family was given, either of which is meant for all weights."""
+        return self.penalty is None and self.family is None
+
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
         """The options among a call's arguments."""

@@ -183,6 +183,7 @@ class Run:
             batch_size=options.batch_size,
             pretrained=options.pretrained,
             random=options.random,
+            may_choose_random=options.leaves_random_open,
             whole=isinstance(self.model, Model) and options.checkpoint is None,
         )
         info = dataclasses.replace(info, is_warm=self.warm_start is not None)

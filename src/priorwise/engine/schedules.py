@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from priorwise.data.sources import DataSource
+from priorwise.engine.adapters import adapter_steps, prior_sd, steadied
 from priorwise.engine.objective import LOSS_PREFIX, Objective
 from priorwise.engine.options import Options
 from priorwise.engine.update import Rates
@@ -280,6 +281,14 @@ class FineTuningSchedule(Schedule):
     _NOISE_STEP = 0.05  # a learned noise may have to shrink many times over
     _LARGEST_ADAPTER_RANK = 64
 
+    def __init__(
+        self, info: ModelInfo, objective: Objective, options: Options, data: DataSource | None
+    ) -> None:
+        super().__init__(info, objective, options, data)
+        self._a_steps, self._b_steps = adapter_steps(info.adapters, self.budget.steps)
+        self._log_sigma_peak = steadied(log_sigma_step(self.budget.steps), info.adapters)
+        self._idle_sigmas = {each.a: prior_sd(each) for each in info.adapters if each.is_idle}
+
     def _default_batch_size(self, rows: int) -> int:
         return FINE_TUNING_BATCH_SIZE
 
@@ -292,16 +301,15 @@ class FineTuningSchedule(Schedule):
         warm_up = min(1.0, step / _warm_up_steps(steps)) if self._decays else 1.0
         per_unit = (self._lr or _LEAST_PEAK) * cosine * warm_up
         # An `lr` that suits the means would leave the scales unmoved.
-        return per_unit, 0.0, 0.0, log_sigma_step(steps) * cosine, 0.0
+        return per_unit, 0.0, 0.0, self._log_sigma_peak * cosine, 0.0
 
     def step_unit(self, site: Site, weight: Tensor) -> float:
         is_noise = site.name.startswith(LOSS_PREFIX)
-        if self._lr:  # one that suits pretrained weights would leave a learned noise unmoved
-            return max(1.0, self._NOISE_STEP / self._lr) if is_noise else 1.0
-        if is_noise:
-            return self._NOISE_STEP / _LEAST_PEAK
-        step = _pretrained_step(site, weight) if site.pretrained else self._new_step(site, weight)
-        return step / _LEAST_PEAK
+        own = self._NOISE_STEP if is_noise else self._a_steps.get(site.name, 0.0)
+        if self._lr:  # a usual one would leave a learned noise unmoved, and an A lost in its noise
+            return max(1.0, own / self._lr)
+        usual = _pretrained_step if site.pretrained else self._new_step
+        return (own or self._b_steps.get(site.name) or usual(site, weight)) / _LEAST_PEAK
 
     def _new_step(self, site: Site, weight: Tensor) -> float:
         """Adam's largest step for a parameter that was not pretrained, such as a head's."""
@@ -317,6 +325,8 @@ class FineTuningSchedule(Schedule):
         return min(1e-2, (0.003 if is_wide else 0.028) * site.spread)
 
     def start_sigma(self, site: Site, location: Tensor, preferred: float) -> float | Tensor:
+        if site.name in self._idle_sigmas:
+            return min(self._idle_sigmas[site.name], preferred)
         return _pretrained_sigma(site, location).clamp(max=preferred)
 
 

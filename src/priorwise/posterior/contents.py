@@ -1,5 +1,6 @@
 """Everything that a posterior consists of, as plain data: what training hands over."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -69,7 +70,10 @@ class Record:
     def had_default_penalty(self) -> bool:
         """Whether the penalty was a default. It is kept as text, so no other can be made again."""
         defaults = {repr(KL(prior)) for prior in (FanIn(), Pretrained({}), LogNormal(0.0, 1.0))}
-        return defaults.issuperset(self.penalty.split(" and "))
+        parts = self.penalty.split(" and ")
+        if len(parts) > 1:  # only defaults are listed so, and some of them have a gain
+            parts = [re.sub(r"gain=[\d.]+", "", part) for part in parts]
+        return defaults.issuperset(parts)
 
     def to_state(self) -> dict[str, Any]:
         """The record as JSON data, under the keys that files and pickles have."""

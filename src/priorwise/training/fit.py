@@ -74,7 +74,8 @@ def fit(
             "heuristic-rescaled" or a `pw.Heuristic`. It is 1 unless `penalty` is left out for a
             network with hidden layers: held-out rows then choose it. See `posterior.factor`.
         pretrained: True, False or name patterns. By default it is told from the weights.
-        random: name patterns, or "last" for the last layer. The rest train as points.
+        random: name patterns, or "last" for the last layer. The rest train as points. By
+            default all are random, or with LoRA its A matrices.
         members: fits this many posteriors from different starts, which predict as a mixture.
         start: for members or particles, starting values by parameter name, one row each.
         validation: data like `data`. The epoch that predicts them best is returned.

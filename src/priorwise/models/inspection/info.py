@@ -1,5 +1,6 @@
 """`ModelInfo`: all that the defaults need to know about a model."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +13,11 @@ from priorwise._util.patterns import select
 from priorwise.data.batches import Batch
 from priorwise.data.sources import DataSource
 from priorwise.models.inspection.activations import activation_gain
+from priorwise.models.inspection.adapters import Adapter, find_adapters
 from priorwise.models.inspection.caches import without_caches
 from priorwise.models.inspection.fan_in import fan_in_priors
 from priorwise.models.inspection.padding import Padding
-from priorwise.models.inspection.pretrained import detect_pretrained
+from priorwise.models.inspection.pretrained import Pretraining, detect_pretrained
 from priorwise.models.inspection.signal import restoring_signal
 from priorwise.models.inspection.trial import InputSize, Trial, run_trial
 from priorwise.models.precision import at_least_float32
@@ -43,6 +45,7 @@ class ModelInfo:
         fine_tuning: whether they are so much of the model that a fit only has to adjust it.
         trial: what one pass on a batch showed, or None if there were no data.
         is_warm: whether the weights are an earlier posterior's, and so have seen some of the rows.
+        adapters: its low-rank adapters, if their A matrices are all that is random.
         default_priors: those that replace N(0, 1) or LogNormal(0, 1), for bare parameters.
     """
 
@@ -55,6 +58,7 @@ class ModelInfo:
     fine_tuning: bool
     trial: Trial | None
     is_warm: bool = False
+    adapters: tuple[Adapter, ...] = ()
     default_priors: Mapping[str, Distribution] = field(default_factory=dict)
 
     @functools.cached_property
@@ -147,10 +151,12 @@ def inspect_model(
     pretrained: Any = None,
     random: Any = None,
     whole: bool = False,
+    may_choose_random: bool = False,
 ) -> ModelInfo:
     """Describes a model, and with `data` tries it on one batch. The keywords are those of `fit`.
 
-    With `whole`, data in memory are that batch, in order, as a time series needs.
+    With `whole`, data in memory are that batch, in order, as a time series needs. With
+    `may_choose_random`, leaving `random` out means the A matrices of any adapters.
 
     >>> info = inspect_model(nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1)))
     >>> info.depth, info.size, info.is_shallow
@@ -182,9 +188,17 @@ def inspect_model(
         random = _last_layer(model, names, _from_output(model, names, trial))
     elif random is not None:
         random = select("random", random, names)
-    return ModelInfo(
-        model, weights, sites, names, random, found.pretrained, found.fine_tuning, trial
-    )
+    adapters = _new_adapters(model, found) if may_choose_random or random else ()
+    noisy = {adapter.a for adapter in adapters}
+    random = (noisy or None) if random is None else random
+    info = ModelInfo(model, weights, sites, names, random, *found, trial)
+    return dataclasses.replace(info, adapters=adapters) if random == noisy else info
+
+
+def _new_adapters(model: nn.Module, found: Pretraining) -> tuple[Adapter, ...]:
+    """Those of a fine-tuning. Any that were trained before are adjusted as other weights are."""
+    adapters = find_adapters(model) if found.fine_tuning else ()
+    return () if any(found.pretrained & {each.a, each.b} for each in adapters) else adapters
 
 
 def _from_output(

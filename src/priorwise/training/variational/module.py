@@ -1,6 +1,7 @@
 """`Variational`, the module that the user's loop trains, and the state that its pickles hold."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 from priorwise._util import compat
 from priorwise._util.checks import count, number
 from priorwise._util.pickling import reduced
+from priorwise.engine.adapters import adapter_steps, steadied
 from priorwise.engine.options import Options
 from priorwise.engine.schedules import log_sigma_step
 from priorwise.errors import FileError, ModelError, ObjectiveError
 from priorwise.migrations.variational import upgrade_pickled_variational
+from priorwise.models.inspection.adapters import Adapter
 from priorwise.models.inspection.padding import Padding
 from priorwise.models.language import shifts_labels
 from priorwise.models.replica import replicate, trainable
@@ -61,7 +64,7 @@ class Variational(nn.Module):
         model: nn.Module,
         *,
         penalty: Any = None,
-        family: Any = "gaussian",
+        family: Any = None,
         factor: float | None = None,
         rows: int | None = None,
         pretrained: Any = None,
@@ -83,6 +86,7 @@ class Variational(nn.Module):
             planned = plan(model, choices, self.rows)
             self.model, groups = _set_up(model, planned)
         self.factor, self._description = planned.factor, planned.description
+        self._adapters = planned.adapters
         template = MetaTemplate.of(model, self.model)
         self._assemble(groups, OutputSignature(planned.classifies), template)
         order = list(trainable(model))
@@ -99,13 +103,14 @@ class Variational(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         attributes, children = compat.module_state(self)
-        for name in ("_factor", "_description", "_groups", "_template", "_sampler"):
+        for name in ("_factor", "_description", "_adapters", "_groups", "_template", "_sampler"):
             del attributes[name]
         del children["groups"], children["usage"]
         state = {
             "version": _PICKLE_VERSION,
             "factor": self._factor,
             "description": self._description,
+            "adapters": [adapter._asdict() for adapter in self._adapters],
             "children": children,
             "attributes": attributes,  # the public ones, torch's, and any of the user's
             "groups": [group.to_state() for group in self._groups],
@@ -124,6 +129,7 @@ class Variational(nn.Module):
         children = dict.fromkeys(("model", "groups", "usage")) | state["children"]
         compat.restore_module(self, state["attributes"], children)
         self._factor, self._description = state["factor"], state["description"]
+        self._adapters = tuple(Adapter(**each) for each in state.get("adapters", ()))
         working_copy.speed_up(self.model)
         groups = [group_from_state(group) for group in state["groups"]]
         signature, template = OutputSignature(*state["signature"]), state["template"]
@@ -193,20 +199,29 @@ class Variational(nn.Module):
 
     def parameter_groups(self, steps: int = _LONG_RUN) -> list[dict[str, Any]]:
         """For Adam and its kin: the means, and then the scales with no weight decay and with
-        learning rates of their own, at which they settle within so many `steps`."""
-        rate = log_sigma_step(count("steps", steps))
+        learning rates of their own, at which they settle within so many `steps`.
+
+        Last come the matrices of any LoRA adapters, at the rates that `fit` would give them.
+        """
+        rate = steadied(log_sigma_step(count("steps", steps)), self._adapters)
         by_gain: dict[float, list[Tensor]] = {}
         for group in self._groups:
             for variable in group.variables if OFFSET in group.learned else ():
                 by_gain.setdefault(group.gain(variable), []).append(variable.tensors()[OFFSET])
             for move in group.parameters():
                 by_gain.setdefault(1.0, []).append(move)
-        taken = {id(scale) for scales in by_gain.values() for scale in scales}
+        own: list[dict[str, Any]]
+        own = [{"params": scales, "lr": rate / gain} for gain, scales in by_gain.items()]
+        variables = {v.site.name: v for group in self._groups for v in group.variables}
+        for role, rates in zip("AB", adapter_steps(self._adapters, steps), strict=True):
+            by_rate: dict[float, list[Tensor]] = {}
+            for name, lr in rates.items():  # rounded, which leaves few groups
+                location = variables[name].tensors()["location"]
+                by_rate.setdefault(2 ** (round(4 * math.log2(lr)) / 4), []).append(location)
+            own += [{"params": each, "lr": lr, "adapter": role} for lr, each in by_rate.items()]
+        taken = {id(parameter) for group in own for parameter in group["params"]}
         means = [p for p in self.parameters() if p.requires_grad and id(p) not in taken]
-        return [{"params": means}] + [
-            {"params": scales, "lr": rate / gain, "weight_decay": 0.0}
-            for gain, scales in by_gain.items()
-        ]
+        return [{"params": means}, *(group | {"weight_decay": 0.0} for group in own)]
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -13,6 +13,7 @@ from priorwise.engine.objective import bind
 from priorwise.engine.options import Options
 from priorwise.engine.schedules import choose_schedule
 from priorwise.errors import ObjectiveError
+from priorwise.models.inspection.adapters import Adapter
 from priorwise.models.inspection.info import ModelInfo, inspect_model
 from priorwise.objective.block import Site
 from priorwise.objective.losses import Categorical, Gaussian
@@ -33,12 +34,18 @@ class Plan(NamedTuple):
     factor: float
     description: str
     classifies: bool
+    adapters: tuple[Adapter, ...]
 
 
 @torch.no_grad()
 def plan(model: nn.Module, options: Options, rows: int | None) -> Plan:
     """The stages of `fit` that need no data. `rows` is the number of examples, if it is known."""
-    info = inspect_model(model, pretrained=options.pretrained, random=options.random)
+    info = inspect_model(
+        model,
+        pretrained=options.pretrained,
+        random=options.random,
+        may_choose_random=options.leaves_random_open,
+    )
     # The user's loop has the real loss. The default factor needs only its kind.
     classifies = info.last_matrix is not None and info.last_matrix.shape[0] > 1
     options = dataclasses.replace(options, loss=Categorical() if classifies else Gaussian())
@@ -57,7 +64,8 @@ def plan(model: nn.Module, options: Options, rows: int | None) -> Plan:
     groups = [*objective.groups]
     starts = [initialiser.starts(group) for group in groups]
     gains = {site.name: _gain(site, info) for group in groups for site in group.sites}
-    return Plan(groups, starts, gains, objective.factor, objective.description, classifies)
+    factor, description = objective.factor, objective.description
+    return Plan(groups, starts, gains, factor, description, classifies, info.adapters)
 
 
 def _gain(site: Site, info: ModelInfo) -> float:

@@ -39,7 +39,8 @@ class VariationalTrainer(Trainer):
 
     A step descends the mean loss of all its targets, such as tokens, plus the penalty over the
     number of targets in the data. So it does not depend on how a batch is split. The scales get
-    their own learning rates, and the loss that it logs leaves the penalty out.
+    their own learning rates, as does an adapter's A, and its B unless `learning_rate` is set. The
+    loss that it logs leaves the penalty out.
     """
 
     _signature_columns: Any
@@ -149,11 +150,13 @@ class VariationalTrainer(Trainer):
         given = self.optimizer is not None
         optimizer = super().create_optimizer(*args, **kwargs)
         if not given and "betas" in optimizer.defaults:  # the scales' rates are for Adam's kin
-            means, *scales = self.variational.parameter_groups(self._steps())
-            kept = set(means["params"])
+            _, *own = self.variational.parameter_groups(self._steps())
+            if self.args.learning_rate != TrainingArguments.learning_rate:  # as with `fit`'s `lr`
+                own = [group for group in own if group.get("adapter") != "B"]
+            taken = {parameter for group in own for parameter in group["params"]}
             for group in optimizer.param_groups:
-                group["params"] = [parameter for parameter in group["params"] if parameter in kept]
-            for group in scales:
+                group["params"] = [each for each in group["params"] if each not in taken]
+            for group in own:
                 optimizer.add_param_group(group)
         return optimizer
 
