@@ -7,7 +7,9 @@ from scipy import special, stats
 
 import priorwise as pw
 from priorwise.formulas import program
-from priorwise.kernels import WIDTH, JitKernel, KernelSpec, Segments, TorchKernel
+from priorwise.kernels import WIDTH, JitKernel, KernelSpec, Segments
+from priorwise.kernels.jit import JitListKernel
+from priorwise.kernels.torch_ops import TorchListKernel
 from priorwise.objective.families.mean_field import inside_unit
 
 FUNCTIONS = "exp expm1 log log1p sqrt sin cos tan sinh cosh tanh asinh atan erf erfc sigmoid abs"
@@ -127,12 +129,13 @@ def scaled(ops, uniform, values):
 SCALED = KernelSpec(scaled, ("x", "b"), ("y",), ("scale",), summed="square")
 
 
-@pytest.mark.parametrize("kernel", [JitKernel, TorchKernel])
+@pytest.mark.parametrize("kernel", [JitListKernel, TorchListKernel])
 def test_separate_tensors_of_any_size_get_their_own_settings(kernel):
     shapes, rows = [(1,), (63,), (8, 8), (0,), (65, 3), (2**18 + 1,)], [2, 0, 1, 1, 0, 2]
     xs, bs = ([torch.randn(shape, dtype=torch.float64) for shape in shapes] for _ in "xb")
     table = torch.tensor([[2.0], [-3.0], [5.0]], dtype=torch.float64)
-    *ys, total = kernel(SCALED, xs + bs, Segments(list(range(6)), rows, table, 0.5))(0)
+    segments = Segments(list(range(6)), rows, torch.float64)
+    *ys, total = kernel(SCALED, segments)(xs + bs, table, 0.5, 0)
     expected = [0.5 * table[row, 0] * x + b for row, x, b in zip(rows, xs, bs, strict=True)]
     torch.testing.assert_close(ys, expected)
     torch.testing.assert_close(total, sum(y.square().sum() for y in expected))
@@ -140,6 +143,18 @@ def test_separate_tensors_of_any_size_get_their_own_settings(kernel):
 
 @pytest.mark.parametrize(("size", "row"), [(4, 0), (5, 1)])
 def test_the_jit_refuses_to_read_past_a_tensor(size, row):
-    segments = Segments([0], [row], torch.ones(1, 1), 1.0)
+    kernel = JitListKernel(SCALED, Segments([0], [row], torch.float32))
     with pytest.raises(RuntimeError, match="resized"):
-        JitKernel(SCALED, [torch.ones(5), torch.ones(size)], segments)
+        kernel([torch.ones(5), torch.ones(size)], torch.ones(1, 1), 1.0, 0)
+
+
+def test_the_jit_follows_tensors_that_change_between_calls():
+    kernel = JitListKernel(SCALED, Segments([0], [0], torch.float32))
+    x, b, table = torch.zeros(3), torch.zeros(3), torch.ones(1, 1)
+    for new in (torch.randn(3), torch.randn(70, 2), torch.randn(2, 70).T, torch.randn(9).double()):
+        x.data, b.data = new, 2 * new
+        torch.testing.assert_close(kernel([x, b], table, 1.0, 0)[0], 3 * new.float())
+    x.data, b.data = torch.ones(3), torch.ones(3)
+    b.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        kernel([x, b], table, 1.0, 0)

@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from priorwise.kernels.jit import CompilationError, JitKernel, can_jit, jit_or_torch
-from priorwise.kernels.kernel import Kernel, KernelSpec, Segments
+from priorwise.kernels.jit import CompilationError, JitKernel, can_jit, jit_or_torch, list_kernel
+from priorwise.kernels.kernel import Kernel, KernelSpec, ListKernel, Segments
 from priorwise.kernels.layout import WIDTH, Layout
 from priorwise.kernels.recorder import Buffer, Recorder, padded
 from priorwise.kernels.recording import Moving, Stage
@@ -28,6 +28,7 @@ __all__ = [
     "Kernel",
     "KernelSpec",
     "Layout",
+    "ListKernel",
     "Moving",
     "Recorder",
     "Segments",
@@ -35,7 +36,7 @@ __all__ = [
     "TorchKernel",
     "can_jit",
     "choose_kernel",
-    "jit_or_torch",
+    "list_kernel",
     "padded",
     "seeded_generator",
 ]

@@ -10,21 +10,24 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 import torch
 from torch import Tensor
 
 from priorwise.formulas import Program
-from priorwise.kernels.kernel import Kernel, KernelSpec, Segments
+from priorwise.kernels.kernel import Kernel, KernelSpec, ListKernel, Segments, working_dtype
 from priorwise.kernels.layout import WIDTH
 from priorwise.kernels.loop import KEY, Extent, emit_module
 from priorwise.kernels.simd import SimdOperations
-from priorwise.kernels.torch_ops import TorchKernel
+from priorwise.kernels.torch_ops import TorchKernel, TorchListKernel
 
+T = TypeVar("T")
 _ELEMENTS_PER_THREAD = 4096  # below this, waking a thread costs more than it saves
+_CPU = torch.device("cpu")
+_RESIZED = "A weight was resized or freed apart from its scale."
 _COMPILING = threading.Lock()
 _EntryPoint = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _log = logging.getLogger(__name__)
@@ -47,17 +50,23 @@ def _jit_runs() -> bool:
     return True
 
 
-def jit_or_torch(
-    spec: KernelSpec, tensors: Sequence[Tensor], segments: Segments | None = None
-) -> Kernel:
+def jit_or_torch(spec: KernelSpec, tensors: Sequence[Tensor]) -> Kernel:
     """A `JitKernel`, or a `TorchKernel` if LLVM refuses this function or cannot run any."""
-    if not _jit_runs():
-        return TorchKernel(spec, tensors, segments)
+    return _if_it_compiles(JitKernel, spec, tensors) or TorchKernel(spec, tensors)
+
+
+def list_kernel(spec: KernelSpec, segments: Segments, jit: bool) -> ListKernel:
+    """A `JitListKernel` if `jit` is asked for and LLVM obliges, or else a `TorchListKernel`."""
+    compiled = _if_it_compiles(JitListKernel, spec, segments) if jit else None
+    return compiled or TorchListKernel(spec, segments)
+
+
+def _if_it_compiles(kind: Callable[..., T], *arguments: Any) -> T | None:
     try:
-        return JitKernel(spec, tensors, segments)
+        return kind(*arguments) if _jit_runs() else None
     except CompilationError as error:
         _log.info("A kernel runs as torch operations, since LLVM failed: %s", error)
-        return TorchKernel(spec, tensors, segments)
+        return None
 
 
 class CompilationError(RuntimeError):
@@ -70,102 +79,96 @@ class JitKernel(Kernel):
     It keeps its tensors and their addresses, so they must not be resized while it is in use.
     """
 
-    def __init__(
-        self, spec: KernelSpec, tensors: Sequence[Tensor], segments: Segments | None = None
-    ) -> None:
-        self._dtype = torch.float64 if tensors[0].dtype is torch.float64 else torch.float32
-        self._is_summed = spec.summed is not None
-        self._outputs: list[Tensor] = []
-        if segments is None:
-            self._bind_flat_buffer(spec, tensors)
-        else:
-            self._bind_separate_tensors(spec, tensors, segments)
-
-    def _bind_flat_buffer(self, spec: KernelSpec, grids: Sequence[Tensor]) -> None:
+    def __init__(self, spec: KernelSpec, tensors: Sequence[Tensor]) -> None:
         """Each member's part of the buffer becomes a segment, with a stream of noise to itself."""
-        members, rows, _ = grids[0].shape
-        extents = tuple(map(_extent, grids))
+        dtype, (members, rows, _) = working_dtype(tensors[0].dtype), tensors[0].shape
+        extents = tuple(map(_extent, tensors))
         lengths = {Extent.SEGMENT: 1, Extent.ROW: rows, Extent.ELEMENT: rows * WIDTH}
-        operands: list[Tensor] = []
+        self._operands: list[Tensor] = []
         expected: list[int] = []
-        for grid, extent in zip(grids, extents, strict=True):
+        for grid, extent in zip(tensors, extents, strict=True):
             by_member = [grid] * members if len(grid) == 1 else grid.unbind()
             # A converted copy would not see updates in place.
-            if not (grid.dtype is self._dtype and grid.is_cpu and by_member[0].is_contiguous()):
+            if not (grid.dtype is dtype and grid.is_cpu and by_member[0].is_contiguous()):
                 raise TypeError(
                     "A kernel needs dense rows of one float type on the CPU, not "
                     f"{grid.dtype} on {grid.device} with strides {grid.stride()}."
                 )
-            operands += by_member
+            self._operands += by_member
             expected += [lengths[extent]] * members
-        no_settings = torch.empty(0, dtype=torch.float64, device="cpu")
-        segments = Segments(list(range(members)), [0] * members, no_settings, 0.0)
-        self._fill_frame(spec, operands, expected, segments, no_settings)
-        self._code = compile_kernel(spec, self._dtype, extents)
-
-    def _bind_separate_tensors(
-        self, spec: KernelSpec, tensors: Sequence[Tensor], segments: Segments
-    ) -> None:
-        dtype, count, table = self._dtype, len(segments.streams), segments.table
-        if not (table.dtype is torch.float64 and table.is_cpu):
-            table = table.to("cpu", torch.float64)
-        inputs = [
-            (t if t.dtype is dtype and t.is_cpu else t.to("cpu", dtype)).contiguous()
-            for t in tensors
-        ]
-        templates = inputs[:count] * len(spec.outputs)
-        if spec.inputs[-1] == "noise":
-            self._outputs = inputs[-count:]
-            del templates[:count]
-        self._outputs += map(torch.empty_like, templates)
-        sizes = [*map(Tensor.numel, inputs[:count])]
-        expected = sizes * (len(spec.inputs) + len(spec.outputs))
-        self._fill_frame(spec, inputs + self._outputs, expected, segments, table.contiguous())
-        self._code = compile_kernel(spec, dtype, None)
-
-    def _fill_frame(
-        self,
-        spec: KernelSpec,
-        operands: list[Tensor],
-        expected: list[int],
-        segments: Segments,
-        table: Tensor,
-    ) -> None:
-        """Writes the argument of the machine code, which `loop.py` describes.
-
-        Only here do tensors become addresses. A tensor that lacked its `expected` number of
-        elements would make the code corrupt memory rather than fail, so this checks them all.
-        """
-        *addresses, table_address = map(Tensor.data_ptr, [*operands, table])
-        if (
-            [*map(Tensor.numel, operands)] != expected
-            or not all(itertools.compress(addresses, expected))
-            or table.numel() < (max(segments.rows) + 1) * len(spec.settings)
-        ):
-            raise RuntimeError("A weight was resized or freed apart from its scale.")
-        self._keep_alive = operands, table
-        count = len(segments.streams)
-        sizes = expected[:count]
-        self._most_threads = max(1, sum(sizes) // _ELEMENTS_PER_THREAD)
-        self._floats = array.array("d", [segments.factor] + [0.0] * self._most_threads)
-        header = [0, count, self._floats.buffer_info()[0], table_address]
-        columns = segments.streams + segments.rows + sizes + addresses
-        self._frame = array.array("Q", header + columns)
+        sizes, addresses = expected[:members], _addresses(self._operands, expected)
+        self._most_threads = sum(sizes) // _ELEMENTS_PER_THREAD or 1
+        header = [0, members, 0, 0]  # it has no floats and no table
+        self._frame = array.array("Q", [*header, *range(members), *[0] * members, *sizes])
+        self._frame.extend(addresses)
         self._frame_address = self._frame.buffer_info()[0]
+        self._code = compile_kernel(spec, dtype, extents)
 
     @property
     def addresses(self) -> tuple[int, int]:
         """Those of its code and its frame, by which other machine code can run it."""
         return self._code.address("work"), self._frame_address
 
-    def __call__(self, key: int) -> list[Tensor]:
+    def __call__(self, key: int) -> None:
         self._frame[KEY] = key
-        threads = min(torch.get_num_threads(), self._most_threads)
-        self._code.run(self._frame_address, threads)
-        if not self._is_summed:
-            return self._outputs
-        total = sum(self._floats[1 : threads + 1])
-        return [*self._outputs, torch.scalar_tensor(total, dtype=self._dtype, device="cpu")]
+        self._code.run(self._frame_address, min(torch.get_num_threads(), self._most_threads))
+
+
+class JitListKernel(ListKernel):
+    """The same loop over separate tensors. Each call writes a frame of its own, which `loop.py`
+    describes, so the tensors may be moved or replaced between calls."""
+
+    def __init__(self, spec: KernelSpec, segments: Segments) -> None:
+        self._dtype, self._count = working_dtype(segments.dtype), len(segments.streams)
+        self._code = compile_kernel(spec, self._dtype, None)
+        self._columns = segments.streams + segments.rows
+        self._settings = (max(segments.rows) + 1) * len(spec.settings)
+        self._inputs, self._is_summed = len(spec.inputs), spec.summed is not None
+        self._overwrites_noise = spec.inputs[-1] == "noise"
+        self._new_outputs = len(spec.outputs) - self._overwrites_noise
+
+    def __call__(
+        self, tensors: Sequence[Tensor], table: Tensor, factor: Any, key: int
+    ) -> list[Tensor]:
+        dtype, count = self._dtype, self._count
+        inputs = [
+            t if t.dtype is dtype and t.is_cpu and t.is_contiguous() else _dense(t, dtype)
+            for t in tensors
+        ]
+        if not (table.dtype is torch.float64 and table.is_cpu and table.is_contiguous()):
+            table = _dense(table, torch.float64)
+        if table.numel() < self._settings:
+            raise RuntimeError(_RESIZED)
+        templates = inputs[:count]
+        sizes = [*map(Tensor.numel, templates)]
+        addresses = _addresses(inputs, sizes * self._inputs)
+        outputs = inputs[-count:] if self._overwrites_noise else []
+        outputs += map(torch.empty_like, templates * self._new_outputs)
+        addresses += map(Tensor.data_ptr, outputs)
+
+        threads = sum(sizes) // _ELEMENTS_PER_THREAD
+        threads = min(torch.get_num_threads(), threads) if threads > 1 else 1
+        floats = array.array("d", [factor] + [0.0] * threads)
+        header = [key, count, floats.buffer_info()[0], table.data_ptr()]
+        frame = array.array("Q", header + self._columns + sizes + addresses)
+        self._code.run(frame.buffer_info()[0], threads)
+        if self._is_summed:
+            outputs.append(torch.scalar_tensor(sum(floats[1:]), dtype=dtype, device=_CPU))
+        return outputs
+
+
+def _addresses(operands: list[Tensor], expected: list[int]) -> list[int]:
+    """Where the operands are now. One that lacked its `expected` number of elements would make the
+    code corrupt memory rather than fail, so this checks them all."""
+    addresses = [*map(Tensor.data_ptr, operands)]
+    is_freed = 0 in addresses and not all(itertools.compress(addresses, expected))
+    if is_freed or [*map(Tensor.numel, operands)] != expected:
+        raise RuntimeError(_RESIZED)
+    return addresses
+
+
+def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(_CPU, dtype).contiguous()
 
 
 def _extent(grid: Tensor) -> Extent:

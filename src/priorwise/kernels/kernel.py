@@ -2,10 +2,11 @@
 
 A segment is a run of elements that every operand has. Operands come in one of two arrangements.
 
-- **A flat buffer**, as in `fit`, is a single segment that is updated in place. Each operand is one
-  tensor of shape (members, rows, WIDTH). Along an axis where it does not vary, its length may be 1.
+- **A flat buffer**, as in `fit`, is a single segment that a `Kernel` updates in place. Each operand
+  is one tensor of shape (members, rows, WIDTH). Along an axis where it does not vary, its length
+  may be 1.
 - **Separate tensors**, as in `Variational`, are one segment each, of any shape. An operand is one
-  tensor per segment, and `Segments` holds what is constant within each.
+  tensor per segment, and a `ListKernel` is given them anew at each call.
 """
 
 from abc import ABC, abstractmethod
@@ -41,7 +42,7 @@ class KernelSpec(NamedTuple):
             inputs of the same names.
         inputs: the operands' names. The first operand has the full shape and sets the dtype.
         outputs: the results that come back as new tensors, one for each segment.
-        settings: the names of the columns of `Segments.table`.
+        settings: the names of the columns of a `ListKernel`'s table.
         noise: draws the value "noise", unless that is an input. As the last input, it is used up:
             the first output may take over its memory.
         summed: the result whose total over all elements comes back last, if any.
@@ -56,33 +57,49 @@ class KernelSpec(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """What a kernel needs to know of separate tensors, besides their elements.
+    """What a kernel needs to know of separate tensors before it is given them.
 
     Attributes:
         streams: for each segment, the number that picks its noise.
-        rows: for each segment, its row in `table`.
-        table: the settings, which are constant within a segment.
-        factor: the value "factor", which all segments share.
+        rows: for each segment, its row in the table of settings.
+        dtype: that of the first operand.
     """
 
     streams: list[int]
     rows: list[int]
-    table: Tensor
-    factor: Any
+    dtype: torch.dtype
 
 
 class Kernel(ABC):
-    """An elementwise function bound to its operands. It computes in 32 bits or more.
-
-    Without `segments`, the `tensors` are a flat buffer, in the order of `spec.inputs`. With them,
-    they are the first input's tensor for each segment, then the second input's, and so on.
-    """
+    """An elementwise function bound to a flat buffer, in the order of `spec.inputs`."""
 
     @abstractmethod
-    def __init__(
-        self, spec: KernelSpec, tensors: Sequence[Tensor], segments: Segments | None = None
-    ) -> None: ...
+    def __init__(self, spec: KernelSpec, tensors: Sequence[Tensor]) -> None: ...
 
     @abstractmethod
-    def __call__(self, key: int) -> list[Tensor]:
-        """Runs with the noise of `key`, and returns the outputs, in the order that inputs have."""
+    def __call__(self, key: int) -> None:
+        """Updates the buffer, with the noise of `key`."""
+
+
+class ListKernel(ABC):
+    """An elementwise function of separate tensors. It keeps nothing of them between calls."""
+
+    @abstractmethod
+    def __init__(self, spec: KernelSpec, segments: Segments) -> None: ...
+
+    @abstractmethod
+    def __call__(
+        self, tensors: Sequence[Tensor], table: Tensor, factor: Any, key: int
+    ) -> list[Tensor]:
+        """Runs with the noise of `key`, and returns the outputs, in the order that inputs have.
+
+        Args:
+            tensors: the first input's tensor for each segment, then the second input's, and so on.
+            table: the settings, which are constant within a segment.
+            factor: the value "factor", which all segments share.
+        """
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a kernel computes on such operands, which has 32 bits or more."""
+    return torch.float64 if dtype is torch.float64 else torch.float32

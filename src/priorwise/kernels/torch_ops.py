@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from priorwise.formulas import TensorOperations
-from priorwise.kernels.kernel import Kernel, KernelSpec, Segments
+from priorwise.kernels.kernel import Kernel, KernelSpec, ListKernel, Segments, working_dtype
 
 _LARGEST_JOINED = 2**18  # elements; below it, launching operations costs more than copying them
 _log = logging.getLogger(__name__)
@@ -25,40 +25,65 @@ def seeded_generator(key: int, stream: int, device: torch.device) -> torch.Gener
 
 
 class TorchKernel(Kernel):
-    """A kernel that runs eagerly, on any device. Autograd records its outputs.
+    """A kernel for a flat buffer that runs eagerly, on any device.
 
-    A flat buffer ignores the key. Its noise comes from the device's default generator, which a
-    CUDA graph can replay with new numbers.
+    It ignores the key. Its noise comes from the device's default generator, which a CUDA graph can
+    replay with new numbers.
     """
 
-    def __init__(
-        self, spec: KernelSpec, tensors: Sequence[Tensor], segments: Segments | None = None
-    ) -> None:
-        self._spec, self._tensors, self._segments = spec, list(tensors), segments
-        dtype = torch.float64 if tensors[0].dtype is torch.float64 else torch.float32
-        self._ops = TensorOperations(dtype, tensors[0].device)
+    def __init__(self, spec: KernelSpec, tensors: Sequence[Tensor]) -> None:
+        self._spec, self._tensors = spec, list(tensors)
+        self._ops = TensorOperations(working_dtype(tensors[0].dtype), tensors[0].device)
 
-    def __call__(self, key: int) -> list[Tensor]:
-        if self._segments is not None:
-            return self._map_segments(self._segments, key)
+    def __call__(self, key: int) -> None:
         with torch.no_grad():
             self._update_in_place()
-        return []
-
-    def _evaluate(self, values: Mapping[str, Tensor]) -> Mapping[str, Any]:
-        like = values[self._spec.inputs[0]]
-        return self._spec.function(self._ops, lambda: torch.rand_like(like), values)
 
     def _update_in_place(self) -> None:
         values = dict(zip(self._spec.inputs, self._tensors, strict=True))
-        for name, result in self._evaluate(values).items():
+        for name, result in _evaluate(self._spec, self._ops, values).items():
             values[name].copy_(self._ops.lift(result))
 
-    def _map_segments(self, segments: Segments, key: int) -> list[Tensor]:
+
+class CompiledTorchKernel(TorchKernel):
+    """A kernel for a flat buffer, fused by `torch.compile`. If compiling fails, it runs eagerly."""
+
+    def __init__(self, spec: KernelSpec, tensors: Sequence[Tensor]) -> None:
+        super().__init__(spec, tensors)
+        # Torch limits the compilations of one code object, so each kernel gets a copy of it.
+        code = TorchKernel._update_in_place.__code__.replace()
+        update = types.FunctionType(code, globals())
+        self._compiled: Callable | None = torch.compile(update, fullgraph=True, dynamic=False)
+
+    @property
+    def compiled(self) -> bool:
+        """Whether compiling has not failed."""
+        return self._compiled is not None
+
+    def _update_in_place(self) -> None:
+        if self._compiled is not None:
+            try:
+                return self._compiled(self)
+            except Exception as error:  # compiling fails before anything is written
+                _log.info("Training without torch.compile, which failed: %s", error)
+                self._compiled = None
+        return super()._update_in_place()
+
+
+class TorchListKernel(ListKernel):
+    """A kernel for separate tensors that runs eagerly, on any device. Autograd records it."""
+
+    def __init__(self, spec: KernelSpec, segments: Segments) -> None:
+        self._spec, self._segments = spec, segments
+
+    def __call__(
+        self, tensors: Sequence[Tensor], table: Tensor, factor: Any, key: int
+    ) -> list[Tensor]:
         """Large segments run one by one, and all the small ones are joined to run at once."""
-        spec, ops, count = self._spec, self._ops, len(segments.streams)
-        table = segments.table.to(ops.device, ops.dtype)
-        sizes = [tensor.numel() for tensor in self._tensors[:count]]
+        spec, segments, count = self._spec, self._segments, len(self._segments.streams)
+        ops = TensorOperations(working_dtype(segments.dtype), tensors[0].device)
+        table = table.to(ops.device, ops.dtype)
+        sizes = [tensor.numel() for tensor in tensors[:count]]
         batches = [[index] for index in range(count) if sizes[index] > _LARGEST_JOINED]
         if small := [index for index in range(count) if sizes[index] <= _LARGEST_JOINED]:
             batches.append(small)
@@ -66,28 +91,29 @@ class TorchKernel(Kernel):
         outputs: dict[tuple[str, int], Tensor] = {}
         totals = []
         for batch in batches:
-            inputs = [self._inputs_of(index, segments, key) for index in batch]
+            inputs = [self._inputs(ops, tensors[i::count], segments.streams[i], key) for i in batch]
             rows = [table[segments.rows[index]] for index in batch]
-            values = {"factor": ops.lift(segments.factor)} | self._join(inputs, rows)
-            like, results = values[spec.inputs[0]], self._evaluate(values)
+            values = {"factor": ops.lift(factor)} | self._join(inputs, rows)
+            like, results = values[spec.inputs[0]], _evaluate(spec, ops, values)
             for name in spec.outputs:
-                pieces = self._split(ops.lift(results[name]), like, batch)
+                pieces = _split(ops.lift(results[name]), like, [tensors[i] for i in batch])
                 outputs |= {(name, i): piece for i, piece in zip(batch, pieces, strict=True)}
             if spec.summed is not None:
                 totals.append(ops.lift(results[spec.summed]).expand(like.shape).sum())
         ordered = [outputs[name, index] for name in spec.outputs for index in range(count)]
         return [*ordered, torch.stack(totals).sum()] if totals else ordered
 
-    def _inputs_of(self, index: int, segments: Segments, key: int) -> dict[str, Tensor]:
-        """One segment's inputs and noise, by name."""
-        spec, ops = self._spec, self._ops
-        tensors = self._tensors[index :: len(segments.streams)]
+    def _inputs(
+        self, ops: TensorOperations, tensors: Sequence[Tensor], stream: int, key: int
+    ) -> dict[str, Tensor]:
+        """One segment's tensors and noise, by name."""
+        spec = self._spec
         inputs = {
             name: tensor.to(ops.device, ops.dtype)
             for name, tensor in zip(spec.inputs, tensors, strict=True)
         }
         if spec.noise is not None and "noise" not in inputs:
-            generator = seeded_generator(key, segments.streams[index], ops.device)
+            generator = seeded_generator(key, stream, ops.device)
             inputs["noise"] = spec.noise.noise_like(inputs[spec.inputs[0]], generator)
         return inputs
 
@@ -107,38 +133,18 @@ class TorchKernel(Kernel):
             values[name] = torch.cat([each[name].expand_as(like).flatten() for each, like in pairs])
         return values
 
-    def _split(self, result: Tensor, like: Tensor, batch: Sequence[int]) -> list[Tensor]:
-        """The inverse of `_join`. The caller may write to the pieces, so they share no memory."""
-        if len(batch) == 1:
-            return [result.clone() if result is like else result]
-        templates = [self._tensors[index] for index in batch]
-        pieces = result.expand(like.shape).split([template.numel() for template in templates])
-        pairs = zip(pieces, templates, strict=True)
-        return [piece.view(template.shape).clone() for piece, template in pairs]
+
+def _evaluate(
+    spec: KernelSpec, ops: TensorOperations, values: Mapping[str, Tensor]
+) -> Mapping[str, Any]:
+    like = values[spec.inputs[0]]
+    return spec.function(ops, lambda: torch.rand_like(like), values)
 
 
-class CompiledTorchKernel(TorchKernel):
-    """A kernel for a flat buffer, fused by `torch.compile`. If compiling fails, it runs eagerly."""
-
-    def __init__(
-        self, spec: KernelSpec, tensors: Sequence[Tensor], segments: Segments | None = None
-    ) -> None:
-        super().__init__(spec, tensors, segments)
-        # Torch limits the compilations of one code object, so each kernel gets a copy of it.
-        code = TorchKernel._update_in_place.__code__.replace()
-        update = types.FunctionType(code, globals())
-        self._compiled: Callable | None = torch.compile(update, fullgraph=True, dynamic=False)
-
-    @property
-    def compiled(self) -> bool:
-        """Whether compiling has not failed."""
-        return self._compiled is not None
-
-    def _update_in_place(self) -> None:
-        if self._compiled is not None:
-            try:
-                return self._compiled(self)
-            except Exception as error:  # compiling fails before anything is written
-                _log.info("Training without torch.compile, which failed: %s", error)
-                self._compiled = None
-        return super()._update_in_place()
+def _split(result: Tensor, like: Tensor, templates: Sequence[Tensor]) -> list[Tensor]:
+    """The inverse of `_join`. The caller may write to the pieces, so they share no memory."""
+    if len(templates) == 1:
+        return [result.clone() if result is like else result]
+    pieces = result.expand(like.shape).split([template.numel() for template in templates])
+    pairs = zip(pieces, templates, strict=True)
+    return [piece.view(template.shape).clone() for piece, template in pairs]

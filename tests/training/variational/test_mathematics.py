@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 import priorwise as pw
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.training.variational import buckets
+from priorwise.kernels import jit
 
 
 class Weights(nn.Module):
@@ -31,7 +31,7 @@ class Weights(nn.Module):
 @pytest.fixture(params=["jit", "tensors"])
 def backend(request, monkeypatch):
     if request.param == "tensors":
-        monkeypatch.setattr(buckets, "jit_or_torch", buckets.TorchKernel)
+        monkeypatch.setattr(jit, "JitListKernel", jit.TorchListKernel)
 
 
 def moving(bnn):
@@ -155,7 +155,7 @@ def test_a_prior_with_no_closed_form_is_estimated_without_bias(backend):
 
 
 def test_students_normaliser_is_right_and_stays_on_the_fused_pass(monkeypatch):
-    monkeypatch.delattr(buckets, "TorchKernel")
+    monkeypatch.delattr(jit, "TorchListKernel")
     model, df = Weights(3, 3), torch.tensor([2.0, 5.0, 30.0], dtype=torch.float64)
     bnn = pw.Variational(model, family="dirac", penalty=pw.KL(StudentT(df, 0.0, 0.5)))
     expected = -stats.t.logpdf(bnn().detach().view(2, 3), df, scale=0.5).sum()

@@ -22,7 +22,7 @@ from priorwise.engine.update.gradients import (
 )
 from priorwise.engine.update.optimiser import clamp_log_sigma
 from priorwise.formulas import Operations, Program, stabilise
-from priorwise.kernels import KernelSpec, Segments, TorchKernel, can_jit, jit_or_torch
+from priorwise.kernels import KernelSpec, ListKernel, Segments, can_jit, list_kernel
 from priorwise.objective.block import Block
 from priorwise.objective.families import Gaussian, MeanField
 from priorwise.objective.families.mean_field import V
@@ -31,6 +31,7 @@ from priorwise.training.variational.substitution import SampleNode
 
 _FULL_BUCKET = 2**22  # weights; one bucket's gradients are freed before the next's backward pass
 _MOST_KEPT_NOISE = 2**20  # up to here, reading the noise back is faster than making it again
+_FEWEST_KEPT_NOISE = 2**11  # per tensor; for less, the JIT makes it faster than torch allocates it
 _LOG_SIGMA = sympy.Symbol("log sigma", real=True)
 _SECOND_UNIFORMS = {u: sympy.Symbol(f"other {u}", **u.assumptions0) for u in (U, V)}
 
@@ -132,12 +133,15 @@ class Bucket:
         self._inputs = [tensors[name] for name in self._names for tensors in members.values()]
         self._learned = self._inputs[: len(group.learned) * len(members)]
         self._grad_names = tuple(f"grad {name}" for name in group.learned)
-        self._streams = [variable.stream for variable in members]
-        self._rows = [variable.row for variable in members]
         locations = self._inputs[: len(members)]
-        is_small = sum(map(torch.numel, locations)) <= _MOST_KEPT_NOISE
-        self._keeps_noise = is_small and functions.family.marginal.has_scale
+        streams, rows = [v.stream for v in members], [v.row for v in members]
+        self._segments = Segments(streams, rows, locations[0].dtype)
+        self._kernels: dict[tuple, ListKernel] = {}
         self._can_jit = locations[0].is_cpu and functions.jittable
+        size = sum(map(torch.numel, locations))
+        fewest = _FEWEST_KEPT_NOISE * len(members) if self._can_jit else 0
+        has_noise = functions.family.marginal.has_scale
+        self._keeps_noise = has_noise and fewest <= size <= _MOST_KEPT_NOISE
         # A shard has no padding to restore: it gives only the penalty, and is never run.
         self._padding = [
             (index, row)
@@ -226,11 +230,13 @@ class Bucket:
         summed: str | None = None,
     ) -> list[Tensor]:
         """Runs a kernel on the parameters' tensors and the `given` ones."""
-        group, inputs = self._group, (*self._names, *given)
-        spec = KernelSpec(function, inputs, outputs, group.columns, self._functions, summed)
-        segments = Segments(self._streams, self._rows, group.table, factor)
-        kernel = jit_or_torch if self._can_jit and not torch.is_grad_enabled() else TorchKernel
-        return kernel(spec, sum(given.values(), self._inputs), segments)(key)
+        jit = self._can_jit and not torch.is_grad_enabled()
+        kernel = self._kernels.get(kind := (function, outputs, jit, *given))
+        if kernel is None:
+            inputs, settings = (*self._names, *given), self._group.columns
+            spec = KernelSpec(function, inputs, outputs, settings, self._functions, summed)
+            kernel = self._kernels[kind] = list_kernel(spec, self._segments, jit)
+        return kernel(sum(given.values(), self._inputs), self._group.table, factor, key)
 
 
 def split_into_buckets(

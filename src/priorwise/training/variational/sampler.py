@@ -32,6 +32,7 @@ class ModuleIndex:
     def __init__(self, root: nn.Module, known: Collection[tuple[nn.Module, str]]) -> None:
         self.units = shards.units_among(root.modules())
         self._tensors = list(root.parameters())
+        self._trainable = [tensor for tensor in self._tensors if tensor.requires_grad]
         self.is_sharded = bool(self.units) or any(map(shards.is_sharded, self._tensors))
         self._new_weights = [
             f"{role!r} of a {type(module).__name__}"
@@ -57,7 +58,7 @@ class ModuleIndex:
 
     def versions(self) -> list[int]:
         """How often each trainable tensor has been changed in place."""
-        return [compat.version(tensor) for tensor in self._tensors if tensor.requires_grad]
+        return [*map(compat.version, self._trainable)]
 
     def refuse_new_weights(self) -> None:
         """They would train with no prior, and one that was frozen is the original's own."""
