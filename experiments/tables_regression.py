@@ -1,6 +1,6 @@
 """The default Regressor beside its peers, on the standard splits of five UCI data sets.
 
-    python experiments/tables_regression.py --data DIR [--methods priorwise] [--splits 20]
+    python experiments/tables_regression.py --data DIR [--methods priorwise] [--splits 20] [--mile]
 
 Each line gives the means over the splits of the test NLL (with its standard error), the RMSE, the
 coverage of 90% intervals, and the CPU seconds of a fit. `far` is the least, over the splits, of the
@@ -10,6 +10,10 @@ every column moved there, and then with the one column that gives the least.
 The Gaussian process has a Matern 5/2 kernel with a length for each column. It learns those from
 1,000 rows, and is conditioned on at most 4,000. NGBoost and CatBoost choose their number of trees
 on a fifth of the rows, and are then refitted on all. outliers.py says what DIR holds.
+
+--mile scores the Regressor as MILE's paper does: by a Gaussian with its mean and sd, on
+standardised targets, with a fifth of the rows held out. It needs airfoil.csv in DIR, and
+bike-hour.csv in ../tables from there.
 """
 
 import argparse
@@ -19,8 +23,10 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from outliers import SETS, standard_splits
 from scipy import stats
+from sklearn.model_selection import train_test_split
 
 
 class Priorwise:
@@ -121,13 +127,30 @@ def run(name: str, table: np.ndarray, splits: int) -> np.ndarray:
     return np.array(results)
 
 
+def as_mile_does(folder: Path) -> None:
+    bikes = pd.read_csv(folder.parent / "tables" / "bike-hour.csv")
+    bikes = bikes.drop(columns=["instant", "dteday", "casual", "registered"])
+    for name, table in (("airfoil", pd.read_csv(folder / "airfoil.csv")), ("bike hours", bikes)):
+        x, y = table.iloc[:, :-1], table.iloc[:, -1].to_numpy(float)
+        x, test, y, truth = train_test_split(x, y, test_size=0.2, random_state=0)
+        method, start = Priorwise(), time.process_time()
+        method.fit(x, (y - y.mean()) / y.std())
+        seconds = time.process_time() - start
+        nll, rmse, _ = Peer.scores(method, test, (truth - y.mean()) / y.std())
+        print(f"{name:12}nll {nll:.3f}  rmse {rmse:.3f}  {seconds:.1f} s", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--sets", nargs="+", default=SETS, choices=SETS)
     parser.add_argument("--methods", nargs="+", default=["priorwise"], choices=METHODS)
     parser.add_argument("--splits", type=int, default=20)
+    parser.add_argument("--mile", action="store_true")
     options = parser.parse_args()
+    if options.mile:
+        as_mile_does(options.data)
+        return
     for data in options.sets:
         table = np.loadtxt(options.data / f"{data}.csv", delimiter=",", skiprows=1)
         for name in options.methods:

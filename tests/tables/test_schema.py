@@ -58,6 +58,19 @@ def test_a_date_gives_its_days_and_its_season(table):
     assert (sine, cosine) == pytest.approx((0, 1), abs=0.01)
 
 
+def test_numbers_under_a_dates_name_are_dates_if_they_can_be():
+    days = pd.Series(pd.date_range("2020-01-01", periods=ROWS, freq="11D"))
+    serials = (days - pd.Timestamp("1899-12-30")).dt.days
+
+    def encoded(name, values):
+        return Schema.learn(values.to_frame(name)).encode(values.to_frame(name)).numbers
+
+    for same in (serials, days.dt.strftime("%Y%m%d"), (serials - 25_569) * 86_400):
+        np.testing.assert_array_equal(encoded("SaleDate", same), encoded("SaleDate", days))
+    for name, values in (("updates", serials), ("sales to date", serials - 43_000)):
+        np.testing.assert_array_equal(encoded(name, values).ravel(), values)
+
+
 def test_columns_are_found_by_name_and_ignored_ones_may_be_absent(schema, table):
     other = table.drop(columns="remark").iloc[:, ::-1].rename(columns=str.upper).assign(extra=1)
     assert_same(schema.encode(other), schema.encode(table))

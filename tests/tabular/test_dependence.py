@@ -57,6 +57,26 @@ def test_a_new_group_gets_the_variance_between_groups_and_a_seen_one_does_not(tm
             np.testing.assert_allclose(opened.predict_interval(x[rows])[0], low[rows], atol=1e-4)
 
 
+def test_near_copies_tell_a_seen_group_from_a_new_one(tmp_path):
+    x, y = visits(300)
+    is_new, is_later = (x.pop("patient_id") >= 60).to_numpy(), np.arange(len(x)) % 6 == 0
+    model = Regressor(members=4, epochs=60, random_state=0)
+    model.fit(x[~is_new & ~is_later], y[~is_new & ~is_later]).save(tmp_path / "model")
+    sd = load(tmp_path / "model").predict(x, return_std=True)[1]
+    assert np.median(sd[is_later & ~is_new]) < 0.5 < 0.85 < np.quantile(sd[is_new], 0.1)
+    for rows in (is_new, is_later & ~is_new):
+        assert 0.83 < covered(model, x[rows], y[rows]) < 0.98
+
+
+def test_gaps_and_new_combinations_widen():
+    random = np.random.default_rng(0)
+    x = random.choice([-2, 2], (400, 1)) + random.uniform(-1, 1, (400, 2))
+    y = np.sin(2 * x).sum(1) + random.normal(0, 0.1, 400)
+    model = Regressor(hidden=(32,), members=4, epochs=60, random_state=0).fit(x, y)
+    usual, gap, combination = model.predict([[2, 2], [0, 0], [-2, 2]], return_std=True)[1]
+    assert usual < 0.2 and min(gap, combination) > 0.6
+
+
 def test_a_classifier_is_less_sure_of_a_new_group():
     x, y = visits(80)
     is_new = x["patient_id"] >= 50

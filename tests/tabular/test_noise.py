@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from priorwise.tabular import Regressor
+from priorwise.tabular.noise import fit_noise
 
 
 @pytest.mark.parametrize("share", [0.006, 0.08])
@@ -13,6 +14,17 @@ def test_rare_large_targets_set_the_mean_and_sd(share):
     mean, sd = Regressor(hidden=(), random_state=0).fit(x, y).predict(x, return_std=True)
     assert mean.mean() == pytest.approx(y.mean(), rel=0.1)
     assert 0.5 < np.sqrt(np.mean(sd**2)) / y.std() < 2
+
+
+def test_rare_errors_need_not_grow_with_the_usual_ones():
+    random = np.random.default_rng(0)
+    log_sd, is_rare = random.uniform(-1.5, 1.5, 2000), random.random(2000) < 0.1
+    errors = torch.tensor(random.normal(0, np.where(is_rare, 30, np.exp(log_sd))))
+    found = fit_noise(errors, torch.tensor(log_sd)[:, None], torch.ones_like(errors), skewed=True)
+    log_scales = errors.new_tensor([[-1.5], [1.5]]) * found.slopes[0]
+    grown = found.noise.stretched(-found.steadiness * log_scales)[1]
+    assert found.slopes[0] == pytest.approx(1, abs=0.15)
+    np.testing.assert_allclose((found.level + log_scales).exp() * grown, [[9.5], [10.4]], rtol=0.25)
 
 
 def test_samples_agree_with_the_moments_and_the_interval():

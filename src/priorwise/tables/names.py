@@ -1,4 +1,4 @@
-"""Columns' names: finding a column by its name, and telling from the name that it holds ids.
+"""Columns' names: finding a column by its name, and telling from it that it holds ids or dates.
 
 Whole numbers may be ids as well as years or doses, so only the name can make them ids.
 """
@@ -15,6 +15,7 @@ from priorwise.errors import DataError
 from priorwise.tables.cells import NO_QUANTITY, Cells, matches
 
 _ID_WORDS = {"id", "uuid", "guid"}
+_DATE_WORDS = {"date", "datetime", "timestamp", "datum", "fecha"}
 _COUNTER_WORDS = {"unnamed", "index", "idx", "key", "row", "no", "nr", "num", "number", "#"}
 # English words that end as `userid` does.
 _PLAIN_WORD = re.compile(r"(pa|^a|^la|^b|val|^m|^k|^gr|ac|flu|liqu|lip|sol|hum|hybr|rap|^vo)id$")
@@ -89,6 +90,11 @@ def holds_codes(name: str, column: pd.Series) -> bool:
     whole = matches(cells.text, _WHOLE) | (cells.stored.round() == cells.stored)
     most_distinct = rows - 1 if named_as_id else min(rows // 3, _MOST_POSTCODES)
     return len(counts) <= most_distinct and counts[whole].sum() > rows / 2
+
+
+def is_named_as_date(name: str) -> bool:
+    """Whether a word of the name says that the column holds dates."""
+    return not _DATE_WORDS.isdisjoint(_words(name))
 
 
 def is_named_as_id(name: str) -> bool:

@@ -10,10 +10,11 @@ import pandas as pd
 
 from priorwise.errors import DataError
 from priorwise.tables.cells import Cells, label_codes, label_counts, matches
-from priorwise.tables.names import is_row_id, listed, locate
+from priorwise.tables.names import is_named_as_date, is_row_id, listed, locate
 from priorwise.tables.notation import as_dates, as_seconds
 from priorwise.tables.parser import ColumnFormat, TableParser
 from priorwise.tables.sentinels import sentinel
+from priorwise.tables.serials import serial_seconds
 from priorwise.tables.words import common_words, indicators
 
 MOST_LEVELS = 50_000
@@ -200,6 +201,8 @@ class Column:
         is_date = written.kind == "date"
         numbers = as_seconds(values) if is_date else values.to_numpy()
         present = numbers[~np.isnan(numbers) & (numbers != code)]
+        if not is_date and is_named_as_date(name) and np.isfinite(serial_seconds(present)).all():
+            is_date, present = True, serial_seconds(present)
         missing = len(values) - len(present)
         role, note, parts = _numeric_role(present, missing, is_date)
         return cls(name, role, written, missing, note, parts, sentinel=code)
@@ -247,7 +250,8 @@ class Column:
             return [values.mask(values == self.sentinel).to_numpy()]
         if self.role != "date":
             return indicators(Cells.of(values), self.words) if self.words else []
-        seconds = as_seconds(values)
+        is_serial = self.format.kind == "number"
+        seconds = serial_seconds(values.to_numpy()) if is_serial else as_seconds(values)
         angles = [2 * np.pi * (seconds / _CYCLES[cycle] % 1) for cycle in self.parts]
         return [seconds / _DAY, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
 

@@ -84,7 +84,9 @@ class Classification:
     def shares(self, outputs: list[Tensor]) -> Tensor:
         return self._best(torch.stack(outputs))[0]
 
-    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> "ClassBlend":
+    def calibrate(
+        self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor, widening: Tensor
+    ) -> "ClassBlend":
         sharpness = self._best(torch.tensordot(shares, torch.stack(outputs), 1)[None])[1]
         return ClassBlend(shares.tolist(), sharpness, self._shares.tolist())
 

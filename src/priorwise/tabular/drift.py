@@ -10,7 +10,7 @@ from torch import Tensor
 
 from priorwise.tabular.task import minimise
 
-_FIRST_ORIGIN = 0.75  # of the rows, in the order of time
+_FIRST_ORIGIN = 0.85  # of the rows, in the order of time
 _START = (-2.0, -2.0, -3.0)  # the logarithms of the three terms
 _MOST_WIDENING = 30.0
 
@@ -46,12 +46,12 @@ class Drift:
         best = minimise(lambda values: cost(_widening((values + start).exp(), reach)), len(start))
         return cls(place, last, horizon, (best[0] + start).exp().tolist())
 
-    def widening(self, numbers: np.ndarray) -> Tensor:
-        """What multiplies each row's sd."""
+    def widening(self, numbers: np.ndarray, otherwise: Tensor) -> Tensor:
+        """What multiplies each later row's sd, which stands for all that is new about the row."""
         reach = torch.full([len(numbers)], 0.5, dtype=torch.float64)
         if self.place is not None:
             reach = torch.from_numpy((numbers[:, self.place] - self.last) / self.horizon)
-        return _widening(reach.new_tensor(self.terms), reach).where(reach > 0, 1.0)
+        return _widening(reach.new_tensor(self.terms), reach).where(reach > 0, otherwise)
 
     def to_state(self) -> dict[str, Any]:
         return asdict(self)

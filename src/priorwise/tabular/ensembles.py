@@ -45,6 +45,13 @@ class Ensemble:
         )
         return dataclasses.replace(self, posterior=Posterior(wide))
 
+    def first_layers(self) -> tuple[Tensor, Tensor]:
+        """The weights, gates included, and the biases of all the members' first hidden units."""
+        contents, members = self.posterior.contents, torch.arange(self.posterior.members or 1)
+        drawn = draw_weights(contents.blocks, members, torch.Generator().manual_seed(0))
+        scale = cast(Network, contents.model).scale(drawn.get("gates"))
+        return (drawn["layers.0.weight"] * scale).flatten(0, 1), drawn["layers.0.bias"].flatten()
+
     def outputs(self, matrix: np.ndarray) -> Tensor:
         """Every member's outputs, as (draw, row, output)."""
         return self.posterior.predict(matrix).outputs

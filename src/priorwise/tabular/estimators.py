@@ -39,6 +39,7 @@ from priorwise.tabular.dependence import Dependence
 from priorwise.tabular.features import Features
 from priorwise.tabular.folds import Rows
 from priorwise.tabular.model import TableModel
+from priorwise.tabular.neighbourhoods import Neighbourhoods
 from priorwise.tabular.regression import LikelihoodBlend, LikelihoodRegression, Regression
 from priorwise.tabular.search import Search, Settings
 from priorwise.tabular.targets import for_each_target, side_by_side, target_columns
@@ -143,12 +144,18 @@ class Estimator(BaseEstimator, ABC):
             with seeded_alone(), torch.inference_mode(False), torch.enable_grad():
                 return Search(task, rows, features, settings).run(schema, found.time_column)
 
-        # Where a column tells whether a row's group was seen, each kind of row has its own model.
+        # Where it can be told whether a row's group was seen, each kind of row has its own model.
         places = schema.category_places(found.group_column)
         model = search(inputs, None if places else found.group)
         if places and not isinstance(model.blend, LikelihoodBlend):
             inputs.categories[:, places] = NEW_GROUP
             model = dataclasses.replace(model, newcomers=search(inputs, found.group))
+        elif groups is None and found.group is not None and not found.group_column:
+            numbers = model.features.matrix(inputs)[:, : inputs.numbers.shape[1]]
+            near = Neighbourhoods.learn(numbers, found.group)
+            if near and not isinstance(model.blend, LikelihoodBlend):
+                seen = search(inputs, None)
+                model = dataclasses.replace(seen, newcomers=model, neighbourhoods=near)
 
         # Only now, so that a fit which fails leaves the estimator as it was.
         self._forget()

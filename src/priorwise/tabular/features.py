@@ -170,6 +170,12 @@ class Features:
         guesses += [category.guesses for category in self.categories]
         return np.where(np.isnan(matrix), np.array(guesses).T[:, None], matrix)
 
+    def filled(self, matrix: np.ndarray) -> np.ndarray:
+        """A matrix with the median or the commonest level in place of the unknown."""
+        usual = [category.codes[int(np.argmax(category.shares))] for category in self.categories]
+        usual = [0] * (matrix.shape[1] - len(usual)) + usual
+        return np.where(np.isnan(matrix), np.array(usual), matrix)
+
     def distance(self, inputs: Encoded) -> np.ndarray:
         """How many standard deviations each row lies outside the training data's range, beyond
         a margin that ordinary new rows reach."""

@@ -19,7 +19,9 @@ from priorwise.tabular.classification import ClassBlend
 from priorwise.tabular.drift import Drift
 from priorwise.tabular.ensembles import Ensemble
 from priorwise.tabular.features import Features
+from priorwise.tabular.neighbourhoods import Neighbourhoods
 from priorwise.tabular.networks import Design, Network
+from priorwise.tabular.novelty import Novelty
 from priorwise.tabular.regression import BoundedPrediction, LikelihoodBlend, NoiseBlend
 from priorwise.tabular.task import Blend, stack_outputs
 from priorwise.tabular.trees import Trees
@@ -37,7 +39,9 @@ class TableModel:
         importances: each column's, and their standard errors, unless an earlier release fitted it.
         groups: how many groups the folds kept whole, or 0.
         drift: what happens after the last time, if the rows had times.
+        novelty: how a quantity's sd depends on the training rows nearby, if networks were tried.
         newcomers: where a column names the groups, the model for rows of unseen ones.
+        neighbourhoods: what tells of an unseen group if no column does.
     """
 
     features: Features
@@ -47,7 +51,9 @@ class TableModel:
     importances: list[list[float]] | None
     groups: int = 0
     drift: Drift | None = None
+    novelty: Novelty | None = None
     newcomers: "TableModel | None" = None
+    neighbourhoods: Neighbourhoods | None = None
 
     @property
     def parts(self) -> list[Ensemble | Trees]:
@@ -56,6 +62,8 @@ class TableModel:
 
     def predict(self, inputs: Encoded) -> Prediction:
         is_new = (inputs.categories == NEW_GROUP).any(1)
+        if self.newcomers and self.neighbourhoods:
+            is_new = self.neighbourhoods.are_new(self.newcomers.features.matrix(inputs))
         if self.newcomers is None or not is_new.any():
             return self._predict(inputs)
         hidden = np.where((inputs.categories == NEW_GROUP).any(0), NEW_GROUP, inputs.categories)
@@ -71,7 +79,8 @@ class TableModel:
             flat, caution = outputs[-1], 1 - 1 / (1 + (distance[:, None] / _TREND_REACH) ** 4)
             for each in outputs[:-1]:
                 each[..., : flat.shape[-1]].lerp_(flat, caution)
-        widening = self.drift.widening(inputs.numbers) if self.drift else torch.ones_like(distance)
+        widening = self.novelty.widening(matrix) if self.novelty else torch.ones_like(distance)
+        widening = self.drift.widening(inputs.numbers, widening) if self.drift else widening
         posterior = self.ensembles[0].posterior
         return self.blend.predict(stack_outputs(outputs), distance, widening, posterior)
 
@@ -114,7 +123,9 @@ class TableModel:
             "importances": self.importances,
             "groups": self.groups,
             "drift": self.drift and self.drift.to_state(),
+            "novelty": self.novelty and self.novelty.to_state(),
             "newcomers": newcomers,
+            "neighbourhoods": self.neighbourhoods and self.neighbourhoods.to_state(),
             "posteriors": [store(ensemble.posterior) for ensemble in self.ensembles] + later,
         }
 
@@ -132,19 +143,33 @@ class TableModel:
             with seeded_alone(), torch.random.fork_rng([]):
                 network = Network(features, design).double()
             ensembles.append(Ensemble(design, restore(stored, network)))
-        trees = Trees.from_state(state["trees"], features) if state.get("trees") else None
-        drift = Drift.from_state(state["drift"]) if state.get("drift") else None
         if newcomers := state.get("newcomers"):
             later = {"posteriors": state["posteriors"][count:]}
             newcomers = cls.from_state(newcomers | later, restore)
-        importances, groups = state.get("importances"), state.get("groups", 0)
-        return cls(features, ensembles, trees, blend, importances, groups, drift, newcomers)
+
+        def optional(key: str, kind: Any, *more: Any) -> Any:
+            return kind.from_state(state[key], *more) if state.get(key) else None
+
+        return cls(
+            features,
+            ensembles,
+            optional("trees", Trees, features),
+            blend,
+            state.get("importances"),
+            state.get("groups", 0),
+            optional("drift", Drift),
+            optional("novelty", Novelty, features),
+            newcomers,
+            optional("neighbourhoods", Neighbourhoods),
+        )
 
 
 def _either(first: Prediction, second: Prediction, is_second: np.ndarray) -> Prediction:
     """One prediction that takes each row from the first or from the second."""
     draws, mask = math.lcm(len(first.outputs), len(second.outputs)), torch.from_numpy(is_second)
-    one, other = (p.outputs.repeat(draws // len(p.outputs), 1, 1) for p in (first, second))
+    one, other = stack_outputs(
+        [p.outputs.repeat(draws // len(p.outputs), 1, 1) for p in (first, second)]
+    )
     outputs = other.where(mask[:, None], one)
     if isinstance(first, BoundedPrediction):
         return BoundedPrediction.either(outputs, (first, second), mask)

@@ -1,4 +1,4 @@
-"""The three kinds of model that an estimator tries: linear, smooth and detailed."""
+"""The kinds of network that an estimator tries: linear, sparse, smooth and detailed."""
 
 import itertools
 from collections.abc import Mapping
@@ -21,8 +21,8 @@ _RELU, _SILU = nn.ReLU(), nn.SiLU()
 class Design:
     """The architecture of a `Network`.
 
-    A "linear" model has no hidden layer, and a "smooth" one has SiLU units. A "detailed" one has
-    ReLU units, and also sees each number as ramps between its quantiles, to follow steps.
+    A "linear" or "sparse" model has no hidden layer, and a "smooth" one has SiLU units. A
+    "detailed" one has ReLU units, and also sees each number as ramps between its quantiles.
     If `gated`, each input has a learned multiplier. Under a prior, those of no use go to 0.
     """
 
@@ -71,11 +71,16 @@ class Network(nn.Module, MLP):
 
     def forward(self, x: Tensor) -> Tensor:
         first, *others = cast(list[nn.Linear], list(self.layers))
-        scale = self.gain if self.gates is None else self.gates * (self.gain * GATE_UNIT)
-        hidden = functional.linear(self.expansion(x), first.weight * scale, first.bias)
+        hidden = functional.linear(
+            self.expansion(x), first.weight * self.scale(self.gates), first.bias
+        )
         for layer in others:
             hidden = layer(self.activation(hidden))
         return hidden
+
+    def scale(self, gates: Tensor | None) -> Tensor | float:
+        """What multiplies the first layer's weights."""
+        return self.gain if gates is None else gates.unsqueeze(-2) * (self.gain * GATE_UNIT)
 
     def prepare(self, x: Tensor) -> Tensor:
         return self.expansion.forward(x)

@@ -14,7 +14,8 @@ from priorwise.tabular.task import minimise
 
 _GUARD_WIDTH = 3.0
 _START_SHARES, _START_WIDTHS = (0.4, 0.5, 0.1), (0.5, 1.0, 2.0)
-_SHAPE_NUMBERS = 9
+_CORE = 2  # components; the rest are the tail
+_SHAPE_NUMBERS = 10
 _NATS_PER_NUMBER = 1.5  # what a refinement must gain for each number that it adds
 _LEAST_KEPT = 0.1  # of a component's variance, where the members' disagreement explains it all
 _SLOPE_SD = 0.5
@@ -27,16 +28,35 @@ class Noise(Likelihood):
     """A mixture of Gaussians with mean 0 and variance near 1, moved and scaled by the two outputs.
 
     It can be skewed and heavy-tailed, yet always has an sd, and its quantiles are quick to find.
+    A third output is the logarithm of how much further out than usual the tail lies, which is all
+    the components but the first two.
     """
 
     shares: list[float]
     offsets: list[float]
     widths: list[float]
 
-    def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Distribution:
-        mean, sd = output[..., :1], output[..., 1:]
+    def stretched(self, stretch: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The mean and sd with the tail so much further out, and the offsets and widths once those
+        are 0 and 1 again."""
+        shares, offsets, widths = map(stretch.new_tensor, (self.shares, self.offsets, self.widths))
+        core = shares[:_CORE] @ offsets[:_CORE] / shares[:_CORE].sum()
+        factors = (stretch * (torch.arange(len(shares), device=stretch.device) >= _CORE)).exp()
+        offsets, widths = core + (offsets - core) * factors, widths * factors
+        mean = (offsets @ shares)[..., None]
+        sd = (((offsets - mean).square() + widths.square()) @ shares)[..., None].sqrt()
+        return mean, sd, (offsets - mean) / sd, widths / sd
+
+    def components(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each Gaussian's share, mean and sd."""
+        mean, sd = output[..., :1], output[..., 1:2]
         shares, offsets, widths = map(output.new_tensor, (self.shares, self.offsets, self.widths))
-        return _mixture(shares.expand(*output.shape[:-1], -1), mean + sd * offsets, sd * widths)
+        if output.shape[-1] > 2:
+            offsets, widths = self.stretched(output[..., 2:3])[2:]
+        return shares.expand(*output.shape[:-1], -1), mean + sd * offsets, sd * widths
+
+    def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Distribution:
+        return _mixture(*self.components(output))
 
     def cdf(self, distribution: Any, value: Tensor) -> Tensor:
         """The CDF, computed in place, which is four times as fast as the mixture's own."""
@@ -70,19 +90,16 @@ class Noise(Likelihood):
 
 @dataclass(frozen=True)
 class EitherNoise(Likelihood):
-    """One noise for some rows, and another for those whose third output is 1."""
+    """One noise for some rows, and another for those whose last output is 1."""
 
     first: Noise
     second: Noise
 
     def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Distribution:
-        mean, sd, is_second = output.split(1, -1)
-        shares, offsets, widths = (
-            output.new_tensor(getattr(self.first, name) + getattr(self.second, name))
-            for name in ("shares", "offsets", "widths")
-        )
-        of_second = torch.arange(len(shares), device=output.device) >= len(self.first.shares)
-        return _mixture(shares * (of_second == is_second), mean + sd * offsets, sd * widths)
+        both = (noise.components(output[..., :-1]) for noise in (self.first, self.second))
+        shares, means, sds = (torch.cat(pair, -1) for pair in zip(*both, strict=True))
+        of_second = torch.arange(shares.shape[-1], device=output.device) >= len(self.first.shares)
+        return _mixture(shares * (of_second == output[..., -1:]), means, sds)
 
     def cdf(self, distribution: Any, value: Tensor) -> Tensor:
         shares = distribution.mixture_distribution.probs
@@ -106,13 +123,15 @@ def _component_cdfs(mixture: Any, value: Tensor) -> Tensor:
 class NoiseFit:
     """A fitted noise, whose sd is exp(level + covariates @ slopes).
 
-    The target's mean is `bias` sds above the predicted location.
+    The target's mean is `bias` sds above the predicted location. Rare errors may have other causes
+    than usual ones, so the tail does not follow a share, `steadiness`, of the slopes.
     """
 
     noise: Noise
     level: float
     slopes: list[float]
     bias: float
+    steadiness: float
 
 
 def fit_noise(
@@ -142,23 +161,30 @@ def fit_noise(
     # A perfect fit is still no more exact than its arithmetic.
     residuals = residuals / unit + torch.linspace(-1e-6, 1e-6, len(residuals)) / unit
 
-    def attempt(varies: bool, shaped: bool) -> tuple[float, Tensor, Tensor, Tensor]:
-        def read(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def attempt(varies: bool, shaped: bool) -> tuple[float, Tensor, Tensor, Tensor, Tensor]:
+        def read(values: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             level, slopes, shape = values.split([1, covariates.shape[1], _SHAPE_NUMBERS])
             slopes = slopes * varies
-            shares, offsets, widths = _components(shape if shaped else None, skewed, rows)
+            steadiness = (2 * shape[-1] - 1).sigmoid() * (varies and shaped and not spiked)
+            shares, offsets, widths = _components(shape[:-1] if shaped else None, skewed, rows)
             if spiked and skewed:  # the noise keeps the residuals' mean
                 mean = weight @ residuals / (weight @ (level + covariates @ slopes).exp())
                 offsets = offsets - shares @ offsets + mean
-            return level, slopes, torch.stack([shares, offsets, widths])
+            return level, slopes, steadiness, torch.stack([shares, offsets, widths])
 
         def cost(values: Tensor) -> Tensor:
-            level, slopes, (shares, offsets, widths) = read(values)
+            level, slopes, steadiness, (shares, offsets, widths) = read(values)
             log_scale = level + covariates @ slopes
             inverse = (-log_scale).exp()
             added = blur * inverse.square() if blur else 0.0
-            variances = widths[:, None].square() + added
-            squares = ((residuals * inverse - offsets[:, None]).square() + added) / variances
+            means, sds = offsets[:, None], widths[:, None]
+            if varies and shaped:
+                core = shares[:_CORE] @ offsets[:_CORE] / shares[:_CORE].sum()
+                in_tail = torch.arange(len(shares))[:, None] >= _CORE
+                factors = (steadiness * (level - log_scale)).exp().where(in_tail, 1.0)
+                means, sds = core + (means - core) * factors, sds * factors
+            variances = sds.square() + added
+            squares = ((residuals * inverse - means).square() + added) / variances
             densities = (shares[:, None].log() - (variances.log() + squares) / 2).logsumexp(0)
             prior = (slopes / _SLOPE_SD).square().sum() + values[-_SHAPE_NUMBERS:].square().sum()
             if spiked:  # and their size, which a component with no share would be free to set
@@ -173,13 +199,13 @@ def fit_noise(
         return least * rows + _NATS_PER_NUMBER * added, *read(values)
 
     attempts = [attempt(varies, shaped) for varies in (False, True) for shaped in (False, True)]
-    _, level, slopes, (shares, offsets, widths) = min(attempts, key=lambda found: found[0])
+    _, level, slopes, steadiness, (shares, offsets, widths) = min(attempts, key=lambda a: a[0])
     mean = shares @ offsets
     sd = (shares @ ((offsets - mean).square() + widths.square())).sqrt()
     noise = Noise(shares.tolist(), ((offsets - mean) / sd).tolist(), (widths / sd).tolist())
     # As in Student's t, an sd that comes from few rows is widened.
     log_sd = float(level + (unit * sd).log()) + math.log1p(2 / rows)
-    return NoiseFit(noise, log_sd, slopes.tolist(), float(mean / sd))
+    return NoiseFit(noise, log_sd, slopes.tolist(), float(mean / sd), float(steadiness))
 
 
 def _components(shape: Tensor | None, skewed: bool, rows: float) -> Tensor:

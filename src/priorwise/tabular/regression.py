@@ -25,7 +25,8 @@ _TIED = 0.02  # the chance that two targets are equal, above which they are lump
 _WILDEST = 1e3  # standard deviations
 _FAR = 3.0  # standard deviations outside the data, where doubt nears the target's own sd
 _LEAST_GAIN = 4.0  # nats over all the rows, by which a blend must beat the linear model
-_AVERAGING = 0.17  # the sd shrinks as this power of the ratio of seen to held-out errors
+_PRECISION_SHARE, _FINEST = 0.25, 1e-3
+_MOST_ADDED = 2.0  # of the target's standard deviations, by widening
 _MOST_DOUBT = 30.0  # of the target's standard deviations
 _MEDIAN_SQUARE = 0.455  # of a standard normal number
 _LEAST_SPREAD = 1 / 16  # of the members' variance, that a prediction keeps
@@ -101,8 +102,11 @@ class Regression:
 
         def cost(logits: Tensor) -> Tensor:
             blended = logits.softmax(0) @ errors / bend
-            blended = blended - weight @ blended.clamp(-1, 1)
-            return (weight @ functional.huber_loss(blended, 0 * blended, "none") + _TINY).log()
+            centred = blended - weight @ blended.clamp(-1, 1)
+            squares = weight @ functional.huber_loss(centred, 0 * centred, "none")
+            # A slight gain in those must not cost the precision of rows that have little noise.
+            roots = weight @ (blended.square() + _FINEST**2) ** 0.25
+            return torch.lerp((squares + _TINY).log(), 4 * roots.log(), _PRECISION_SHARE)
 
         # The networks were stopped and blended on these same rows, which flatters them.
         logits, least = minimise(cost, len(outputs))
@@ -111,13 +115,15 @@ class Regression:
         gain = rows * (float(cost(linear.log())) - least) / 2
         return logits.softmax(0) if gain > _LEAST_GAIN else linear
 
-    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> "NoiseBlend":
+    def calibrate(
+        self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor, widening: Tensor
+    ) -> "NoiseBlend":
         target, weight = self._first(len(outputs[0]))
         stacked = stack_outputs(outputs)
         location, covariates = shares @ stacked[..., 0], _noise_covariates(stacked, shares)
         usual = weight @ covariates
         found = fit_noise(
-            target - location,
+            (target - location) / widening,
             covariates - usual,
             weight,
             self._loss is None,
@@ -125,19 +131,15 @@ class Regression:
             self._step,
             self._rows.independent_share((target - location).numpy()),
         )
-        # A single member made each held-out error. The more that members memorise their own rows,
-        # the more of that error their average removes.
-        learned = shares @ stack_outputs(seen)[..., 0]
-        errors = [weight @ (target - at).abs() + _TINY for at in (learned, location)]
-        averaging = _AVERAGING * float((errors[0] / errors[1]).clamp(0.4, 1).log())
-        if self._rows.group is not None:  # what they memorised is the groups' effects, which stay
-            averaging, learned = 0.0, location
         slopes = usual.new_tensor(found.slopes)
-        level = found.level + averaging - float(usual @ slopes)
-        # The variance of the gap between two members is twice theirs: once for what a prediction
-        # adds again, and once for what their average removes.
-        gaps = (location - learned) / (level + covariates @ slopes).exp()
-        noise, absorbed = found.noise.without(float(gaps.square().median()) / _MEDIAN_SQUARE)
+        level = found.level - float(usual @ slopes)
+        noise, absorbed = found.noise, 0.0
+        if self._rows.group is None:  # or a member has also learned the group's own effect
+            # The variance of the gap between two members is twice theirs: once for what a
+            # prediction adds again, and once for what their average removes.
+            learned = shares @ stack_outputs(seen)[..., 0]
+            gaps = (location - learned) / (level + covariates @ slopes).exp()
+            noise, absorbed = noise.without(float(gaps.square().median()) / _MEDIAN_SQUARE)
         return NoiseBlend(
             shares.tolist(),
             self._centre,
@@ -145,10 +147,11 @@ class Regression:
             level,
             found.slopes,
             [covariates.amin(0).tolist(), covariates.amax(0).tolist()],
-            found.bias / math.exp(averaging),
+            found.bias,
             noise,
             target_bounds(self._rows.target),
             absorbed,
+            [found.steadiness, found.level] if found.steadiness else None,
         )
 
 
@@ -163,6 +166,7 @@ class NoiseBlend:
         bias: how many sds the mean is above the location.
         bounds: the target's lower and upper bound, or None for each that it lacks.
         absorbed: the part of the members' variance that the noise stands for, in its own units.
+        tail: the noise's `steadiness`, and the log sd at which its tail is not stretched, or None.
     """
 
     name: ClassVar[str] = "spread"
@@ -176,6 +180,7 @@ class NoiseBlend:
     noise: Noise
     bounds: list[float | None]
     absorbed: float
+    tail: list[float] | None
 
     def predict(
         self, outputs: Tensor, distance: Tensor, widening: Tensor, posterior: Posterior
@@ -186,22 +191,33 @@ class NoiseBlend:
         covariates = torch.stack(
             [_noise_covariates(draw, shares) for draw in outputs.unbind(1)]
         ).mean(0)
-        sd = (self.level + covariates.clamp(*ends) @ slopes).exp()
-        means = torch.tensordot(shares, outputs[..., 0], 1) + self.bias * sd
+        log_sd = self.level + covariates.clamp(*ends) @ slopes
+        sd, stretch = log_sd.exp(), []
+        bias = self.bias * sd
+        if self.tail:
+            stretch = [self.tail[0] * (self.tail[1] - log_sd)]
+            moved, grown = (each[:, 0] for each in self.noise.stretched(stretch[0][:, None])[:2])
+            bias, sd = bias + moved * sd, grown * sd
+        means = torch.tensordot(shares, outputs[..., 0], 1) + bias
+        # What widening adds is an error of the model, which lacks the noise's sharp peak.
+        added = (sd.square() * (widening.square() - 1)).clamp(0, _MOST_ADDED**2)
+        sd = sd * widening.clamp(max=1)
         # Held-out errors already hold the members' usual disagreement, so it is not added again.
         spread, centre = means.var(0, correction=0), means.mean(0)
         kept = (1 - self.absorbed * sd.square() / (spread + _TINY**2)).clamp(min=_LEAST_SPREAD)
         means = centre + kept.sqrt() * (means - centre)
-        variance = torch.maximum((widening * sd).square() - kept * spread, sd.square() / 2)
+        variance = torch.maximum(sd.square() - kept * spread, sd.square() / 2)
 
         # Members can agree far from the data by chance, so distance adds doubt of its own. Most
         # of it sets the draws apart, and the rest widens each enough to fill the gaps.
         far = distance / _FAR
         doubt = (far.square() / (1 + far / 8)).clamp(max=_MOST_DOUBT)
+        doubt = (doubt.square() + added + _TINY**4).sqrt()
         ranks = (means.argsort(dim=0, stable=True).argsort(0).double() + 0.5) / len(means)
         means = means + 0.9 * doubt * torch.special.ndtri(ranks)
         sd = (variance + (0.5 * doubt).square()).sqrt().expand_as(means)
-        unscaled = torch.stack([self.centre + self.scale * means, self.scale * sd], -1)
+        columns = self.centre + self.scale * means, self.scale * sd, *stretch
+        unscaled = torch.stack(torch.broadcast_tensors(*columns), -1)
         bounded = BoundedPrediction(unscaled, self.noise, {}, 1)
         bounded.ends = _row_bounds(self.bounds, unscaled[..., 0].mean(0), distance > 0)
         return bounded
@@ -218,6 +234,7 @@ class NoiseBlend:
             "noise": self.noise.to_state(),
             "bounds": self.bounds,
             "absorbed": self.absorbed,
+            "tail": self.tail,
         }
 
     @classmethod
@@ -233,6 +250,7 @@ class NoiseBlend:
             noise=Noise.from_state(state["noise"]),
             bounds=state["bounds"],
             absorbed=state.get("absorbed", 0.0),
+            tail=state.get("tail"),
         )
 
     def __str__(self) -> str:
@@ -358,7 +376,7 @@ class LikelihoodRegression:
         return best_alone([*map(self.score, outputs)])
 
     def calibrate(
-        self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor
+        self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor, widening: Tensor
     ) -> "LikelihoodBlend":
         return LikelihoodBlend(shares.tolist())
 

@@ -26,6 +26,8 @@ from priorwise.tabular.level_means import acts_as_category
 from priorwise.tabular.linear import SPARSE_SCALE, sparse
 from priorwise.tabular.model import TableModel
 from priorwise.tabular.networks import GATE_UNIT, Design, Network
+from priorwise.tabular.novelty import Novelty
+from priorwise.tabular.regression import Regression
 from priorwise.tabular.responses import expected, mean_loss
 from priorwise.tabular.task import Blend, Task, stack_outputs
 from priorwise.tabular.trees import Trees
@@ -37,6 +39,8 @@ _MOST_LINEAR_CELLS = 2**22  # a linear model is solved on as many rows as fill t
 _FEWEST_WIDE, _WIDE_ROWS = 16, 20  # inputs, and rows for each
 _MOST_SPARSE_CELLS = 2**24
 _FACTOR = 0.1
+_DEEP, _DEEP_FACTOR, _DEEP_STEPS = (32, 32, 32, 32), 0.03, 4
+_NEAR_THE_END = 0.7  # of the epochs
 _STEP_WORK = 2**21  # weights times rows, up to which the members run as one batch
 _GATE_SD = 0.2 / GATE_UNIT
 _SCORE_SPACING = 1.5  # the ratio of one scored epoch to the one before
@@ -79,7 +83,8 @@ class Search:
 
     def run(self, schema: Schema, time_column: str | None) -> TableModel:
         """The blend of the ensembles that earn a share on their held-out rows."""
-        parts: list[Any] = [self._linear(), *map(self._early_stopped, self._networks())]
+        networks = [*map(self._early_stopped, self._networks())]
+        parts: list[Any] = [self._linear(), *networks, *self._deeper(networks)]
         if self._is_free and self._is_wide():
             parts.append(self._sparse())
         unseen = [*map(self._held_out, parts)]
@@ -90,17 +95,31 @@ class Search:
         order += [len(parts) - 1] * bool(trees)
         kept = [i for i in order if shares[i] >= _LEAST_SHARE or i == order[0]]
         parts, unseen = [parts[i] for i in kept], [unseen[i] for i in kept]
-        seen = [
-            outputs if _is_linear(part) else self._seen(part)
+        seen = [  # trees fit their own rows far more closely than they differ on new ones
+            outputs if isinstance(part, Trees) or _is_linear(part) else self._seen(part)
             for part, outputs in zip(parts, unseen, strict=True)
         ]
-        blend = self._task.calibrate(unseen, seen, shares[kept] / shares[kept].sum())
+        shares = shares[kept] / shares[kept].sum()
+        novelty, widening = self._novelty(networks, parts, unseen, shares)
+        blend = self._task.calibrate(unseen, seen, shares, widening)
         groups = 0 if self._rows.group is None else len(np.unique(self._rows.group))
         drift = self._drift(parts, blend, next(iter(schema.number_places(time_column)), None))
         importances = self._importances(parts, blend, schema)
         trees = parts.pop() if isinstance(parts[-1], Trees) else None
         wide = [ensemble.in_float64() for ensemble in parts]
-        return TableModel(self._features, wide, trees, blend, importances, groups, drift)
+        return TableModel(self._features, wide, trees, blend, importances, groups, drift, novelty)
+
+    def _novelty(
+        self, networks: list[Ensemble], parts: list[Any], unseen: list[Tensor], shares: Tensor
+    ) -> tuple[Novelty | None, Tensor]:
+        """For a quantity that is not plainly linear: the novelty, and the rows' own widenings."""
+        x = self._matrix[:_MOST_SCORED_ROWS]
+        if not isinstance(self._task, Regression) or all(map(_is_linear, parts)):
+            return None, torch.ones(len(x), dtype=torch.float64)
+        outputs = torch.tensordot(shares, stack_outputs(unseen), 1)
+        squares = self._task.costs(outputs, np.arange(len(x)))
+        noise = float(squares.clamp(max=squares.quantile(0.98)).mean())
+        return Novelty.learn(self._features, networks, x, self._rows, noise)
 
     def _importances(self, parts: list[Any], blend: Blend, schema: Schema) -> list[list[float]]:
         rows, shares = self._rows, torch.tensor(blend.shares, dtype=torch.float64)
@@ -125,7 +144,10 @@ class Search:
         member, scored = np.arange(rows.folds).repeat([*map(len, later)]), np.concatenate(later)
         x = self._matrix[scored]
         refitted: list[Any] = [*map(past._again, parts)]
-        outputs = stack_outputs([each.outputs_of(member, x) for each in refitted])[:, None]
+        outputs = stack_outputs([each.outputs_of(member, x) for each in refitted])
+        outputs = outputs[:, None].expand(
+            -1, rows.folds, -1, -1
+        )  # draws for the doubt to set apart
         target, weight = (torch.from_numpy(each[scored]) for each in (rows.target, rows.weight))
 
         def cost(widening: Tensor) -> Tensor:
@@ -146,7 +168,7 @@ class Search:
         if not design.hidden:
             return self._sparse() if design.kind == "sparse" else self._linear()
         stop = [lambda state: state.epoch >= part.epoch]
-        return self._fit(design, self._factor(_FACTOR), self._epochs(design), callbacks=stop)
+        return self._fit(design, self._network_factor(design), self._epochs(design), callbacks=stop)
 
     def _boosted(self, linear: Ensemble, others: list[Tensor]) -> Trees | None:
         """As many trees as score best, unless they are of no use beside the `others`' outputs."""
@@ -226,7 +248,8 @@ class Search:
 
     def _epochs(self, design: Design) -> int:
         rows = len(self._rows)
-        steps = min(10 * rows, 1_000 * max(1, rows / 1_000) ** 0.55, 6_000)
+        steps = min(10 * rows, 1_000 * max(1, rows / 1_000) ** 0.55)
+        steps = min(steps * (_DEEP_STEPS if self._is_deep(design) else 1), 6_000)
         batches = math.ceil(rows / self._batch_size(design))
         return self._settings.epochs or max(5, math.ceil(steps / batches))
 
@@ -265,6 +288,21 @@ class Search:
         start = {"layers.0.weight": solutions[..., :-1], "layers.0.bias": solutions[..., -1]}
         return self._fit(design, factor, 0, start=start)
 
+    def _deeper(self, networks: list[Ensemble]) -> list[Ensemble]:
+        """If the best network was still gaining at its end, one that can fit finer detail."""
+        if not self._is_free or self._settings.epochs:
+            return []
+        best = min(networks, key=lambda network: self._task.score(self._held_out(network)))
+        if best.epoch < _NEAR_THE_END * best.posterior.record.epochs:
+            return []
+        return [self._early_stopped(replace(best.design, hidden=_DEEP))]
+
+    def _network_factor(self, design: Design) -> float:
+        return self._factor(_DEEP_FACTOR if self._is_deep(design) else _FACTOR)
+
+    def _is_deep(self, design: Design) -> bool:
+        return self._settings.hidden is None and design.hidden == _DEEP
+
     def _early_stopped(self, design: Design) -> Ensemble:
         """The network as it was at the epoch when the held-out rows scored best."""
         epochs = self._epochs(design)
@@ -287,7 +325,7 @@ class Search:
             now, then = (self._task.score(self._seen(each)) for each in (latest, best))
             return now < then - _CLEARLY_WORSE
 
-        self._fit(design, self._factor(_FACTOR), epochs, callbacks=[watch])
+        self._fit(design, self._network_factor(design), epochs, callbacks=[watch])
         return best
 
     def _fit(self, design: Design, factor: float, epochs: int, **more: Any) -> Ensemble:

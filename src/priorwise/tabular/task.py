@@ -33,8 +33,8 @@ class Blend(Protocol):
     ) -> Prediction:
         """Predicts from `outputs` as (ensemble, draw, row, output).
 
-        `distance` is from `Features.distance`, `widening` is from `Drift.widening`, and `posterior`
-        is the one with the largest share.
+        `distance` is from `Features.distance`, `widening` is from `Novelty` or `Drift`, and
+        `posterior` is the one with the largest share.
         """
 
     def to_state(self) -> dict[str, Any]:
@@ -75,8 +75,13 @@ class Task(Protocol):
     def shares(self, outputs: list[Tensor]) -> Tensor:
         """How much each ensemble should count. The linear one is first."""
 
-    def calibrate(self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor) -> Blend:
-        """Fits the blend. `seen` are like `outputs`, but from members that learned those rows."""
+    def calibrate(
+        self, outputs: list[Tensor], seen: list[Tensor], shares: Tensor, widening: Tensor
+    ) -> Blend:
+        """Fits the blend. `seen` are like `outputs`, but from members that learned those rows.
+
+        `widening` is what `Blend.predict` would be given for each row.
+        """
 
 
 def minimise(cost: Callable[[Tensor], Tensor], size: int) -> tuple[Tensor, float]:
