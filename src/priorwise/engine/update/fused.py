@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import sympy
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from priorwise.engine.update.gradients import (
     FEATURE,
     WeightFormulas,
     WeightSample,
+    cached_formulas,
     feature_places,
     sample_noise,
 )
@@ -30,7 +30,7 @@ from priorwise.engine.update.state import CHECKPOINT_KEYS, GroupBuffers, GroupSt
 from priorwise.formulas import Operations, Program
 from priorwise.kernels import WIDTH, KernelSpec, can_jit, choose_kernel
 from priorwise.objective.block import Block, map_positive
-from priorwise.objective.families import Gaussian, MeanField
+from priorwise.objective.families import Gaussian
 
 if TYPE_CHECKING:
     from priorwise.engine.groups import ParameterGroup
@@ -48,17 +48,9 @@ class FusedUpdate:
     """The elementwise function of a `FusedState`: from its tensors to their next values."""
 
     def __init__(
-        self,
-        family: MeanField,
-        positive: bool,
-        closed: sympy.Expr,
-        remainder: sympy.Expr,
-        features: int,
-        draws: int,
-        antithetic: bool,
-        temperature: float,
+        self, formulas: WeightFormulas, draws: int, antithetic: bool, temperature: float
     ) -> None:
-        self._formulas = WeightFormulas(family, positive, closed, remainder, features)
+        self._formulas, family = formulas, formulas.family
         self._draws, self._antithetic, self._temperature = draws, antithetic, temperature
         self._noise_variance = family.noise_variance if antithetic else None
         self._noise = Program(*family.noise_formulas)
@@ -194,16 +186,12 @@ class FusedState(GroupState):
     def _update_function(self) -> FusedUpdate:
         group, buffers = self.group, self.buffers
         assert group.forms is not None
-        return cached_update(
-            family=group.family,
-            positive=group.sites[0].positive,
-            closed=group.forms[0].closed,
-            remainder=group.forms[0].remainder,
-            features=sum(name.startswith(FEATURE) for name in self.tensors),
-            draws=buffers.weights.shape[1],
-            antithetic=buffers.antithetic,
-            temperature=group.temperature,
+        form, features = group.forms[0], sum(name.startswith(FEATURE) for name in self.tensors)
+        formulas = cached_formulas(
+            group.family, group.sites[0].positive, form.closed, form.remainder, features
         )
+        draws = buffers.weights.shape[1]
+        return cached_update(formulas, draws, buffers.antithetic, group.temperature)
 
     def advance(self, key: int) -> None:
         self.kernel(key)

@@ -8,6 +8,7 @@ A weight's parameters are its *location*, which is mu or for a positive weight l
 log(sigma).
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -55,6 +56,7 @@ class WeightFormulas:
         features: int,
     ) -> None:
         self.family, self.positive = family, positive
+        self.closed, self.remainder = closed, remainder
         self.has_scale = family.marginal.has_scale
         self._weight = Program(family.marginal.weight)
         self._weight_grads = _differentiate(family.marginal.weight, positive)
@@ -107,6 +109,10 @@ class WeightFormulas:
                 grad_location = grad_location + factor * per_sample * estimates[0]
                 grad_log_sigma = grad_log_sigma + factor * per_sample * estimates[1]
         return grad_location, grad_log_sigma
+
+
+# Equal formulas are one object, so the functions that are built on it share their machine code.
+cached_formulas = functools.lru_cache(maxsize=128)(WeightFormulas)
 
 
 class _MonteCarloTerm:

@@ -24,7 +24,7 @@ from priorwise.engine.update.optimiser import clamp_log_sigma
 from priorwise.formulas import Operations, Program, stabilise
 from priorwise.kernels import KernelSpec, ListKernel, Segments, can_jit, list_kernel
 from priorwise.objective.block import Block
-from priorwise.objective.families import Gaussian, MeanField
+from priorwise.objective.families import Gaussian
 from priorwise.objective.families.mean_field import V
 from priorwise.training.variational.parameters import OFFSET, VariationalParameter, log_sigma
 from priorwise.training.variational.substitution import SampleNode
@@ -42,21 +42,14 @@ class WeightFunctions:
     """The elementwise functions of a parameter's tensors, settings and noise, for the kernels.
 
     Where the penalty has no closed form, its value and gradients are estimates from the sample.
-    The arguments are those of `WeightFormulas`.
     """
 
-    def __init__(
-        self,
-        family: MeanField,
-        positive: bool,
-        closed: sympy.Expr,
-        remainder: sympy.Expr,
-        features: int,
-    ) -> None:
+    def __init__(self, formulas: WeightFormulas) -> None:
+        self._formulas, family = formulas, formulas.family
         self.family = family
-        self._formulas = WeightFormulas(family, positive, closed, remainder, features)
-        closed = stabilise(closed).xreplace({sympy.log(SIGMA): _LOG_SIGMA})  # which is at hand
-        self._penalty = Program(closed, stabilise(remainder))
+        # log(sigma) is at hand, so it need not be computed.
+        closed = stabilise(formulas.closed).xreplace({sympy.log(SIGMA): _LOG_SIGMA})
+        self._penalty = Program(closed, stabilise(formulas.remainder))
         noise = family.noise_formulas[0]
         if noise == Gaussian().noise_formulas[0]:
             # Box and Muller's sine is independent of their cosine, and comes almost free.

@@ -21,7 +21,12 @@ from priorwise._util.devices import widest_dtype
 from priorwise.calculus import MU, SIGMA
 from priorwise.engine.groups import ParameterGroup, Start
 from priorwise.engine.update.autograd import MOST_HALVINGS, NARROWING, scalar_value
-from priorwise.engine.update.gradients import CONSTANT, feature_places, penalty_constants
+from priorwise.engine.update.gradients import (
+    CONSTANT,
+    cached_formulas,
+    feature_places,
+    penalty_constants,
+)
 from priorwise.engine.update.optimiser import clamp_log_sigma
 from priorwise.errors import ObjectiveError
 from priorwise.formulas import Program, TensorOperations, evaluate
@@ -214,11 +219,11 @@ class MeanFieldGroup(Group):
         take: Callable[[Tensor], Tensor] = shards.whole,
     ) -> Iterator[Bucket]:
         """`take` gives the part of each tensor that the kernels work on."""
-        functions = cached_functions(
+        formulas = cached_formulas(
             self.family, self.sites[0].positive, self._closed, self._remainder, self._features
         )
         members = {variable: _mapped(take, variable.tensors()) for variable in variables}
-        return split_into_buckets(self, functions, members)
+        return split_into_buckets(self, cached_functions(formulas), members)
 
     def penalty_value(self) -> Tensor:
         if self.penalty is not None:
