@@ -10,6 +10,7 @@ without it, the rows that need real data are left out. It takes about 25 minutes
 
 import argparse
 import dataclasses
+import functools
 import multiprocessing
 import statistics
 import sys
@@ -27,7 +28,7 @@ import particles
 import predict
 import sweep
 import torch
-from networks import WORKLOADS, Written
+from networks import WORKLOADS, Written, dense
 from peers import PEERS, with_adam
 from step import after_set_up, median_milliseconds, through_fit
 
@@ -105,6 +106,20 @@ def heavy_steps(options: argparse.Namespace) -> Iterator[Row]:
         for kind in kinds:
             own = only(results, *peers) | {"priorwise": results[kind]}
             yield Row(f"The same, {kind}, over {work.steps} steps", own)
+
+
+def correlated_steps(options: argparse.Namespace) -> Iterator[Row]:
+    """Beside our own mean-field step. A full covariance costs the cube of the number of weights."""
+    for sizes in ((8, 10, 3), (8, 50, 10)):
+        work = dataclasses.replace(WORKLOADS["tiny"], build=functools.partial(dense, *sizes))
+        x, y = work.data(options.device)
+        y %= sizes[-1]
+        mean_field = timed_rounds({"mean-field": after_set_up(work, x, y)}, work.steps, options)
+        for family, batches in (("low-rank", work.batches), ("full", 50)):
+            short = dataclasses.replace(work, batches=batches, epochs=2)
+            train = after_set_up(short, x[: short.rows], y[: short.rows], family=family)
+            results = timed_rounds({"priorwise": train}, short.steps, options)
+            yield Row(f"`fit` step, {family}, {'-'.join(map(str, sizes))}", results | mean_field)
 
 
 def own_loop(options: argparse.Namespace) -> Iterator[Row]:
@@ -227,6 +242,7 @@ def memory_and_files(options: argparse.Namespace) -> Iterator[Row]:
 SECTIONS = {
     "step": steps,
     "heavy": heavy_steps,
+    "correlated": correlated_steps,
     "variational": own_loop,
     "predict": predictions,
     "members": members,

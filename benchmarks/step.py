@@ -38,12 +38,12 @@ def through_fit(work: Workload, x: Tensor, y: Tensor, **choices: Any) -> Round:
     )
 
 
-def after_set_up(work: Workload, x: Tensor, y: Tensor, steps: int = 0) -> Round:
+def after_set_up(work: Workload, x: Tensor, y: Tensor, steps: int = 0, **choices: Any) -> Round:
     """Times a round's worth of a longer fit, of at least so many `steps`, past its first epoch."""
     marks: list[tuple[float, int]] = []
     longer = dataclasses.replace(work, epochs=max(work.epochs, steps // work.batches) + 1)
     train = through_fit(
-        longer, x, y, callbacks=lambda s: marks.append((time.perf_counter(), s.step))
+        longer, x, y, callbacks=lambda s: marks.append((time.perf_counter(), s.step)), **choices
     )
 
     def timed() -> float:

@@ -12,11 +12,11 @@ from torch.distributions import Laplace, LogNormal, Normal
 
 import priorwise as pw
 from priorwise.engine.step import Step
-from priorwise.engine.update.fused import FusedState
+from priorwise.engine.update import AutogradState, CorrelatedState, FusedState
 from priorwise.kernels import JitKernel
 from priorwise.kernels.jit import compile_kernel
 from priorwise.models.runners import StackedDenseRunner
-from priorwise.objective.families import as_family
+from priorwise.objective.families import as_family, correlated
 
 PRIOR = Normal(0.1, 0.7)
 PENALTIES = {
@@ -120,6 +120,80 @@ def test_members_and_draws_match_autograd(draws, antithetic):
     job = job_for(mlp(4, 5, 3), draws=draws, antithetic=antithetic)
     fused = assert_same_steps(job, "jit", 1e-8, factors=(0.01, 1.0, 30.0))
     assert isinstance(fused.runner, StackedDenseRunner)
+
+
+def correlated_steps(job, backend, factors):
+    """Both states take their noise from torch's generator."""
+    torch.manual_seed(1)
+    step = step_for(job, factors, backend)
+    for _ in range(8):
+        step(job.info.batch)
+    return step
+
+
+def assert_same_correlated_steps(job, factors=(0.3,), tolerance=1e-8):
+    own, exact = (correlated_steps(job, kind, factors).states[0] for kind in ("jit", "autograd"))
+    assert (type(own), type(exact)) == (CorrelatedState, AutogradState)
+    torch.testing.assert_close(own.parameters(), exact.parameters(), rtol=0, atol=tolerance)
+    # Adam's steps would hide a gradient that is off by a constant factor.
+    torch.testing.assert_close(own.state(), exact.state(), rtol=100 * tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("family", ["full", "low-rank"])
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        None,
+        pw.KL(Laplace(0.0, 0.3)),
+        0.5 * pw.KL(PRIOR) + pw.KL(Normal(0.0, 2.0)) + "abs(mu) + sigma",
+        {"0": 2 * pw.KL(PRIOR), "2": 2 * pw.KL(Normal(0.0, 3.0))},
+    ],
+    ids=["fan-in", "laplace", "sum", "by name"],
+)
+def test_correlated_gradients_match_autograd(family, penalty):
+    assert_same_correlated_steps(job_for(mlp(4, 5, 3), family=family, penalty=penalty))
+
+
+@pytest.mark.parametrize("family", ["full", pw.families.LowRank(2, max_sigma=0.01)], ids=str)
+@pytest.mark.parametrize(("draws", "antithetic"), [(3, True), (2, False)])
+def test_correlated_members_and_draws_match_autograd(family, draws, antithetic):
+    job = job_for(mlp(4, 5, 3), family=family, draws=draws, antithetic=antithetic)
+    assert_same_correlated_steps(job, factors=(0.01, 30.0))
+
+
+def test_a_full_covariance_is_the_same_in_bands(monkeypatch):
+    job = job_for(mlp(4, 5, 3), family="full")
+    whole = correlated_steps(job, "jit", [0.3]).states[0]
+    monkeypatch.setattr(correlated, "_FEWEST_ROWS_IN_BAND", 1)
+    for backend in ("jit", "autograd"):
+        in_bands = correlated_steps(job, backend, [0.3]).states[0]
+        torch.testing.assert_close(in_bands.parameters(), whole.parameters())
+
+
+class Shrunk(pw.families.LowRank):
+    def draw(self, q, noise):
+        return super().draw(q, noise / 2)
+
+
+class Doubled(pw.KL):
+    def value(self, q):
+        return 2 * super().value(q)
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"family": Shrunk()},
+        {"penalty": Doubled(PRIOR)},
+        {"penalty": pw.KL(PRIOR) + pw.Wasserstein(PRIOR)},
+        {"penalty": pw.KL("-log(1 + theta**2)")},
+        {"penalty": {"0": pw.KL(PRIOR), "2": pw.KL(Laplace(0.0, 0.3))}},
+    ],
+    ids=["own family", "own penalty", "joint divergence", "no closed form", "two formulas"],
+)
+def test_other_correlated_objectives_are_left_to_autograd(choices):
+    job = job_for(mlp(4, 5, 3), **{"family": "low-rank"} | choices)
+    assert type(Step(job).states[0]) is AutogradState
 
 
 def test_the_reference_descends_the_objective_as_written():

@@ -17,6 +17,7 @@ from priorwise.engine.update.optimiser import (
     LANGEVIN_STATE,
     adam_step,
     clamp_log_sigma,
+    extra_step,
     langevin_step,
     rmsprop_step,
 )
@@ -59,7 +60,12 @@ class AutogradState(GroupState):
         for index, location in enumerate(joined.expand(len(buffers.factors), -1)):
             which = index % len(variants)
             start = settings[which] | {"location": location}
-            self.members.append(AutogradMember(variants[which].group, start, buffers, index))
+            self.members.append(self._member(variants[which].group, start, index))
+
+    def _member(
+        self, group: ParameterGroup, start: dict[str, Tensor], index: int
+    ) -> AutogradMember:
+        return AutogradMember(group, start, self.buffers, index)
 
     def advance(self, key: int) -> None:
         for member in self.members:
@@ -68,7 +74,7 @@ class AutogradState(GroupState):
 
     def place(self, location: Tensor) -> None:
         for member in self.members:
-            member.tensors |= {"location": location.clone(), **_new_adam_state(location)}
+            member.place(location)
 
     def pool_second_moments(self, mean: Callable[[Tensor], Tensor]) -> None:
         pooled = mean(torch.stack([member.tensors["second_moment"] for member in self.members]))
@@ -103,6 +109,7 @@ class AutogradMember:
         self, group: ParameterGroup, start: dict[str, Tensor], buffers: GroupBuffers, index: int
     ) -> None:
         self._group, self._buffers, self._index = group, buffers, index
+        self._weights, self._grad_weights = buffers.weights[index], buffers.gradients[index]
         location, log_sigma = start["location"].clone(), start["log_sigma"].clone()
         self._ops = TensorOperations(location.dtype, location.device)
         self.tensors = start | _new_adam_state(location)
@@ -124,6 +131,9 @@ class AutogradMember:
     def parameters(self) -> list[Tensor]:
         return [self.tensors["location"], self.tensors["log_sigma"], *self._extras.values()]
 
+    def place(self, location: Tensor) -> None:
+        self.tensors |= {"location": location.clone(), **_new_adam_state(location)}
+
     def block(self, location: Tensor | None = None) -> Block:
         """The member's posterior, or the same at another `location`."""
         family, sites = self._group.family, self._group.sites
@@ -134,16 +144,25 @@ class AutogradMember:
 
     def advance(self) -> None:
         if self._noise is not None:
-            before = self.parameters()
-            self._step(*self._gradients(self._noise))
-            self._stay_finite(before)
-        draws, antithetic = self._buffers.weights.shape[1], self._buffers.antithetic
-        self.draw(self._group.family.noise(self.block(), draws, None, antithetic))
+            self._update(self._noise)
+        self.draw()
 
-    def draw(self, noise: Tensor) -> None:
-        """Writes the weights for this noise into the buffer."""
-        self._noise, q = noise, self.block()
-        self._buffers.layout.write(self._buffers.weights[self._index], q.family.draw(q, noise))
+    def draw(self, noise: Tensor | None = None) -> None:
+        """Writes the weights for this noise, or for new noise, into the buffer."""
+        q = self.block()
+        if noise is None:
+            noise = q.family.noise(q, len(self._weights), None, self._buffers.antithetic)
+        self._noise = noise
+        self._write(q.family.draw(q, noise))
+
+    def _write(self, weights: Tensor) -> None:
+        self._buffers.layout.write(self._weights, weights)
+
+    def _update(self, noise: Tensor) -> None:
+        """One step of the optimiser, from the loss's gradients at the weights of this noise."""
+        before = self.parameters()
+        self._step(*self._gradients(noise))
+        self._stay_finite(before)
 
     @torch.enable_grad()
     def _gradients(self, noise: Tensor) -> list[Tensor]:
@@ -154,7 +173,7 @@ class AutogradMember:
         extra_steps = dict(zip(self._extras, leaves[2:], strict=True))
         q = family.moved(self.block(leaves[0]), leaves[1], extra_steps)
 
-        grad_weights = buffers.layout.read(buffers.gradients[self._index])
+        grad_weights = buffers.layout.read(self._grad_weights)
         surrogate = (family.draw(q, noise) * grad_weights).sum(1).mean()  # has the loss's gradient
         of_loss = _grad(buffers.rates["loss_scale"] * surrogate, leaves)
         of_penalty = _grad(buffers.factors[self._index] * self._group.penalty.value(q), leaves)
@@ -185,12 +204,9 @@ class AutogradMember:
     def _steps_in_extras(
         self, values: Mapping[str, Any], grads: Sequence[Tensor]
     ) -> dict[str, Tensor]:
-        """Adam's steps, at the learning rate of log(sigma)."""
-        from_zero = {"location": 0.0, "unit": 1.0, "per_unit": values["log_sigma_step"]}
         steps = {}
         for (name, adam), grad in zip(self._extras_adam.items(), grads, strict=True):
-            adam |= adam_step(self._ops, {**values, **adam, **from_zero}, grad, 0.0)
-            steps[name] = adam.pop("location")
+            steps[name], self._extras_adam[name] = extra_step(self._ops, {**values, **adam}, grad)
         return steps
 
     def _stay_finite(self, safe: Sequence[Tensor]) -> None:

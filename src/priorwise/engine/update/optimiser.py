@@ -57,6 +57,16 @@ def adam_step(ops: Operations, values: Mapping[str, Any], grad: Any, sigma: Any)
     return {"location": location, "momentum": momentum, "second_moment": second_moment}
 
 
+def extra_step(ops: Operations, values: Mapping[str, Any], grad: Any) -> tuple[Any, dict[str, Any]]:
+    """The change in one of a family's extra parameters, and its next `ADAM_STATE`.
+
+    It is Adam's step, at the learning rate of log(sigma).
+    """
+    from_zero = {"location": 0.0, "unit": 1.0, "per_unit": values["log_sigma_step"]}
+    state = adam_step(ops, {**values, **from_zero}, grad, 0.0)
+    return state.pop("location"), state
+
+
 def rmsprop_step(ops: Operations, values: Mapping[str, Any], grad: Any) -> tuple[Any, Any]:
     """The change in log(sigma), and the next `log_sigma_second_moment`.
 

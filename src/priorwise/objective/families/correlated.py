@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,8 @@ from priorwise.objective.covariance import Cholesky, Covariance, DiagonalPlusLow
 from priorwise.objective.families.mean_field import Gaussian
 
 _COPIES_IN_TRAINING = 20  # of a family's extras: averages, gradients and temporaries
+# A product of triangles is computed in bands of rows, each of which skips its zeros.
+_FEWEST_ROWS_IN_BAND, _MOST_BANDS = 128, 8
 
 
 class Correlated(Family):
@@ -68,6 +70,29 @@ class Correlated(Family):
             offset = offset + independent * correlation.diagonal.sqrt()
         return q.from_location(q.location + q.sigma * offset)
 
+    @property
+    def has_gradients(self) -> bool:
+        """Whether `gradients` may stand in for autograd. A subclass must define it again."""
+        return "gradients" in vars(type(self))
+
+    def gradients(
+        self,
+        q: Block,
+        noise: Tensor,
+        grad_weights: Tensor,
+        grad_marginals: Tensor,
+        entropy_weight: float,
+        steadied: bool,
+    ) -> list[Tensor]:
+        """The gradients in the steps of `moved`, for a block without positive parameters, of
+
+            sum(grad_weights * draw(q, noise))
+            + sum(grad_marginals * log(q.sigma)) + entropy_weight * dependence(q).
+
+        The second line is the penalty's part, which is `steadied` if that is asked for.
+        """
+        raise NotImplementedError
+
     def mean(self, q: Block) -> Tensor:
         return torch.cat([part.family.mean(part) for part in q.marginals()])
 
@@ -109,8 +134,9 @@ class FullCovariance(Correlated):
     def moved(self, q: Block, log_sigma: Tensor, extras: Mapping[str, Tensor]) -> Block:
         # Multiplying on the right measures steps against the covariance itself, so strong
         # correlations take no longer to find than weak ones.
-        step = torch.diag(log_sigma.exp()) + extras["cholesky"].tril(-1) / math.sqrt(len(q.mu))
-        lower = self.correlation(q).factor @ step
+        step = extras["cholesky"].tril(-1).div_(math.sqrt(q.size))
+        step.diagonal().copy_(log_sigma.exp())
+        lower = _product_of_lower(self.correlation(q).factor, step)
         growth = lower.norm(dim=1)
         cholesky = lower / growth[:, None]
         return dataclasses.replace(q, sigma=q.sigma * growth, extras={"cholesky": cholesky})
@@ -121,6 +147,25 @@ class FullCovariance(Correlated):
         symmetric = torch.diag(grads[0]) + root * (grads[1] + grads[1].T)
         weighted = symmetric @ noise.T @ noise / len(noise)
         return [weighted.diagonal(), weighted.tril(-1) / root]
+
+    def gradients(
+        self,
+        q: Block,
+        noise: Tensor,
+        grad_weights: Tensor,
+        grad_marginals: Tensor,
+        entropy_weight: float,
+        steadied: bool,
+    ) -> list[Tensor]:
+        lower, root = self.correlation(q).factor, math.sqrt(q.size)
+        # The dependence is the sum of the logarithms of the sds, less that of the step's diagonal.
+        whole = _weighted_gram(lower, grad_marginals + entropy_weight)
+        whole.diagonal().sub_(entropy_weight)
+        if steadied:
+            diagonal, below = self.steadied([whole.diagonal(), whole.tril(-1) / root], noise)
+            whole = torch.diag(diagonal).add_(below, alpha=root)
+        whole.addmm_(((grad_weights * q.sigma) @ lower).T, noise)
+        return [whole.diagonal().clone(), whole.tril_(-1).div_(root)]
 
     def _noise_size(self, q: Block) -> int:
         return len(q.mu)
@@ -149,5 +194,57 @@ class LowRank(Correlated):
 
     def correlation(self, q: Block) -> DiagonalPlusLowRank:
         loadings = q.extras["loadings"]
-        diagonal = 1 / (1 + loadings.square().sum(1))
+        diagonal = _own_shares(loadings)
         return DiagonalPlusLowRank(diagonal, loadings * diagonal.sqrt()[:, None])
+
+    def gradients(
+        self,
+        q: Block,
+        noise: Tensor,
+        grad_weights: Tensor,
+        grad_marginals: Tensor,
+        entropy_weight: float,
+        steadied: bool,
+    ) -> list[Tensor]:
+        loadings = q.extras["loadings"]
+        shares, rank = _own_shares(loadings), loadings.shape[1]
+        shared, independent = noise.tensor_split([rank], dim=1)
+        # A draw is mu + sigma * sqrt(shares) * offsets.
+        offsets = torch.addmm(independent, shared, loadings.T)
+        grad_offsets = grad_weights * (q.sigma * shares.sqrt())
+        of_loss = (grad_offsets * offsets).sum(0)
+        # Twice the dependence is -sum(log(shares)) - log(det(capacitance)).
+        capacitance = loadings.T @ loadings
+        capacitance.diagonal().add_(1)
+        grad_loadings = loadings * ((of_loss - entropy_weight) * shares)[:, None]
+        grad_loadings.addmm_(grad_offsets.T, shared, beta=-1)
+        grad_loadings.addmm_(loadings, torch.linalg.inv_ex(capacitance)[0], alpha=-entropy_weight)
+        return [of_loss + grad_marginals, grad_loadings]
+
+
+def _own_shares(loadings: Tensor) -> Tensor:
+    """The part of each weight's variance that it shares with no other."""
+    return ((loadings * loadings).sum(1) + 1).reciprocal()
+
+
+def _product_of_lower(left: Tensor, right: Tensor) -> Tensor:
+    """The product of two lower triangular matrices."""
+    return _in_bands(left, lambda start, end: left[start:end, :end] @ right[:end, :end])
+
+
+def _weighted_gram(lower: Tensor, weights: Tensor) -> Tensor:
+    """`lower.T @ diag(weights) @ lower`, of which only the lower triangle is sure to be filled."""
+    weighted = lower * weights[:, None]
+    return _in_bands(lower, lambda start, end: lower[start:, start:end].T @ weighted[start:, :end])
+
+
+def _in_bands(like: Tensor, band: Callable[[int, int], Tensor]) -> Tensor:
+    """A square matrix whose rows `start:end` begin with `band(start, end)`, and end with zeros."""
+    size = len(like)
+    rows = max(_FEWEST_ROWS_IN_BAND, math.ceil(size / _MOST_BANDS))
+    if size <= rows:
+        return band(0, size)
+    matrix = torch.zeros_like(like)
+    for start in range(0, size, rows):
+        matrix[start : start + rows, : start + rows] = band(start, start + rows)
+    return matrix
