@@ -71,6 +71,14 @@ def test_numbers_under_a_dates_name_are_dates_if_they_can_be():
         np.testing.assert_array_equal(encoded(name, values).ravel(), values)
 
 
+def test_a_row_of_zeros_is_read_whatever_the_columns_held(table):
+    schema = Schema.learn(table[["sold"]].assign(share=[f"{row}%" for row in range(ROWS)]))
+    days, *_, share = schema.encode(np.zeros((1, 2))).numbers[0]
+    assert np.isnan(days) and share == 0
+    with pytest.raises(DataError, match="held dates in training"):
+        schema.encode(np.ones((1, 2)))
+
+
 def test_columns_are_found_by_name_and_ignored_ones_may_be_absent(schema, table):
     other = table.drop(columns="remark").iloc[:, ::-1].rename(columns=str.upper).assign(extra=1)
     assert_same(schema.encode(other), schema.encode(table))

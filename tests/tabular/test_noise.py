@@ -27,6 +27,18 @@ def test_rare_errors_need_not_grow_with_the_usual_ones():
     np.testing.assert_allclose((found.level + log_scales).exp() * grown, [[9.5], [10.4]], rtol=0.25)
 
 
+def test_a_sharp_peak_among_rare_wild_targets_holds_at_every_level():
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, (2000, 2))
+    y = (x**2).sum(1) + random.normal(0, 0.02, 2000)
+    y += (random.random(2000) < 0.1) * random.uniform(1, 3, 2000)
+    model = Regressor(hidden=(16,), members=4, epochs=100, random_state=0).fit(x[:800], y[:800])
+    for level in (0.5, 0.8):
+        scores = model.predict_distribution(x[800:]).metrics(y[800:], level=level)
+        assert scores["coverage"] == pytest.approx(level, abs=0.1)
+    assert scores["nll"] < -1.4  # the truth's is -1.85
+
+
 def test_samples_agree_with_the_moments_and_the_interval():
     random = np.random.default_rng(0)
     x = random.normal(size=(200, 2))

@@ -132,9 +132,14 @@ class TableParser:
         if column.dtype.kind == "M" and kind != "number":
             self._format(name, "date")
             return as_dates(as_seconds(pd.to_datetime(column)))
+        # Tools such as MAPIE try a model on a row of zeros, which are no date and have any unit.
+        is_zero = types.is_numeric_dtype(column) and not column.dropna().any()
+        if is_zero and kind == "date":
+            self._format(name, "date")
+            return as_dates(np.full(len(column), np.nan))
         if types.is_numeric_dtype(column) and kind != "date":
             self._format(name, "number")
-            if expected and column.notna().any():
+            if expected and not is_zero:
                 check_unit(name, expected.unit or "", "")
             return self._finite(name, column.to_numpy(float, na_value=np.nan), column.index)
         cells = Cells.of(column, self._missing_words(name))

@@ -2,11 +2,11 @@
 
 Start with `Estimator.fit` in `estimators`. It encodes the table (`priorwise.tables`), finds its
 groups and times (`dependence`), deals the rows into `folds`, and scales them (`features`).
-`search` then fits a `linear` model and two
-`networks`, each as an ensemble with one member for each fold. What depends on the kind of target
-is a `task`: `regression`, with its `noise`, or `classification`. The task blends and calibrates
-the ensembles on their held-out rows, and the result is a `model`, which `files` saves. For rows
-in time, `drift` widens later predictions.
+`search` then fits several kinds of model to that `problem`, each with one member for each fold:
+`network_fits` has the `linear` models and the `networks`, and `tree_fits` the `boosting`. What
+depends on the kind of target is a `task`: `regression`, with its `noise`, or `classification`. The
+task blends and calibrates them on their held-out rows, and the result is a `model`, which `files`
+saves. `novelty` widens predictions in gaps, and `drift` those after the last time.
 """
 
 import importlib

@@ -40,8 +40,9 @@ from priorwise.tabular.features import Features
 from priorwise.tabular.folds import Rows
 from priorwise.tabular.model import TableModel
 from priorwise.tabular.neighbourhoods import Neighbourhoods
+from priorwise.tabular.problem import Problem, Settings
 from priorwise.tabular.regression import LikelihoodBlend, LikelihoodRegression, Regression
-from priorwise.tabular.search import Search, Settings
+from priorwise.tabular.search import search
 from priorwise.tabular.targets import for_each_target, side_by_side, target_columns
 from priorwise.tabular.task import Task
 
@@ -57,7 +58,7 @@ _FITTED_ATTRIBUTES = (
 
 
 class Estimator(BaseEstimator, ABC):
-    """Ensembles of a linear model and two kinds of network, blended and calibrated on folds.
+    """Ensembles of linear models, networks and boosted trees, blended and calibrated on folds.
 
     Args:
         loss: one of `pw.losses`, or a function. By default it suits the target.
@@ -65,8 +66,9 @@ class Estimator(BaseEstimator, ABC):
         family: each member's posterior family, as for `pw.fit`.
         factor: the penalty's weight. By default 0.1 for the networks, or 1 with a `penalty`.
         hidden: the widths of the networks' hidden layers. `()` leaves the linear model alone.
+            With any of these first five, no other kind of model is tried.
         members: how many folds there are, each left out by one member of every ensemble.
-        epochs: the most passes over the data for each model. By default it suits their size.
+        epochs: the most passes over the data for each network, and the most trees.
         random_state: fixes the result.
         progress: whether to show progress on standard error.
     """
@@ -132,7 +134,7 @@ class Estimator(BaseEstimator, ABC):
             schema = schema.with_groups(found.group_column, X)
             inputs = schema.encode(X)
 
-        def search(inputs: Encoded, group: np.ndarray | None) -> TableModel:
+        def fitted(inputs: Encoded, group: np.ndarray | None) -> TableModel:
             generator = np.random.default_rng(settings.seed)
             rows = Rows.deal(inputs, target, weight, folds, generator, group, found.time)
             if settings.particles and rows.folds < folds:
@@ -141,20 +143,22 @@ class Estimator(BaseEstimator, ABC):
                     "Use fewer."
                 )
             features, task = Features.learn(rows.inputs, generator), self._task(rows, loss)
+            matrix = features.matrix(rows.inputs).astype(np.float32)
+            problem = Problem(task, rows, features, settings, matrix)
             with seeded_alone(), torch.inference_mode(False), torch.enable_grad():
-                return Search(task, rows, features, settings).run(schema, found.time_column)
+                return search(problem, schema, found.time_column)
 
         # Where it can be told whether a row's group was seen, each kind of row has its own model.
         places = schema.category_places(found.group_column)
-        model = search(inputs, None if places else found.group)
+        model = fitted(inputs, None if places else found.group)
         if places and not isinstance(model.blend, LikelihoodBlend):
             inputs.categories[:, places] = NEW_GROUP
-            model = dataclasses.replace(model, newcomers=search(inputs, found.group))
+            model = dataclasses.replace(model, newcomers=fitted(inputs, found.group))
         elif groups is None and found.group is not None and not found.group_column:
             numbers = model.features.matrix(inputs)[:, : inputs.numbers.shape[1]]
             near = Neighbourhoods.learn(numbers, found.group)
             if near and not isinstance(model.blend, LikelihoodBlend):
-                seen = search(inputs, None)
+                seen = fitted(inputs, None)
                 model = dataclasses.replace(seen, newcomers=model, neighbourhoods=near)
 
         # Only now, so that a fit which fails leaves the estimator as it was.

@@ -1,4 +1,4 @@
-"""Linear models, solved exactly for each member. The results are as `Task.solve_linear` says."""
+"""Linear models, solved for each member. The results are as `Task.solve_linear` says."""
 
 import math
 

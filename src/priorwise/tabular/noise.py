@@ -36,6 +36,12 @@ class Noise(Likelihood):
     offsets: list[float]
     widths: list[float]
 
+    @property
+    def median_width(self) -> float:
+        """The width that half of the errors' components are within."""
+        order = np.argsort(self.widths)
+        return self.widths[order[np.searchsorted(np.cumsum(np.take(self.shares, order)), 0.5)]]
+
     def stretched(self, stretch: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The mean and sd with the tail so much further out, and the offsets and widths once those
         are 0 and 1 again."""
@@ -71,8 +77,7 @@ class Noise(Likelihood):
         """
         variances = np.square(self.widths)
         twice = spread * (1 - variances).clip(min=0)
-        order = variances.argsort()
-        core = order[np.searchsorted(np.cumsum(np.take(self.shares, order)), 0.5)]
+        core = self.widths.index(self.median_width)
         widths = np.sqrt(np.maximum(variances - twice, _LEAST_KEPT * variances))
         excess = max(float(twice[core] - _LEAST_KEPT * variances[core]), 0.0)
         return Noise(self.shares, self.offsets, widths.tolist()), excess
@@ -124,7 +129,7 @@ class NoiseFit:
     """A fitted noise, whose sd is exp(level + covariates @ slopes).
 
     The target's mean is `bias` sds above the predicted location. Rare errors may have other causes
-    than usual ones, so the tail does not follow a share, `steadiness`, of the slopes.
+    than usual ones, so the tail does not follow a share, `steadiness`, of the variation.
     """
 
     noise: Noise
@@ -142,6 +147,7 @@ def fit_noise(
     spiked: bool = False,
     step: float = 0.0,
     worth: float = 1.0,
+    known: Tensor | float = 0.0,
 ) -> NoiseFit:
     """Fits the noise: Gaussian or not, of constant size or not, by penalised likelihood.
 
@@ -149,7 +155,7 @@ def fit_noise(
     Among `spiked` targets, such as claims that are mostly 0, the rare large ones make the mean.
     Where targets lie a `step` apart, as ratings do, the residuals and the noise are both blurred
     by as much, or the best noise would be a spike on the commonest value.
-    Each residual is `worth` so many independent ones.
+    Each residual is `worth` so many independent ones, and has a `known` term in its log sd.
     """
     rows = worth * float(weight.sum().square() / weight.square().sum())
     weight = weight / weight.sum()
@@ -165,20 +171,20 @@ def fit_noise(
         def read(values: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             level, slopes, shape = values.split([1, covariates.shape[1], _SHAPE_NUMBERS])
             slopes = slopes * varies
-            steadiness = (2 * shape[-1] - 1).sigmoid() * (varies and shaped and not spiked)
+            steadiness = (2 * shape[-1] - 1).sigmoid() * (shaped and not spiked)
             shares, offsets, widths = _components(shape[:-1] if shaped else None, skewed, rows)
             if spiked and skewed:  # the noise keeps the residuals' mean
-                mean = weight @ residuals / (weight @ (level + covariates @ slopes).exp())
+                mean = weight @ residuals / (weight @ (level + known + covariates @ slopes).exp())
                 offsets = offsets - shares @ offsets + mean
             return level, slopes, steadiness, torch.stack([shares, offsets, widths])
 
         def cost(values: Tensor) -> Tensor:
             level, slopes, steadiness, (shares, offsets, widths) = read(values)
-            log_scale = level + covariates @ slopes
+            log_scale = level + known + covariates @ slopes
             inverse = (-log_scale).exp()
             added = blur * inverse.square() if blur else 0.0
             means, sds = offsets[:, None], widths[:, None]
-            if varies and shaped:
+            if shaped:
                 core = shares[:_CORE] @ offsets[:_CORE] / shares[:_CORE].sum()
                 in_tail = torch.arange(len(shares))[:, None] >= _CORE
                 factors = (steadiness * (level - log_scale)).exp().where(in_tail, 1.0)

@@ -25,7 +25,8 @@ _TIED = 0.02  # the chance that two targets are equal, above which they are lump
 _WILDEST = 1e3  # standard deviations
 _FAR = 3.0  # standard deviations outside the data, where doubt nears the target's own sd
 _LEAST_GAIN = 4.0  # nats over all the rows, by which a blend must beat the linear model
-_PRECISION_SHARE, _FINEST = 0.25, 1e-3
+_PRECISION_SHARE, _FINEST = 0.4, 1e-3
+_MOST_CORES = 4.0  # times the noise's median width, that count as a usual error
 _MOST_ADDED = 2.0  # of the target's standard deviations, by widening
 _MOST_DOUBT = 30.0  # of the target's standard deviations
 _MEDIAN_SQUARE = 0.455  # of a standard normal number
@@ -52,7 +53,7 @@ class Regression:
         values, counts = np.unique(self.target, return_counts=True)
         # On ratings, counts and runs of zeros, a flexible noise would fit the commonest value.
         self._lumpy = counts @ (counts - 1) > _TIED * len(rows) ** 2
-        self._spiked = len(counts) > 1 and counts.max() > len(rows) / 2
+        self.is_spiked = len(counts) > 1 and counts.max() > len(rows) / 2
         self._step = float(np.median(np.diff(values))) if self._lumpy and len(values) > 1 else 0.0
 
     def objective(self, linear: bool) -> tuple[Loss, int]:
@@ -123,13 +124,14 @@ class Regression:
         location, covariates = shares @ stacked[..., 0], _noise_covariates(stacked, shares)
         usual = weight @ covariates
         found = fit_noise(
-            (target - location) / widening,
+            target - location,
             covariates - usual,
             weight,
             self._loss is None,
-            self._spiked,
+            self.is_spiked,
             self._step,
             self._rows.independent_share((target - location).numpy()),
+            widening.log(),
         )
         slopes = usual.new_tensor(found.slopes)
         level = found.level - float(usual @ slopes)
@@ -191,7 +193,7 @@ class NoiseBlend:
         covariates = torch.stack(
             [_noise_covariates(draw, shares) for draw in outputs.unbind(1)]
         ).mean(0)
-        log_sd = self.level + covariates.clamp(*ends) @ slopes
+        log_sd = self.level + covariates.clamp(*ends) @ slopes + widening.clamp(max=1).log()
         sd, stretch = log_sd.exp(), []
         bias = self.bias * sd
         if self.tail:
@@ -199,9 +201,10 @@ class NoiseBlend:
             moved, grown = (each[:, 0] for each in self.noise.stretched(stretch[0][:, None])[:2])
             bias, sd = bias + moved * sd, grown * sd
         means = torch.tensordot(shares, outputs[..., 0], 1) + bias
-        # What widening adds is an error of the model, which lacks the noise's sharp peak.
-        added = (sd.square() * (widening.square() - 1)).clamp(0, _MOST_ADDED**2)
-        sd = sd * widening.clamp(max=1)
+        # What widening adds is an error of the model, which lacks the noise's sharp peak. Rare
+        # wild targets say nothing of its size.
+        usual = sd.minimum(_MOST_CORES * self.noise.median_width * log_sd.exp())
+        added = (usual.square() * (widening.square() - 1)).clamp(0, _MOST_ADDED**2)
         # Held-out errors already hold the members' usual disagreement, so it is not added again.
         spread, centre = means.var(0, correction=0), means.mean(0)
         kept = (1 - self.absorbed * sd.square() / (spread + _TINY**2)).clamp(min=_LEAST_SPREAD)
