@@ -10,7 +10,7 @@ from priorwise.data.batches import Batch
 
 
 class IndexedBatches(Iterator[Batch]):
-    """So many batches of `rows`, on a device. Compiled code can read them by their indices instead.
+    """So many batches of so many `passes` over `rows`. Compiled code reads them by their indices.
 
     Batches differ by one row at most, so none is left with a single, noisy example.
     They are copies, so a model that works in place cannot change the user's arrays.
@@ -19,17 +19,20 @@ class IndexedBatches(Iterator[Batch]):
         done: the number of batches that have been taken.
     """
 
-    def __init__(self, rows: Batch, count: int, shuffle: bool, device: torch.device) -> None:
+    def __init__(
+        self, rows: Batch, count: int, shuffle: bool, device: torch.device, passes: int = 1
+    ) -> None:
         self.rows, self.count, self.done = rows, count, 0
-        self._shuffle, self._device = shuffle, device
-        self._size, self._longer = divmod(rows.rows, count)
+        self._shuffle, self._device, self._passes = shuffle, device, passes
+        self._size, self._longer = divmod(passes * rows.rows, count)
         self.largest = self._size + bool(self._longer)
 
     @functools.cached_property
     def order(self) -> Tensor:
         """The rows' numbers. Torch's generator is not used before the first batch is wanted."""
         make = torch.randperm if self._shuffle else torch.arange
-        return make(self.rows.rows, device=next(self.rows.named())[1].device)
+        once = make(self.rows.rows, device=next(self.rows.named())[1].device)
+        return once if self._passes == 1 else once.repeat(self._passes)
 
     def bounds(self, first: int, last: int) -> list[int]:
         """Where in `order` these batches start. They count from the next, which is 0."""

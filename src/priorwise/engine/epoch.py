@@ -9,12 +9,35 @@ from priorwise.data.indexed import IndexedBatches
 from priorwise.data.sources import DataSource
 from priorwise.engine.step import Step
 
+_MOST_SKIPPED = 256
+
 
 class Taken(NamedTuple):
     """Some steps, with what each returned, and the rows of its batch in all the processes."""
 
     losses: list[Any]
     rows: list[int]
+
+
+def epoch_batches(step: Step, data: DataSource, epoch: int) -> Iterator[Batch]:
+    """An epoch's batches, which are shuffled unless one holds all the rows."""
+    data.set_epoch(epoch)
+    size = step.job.schedule.budget.batch_size
+    return data.batches(size, shuffle=not _is_one_batch(step, data))
+
+
+def skip_epochs(step: Step, data: DataSource, most: float) -> list[Any]:
+    """Takes up to so many epochs at once, if each is one compiled step. Returns their losses."""
+    if most < 2 or not (step.is_compiled and _is_one_batch(step, data)):
+        return []
+    assert data.in_memory is not None
+    count = int(min(most, _MOST_SKIPPED))
+    batches = IndexedBatches(data.in_memory, count, False, data.like.device, passes=count)
+    return step.run_ahead(batches, count)
+
+
+def _is_one_batch(step: Step, data: DataSource) -> bool:
+    return data.in_memory is not None and data.rows <= step.job.schedule.budget.batch_size
 
 
 def take_steps(

@@ -16,7 +16,7 @@ from priorwise._util.compat import is_constraint_error
 from priorwise._util.randomness import Generators
 from priorwise._util.trees import to_device
 from priorwise.data.batches import Batch
-from priorwise.engine.epoch import take_steps
+from priorwise.engine.epoch import epoch_batches, skip_epochs, take_steps
 from priorwise.engine.objective import without_prefix
 from priorwise.engine.snapshot import Snapshot
 from priorwise.engine.step import Step
@@ -157,7 +157,10 @@ class Loop(Generic[P]):
         stride = math.ceil(self.epochs / _MOST_SCORED_EPOCHS)
         self._due = [hook.next_step(self.step.count) for hook in self.hooks]
         self._next_due = min(self._due, default=math.inf)
+        watches_epochs = any(type(hook).after_epoch is not Hook.after_epoch for hook in self.hooks)
         while self.epoch < self.epochs and not all(best.ending for best in self.best):
+            if not (watches_epochs or self._batches_done):
+                self._skip((self.epochs - self.epoch - 1) % stride)
             losses = self._train_epoch()
             for hook in self.hooks:
                 hook.after_epoch(self)
@@ -165,6 +168,15 @@ class Loop(Generic[P]):
                 self._score(losses)
         self.step.drop_graphs()  # what follows may need their memory
         self.end("completed")
+
+    def _skip(self, epochs: int) -> None:
+        """Hurries through as many of these epochs, which are not scored, as no hook wants."""
+        losses = skip_epochs(
+            self.step, self.data, min(epochs, self._next_due - self.step.count - 1)
+        )
+        self.epoch += len(losses)
+        if losses and not (self.job.is_sweep or math.isfinite(losses[-1])):
+            raise self._divergence(self.epoch)
 
     def _train_epoch(self) -> Tensor:
         """Returns each posterior's mean loss."""
@@ -193,8 +205,7 @@ class Loop(Generic[P]):
         A resumed epoch shuffles as it did, and skips what was done.
         """
         previous = None
-        self.data.set_epoch(self.epoch)
-        batches = self.data.batches(self.job.schedule.budget.batch_size, shuffle=True)
+        batches = epoch_batches(self.step, self.data, self.epoch)
         if self._batches_done and self._epoch_start:
             now = self._generators.state()
             self._generators.restore(self._epoch_start)

@@ -132,6 +132,11 @@ class Step:
         run = self._backward_and_advance
         return self._replayed(run, batch) if self._replayed else run(batch)
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether `run_ahead` may take any steps."""
+        return self._compiled is not None and not self.gradient_terms
+
     def run_ahead(self, batches: IndexedBatches, most: float) -> list[Tensor | float]:
         """Takes up to so many steps in machine code, or none if they need Python between them.
 
@@ -140,7 +145,7 @@ class Step:
         if self._settings.has_changed():
             self._follow_settings()
         compiled = self._compiled
-        if compiled is None or self.gradient_terms or not compiled.runner.suits(batches.rows):
+        if not (self.is_compiled and compiled and compiled.runner.suits(batches.rows)):
             return []
         try:
             sums = compiled.take(batches, most, self.count + 1, self._rates_at)

@@ -21,7 +21,7 @@ from priorwise.engine.default_posterior.steering import (
     Steering,
     apply,
 )
-from priorwise.engine.epoch import take_steps
+from priorwise.engine.epoch import epoch_batches, skip_epochs, take_steps
 from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.hooks.automatic_factor import LAST_EPOCH_MARGIN
 from priorwise.engine.hooks.reporting import progress_report
@@ -303,14 +303,18 @@ def _train(step: Step, data: DataSource, steering: Steering) -> dict[int, list[S
         return _next_check(checks, step.count)
 
     with progress_report(budget.steps, step.job.run.shows_progress) as report, fewest_threads(step):
-        for epoch in range(budget.epochs):
-            data.set_epoch(epoch)
-            for taken in take_steps(step, data, data.batches(budget.batch_size, shuffle=True), due):
+        epoch = reported = 0
+        while epoch < budget.epochs:
+            epoch += len(
+                skip_epochs(step, data, min(budget.epochs - epoch, due() - step.count) - 1)
+            )
+            for _ in take_steps(step, data, epoch_batches(step, data, epoch), due):
                 if step.count in checks:
                     steering.adjust()
                     paths[step.count] = steering.settings
-                if step.count % STEPS_BETWEEN_READINGS < len(taken.losses):
-                    report(step.count, "cross-validating")
+                if step.count >= reported + STEPS_BETWEEN_READINGS:
+                    report(reported := step.count, "cross-validating")
+            epoch += 1
     return paths
 
 

@@ -35,7 +35,7 @@ class Columns(NamedTuple):
         """`x` is the prepared input of the `rows`."""
 
         def matrix(tensor: Tensor) -> Tensor:
-            return tensor.reshape(len(tensor), -1).to(x.dtype).contiguous()
+            return tensor.reshape(tensor.shape[0], -1).to(x.dtype).contiguous()
 
         weight = None if rows.weight is None else matrix(rows.weight)
         return cls(x.contiguous(), matrix(rows.target), weight)
@@ -129,13 +129,14 @@ class CompiledPass:
     ) -> np.ndarray:
         """Takes the batches between these `bounds` in `order`, the first as step number `count`.
 
+        Every entry of `order` must be the number of a row.
         Returns their summed losses as (step, sample), in memory that the next call uses again.
         """
-        rows, steps = len(data.x), len(bounds) - 1
+        rows, steps = data.x.shape[0], len(bounds) - 1
         # The machine code checks nothing, and would read outside the data.
         assert data.widths == self._widths and data.x.dtype is self._dtype and data.x.is_cpu
-        assert bounds[-1] <= len(order) == rows and 0 < bounds[1] - bounds[0] <= self._rows
-        assert all(each is None or len(each) == rows for each in data)
+        assert bounds[-1] <= order.shape[0] and 0 < bounds[1] - bounds[0] <= self._rows
+        assert all(each is None or each.shape[0] == rows for each in data)
         self._sources[:] = [
             (self._one.data_ptr(), 0) if each is None else (each.data_ptr(), each.shape[1])
             for each in data
