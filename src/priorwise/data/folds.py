@@ -173,6 +173,13 @@ class Folds:
         return self._source.rows if self._source.in_memory else _BATCH_SIZE
 
 
+def isolation(source: DataSource) -> float:
+    """How far the loneliest quarter of a few rows lie from any other, over the inputs' radius."""
+    inputs = _read(source)[1]
+    nearest = torch.cdist(inputs, inputs).fill_diagonal_(math.inf).amin(1)
+    return float(nearest.topk(math.ceil(len(nearest) / 4)).values.mean()) / math.sqrt(_FEATURES)
+
+
 def _rows_of(batch: Batch, rows: Tensor, device: torch.device) -> Batch:
     return batch.map(lambda tensor: tensor[rows.to(tensor.device)].to(device))
 

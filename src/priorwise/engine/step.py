@@ -44,8 +44,10 @@ from priorwise.models.state import SavedState, forget_last_draw
 from priorwise.objective.block import Block
 
 FEWEST_COMPILED_STEPS = 30_000  # compiling takes seconds, and saves under a millisecond a step
-_FEWEST_JIT_STEPS = 200  # for a dense pass, which takes a tenth of a second, once in a process
 _FEWEST_COMPILED_UPDATES = 5e10  # or this many steps times weights
+# A dense pass takes a tenth of a second to compile, once in a process. It saves a step's calls from
+# Python, and as much again for each so many multiplications.
+_FEWEST_JIT_STEPS, _WORK_OF_A_STEP = 200, 2**23
 
 # Called as a loss is, and gives a flat tensor with the same number of values for each row.
 Measure = Callable[..., Tensor]
@@ -112,7 +114,9 @@ class Step:
             self._of_all_members,
         )
         self._draw_afresh()
-        self._compiles = backend == "jit" and schedule.budget.steps >= _FEWEST_JIT_STEPS
+        work = job.info.size * schedule.budget.batch_size * len(self.factors) * self._samples
+        saved_steps = schedule.budget.steps * (1 + work / _WORK_OF_A_STEP)
+        self._compiles = backend == "jit" and saved_steps >= _FEWEST_JIT_STEPS
         self.runner = self._choose_runner()
         self._replayed, self._compiled = self._cuda_graphs(), self._compiled_steps()
         # A graph would freeze the loss's variables as well.

@@ -2,20 +2,24 @@
 
 import bisect
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from priorwise._util.compat import is_constraint_error
 from priorwise._util.randomness import derive_seed, forked_rng
 from priorwise.curvature import GaussianPrior, Jacobians, linearise, prior_of
 from priorwise.data.folds import Folds, HeldOut
 from priorwise.data.sources import DataSource
-from priorwise.engine.default_posterior.spread import Calibrator, Copy, Spread, curvature_loss
+from priorwise.engine.default_posterior.candidates import (
+    are_scattered,
+    best_candidate,
+    copies_of,
+    smooth_or_exact,
+)
+from priorwise.engine.default_posterior.spread import Calibrator, Spread, curvature_loss
 from priorwise.engine.default_posterior.steering import (
     Setting,
     Steering,
@@ -28,13 +32,13 @@ from priorwise.engine.hooks.reporting import progress_report
 from priorwise.engine.hooks.threads import fewest_threads
 from priorwise.engine.job import Job
 from priorwise.engine.loop import STEPS_BETWEEN_READINGS, Hook, Loop
-from priorwise.engine.objective import LOSS_PREFIX, without_prefix
+from priorwise.engine.objective import without_prefix
 from priorwise.engine.schedules import choose_schedule
 from priorwise.engine.snapshot import Snapshot
 from priorwise.engine.step import Step
 from priorwise.engine.warm_start import forgetting
 from priorwise.errors import ObjectiveError, warn
-from priorwise.objective.block import Block, per_weight
+from priorwise.objective.block import per_weight
 from priorwise.objective.families import Linearised
 from priorwise.objective.spectral import SpectralCovariance
 from priorwise.posterior.contents import Contents
@@ -81,15 +85,9 @@ class DefaultPosterior(Hook):
     def next_step(self, count: int) -> float:
         return _next_check(self._checks, count)
 
-    def _calibrate(
-        self, snapshot: Snapshot, members: Sequence[int], data: DataSource, held_out: HeldOut
-    ) -> tuple[Spread, Tensor]:
-        """The spread that suits these members, one for each fold, and the rows' NLLs under it."""
-        copies = [Copy(_weights(snapshot, member), data, member) for member in members]
-        trained = {n: w for n, w in copies[0].weights.items() if n.startswith(LOSS_PREFIX)}
-        for copy, name in itertools.product(copies, trained):
-            del copy.weights[name]  # type: ignore[attr-defined]
-        return self._calibrator.spread(copies, held_out, without_prefix(trained))
+    def _own_spread(self, snapshot: Snapshot, data: DataSource, held_out: HeldOut) -> Spread:
+        """The spread of the fit itself, by rows that it has not trained on."""
+        return self._calibrator.spread(copies_of(snapshot, [0], data), held_out)[0]
 
     def _pilot(
         self, loop: Loop, data: DataSource, held_out: HeldOut, folds: int
@@ -120,14 +118,23 @@ class DefaultPosterior(Hook):
         self, snapshot: Snapshot, data: DataSource, held_out: HeldOut
     ) -> tuple[int, Spread]:
         """The number of a pilot's best candidate, and its spread."""
-        is_finite, found = snapshot.is_finite(), []
-        folds = len(is_finite) // len(self._candidates)
-        for index in range(len(self._candidates)):
-            members = range(index * folds, (index + 1) * folds)
-            if is_finite[members].all():
-                found.append((index, *self._calibrate(snapshot, members, data, held_out)))
-        # If the pilot has diverged, the fit will probably do the same, and explain it.
-        return _best(found) if found else (0, Spread(loss_params=self._start_params))
+        by_candidate = snapshot.is_finite().view(len(self._candidates), -1)
+        folds = by_candidate.shape[1]
+        finite = [
+            (index, copies_of(snapshot, range(index * folds, (index + 1) * folds), data))
+            for index, is_finite in enumerate(by_candidate.all(1).tolist())
+            if is_finite
+        ]
+        if not finite:  # the fit will probably diverge too, and explain it
+            return 0, Spread(loss_params=self._start_params)
+        found = None
+        if (
+            self._plan.tries_interpolating
+            and len(finite) == 2
+            and are_scattered(self._job.data.training)
+        ):
+            found = smooth_or_exact(self._calibrator, finite[0][1], finite[1][1], held_out)
+        return found or best_candidate(self._calibrator, finite, held_out)
 
     def _keep_work(
         self, loop: Loop, pilot: Step, error: BaseException, data: DataSource, held_out: HeldOut
@@ -164,7 +171,8 @@ class DefaultPosterior(Hook):
             log_noise = self._calibrator.training_log_noise(data, 0, least).maximum(least)
             loss_params = {**spread.loss_params, "log_noise": log_noise}
         spread = dataclasses.replace(spread, loss_params=loss_params)
-        block = linearise(self._jacobians, self._sites, loss, spread.loss_params, data, self._prior)
+        prior = spread.prior(self._prior, self._sites)
+        block = linearise(self._jacobians, self._sites, loss, spread.loss_params, data, prior)
         # A 16-bit model holds only a rounded copy of the means.
         mu = torch.cat([weights[site.name].flatten() for site in self._sites])
         block = Linearised().block(mu, spread.of(SpectralCovariance.of(block)))
@@ -257,7 +265,7 @@ class SelfChecked(DefaultPosterior):
         if self._holds_out and loop.epoch >= math.floor(_HELD_OUT_SHARE * loop.epochs):
             snapshot = loop.step.snapshot()
             if snapshot.is_finite().all():
-                self._spread = self._calibrate(snapshot, [0], loop.data, self._held_out)[0]
+                self._spread = self._own_spread(snapshot, loop.data, self._held_out)
                 self._release(loop)
 
     def _release(self, loop: Loop) -> None:
@@ -270,10 +278,7 @@ class SelfChecked(DefaultPosterior):
                 f"The fit ended before it had trained on the {self._held_out.rows} rows that it "
                 "holds out at first. Pass `validation`, so that it needs none of the training rows."
             )
-        return (
-            self._spread
-            or self._calibrate(loop.best[0].snapshot, [0], loop.data, self._held_out)[0]
-        )
+        return self._spread or self._own_spread(loop.best[0].snapshot, loop.data, self._held_out)
 
     def state(self) -> dict[str, Any]:
         return super().state() | self._steering.state()
@@ -323,16 +328,6 @@ def _next_check(checks: Sequence[int], count: int) -> float:
     return checks[index] if index < len(checks) else math.inf
 
 
-def _best(found: Sequence[tuple[int, Spread, Tensor]]) -> tuple[int, Spread]:
-    """The first candidate, unless a later one has lower NLLs by more than their standard error."""
-    best = found[0]
-    for other in found[1:]:
-        gains = best[2] - other[2]
-        if gains.mean() > gains.std(correction=0) / math.sqrt(len(gains)):
-            best = other
-    return best[:2]
-
-
 def _prior(job: Job, groups: Sequence[ParameterGroup]) -> tuple[GaussianPrior, bool]:
     """The penalties' Gaussian prior and True, or if they have none the fan-in prior and False."""
     weights, sites = job.info.weights, [site for group in groups for site in group.sites]
@@ -344,13 +339,6 @@ def _prior(job: Job, groups: Sequence[ParameterGroup]) -> tuple[GaussianPrior, b
         except ObjectiveError:
             pass
     return GaussianPrior(per_weight([site.spread for site in sites], sites, means[0])), False
-
-
-def _weights(snapshot: Snapshot, member: int) -> dict[str, Tensor]:
-    """One member's means and buffers, by name."""
-    blocks: list[Block] = [q.member(member) for q in snapshot.blocks]
-    means = {name: mu for q in blocks for name, mu in q.split(q.mu).items()}
-    return means | dict(snapshot.buffers[member % len(snapshot.buffers)])
 
 
 def _rounded(factor: float) -> float:

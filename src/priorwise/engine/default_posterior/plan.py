@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from priorwise.curvature import MOST_OUTPUTS
 from priorwise.engine.options import Options
 from priorwise.engine.run import Data
 from priorwise.models.inspection.info import BATCH_SIZE, ModelInfo
 from priorwise.objective.losses import Loss, Tokens
 from priorwise.objective.penalties.penalty import as_penalty
 
-_MOST_OUTPUTS = 128  # of one row, since each takes a backward pass
 _FEWEST_ROWS, _FEWEST_VALIDATION_ROWS = 2, 20
 _MOST_FOLDS, _WANTED_ROWS = 4, 250  # held out, in all the folds together
 _USUAL_FOLD, _LARGEST_FOLD = 250, 1_000
@@ -22,7 +22,8 @@ _MOST_COST = 2.5  # of the pilot and the fit together, in fits of one network
 _CHEAP_WORK, _CHEAP_COPY = 2**18, 0.2  # multiplications in a step, and then the cost of a copy
 # Beside a noise from held-out rows, the best factor is near 0.3 at any size and level of noise. The
 # first of these is preferred. Few exact rows are better interpolated, which the last one does.
-_ONLY_FACTOR, _FACTORS, _FACTORS_FOR_FEW_ROWS = (0.4,), (0.7, 0.15), (0.3, 1e-4)
+_INTERPOLATING = 1e-6
+_ONLY_FACTOR, _FACTORS, _FACTORS_FOR_FEW_ROWS = (0.4,), (0.7, 0.15), (0.3, _INTERPOLATING)
 _FEW_ROWS = 128
 _ROWS_PER_FACTOR = 60  # with fewer, or more layers, a constant would cost less than any function
 _LEAST_SHARE_OF_STEPS, _ROWS_FOR_ALL_STEPS = 0.35, 300  # fewer rows are fitted sooner
@@ -49,6 +50,11 @@ class Plan:
     folds: int
     fold_rows: int
     share_of_steps: float
+
+    @property
+    def tries_interpolating(self) -> bool:
+        """Whether the last candidate has all but no penalty."""
+        return len(self.factors) > 1 and self.factors[-1] <= _INTERPOLATING
 
 
 def plan_default(info: ModelInfo, options: Options, loss: Loss, data: Data) -> Plan | None:
@@ -113,5 +119,5 @@ def _can_be_linearised(info: ModelInfo, loss: Loss, data: Data) -> bool:
         return False
     is_dense = all(not tensor.is_sparse for _, tensor in info.batch.named())
     has_one_shape = output.ndim <= 2 or source.in_memory is not None
-    is_few = output[0].numel() <= _MOST_OUTPUTS
+    is_few = output[0].numel() <= MOST_OUTPUTS
     return is_dense and has_one_shape and is_few and source.rows >= _FEWEST_ROWS

@@ -10,6 +10,7 @@ which are far away and have labels that cannot be known.
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,10 +22,12 @@ from priorwise.curvature import GaussianPrior, Jacobians, linearise, output_mome
 from priorwise.data.batches import Batch
 from priorwise.data.folds import HeldOut
 from priorwise.data.sources import DataSource
+from priorwise.engine.default_posterior.relevance import Kernel, is_affordable, relevances
 from priorwise.engine.default_posterior.steering import LEAST_NOISE, fitted_loss_params, repetition
-from priorwise.engine.hooks.baseline import gain_of
+from priorwise.engine.hooks.baseline import Gain, gain_of
 from priorwise.errors import DataError
 from priorwise.models.units import Units
+from priorwise.objective.block import Site, per_weight
 from priorwise.objective.distributions import SharedStudentT
 from priorwise.objective.losses import Loss
 from priorwise.objective.spectral import SpectralCovariance
@@ -46,6 +49,10 @@ _FOR_LOCATIONS = _Grid(
     (3.0, 30.0, 300.0), tuple(2 ** (third / 3) for third in range(-24, 10)), 64.0
 )
 _FOR_OTHERS = _Grid((3.0,), _SCALES[6:], 30.0)  # a log rate or a scale must not run away
+# An interpolant's prior variance over its targets' variance, and its noise's over that. With more,
+# the variance would lie nearly all at the edges, and a search for an optimum would look only there.
+_AMPLITUDES = tuple(2 ** (third / 3) for third in range(11))
+_NUGGETS = tuple(10.0**-power for power in range(1, 6))
 _TAIL_DFS = (4.0, 6.0, 10.0, 30.0, 1_000.0)  # the last stands for none
 _TAIL_NATS = 2.0  # heavier tails are taken unless the rows speak against them by more
 # Few rows are the ones that miss the rare, costly mistakes, so these two fall for many rows: the
@@ -62,6 +69,7 @@ class Spread:
 
     `loss_params` hold the noise, at which the GGN is taken.
     `tail_df` makes predictions Student-t, with the same variance.
+    `relevances` multiply each parameter's prior sd, if there are any.
     """
 
     width: float = 1.0
@@ -70,9 +78,16 @@ class Spread:
     loss_params: Mapping[str, Tensor] = field(default_factory=dict)
     tail_df: float | None = None
     beats_constant: bool | None = None  # on the held-out rows, if they are enough to tell
+    relevances: Sequence[float] = ()
+
+    def prior(self, given: GaussianPrior, sites: Sequence[Site]) -> GaussianPrior:
+        """The prior to linearise under, given the one of training."""
+        if not self.relevances:
+            return given
+        return GaussianPrior(given.scale * per_weight(self.relevances, sites, given.scale))
 
     def of(self, covariance: SpectralCovariance) -> SpectralCovariance:
-        """Rescales the covariance of the training prior and the plain GGN."""
+        """Rescales the covariance of that prior and the plain GGN."""
         curvature = 1 / (self.scale * self.repetition)
         return covariance.rescaled(math.sqrt(self.width * self.scale), curvature)
 
@@ -94,6 +109,13 @@ class Copy(NamedTuple):
     weights: Mapping[str, Tensor]
     data: DataSource
     member: int
+
+
+class Copies(NamedTuple):
+    """A copy for each fold, and the loss's parameters that the first was trained with."""
+
+    each: Sequence[Copy]
+    loss_params: Mapping[str, Tensor]
 
 
 def curvature_loss(loss: Loss) -> Loss:
@@ -126,16 +148,16 @@ class Calibrator:
 
     def __init__(self, jacobians: Jacobians, loss: Loss, prior: GaussianPrior, rows: int) -> None:
         self._jacobians, self._loss, self._prior = jacobians, loss, prior
-        self._caution = min(1.0, _MANY_ROWS / rows)
+        self._caution, self._rows = min(1.0, _MANY_ROWS / rows), rows
+        assert loss.likelihood is not None
+        self._has_tails = (
+            loss.learns_noise and loss.is_log_loss and loss.likelihood.has_normal_noise
+        )
 
     @torch.no_grad()
-    def spread(
-        self, copies: Sequence[Copy], held_out: HeldOut, loss_params: Mapping[str, Tensor]
-    ) -> tuple[Spread, Tensor]:
-        """The spread, and the least NLL of each measured row, times its weight.
-
-        `loss_params` are those from training, which serve if the loss has no noise to fit.
-        """
+    def spread(self, trained: Copies, held_out: HeldOut) -> tuple[Spread, Tensor]:
+        """The spread, and the least NLL of each measured row, times its weight."""
+        copies, loss_params = trained
         loss, output = self._loss, self._outputs(copies, held_out)
         if loss.learns_noise:
             loss_params = self._with_noise(copies, output, held_out)
@@ -153,18 +175,51 @@ class Calibrator:
         if loss.predicts_labels:
             rows, tolerance = self._with_unfamiliar(rows), 0.0
         pairs = zip(spreads, self._marginals(copies, rows, spreads), strict=True)
-        assert loss.likelihood is not None
-        has_tails = loss.learns_noise and loss.is_log_loss and loss.likelihood.has_normal_noise
         tried: list[tuple[Spread, Tensor]] = []
         for spread, marginals in pairs:
             scales = [scale for scale in grid.scales if scale * spread.width <= grid.widest]
-            scored = _with_tails if has_tails else self._scored
+            scored = _with_tails if self._has_tails else self._scored
             tried += scored(spread, scales, marginals, rows)
-        weight = rows.weight / rows.weight.mean()
-        means = torch.stack([nlls @ weight / rows.rows for _, nlls in tried]).nan_to_num(math.inf)
-        tolerated = (means <= means.min() + tolerance).nonzero().flatten().tolist()
-        widest = max(tolerated, key=lambda index: tried[index][0].width * tried[index][0].scale)
-        return tried[widest][0], weight * tried[int(means.argmin())][1]
+        return _widest_tolerated(tried, rows, tolerance)
+
+    @torch.no_grad()
+    def interpolant_spread(
+        self, trained: Copies, held_out: HeldOut
+    ) -> tuple[Spread, Tensor] | None:
+        """The same for copies that pass through their rows, if the loss and their size allow it.
+
+        It is for rows that lie far apart, so that those held out are as unfamiliar as new ones. The
+        spread is then simply the best of a Gaussian process with the copies' kernel.
+        """
+        jacobians, loss, copies = self._jacobians, self._loss, trained.each
+        if self._prior.earlier or not (self._has_tails and is_affordable(jacobians, self._rows)):
+            return None
+        kernels = []
+        for weights, data, member in copies:
+            jacobians.load(weights)
+            kernels.append(Kernel.of(jacobians, self._prior.scale, _rows_seen(data, member)))
+        if not (gains := relevances(kernels)):
+            return None
+        output = self._outputs(copies, held_out)
+        unit = {"log_noise": torch.zeros_like(loss.start(output, held_out.target)["log_noise"])}
+        repeated = repetition(loss, unit, output, held_out)
+        spreads = [Spread(1 / share, 1.0, repeated, unit, None, None, gains) for share in _NUGGETS]
+        tried, size = [], float(held_out.target.to(output).var(0, correction=0).mean()) or 1.0
+        for spread, found in zip(spreads, self._marginals(copies, held_out, spreads), strict=True):
+            errors, variances = _errors_and_variances(found, held_out)
+            noises = (size / spread.width) * output.new_tensor(_AMPLITUDES)  # as variances
+            scaled = noises.view(-1, *[1] * errors.ndim) * (variances + 1)
+            tail_df, nlls = _best_tails(errors, scaled, held_out, repeated)
+            for variance, each in zip(noises.tolist(), nlls, strict=True):
+                noise = {"log_noise": unit["log_noise"] + math.log(variance) / 2}
+                changes = {"width": variance * spread.width, "loss_params": noise}
+                tried.append((dataclasses.replace(spread, tail_df=tail_df, **changes), each))
+        return _widest_tolerated(tried, held_out, 0.0)
+
+    def gain(self, trained: Copies, held_out: HeldOut) -> Gain | None:
+        """What the copies' means gain over a constant on the held-out rows, however few."""
+        output = self._outputs(trained.each, held_out)
+        return gain_of(output[None], held_out.batches, self._loss, {}, fewest_rows=2)
 
     def _with_noise(
         self, copies: Sequence[Copy], output: Tensor, held_out: HeldOut
@@ -184,13 +239,12 @@ class Calibrator:
     @torch.no_grad()
     def training_log_noise(self, data: DataSource, member: int, otherwise: Tensor) -> Tensor:
         """The noise that suits the present weights' errors on some of the rows that they saw."""
-        batches = data.sample(_TRAINING_ROWS, _TRAINING_ROWS)
+        if not (batches := _rows_seen(data, member)):
+            return otherwise
         output = torch.cat([*map(self._jacobians.output, batches)])
         target = torch.cat([batch.target for batch in batches])
-        weight = torch.cat([_weight_of(batch, member, output) for batch in batches])
-        if not (kept := weight > 0).any():
-            return otherwise
-        return fitted_loss_params(self._loss, output[kept], target[kept], weight[kept])["log_noise"]
+        weight = torch.cat([batch.weight for batch in batches])  # type: ignore[misc]
+        return fitted_loss_params(self._loss, output, target, weight)["log_noise"]
 
     def _with_unfamiliar(self, rows: HeldOut) -> HeldOut:
         more = rows.with_unfamiliar(self._caution * _UNFAMILIAR_SHARE)
@@ -217,7 +271,8 @@ class Calibrator:
         for fold, batches in held_out.by_fold():
             weights, data, member = copies[fold]
             jacobians.load(weights)
-            given = jacobians.sites, loss, spreads[0].loss_params, data, self._prior
+            prior = spreads[0].prior(self._prior, jacobians.sites)
+            given = jacobians.sites, loss, spreads[0].loss_params, data, prior
             covariance = SpectralCovariance.of(linearise(jacobians, *given, member=member))
             for (moments, spread), batch in itertools.product(
                 zip(found, spreads, strict=True), batches
@@ -242,36 +297,62 @@ class Calibrator:
             yield dataclasses.replace(spread, scale=scale), nlls
 
 
-def _weight_of(batch: Batch, member: int, like: Tensor) -> Tensor:
-    if batch.weight is None:
-        return like.new_ones(batch.rows)
-    return batch.weight if batch.weight.ndim == 1 else batch.weight[:, member]
+def _rows_seen(data: DataSource, member: int) -> list[Batch]:
+    """Some of the rows that have weight for this member, with that weight."""
+    found = []
+    for batch in data.sample(_TRAINING_ROWS, _TRAINING_ROWS):
+        weight = data.like.new_ones(batch.rows) if batch.weight is None else batch.weight
+        weight = weight if weight.ndim == 1 else weight[:, member]
+        if (kept := weight > 0).any():
+            found.append(batch._replace(weight=weight).map(operator.itemgetter(kept)))
+    return found
+
+
+def _widest_tolerated(
+    tried: Sequence[tuple[Spread, Tensor]], rows: HeldOut, tolerance: float
+) -> tuple[Spread, Tensor]:
+    """The widest spread within so many nats a row of the best, and the best one's weighted NLLs."""
+    weight = rows.weight / rows.weight.mean()
+    means = (torch.stack([nlls for _, nlls in tried]) @ weight / rows.rows).nan_to_num(math.inf)
+    tolerated = (means <= means.min() + tolerance).nonzero().flatten().tolist()
+    widest = max(tolerated, key=lambda index: tried[index][0].width * tried[index][0].scale)
+    return tried[widest][0], weight * tried[int(means.argmin())][1]
+
+
+def _errors_and_variances(marginals: Marginals, rows: HeldOut) -> tuple[Tensor, Tensor]:
+    mean = marginals.means[0]
+    variances = marginals.covariances[0].diagonal(dim1=-2, dim2=-1).reshape(mean.shape)
+    return rows.target.reshape(mean.shape) - mean, variances
 
 
 def _with_tails(
     spread: Spread, scales: Sequence[float], marginals: Marginals, rows: HeldOut
 ) -> Iterator[tuple[Spread, Tensor]]:
-    """Like `_scored` for a normal noise, with the tails that suit the errors.
+    """Like `_scored` for a normal noise, with the tails that suit the errors."""
+    errors, model = _errors_and_variances(marginals, rows)
+    noise = spread.loss_params["log_noise"].mul(2).exp()
+    variances = torch.stack([scale * model + noise for scale in scales])
+    tail_df, nlls = _best_tails(errors, variances, rows, spread.repetition)
+    for scale, each in zip(scales, nlls, strict=True):
+        yield dataclasses.replace(spread, scale=scale, tail_df=tail_df), each
+
+
+def _best_tails(
+    errors: Tensor, variances: Tensor, rows: HeldOut, repeated: float
+) -> tuple[float | None, Tensor]:
+    """The degrees of freedom, and under them the rows' NLLs at each of several sets of variances.
 
     A network's errors are far larger in some places than in others that look alike, and a scale
     from few rows is itself uncertain. Both give the errors heavier tails than a Gaussian's.
     """
-    mean, groups = marginals.means[0], len(rows.groups.unique())
-    model = marginals.covariances[0].diagonal(dim1=-2, dim2=-1).reshape(mean.shape)
-    noise = spread.loss_params["log_noise"].mul(2).exp()
-    variances = torch.stack([scale * model + noise for scale in scales])
-    errors = (rows.target.reshape(mean.shape) - mean).expand_as(variances)
+    errors, groups = errors.expand_as(variances), len(rows.groups.unique())
     most = math.inf if groups > _TAIL_DFS[-2] else max(_TAIL_DFS[0], groups - 1)
     nlls = {}
     for df in (df for df in _TAIL_DFS if df <= most):
-        law = SharedStudentT(mean.new_tensor(df), errors, (variances * (1 - 2 / df)).sqrt())
+        law = SharedStudentT(errors.new_tensor(df), errors, (variances * (1 - 2 / df)).sqrt())
         nlls[df] = (
-            -law.log_prob(torch.zeros_like(errors)).reshape(len(scales), rows.rows, -1).sum(2)
+            -law.log_prob(torch.zeros_like(errors)).reshape(len(errors), rows.rows, -1).sum(2)
         )
-    totals = {
-        df: float((each @ rows.weight).min()) / spread.repetition for df, each in nlls.items()
-    }
+    totals = {df: float((each @ rows.weight).min()) / repeated for df, each in nlls.items()}
     df = min((df for df in totals if totals[df] <= min(totals.values()) + _TAIL_NATS), default=4.0)
-    tail_df = df if df < _TAIL_DFS[-1] else None
-    for scale, each in zip(scales, nlls[df], strict=True):
-        yield dataclasses.replace(spread, scale=scale, tail_df=tail_df), each
+    return df if df < _TAIL_DFS[-1] else None, nlls[df]

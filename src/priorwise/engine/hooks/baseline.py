@@ -22,6 +22,7 @@ from priorwise.posterior.outputs import SampledModel
 
 _FEWEST_ROWS, _FEWEST_SAMPLED, _MOST_ROWS, _MOST_OUTPUTS = 20, 256, 1_024, 2**18
 _DRAWS = 8
+_SMALL_BATCH_WORK = 2**25  # multiplications; a smaller pass is mostly calls from Python
 _SHARE_OF_TRAINING = 0.1  # of the examples trained on, spent on the comparison
 _STANDARD_ERRORS = 2.0
 _SEARCH_STEPS = 25
@@ -71,6 +72,8 @@ def compared(job: Job, contents: Contents, passes: float = math.inf) -> Contents
 def fixed_sample(job: Job, source: DataSource, rows: int) -> list[Batch]:
     """Copies of about so many rows. Reading them leaves every generator as it was."""
     device, size = source.like.device, job.schedule.budget.batch_size
+    if source.in_memory is not None:
+        size = max(size, _SMALL_BATCH_WORK // job.info.work_per_row)
     with Generators(device, source.generators).preserved(), forked_rng(job.run.seed, device):
         return [batch.map(Tensor.clone) for batch in source.sample(rows, size)]
 
@@ -94,7 +97,11 @@ def gain_over_constant(contents: Contents, batches: Sequence[Batch]) -> Gain | N
 
 
 def gain_of(
-    output: Tensor, batches: Sequence[Batch], loss: Loss, learned: Mapping[str, Tensor]
+    output: Tensor,
+    batches: Sequence[Batch],
+    loss: Loss,
+    learned: Mapping[str, Tensor],
+    fewest_rows: int = _FEWEST_ROWS,
 ) -> Gain | None:
     """The same for outputs, by draw, on the rows of these batches."""
     try:
@@ -111,7 +118,7 @@ def gain_of(
         weight = weight.view(len(gains), -1).mean(1)
         gains = (gains * weight / weight[weight > 0].mean())[weight > 0]
     gain = Gain(float(gains.mean()), float(gains.std()) / math.sqrt(len(gains)))
-    return gain if len(gains) >= _FEWEST_ROWS and all(map(math.isfinite, gain)) else None
+    return gain if len(gains) >= fewest_rows and all(map(math.isfinite, gain)) else None
 
 
 def _location_gains(loss: Loss, output: Tensor, target: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,20 +34,22 @@ def measure(
     ]
     weight = torch.cat(
         [
-            w.cpu().double().repeat_interleave(p[0].numel() // len(values))
+            w.detach().cpu().double().repeat_interleave(p[0].numel() // len(values))
             for p, w in zip(parts, rows, strict=True)
         ]
     )
-    values, weight = values[:, weight > 0], weight[weight > 0] / weight.sum()
-    median = _quantile(values, weight.expand_as(values), 0.5)
+    if not (is_counted := weight > 0).all():
+        values, weight = values[:, is_counted], weight[is_counted]
+    weight = weight / weight.sum()
+    median = _quantile(values, weight, 0.5)
     deviations = values - median
     moves = deviations != 0
     # For Gaussian data the limit is about five sds.
     reach = 5 / float(torch.special.ndtri(torch.tensor((1 + inliers) / 2, device="cpu")))
-    limit = reach * _quantile(deviations.abs(), weight * moves, inliers)
-    deviations = deviations.clamp(-limit, limit)
+    limit = reach * _quantile(deviations.abs(), weight, inliers, without_zeros=True)
+    deviations.clamp_(-limit, limit)
     mean = deviations @ weight
-    variance = (deviations - mean[:, None]).square() @ weight
+    variance = deviations.sub_(mean[:, None]).square_() @ weight
     moving = moves.double() @ weight
     # Up to a tenth at the median are no resting value, and so the share is continuous.
     scale = (variance / (moving / 0.9).clamp(max=1)).sqrt().nan_to_num(0.0)
@@ -66,15 +69,21 @@ def without_shift(affine: Affine) -> Affine:
 def _by_column(part: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A batch as (column, value), with the values of one row together."""
     axes = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
-    columns = part.cpu().double().movedim(axes, [*range(len(axes))])
+    columns = part.detach().cpu().double().movedim(axes, [*range(len(axes))])
     return columns.reshape(torch.Size(shape).numel(), -1)
 
 
-def _quantile(values: Tensor, weights: Tensor, share: float) -> Tensor:
-    """Each row's weighted quantile, as a column."""
-    ordered, order = values.sort(1)
-    totals = weights.gather(1, order).cumsum(1)
-    places = torch.searchsorted(totals, (share - 1e-9) * totals[:, -1:])
+def _quantile(values: Tensor, weight: Tensor, share: float, without_zeros: bool = False) -> Tensor:
+    """Each row's weighted quantile, as a column. `without_zeros` is for values of 0 or more."""
+    # NumPy sorts many times faster than torch, and faster still if it need not say how.
+    if (weight == weight[0]).all():
+        ordered, totals = torch.from_numpy(np.sort(values.numpy())), weight.cumsum(0)
+    else:
+        order = torch.from_numpy(values.numpy().argsort())
+        ordered, totals = values.gather(1, order), weight[order].cumsum(1)
+    skipped = (values == 0).double() @ weight if without_zeros else values.new_zeros(len(values))
+    wanted = skipped + (share - 1e-9) * (1 - skipped)
+    places = torch.searchsorted(totals, wanted[:, None])
     return ordered.gather(1, places.clamp(max=values.shape[1] - 1))
 
 
