@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 import priorwise as pw
 from priorwise.data.folds import Folds
 from priorwise.data.sources import as_source
+from priorwise.engine.default_posterior.relevance import Kernel, relevances
 
 
 def fit(model, data, **options):
@@ -316,3 +317,52 @@ def test_unusual_jobs_get_the_default_too(job):
     posterior = fit(model, data, epochs=5, **options)
     assert posterior.blocks[0].family.is_linearised
     assert posterior.evaluate(data)["nll"] < 3
+
+
+def tanh_network(inputs):
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(inputs, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)
+    )
+
+
+def test_scattered_exact_rows_are_believed_and_noisy_ones_are_not():
+    torch.manual_seed(0)
+    x, new = torch.rand(25, 2), torch.rand(500, 2)
+
+    def bowl(x):
+        return 100 * (x[:, 1] - 3 * (x[:, 0] - 0.5) ** 2) ** 2
+
+    exact = pw.fit(tanh_network(2), (x, bowl(x)), seed=0)
+    assert (exact.predict(x).mean - bowl(x)).abs().max() < 0.01 * bowl(x).std()
+    assert exact.evaluate((new, bowl(new)))["coverage"] > 0.7
+
+    x = torch.rand(40, 2)
+    y = 10 * x[:, 0] + torch.randn(40)
+    assert (pw.fit(tanh_network(2), (x, y), seed=0).predict(x).mean - y).std() > 0.6
+
+
+def test_a_search_finds_a_minimum_that_random_points_would_miss():
+    generator = torch.Generator().manual_seed(0)
+    x, unit = torch.rand(5, 2, generator=generator), torch.distributions.Normal(0.0, 1.0)
+
+    def distance(x):
+        return (x - torch.tensor([0.3, 0.6])).square().sum(1)
+
+    for _ in range(10):
+        candidates, y = torch.rand(2_000, 2, generator=generator), distance(x)
+        found = pw.fit(tanh_network(2), (x, y), seed=0).predict(candidates)
+        z = (y.min() - found.mean) / found.model_std
+        improvement = found.model_std * (z * unit.cdf(z) + unit.log_prob(z).exp())
+        x = torch.cat([x, candidates[improvement.argmax()][None]])
+    assert distance(x).min() < 0.03**2  # 15 random points come so near once in 24 tries
+
+
+def test_relevances_find_the_term_that_made_the_targets():
+    torch.manual_seed(0)
+    roots = torch.randn(3, 60, 10, dtype=torch.float64)
+    kernel = Kernel(roots @ roots.mT, roots[1] @ torch.randn(10, dtype=torch.float64))
+    gains = torch.tensor(relevances([kernel]), dtype=torch.float64)
+    assert gains[1] > 10 * gains[[0, 2]].max()
+    assert float(kernel.variance(gains.square())) == pytest.approx(1)
+    assert relevances([kernel._replace(targets=0 * kernel.targets)]) is None

@@ -13,6 +13,7 @@ from priorwise.engine.snapshot import Snapshot
 
 # The lead in nats by which smoothing must beat interpolation, and what counts as a signal.
 _LEAD_WITH_SIGNAL, _LEAD_WITHOUT_SIGNAL, _STANDARD_ERRORS = 1.0, 25.0, 1.0
+INTERPOLATING = 1e-6  # the factor of the candidate that passes through the rows
 _SCATTERED = 0.3  # as for 50 random rows in a square, or 10 along a line
 
 
@@ -41,15 +42,18 @@ def best_candidate(
     return best[:2]
 
 
-def are_scattered(data: DataSource) -> bool:
-    """Whether rows lie so far apart that those held out show the errors far from the data, too."""
-    return isolation(data) > _SCATTERED
+def is_worth_interpolating(calibrator: Calibrator, data: DataSource) -> bool:
+    """Whether rows lie so far apart that those held out show the errors far from the data, too.
+
+    Denser rows cannot vouch for a gap, where only a smoothed network's covariance is wide enough.
+    """
+    return calibrator.suits_interpolants and isolation(data) > _SCATTERED
 
 
 def smooth_or_exact(
     calibrator: Calibrator, smoothing: Copies, interpolating: Copies, held_out: HeldOut
 ) -> tuple[int, Spread] | None:
-    """Whether scattered rows are noisy (0) or exact (1), with the spread. None if that cannot be asked.
+    """Whether the rows are noisy (0) or exact (1), with the spread, if the evidence is finite.
 
     Where smoothing finds no more than a constant, the rows are either mere noise, or a function
     that is too rough for so few of them. Little tells the two apart, and nothing can be predicted

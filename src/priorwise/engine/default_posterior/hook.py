@@ -14,9 +14,10 @@ from priorwise.curvature import GaussianPrior, Jacobians, linearise, prior_of
 from priorwise.data.folds import Folds, HeldOut
 from priorwise.data.sources import DataSource
 from priorwise.engine.default_posterior.candidates import (
-    are_scattered,
+    INTERPOLATING,
     best_candidate,
     copies_of,
+    is_worth_interpolating,
     smooth_or_exact,
 )
 from priorwise.engine.default_posterior.spread import Calibrator, Spread, curvature_loss
@@ -96,7 +97,10 @@ class DefaultPosterior(Hook):
 
         Returns the best one's factor, its spread, and its settings by the step that they follow.
         """
-        job, factors = self._job, self._candidates
+        job, has_choice = self._job, self._plan.has_few_rows and len(self._candidates) > 1
+        if has_choice and is_worth_interpolating(self._calibrator, job.data.training):
+            self._candidates = self._candidates[0], INTERPOLATING
+        factors = self._candidates
         if job.info.is_warm and folds == self._plan.folds:
             job = _from_new_weights(job)
         objectives = [dataclasses.replace(job.objective, factor=factor) for factor in factors]
@@ -128,11 +132,7 @@ class DefaultPosterior(Hook):
         if not finite:  # the fit will probably diverge too, and explain it
             return 0, Spread(loss_params=self._start_params)
         found = None
-        if (
-            self._plan.tries_interpolating
-            and len(finite) == 2
-            and are_scattered(self._job.data.training)
-        ):
+        if self._candidates[-1] == INTERPOLATING and len(finite) == 2:
             found = smooth_or_exact(self._calibrator, finite[0][1], finite[1][1], held_out)
         return found or best_candidate(self._calibrator, finite, held_out)
 

@@ -21,9 +21,8 @@ _COSTLY_WORK = 2**26  # multiplications in a step
 _MOST_COST = 2.5  # of the pilot and the fit together, in fits of one network
 _CHEAP_WORK, _CHEAP_COPY = 2**18, 0.2  # multiplications in a step, and then the cost of a copy
 # Beside a noise from held-out rows, the best factor is near 0.3 at any size and level of noise. The
-# first of these is preferred. Few exact rows are better interpolated, which the last one does.
-_INTERPOLATING = 1e-6
-_ONLY_FACTOR, _FACTORS, _FACTORS_FOR_FEW_ROWS = (0.4,), (0.7, 0.15), (0.3, _INTERPOLATING)
+# first of these is preferred. Few exact rows need a far closer fit, which the last one gives.
+_ONLY_FACTOR, _FACTORS, _FACTORS_FOR_FEW_ROWS = (0.4,), (0.7, 0.15), (0.3, 0.003)
 _FEW_ROWS = 128
 _ROWS_PER_FACTOR = 60  # with fewer, or more layers, a constant would cost less than any function
 _LEAST_SHARE_OF_STEPS, _ROWS_FOR_ALL_STEPS = 0.35, 300  # fewer rows are fitted sooner
@@ -43,6 +42,7 @@ class Plan:
             it trains on only at the end.
         fold_rows: the rows in one fold, or 0 if the validation rows serve.
         share_of_steps: how many of the usual number of steps the budget leaves to each copy.
+        has_few_rows: whether they are so few that they might be interpolated.
     """
 
     trains_points: bool
@@ -50,11 +50,7 @@ class Plan:
     folds: int
     fold_rows: int
     share_of_steps: float
-
-    @property
-    def tries_interpolating(self) -> bool:
-        """Whether the last candidate has all but no penalty."""
-        return len(self.factors) > 1 and self.factors[-1] <= _INTERPOLATING
+    has_few_rows: bool
 
 
 def plan_default(info: ModelInfo, options: Options, loss: Loss, data: Data) -> Plan | None:
@@ -91,7 +87,8 @@ def plan_default(info: ModelInfo, options: Options, loss: Loss, data: Data) -> P
     copies = len(factors) * (len(factors) > 1) if not folds else folds * max(1, len(factors))
     cost = 1 + min(1, copies) + max(0, copies - 1) * (_CHEAP_COPY if is_cheap else 1.0)
     needed = max(_LEAST_SHARE_OF_STEPS, rows / _ROWS_FOR_ALL_STEPS)
-    return Plan(trains_points, factors, folds, fold_rows, min(1.0, needed, _MOST_COST / cost))
+    share = min(1.0, needed, _MOST_COST / cost)
+    return Plan(trains_points, factors, folds, fold_rows, share, rows <= _FEW_ROWS)
 
 
 def _leaves_family_open(options: Options) -> bool:

@@ -148,10 +148,13 @@ class Calibrator:
 
     def __init__(self, jacobians: Jacobians, loss: Loss, prior: GaussianPrior, rows: int) -> None:
         self._jacobians, self._loss, self._prior = jacobians, loss, prior
-        self._caution, self._rows = min(1.0, _MANY_ROWS / rows), rows
+        self._caution = min(1.0, _MANY_ROWS / rows)
         assert loss.likelihood is not None
         self._has_tails = (
             loss.learns_noise and loss.is_log_loss and loss.likelihood.has_normal_noise
+        )
+        self.suits_interpolants = (
+            self._has_tails and not prior.earlier and is_affordable(jacobians, rows)
         )
 
     @torch.no_grad()
@@ -186,14 +189,12 @@ class Calibrator:
     def interpolant_spread(
         self, trained: Copies, held_out: HeldOut
     ) -> tuple[Spread, Tensor] | None:
-        """The same for copies that pass through their rows, if the loss and their size allow it.
+        """The same for copies that pass through their rows, which `suits_interpolants` must allow.
 
         It is for rows that lie far apart, so that those held out are as unfamiliar as new ones. The
         spread is then simply the best of a Gaussian process with the copies' kernel.
         """
         jacobians, loss, copies = self._jacobians, self._loss, trained.each
-        if self._prior.earlier or not (self._has_tails and is_affordable(jacobians, self._rows)):
-            return None
         kernels = []
         for weights, data, member in copies:
             jacobians.load(weights)
