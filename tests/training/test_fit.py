@@ -90,6 +90,7 @@ def at_step(monkeypatch, number, action):
         return original(step, batch)
 
     monkeypatch.setattr(Step, "__call__", call)
+    monkeypatch.setattr(Step, "is_compiled", False)
 
 
 def press_ctrl_c(step, batch):

@@ -11,8 +11,8 @@ from priorwise.engine.default_posterior.spread import Calibrator, Copies, Copy, 
 from priorwise.engine.objective import LOSS_PREFIX, without_prefix
 from priorwise.engine.snapshot import Snapshot
 
-# The lead in nats by which smoothing must beat interpolation, and what counts as a signal.
-_LEAD_WITH_SIGNAL, _LEAD_WITHOUT_SIGNAL, _STANDARD_ERRORS = 1.0, 25.0, 1.0
+# The lead in nats by which smoothing must beat interpolation.
+_LEAD_WITH_SIGNAL, _LEAD_WITHOUT_SIGNAL = 1.0, 25.0
 INTERPOLATING = 1e-6  # the factor of the candidate that passes through the rows
 _SCATTERED = 0.3  # as for 50 random rows in a square, or 10 along a line
 
@@ -55,7 +55,7 @@ def smooth_or_exact(
 ) -> tuple[int, Spread] | None:
     """Whether the rows are noisy (0) or exact (1), with the spread, if the evidence is finite.
 
-    Where smoothing finds no more than a constant, the rows are either mere noise, or a function
+    Where smoothing finds not clearly more than a constant, the rows are either mere noise, or a function
     that is too rough for so few of them. Little tells the two apart, and nothing can be predicted
     in either. But a search for a rough function's optimum needs its values to be believed, so
     then smoothing needs a far greater lead.
@@ -64,7 +64,7 @@ def smooth_or_exact(
         return None
     smooth, gain = calibrator.spread(smoothing, held_out), calibrator.gain(smoothing, held_out)
     lead = _total(exact[1] - smooth[1], held_out) / smooth[0].repetition
-    has_signal = gain is None or gain.mean > _STANDARD_ERRORS * gain.error
+    has_signal = gain is None or gain.is_clear
     is_noisy = lead > (_LEAD_WITH_SIGNAL if has_signal else _LEAD_WITHOUT_SIGNAL)
     return (0, smooth[0]) if is_noisy else (1, exact[0])
 

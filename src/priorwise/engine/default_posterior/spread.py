@@ -52,7 +52,8 @@ _FOR_OTHERS = _Grid((3.0,), _SCALES[6:], 30.0)  # a log rate or a scale must not
 # An interpolant's prior variance over its targets' variance, and its noise's over that. With more,
 # the variance would lie nearly all at the edges, and a search for an optimum would look only there.
 _AMPLITUDES = tuple(2 ** (third / 3) for third in range(11))
-_NUGGETS = tuple(10.0**-power for power in range(1, 6))
+_NUGGETS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+_MORE_NOISE = tuple(2 ** (half / 2) for half in range(9))  # factors on its variance
 _TAIL_DFS = (4.0, 6.0, 10.0, 30.0, 1_000.0)  # the last stands for none
 _TAIL_NATS = 2.0  # heavier tails are taken unless the rows speak against them by more
 # Few rows are the ones that miss the rare, costly mistakes, so these two fall for many rows: the
@@ -90,6 +91,16 @@ class Spread:
         """Rescales the covariance of that prior and the plain GGN."""
         curvature = 1 / (self.scale * self.repetition)
         return covariance.rescaled(math.sqrt(self.width * self.scale), curvature)
+
+    def inflated(self, covariance: float, noise: float) -> "Spread":
+        """The spread with the covariance, and the noise's variance, so many times as large."""
+        log_noise = self.loss_params["log_noise"] + math.log(noise) / 2
+        return dataclasses.replace(
+            self,
+            width=self.width * covariance,
+            repetition=self.repetition * covariance / noise,
+            loss_params={**self.loss_params, "log_noise": log_noise},
+        )
 
     def learned(self) -> dict[str, Tensor]:
         """The loss's parameters, as the posterior holds them."""
@@ -183,7 +194,8 @@ class Calibrator:
             scales = [scale for scale in grid.scales if scale * spread.width <= grid.widest]
             scored = _with_tails if self._has_tails else self._scored
             tried += scored(spread, scales, marginals, rows)
-        return _widest_tolerated(tried, rows, tolerance)
+        tolerated, least = _tolerated([nlls for _, nlls in tried], rows, tolerance)
+        return max((tried[index][0] for index in tolerated), key=lambda s: s.width * s.scale), least
 
     @torch.no_grad()
     def interpolant_spread(
@@ -192,7 +204,7 @@ class Calibrator:
         """The same for copies that pass through their rows, which `suits_interpolants` must allow.
 
         It is for rows that lie far apart, so that those held out are as unfamiliar as new ones. The
-        spread is then simply the best of a Gaussian process with the copies' kernel.
+        spread is then that of a Gaussian process with the copies' kernel.
         """
         jacobians, loss, copies = self._jacobians, self._loss, trained.each
         kernels = []
@@ -205,17 +217,22 @@ class Calibrator:
         unit = {"log_noise": torch.zeros_like(loss.start(output, held_out.target)["log_noise"])}
         repeated = repetition(loss, unit, output, held_out)
         spreads = [Spread(1 / share, 1.0, repeated, unit, None, None, gains) for share in _NUGGETS]
-        tried, size = [], float(held_out.target.to(output).var(0, correction=0).mean()) or 1.0
+        size = float(held_out.target.to(output).var(0, correction=0).mean()) or 1.0
+        tried, scores = [], list[Tensor]()
         for spread, found in zip(spreads, self._marginals(copies, held_out, spreads), strict=True):
+            noises = [size * amplitude / spread.width for amplitude in _AMPLITUDES]
             errors, variances = _errors_and_variances(found, held_out)
-            noises = (size / spread.width) * output.new_tensor(_AMPLITUDES)  # as variances
-            scaled = noises.view(-1, *[1] * errors.ndim) * (variances + 1)
-            tail_df, nlls = _best_tails(errors, scaled, held_out, repeated)
-            for variance, each in zip(noises.tolist(), nlls, strict=True):
-                noise = {"log_noise": unit["log_noise"] + math.log(variance) / 2}
-                changes = {"width": variance * spread.width, "loss_params": noise}
-                tried.append((dataclasses.replace(spread, tail_df=tail_df, **changes), each))
-        return _widest_tolerated(tried, held_out, 0.0)
+            scaled = torch.stack([noise * (variances + 1) for noise in noises])
+            nlls = _best_tails(errors, scaled, held_out, repeated)[1]
+            tried += [(spread.inflated(each, each), each * variances, each) for each in noises]
+            scores += nlls
+        (index, *_), least = _tolerated(scores, held_out, 0.0)
+        # So few rows may have missed the worst errors. The noise takes what margin they allow.
+        best, variances, noise = tried[index]
+        scaled = torch.stack([variances + more * noise for more in _MORE_NOISE])
+        tail_df, nlls = _best_tails(errors, scaled, held_out, repeated)
+        more = _MORE_NOISE[_tolerated([*nlls], held_out, _TOLERATED_NATS / 2)[0][-1]]
+        return dataclasses.replace(best.inflated(1.0, more), tail_df=tail_df), least
 
     def gain(self, trained: Copies, held_out: HeldOut) -> Gain | None:
         """What the copies' means gain over a constant on the held-out rows, however few."""
@@ -309,15 +326,12 @@ def _rows_seen(data: DataSource, member: int) -> list[Batch]:
     return found
 
 
-def _widest_tolerated(
-    tried: Sequence[tuple[Spread, Tensor]], rows: HeldOut, tolerance: float
-) -> tuple[Spread, Tensor]:
-    """The widest spread within so many nats a row of the best, and the best one's weighted NLLs."""
+def _tolerated(nlls: Sequence[Tensor], rows: HeldOut, tolerance: float) -> tuple[list[int], Tensor]:
+    """Which of these sets of NLLs are within so many nats a row of the best, and that, weighted."""
     weight = rows.weight / rows.weight.mean()
-    means = (torch.stack([nlls for _, nlls in tried]) @ weight / rows.rows).nan_to_num(math.inf)
+    means = (torch.stack([*nlls]) @ weight / rows.rows).nan_to_num(math.inf)
     tolerated = (means <= means.min() + tolerance).nonzero().flatten().tolist()
-    widest = max(tolerated, key=lambda index: tried[index][0].width * tried[index][0].scale)
-    return tried[widest][0], weight * tried[int(means.argmin())][1]
+    return tolerated, weight * nlls[int(means.argmin())]
 
 
 def _errors_and_variances(marginals: Marginals, rows: HeldOut) -> tuple[Tensor, Tensor]:
