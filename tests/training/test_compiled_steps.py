@@ -87,6 +87,21 @@ def test_the_pass_alone_is_compiled_where_python_is_needed(case, replays, monkey
     assert_same(found, fitted(data, **choices))
 
 
+def test_epochs_of_one_batch_run_together(replays, monkeypatch):
+    choices = {"batch_size": 50, "epochs": 500, "lr": 1e-3}
+    found = fitted(numbers(), **choices)
+    assert sum(replays) == 500 and max(replays) == 4  # every fifth is scored
+    on_tensors(monkeypatch)
+    assert_same(found, fitted(numbers(), **choices), tolerance=1e-7)
+
+
+def test_labels_are_converted_once_in_an_epoch(replays, monkeypatch, tmp_path):
+    calls, original = [], compiled.Columns.of
+    monkeypatch.setattr(compiled.Columns, "of", lambda *both: calls.append(1) or original(*both))
+    fitted(labels(), checkpoint=tmp_path / "run")
+    assert (len(replays), len(calls)) == (24, 6)
+
+
 def test_a_divergence_stops_at_the_same_step(replays, monkeypatch):
     def message():
         with pytest.raises(pw.errors.DivergenceError) as caught:

@@ -327,19 +327,28 @@ def tanh_network(inputs):
 
 
 def test_scattered_exact_rows_are_believed_and_noisy_ones_are_not():
-    torch.manual_seed(0)
-    x, new = torch.rand(25, 2), torch.rand(500, 2)
-
     def bowl(x):
         return 100 * (x[:, 1] - 3 * (x[:, 0] - 0.5) ** 2) ** 2
 
-    exact = pw.fit(tanh_network(2), (x, bowl(x)), seed=0)
-    assert (exact.predict(x).mean - bowl(x)).abs().max() < 0.01 * bowl(x).std()
-    assert exact.evaluate((new, bowl(new)))["coverage"] > 0.7
+    *designs, new = torch.rand(625, 2, generator=torch.Generator().manual_seed(0)).split(
+        [25] * 5 + [500]
+    )
+    coverages = []
+    for x in designs:  # for any one design, the coverage varies widely
+        exact = pw.fit(tanh_network(2), (x, bowl(x)), seed=0)
+        assert (exact.predict(x).mean - bowl(x)).abs().max() < 0.01 * bowl(x).std()
+        coverages.append(exact.evaluate((new, bowl(new)))["coverage"])
+    assert sum(coverages) / 5 > 0.75
 
     x = torch.rand(40, 2)
     y = 10 * x[:, 0] + torch.randn(40)
     assert (pw.fit(tanh_network(2), (x, y), seed=0).predict(x).mean - y).std() > 0.6
+
+
+def test_one_row_with_weight_is_enough():
+    x, y = noisy(6)
+    posterior = fit(mlp(5, 8, 1), (x, y), sample_weight=torch.eye(6)[2])
+    assert posterior.predict(x).std.isfinite().all()
 
 
 def test_a_search_finds_a_minimum_that_random_points_would_miss():

@@ -42,7 +42,8 @@ class CompiledSteps:
         self.runner, self._states, self._rates, self._stops = runner, states, rates, stops
         self._keys = [Moving(key(0, index), number=len(states)) for index in range(len(states))]
         self._compiled: tuple[tuple, CompiledPass] | None = None
-        self._prepared: tuple[Tensor, Tensor] | None = None
+        self._prepared: tuple[Tensor, Tensor | None] | None = None
+        self._pass: tuple[IndexedBatches, Columns | None] | None = None
 
     def take(
         self, batches: IndexedBatches, most: float, count: int, rates: Callable[[int], Rates]
@@ -64,15 +65,20 @@ class CompiledSteps:
         return sums
 
     def _whole(self, batches: IndexedBatches) -> Columns | None:
-        """All the rows, unless their inputs would need a large copy."""
-        (x,), mlp = batches.rows.args, self.runner.mlp
+        """All the rows, made once for each pass, unless their inputs would need a large copy."""
+        if self._pass is None or self._pass[0] is not batches:
+            x = self._inputs(*batches.rows.args)
+            self._pass = batches, None if x is None else Columns.of(x, batches.rows)
+        return self._pass[1]
+
+    def _inputs(self, x: Tensor) -> Tensor | None:
+        mlp = self.runner.mlp
         if isinstance(mlp, TracedMLP):  # never a copy, since a callback may write to the data
-            return Columns.of(mlp.prepare(x), batches.rows) if x.is_contiguous() else None
+            return mlp.prepare(x) if x.is_contiguous() else None
         if self._prepared is None or self._prepared[0] is not x:
-            if len(x) * mlp.prepare(x[:1]).shape[1] > _MOST_PREPARED:
-                return None
-            self._prepared = x, mlp.prepare(x)
-        return Columns.of(self._prepared[1], batches.rows)
+            is_small = len(x) * mlp.prepare(x[:1]).shape[1] <= _MOST_PREPARED
+            self._prepared = x, mlp.prepare(x) if is_small else None
+        return self._prepared[1]
 
     def _selected(self, batches: IndexedBatches, numbers: Tensor) -> Columns:
         rows = selected(batches.rows, numbers, numbers.device)

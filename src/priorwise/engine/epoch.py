@@ -1,6 +1,7 @@
 """Takes a step for each batch of an epoch: several at once, where they are compiled."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from priorwise.data.indexed import IndexedBatches
 from priorwise.data.sources import DataSource
 from priorwise.engine.step import Step
 
-_MOST_SKIPPED = 256
+_MOST_ROWS = 2**16  # of all the epochs that are taken at once
 
 
 class Taken(NamedTuple):
@@ -26,12 +27,12 @@ def epoch_batches(step: Step, data: DataSource, epoch: int) -> Iterator[Batch]:
     return data.batches(size, shuffle=not _is_one_batch(step, data))
 
 
-def skip_epochs(step: Step, data: DataSource, most: float) -> list[Any]:
+def take_epochs(step: Step, data: DataSource, most: float) -> list[Any]:
     """Takes up to so many epochs at once, if each is one compiled step. Returns their losses."""
     if most < 2 or not (step.is_compiled and _is_one_batch(step, data)):
         return []
     assert data.in_memory is not None
-    count = int(min(most, _MOST_SKIPPED))
+    count = int(min(most, math.ceil(_MOST_ROWS / data.rows)))
     batches = IndexedBatches(data.in_memory, count, False, data.like.device, passes=count)
     return step.run_ahead(batches, count)
 

@@ -16,7 +16,7 @@ from priorwise._util.compat import is_constraint_error
 from priorwise._util.randomness import Generators
 from priorwise._util.trees import to_device
 from priorwise.data.batches import Batch
-from priorwise.engine.epoch import epoch_batches, skip_epochs, take_steps
+from priorwise.engine.epoch import epoch_batches, take_epochs, take_steps
 from priorwise.engine.objective import without_prefix
 from priorwise.engine.snapshot import Snapshot
 from priorwise.engine.step import Step
@@ -160,7 +160,7 @@ class Loop(Generic[P]):
         watches_epochs = any(type(hook).after_epoch is not Hook.after_epoch for hook in self.hooks)
         while self.epoch < self.epochs and not all(best.ending for best in self.best):
             if not (watches_epochs or self._batches_done):
-                self._skip((self.epochs - self.epoch - 1) % stride)
+                self._train_unscored((self.epochs - self.epoch - 1) % stride)
             losses = self._train_epoch()
             for hook in self.hooks:
                 hook.after_epoch(self)
@@ -169,9 +169,9 @@ class Loop(Generic[P]):
         self.step.drop_graphs()  # what follows may need their memory
         self.end("completed")
 
-    def _skip(self, epochs: int) -> None:
-        """Hurries through as many of these epochs, which are not scored, as no hook wants."""
-        losses = skip_epochs(
+    def _train_unscored(self, epochs: int) -> None:
+        """Takes as many of these epochs at once as it can before a hook is due."""
+        losses = take_epochs(
             self.step, self.data, min(epochs, self._next_due - self.step.count - 1)
         )
         self.epoch += len(losses)

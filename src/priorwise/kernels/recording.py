@@ -26,7 +26,7 @@ from priorwise.kernels.simd import INT32, INT64, float_type
 
 _MOST_ARGUMENTS = 24  # counting the routine's own address
 _STEPS, _NUMBER, _STAGES, _HEADER = range(4)
-_STAGE_FIELDS = 7
+_STAGE_FIELDS = 7  # in the header, in the order that `_emit_stage` unpacks them
 
 
 class Moving(NamedTuple):
@@ -146,7 +146,16 @@ class _InterpreterEmitter:
         with for_range(b, *share(b, samples, owner, owners)) as sample:
             member = b.udiv(sample, per_member)
             with for_range(b, zero, chunks) as chunk, for_range(b, zero, calls) as call:
-                self._emit_call(table, call, (step, number, sample, member, chunk, owner), part)
+                counters = Moving(
+                    0,
+                    step=step,
+                    number=number,
+                    sample=sample,
+                    member=member,
+                    chunk=chunk,
+                    thread=owner,
+                )
+                self._emit_call(table, call, counters[1:], part)
                 self._wait(part[1])
         self._wait(owners)
         with b.if_then(b.icmp_signed("!=", watched, zero)):

@@ -1,7 +1,8 @@
 """Compares a pilot's candidates, each of which is a factor with one trained copy for each fold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from priorwise.engine.objective import LOSS_PREFIX, without_prefix
 from priorwise.engine.snapshot import Snapshot
 
 # The lead in nats by which smoothing must beat interpolation.
-_LEAD_WITH_SIGNAL, _LEAD_WITHOUT_SIGNAL = 1.0, 25.0
+_LEAD, _LEAD_IF_ROUGH = 1.0, 25.0
 INTERPOLATING = 1e-6  # the factor of the candidate that passes through the rows
 _SCATTERED = 0.3  # as for 50 random rows in a square, or 10 along a line
 
@@ -29,46 +30,62 @@ def copies_of(snapshot: Snapshot, members: Sequence[int], data: DataSource) -> C
     return Copies(each[::-1], without_prefix(loss_params))
 
 
+class Choice(NamedTuple):
+    """One of the candidates, by its place among them, with its spread."""
+
+    place: int
+    spread: Spread
+
+
 def best_candidate(
-    calibrator: Calibrator, candidates: Sequence[tuple[int, Copies]], held_out: HeldOut
-) -> tuple[int, Spread]:
+    calibrator: Calibrator, candidates: Mapping[int, Copies], held_out: HeldOut
+) -> Choice:
     """The first candidate, unless a later one has lower NLLs by more than their standard error."""
-    found = [(index, *calibrator.spread(copies, held_out)) for index, copies in candidates]
-    best = found[0]
-    for other in found[1:]:
-        gains = best[2] - other[2]
-        if gains.mean() > gains.std(correction=0) / math.sqrt(len(gains)):
-            best = other
-    return best[:2]
+    best, least = None, None
+    for place, copies in candidates.items():
+        spread, nlls = calibrator.spread(copies, held_out)
+        if least is None or (least - nlls).mean() > _standard_error(least - nlls):
+            best, least = Choice(place, spread), nlls
+    assert best is not None
+    return best
 
 
 def is_worth_interpolating(calibrator: Calibrator, data: DataSource) -> bool:
-    """Whether rows lie so far apart that those held out show the errors far from the data, too.
+    """Whether the rows lie far apart, so that a held-out row is as unfamiliar as any new one.
 
-    Denser rows cannot vouch for a gap, where only a smoothed network's covariance is wide enough.
+    Among denser rows there may be a gap, of which those held out show nothing. Only a smoothed
+    network's covariance is wide enough there.
     """
-    return calibrator.suits_interpolants and isolation(data) > _SCATTERED
+    return calibrator.suits_interpolants and _SCATTERED < isolation(data) < math.inf
 
 
 def smooth_or_exact(
     calibrator: Calibrator, smoothing: Copies, interpolating: Copies, held_out: HeldOut
-) -> tuple[int, Spread] | None:
-    """Whether the rows are noisy (0) or exact (1), with the spread, if the evidence is finite.
+) -> Choice | None:
+    """The better of the first candidate and the second, unless the second's evidence fails.
 
-    Where smoothing finds not clearly more than a constant, the rows are either mere noise, or a function
-    that is too rough for so few of them. Little tells the two apart, and nothing can be predicted
-    in either. But a search for a rough function's optimum needs its values to be believed, so
-    then smoothing needs a far greater lead.
+    Where smoothing does not clearly beat a constant, the rows are either mere noise, or a function
+    that is too rough for so few of them. Neither can be predicted, so held-out rows hardly tell
+    them apart, but a search for the function's optimum needs its values to be believed. Noise is
+    symmetric. So if such targets are skewed, smoothing needs a far greater lead.
     """
-    if not (exact := calibrator.interpolant_spread(interpolating, held_out)):
+    if not (found := calibrator.interpolant_spread(interpolating, held_out)):
         return None
-    smooth, gain = calibrator.spread(smoothing, held_out), calibrator.gain(smoothing, held_out)
-    lead = _total(exact[1] - smooth[1], held_out) / smooth[0].repetition
-    has_signal = gain is None or gain.is_clear
-    is_noisy = lead > (_LEAD_WITH_SIGNAL if has_signal else _LEAD_WITHOUT_SIGNAL)
-    return (0, smooth[0]) if is_noisy else (1, exact[0])
+    (exact, exact_nlls), (smooth, nlls) = found, calibrator.spread(smoothing, held_out)
+    lead = float((exact_nlls - nlls).sum() * held_out.weight.mean()) / smooth.repetition
+    gain = calibrator.gain(smoothing, held_out)
+    may_be_rough = gain is not None and not gain.is_clear and _is_skewed(held_out.target)
+    is_noisy = lead > (_LEAD_IF_ROUGH if may_be_rough else _LEAD)
+    return Choice(0, smooth) if is_noisy else Choice(1, exact)
 
 
-def _total(nlls: Tensor, rows: HeldOut) -> float:
-    """The sum of NLLs that were weighted relative to the rows' mean weight."""
-    return float(nlls.sum() * rows.weight.mean())
+def _standard_error(values: Tensor) -> Tensor:
+    return values.std(correction=0) / math.sqrt(len(values))
+
+
+def _is_skewed(target: Tensor) -> bool:
+    """Whether the columns' skewness exceeds its standard error for normal values."""
+    rows, values = len(target), target.reshape(len(target), -1).cpu().double()
+    scores = (values - values.mean(0)) / values.std(0, correction=0)
+    variance = 6 * (rows - 2) / ((rows + 1) * (rows + 3))
+    return bool(scores.pow(3).mean(0).square().nanmean() > variance)

@@ -26,7 +26,7 @@ from priorwise.engine.default_posterior.steering import (
     Steering,
     apply,
 )
-from priorwise.engine.epoch import epoch_batches, skip_epochs, take_steps
+from priorwise.engine.epoch import epoch_batches, take_epochs, take_steps
 from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.hooks.automatic_factor import LAST_EPOCH_MARGIN
 from priorwise.engine.hooks.reporting import progress_report
@@ -66,6 +66,7 @@ class DefaultPosterior(Hook):
         assert job.objective.plan is not None
         self._plan = job.objective.plan
         self._candidates = self._plan.factors or (job.objective.factor,)
+        self._interpolates = False  # whether the second candidate does, in place of the plan's
         self._is_resumed = (
             job.run.checkpoint is not None and job.run.checkpoint.header() is not None
         )
@@ -97,10 +98,10 @@ class DefaultPosterior(Hook):
 
         Returns the best one's factor, its spread, and its settings by the step that they follow.
         """
-        job, has_choice = self._job, self._plan.has_few_rows and len(self._candidates) > 1
-        if has_choice and is_worth_interpolating(self._calibrator, job.data.training):
-            self._candidates = self._candidates[0], INTERPOLATING
-        factors = self._candidates
+        job, factors = self._job, self._candidates
+        if self._plan.has_few_rows and len(factors) > 1:
+            self._interpolates = is_worth_interpolating(self._calibrator, job.data.training)
+            factors = (factors[0], INTERPOLATING) if self._interpolates else factors
         if job.info.is_warm and folds == self._plan.folds:
             job = _from_new_weights(job)
         objectives = [dataclasses.replace(job.objective, factor=factor) for factor in factors]
@@ -124,16 +125,16 @@ class DefaultPosterior(Hook):
         """The number of a pilot's best candidate, and its spread."""
         by_candidate = snapshot.is_finite().view(len(self._candidates), -1)
         folds = by_candidate.shape[1]
-        finite = [
-            (index, copies_of(snapshot, range(index * folds, (index + 1) * folds), data))
+        finite = {
+            index: copies_of(snapshot, range(index * folds, (index + 1) * folds), data)
             for index, is_finite in enumerate(by_candidate.all(1).tolist())
             if is_finite
-        ]
+        }
         if not finite:  # the fit will probably diverge too, and explain it
             return 0, Spread(loss_params=self._start_params)
         found = None
-        if self._candidates[-1] == INTERPOLATING and len(finite) == 2:
-            found = smooth_or_exact(self._calibrator, finite[0][1], finite[1][1], held_out)
+        if self._interpolates and len(finite) == 2:
+            found = smooth_or_exact(self._calibrator, finite[0], finite[1], held_out)
         return found or best_candidate(self._calibrator, finite, held_out)
 
     def _keep_work(
@@ -311,7 +312,7 @@ def _train(step: Step, data: DataSource, steering: Steering) -> dict[int, list[S
         epoch = reported = 0
         while epoch < budget.epochs:
             epoch += len(
-                skip_epochs(step, data, min(budget.epochs - epoch, due() - step.count) - 1)
+                take_epochs(step, data, min(budget.epochs - epoch, due() - step.count) - 1)
             )
             for _ in take_steps(step, data, epoch_batches(step, data, epoch), due):
                 if step.count in checks:

@@ -216,7 +216,7 @@ class Calibrator:
         output = self._outputs(copies, held_out)
         unit = {"log_noise": torch.zeros_like(loss.start(output, held_out.target)["log_noise"])}
         repeated = repetition(loss, unit, output, held_out)
-        spreads = [Spread(1 / share, 1.0, repeated, unit, None, None, gains) for share in _NUGGETS]
+        spreads = [Spread(1 / share, 1.0, repeated, unit, relevances=gains) for share in _NUGGETS]
         size = float(held_out.target.to(output).var(0, correction=0).mean()) or 1.0
         tried, scores = [], list[Tensor]()
         for spread, found in zip(spreads, self._marginals(copies, held_out, spreads), strict=True):

@@ -40,6 +40,7 @@ from priorwise.models.spectral import SpectralNorms
 _LARGEST_BATCHED_WORK = 2**21  # above it, a CPU gains nothing from batching the samples
 _CHUNK_WORK = {True: 2**25, False: 2**32}  # bounds the activations held, on a CPU and elsewhere
 _LARGEST_COMPILED = 2**18  # weights in a layer; beyond, a library's products are faster
+_MOST_COMPILED_ROWS = 2**16  # of a batch, which is copied to padded memory
 _LAYOUT_TRIAL_ROWS = 4
 # Under vmap a tensor seems to need no gradient, and its hooks are dropped.
 _AUTOGRAD_NAMES = {"register_hook", "retain_grad", "requires_grad", "grad_fn"}
@@ -70,7 +71,12 @@ def choose_runner(
             if _passes(lambda: _stacked_agrees(stacked, model, weights, batch, output_fn)):
                 runner = stacked
         runner = runner or DenseRunner(model, mlp, weights, gradients)
-        if compiled_loss and gradients and _gains_from_compiling(mlp, weights):
+        if (
+            compiled_loss
+            and gradients
+            and batch.rows <= _MOST_COMPILED_ROWS
+            and _gains_from_compiling(mlp, weights)
+        ):
             return CompiledRunner(runner, mlp, weights, gradients, compiled_loss, batch)
         return runner
     if spans and _passes(lambda: _leaves_no_trace(model, select(weights, 0), batch)):

@@ -1,6 +1,7 @@
 """A multilayer perceptron's pass as machine code, which reads its batches from the data itself."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -134,9 +135,14 @@ class CompiledPass:
         """
         rows, steps = data.x.shape[0], len(bounds) - 1
         # The machine code checks nothing, and would read outside the data.
-        assert data.widths == self._widths and data.x.dtype is self._dtype and data.x.is_cpu
-        assert bounds[-1] <= order.shape[0] and 0 < bounds[1] - bounds[0] <= self._rows
-        assert all(each is None or each.shape[0] == rows for each in data)
+        if not (
+            data.widths == self._widths
+            and (data.x.dtype, data.x.is_cpu) == (self._dtype, True)
+            and all(each is None or each.shape[0] == rows for each in data)
+            and all(0 < stop - start <= self._rows for start, stop in itertools.pairwise(bounds))
+            and bounds[-1] <= order.shape[0]
+        ):
+            raise RuntimeError("These batches are not those that the pass was compiled for.")
         self._sources[:] = [
             (self._one.data_ptr(), 0) if each is None else (each.data_ptr(), each.shape[1])
             for each in data

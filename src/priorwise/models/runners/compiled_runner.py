@@ -1,6 +1,7 @@
 """The runner that trains a small multilayer perceptron in machine code."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from priorwise.models.runners.base import (
 from priorwise.models.runners.chain import MLP, ChainPass
 from priorwise.models.runners.compiled import Columns, CompiledPass
 
-_KEPT_PASSES = 4  # a loader's batches may have any number of sizes
+_KEPT_PASSES = 16
 
 
 class CompiledRunner(Runner):
@@ -59,7 +60,7 @@ class CompiledRunner(Runner):
         if value_and_grad is self._value_and_grad and self.suits(batch):
             data, rows = Columns.of(self.mlp.prepare(*batch.args), batch), batch.rows
             try:
-                passes = self._pass(data.widths, padded(rows))
+                passes = self._pass(data.widths, _capacity(rows))
             except CompilationError:
                 self._works = False
             else:
@@ -77,6 +78,12 @@ class CompiledRunner(Runner):
 
     def without_shortcuts(self) -> Runner:
         return self._on_tensors.without_shortcuts()
+
+
+def _capacity(rows: int) -> int:
+    """One of a few sizes, since a loader's batches may have any: up to a quarter more."""
+    unit = 1 << max(0, (rows - 1).bit_length() - 3)
+    return padded(unit * math.ceil(rows / unit))
 
 
 def _shapes(batch: Batch) -> list:
