@@ -77,6 +77,15 @@ def test_gaps_and_new_combinations_widen():
     assert usual < 0.2 and min(gap, combination) > 0.6
 
 
+def test_many_rows_leave_constant_noise_constant():
+    random = np.random.default_rng(0)
+    x = random.uniform(-2, 2, (4000, 2))
+    y = np.sin(2 * x).sum(1) + random.normal(0, 0.5, 4000)
+    model = Regressor(hidden=(16,), members=2, epochs=15, random_state=0).fit(x, y)
+    low, high = np.quantile(model.predict(x, return_std=True)[1], [0.05, 0.95])
+    assert 0.45 < low < high < 1.2 * low
+
+
 def test_a_classifier_is_less_sure_of_a_new_group():
     x, y = visits(80)
     is_new = x["patient_id"] >= 50

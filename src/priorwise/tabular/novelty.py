@@ -21,7 +21,7 @@ from priorwise.tabular.folds import Rows
 
 _UNITS = 384
 _PRIOR_VARIANCE = 30.0  # of the function, in units of the target's
-_FAMILIAR_SHARE = 0.1  # of a usual row's variance, which even the most familiar row has
+_MOST_DOUBT, _DOUBT_PER_LEVERAGE = 0.9, 3.0
 _ROWS_AT_ONCE = 4_096
 
 
@@ -30,11 +30,13 @@ class Novelty:
     """The variance |root @ (1, units)|^2, which is 1 on average for a held-out row.
 
     Each of `layers` is a kind of network, with some of its members' first weights and biases.
+    `doubt` is the share of a usual error's variance that follows it, which shrinks with the rows.
     """
 
     features: Features
     layers: dict[str, list[Tensor]]
     root: Tensor
+    doubt: float
 
     @classmethod
     def learn(
@@ -49,7 +51,7 @@ class Novelty:
             weight, bias = network.first_layers()
             step = math.ceil(len(bias) * len(networks) / _UNITS)
             layers[network.design.kind] = [weight[::step].clone(), bias[::step].clone()]
-        found = cls(features, layers, torch.empty(0))
+        found = cls(features, layers, torch.empty(0), 0.0)
         folds = [np.flatnonzero(rows.fold[: len(x)] == fold) for fold in range(rows.folds)]
         grams = torch.stack([units.T @ units for units in (found._units(x[at]) for at in folds)])
         total = grams.sum(0)
@@ -66,13 +68,16 @@ class Novelty:
         # A few wild rows must not set what is usual.
         usual = variances.clamp(max=variances.quantile(0.9)).mean()
         root = torch.linalg.cholesky(covariance / usual).T.float().contiguous()
-        return replace(found, root=root), _widening(variances / usual)
+        found = replace(
+            found, root=root, doubt=min(_DOUBT_PER_LEVERAGE * float(usual), _MOST_DOUBT)
+        )
+        return found, (1 + found.doubt * (variances / usual - 1)).sqrt()
 
     def widening(self, matrix: np.ndarray) -> Tensor:
         """What multiplies each row's sd. An unknown cell has a likely value in its place."""
-        squares = _widening(self._variances(self.features.filled(matrix))).square()
-        # In a gap the model is biased as well as unsure, so the excess counts twice.
-        return (squares + (squares - 1).clamp(min=0)).sqrt()
+        excess = self._variances(self.features.filled(matrix)) - 1
+        # In a gap the model is biased as well as unsure, so an excess counts twice.
+        return (1 + self.doubt * (excess + excess.clamp(min=0))).sqrt()
 
     def _variances(self, matrix: np.ndarray) -> Tensor:
         parts = np.array_split(matrix, 1 + len(matrix) // _ROWS_AT_ONCE)
@@ -87,12 +92,8 @@ class Novelty:
         return functional.pad(torch.cat(units, 1).relu_(), (1, 0), value=1.0)
 
     def to_state(self) -> dict[str, Any]:
-        return {"layers": self.layers, "root": self.root}
+        return {"layers": self.layers, "root": self.root, "doubt": self.doubt}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], features: Features) -> "Novelty":
-        return cls(features, state["layers"], state["root"])
-
-
-def _widening(variances: Tensor) -> Tensor:
-    return (_FAMILIAR_SHARE + (1 - _FAMILIAR_SHARE) * variances).sqrt()
+        return cls(features, state["layers"], state["root"], state["doubt"])
