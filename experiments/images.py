@@ -54,9 +54,10 @@ def standardised(training: Rows, test: Rows) -> tuple[Rows, Rows]:
 
 
 def lenet() -> nn.Module:
+    """Pooling before the increasing tanh gives the same function, for a quarter of the tanhs."""
     return nn.Sequential(
-        *(nn.Conv2d(3, 6, 5), nn.Tanh(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(6, 16, 5), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Conv2d(3, 6, 5), nn.MaxPool2d(2), nn.Tanh()),
+        *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.Tanh(), nn.Flatten()),
         *(nn.Linear(400, 120), nn.Tanh(), nn.Linear(120, 84), nn.Tanh(), nn.Linear(84, 10)),
     )
 
