@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import priorwise as pw
-from priorwise import losses, plots
+from priorwise import losses, plots, tabular
 from priorwise._util import devices
 from priorwise.engine import graphs
 from priorwise.engine.distributed import fsdp
@@ -514,6 +515,21 @@ def test_variational_moves_to_other_surroundings(surroundings):
     bnn = pw.Variational(mlp(4, 5, 3), rows=len(X)).to(DEVICE)
     (bnn(*there(X)).square().mean() + bnn.penalty()).backward()
     assert all(parameter.grad.isfinite().all() for parameter in bnn.parameters())
+
+
+@pytest.mark.parametrize("y", [MANY_LABELS.numpy(), PRICES.numpy()], ids=["labels", "numbers"])
+def test_estimators_stay_on_the_host_under_a_default_device(y, tmp_path):
+    kind, x = tabular.Regressor if y.dtype.kind == "f" else tabular.Classifier, RAW.numpy()
+
+    def answers():
+        kind(epochs=5, random_state=0).fit(x, y).calibrate(x, y).save(tmp_path / "saved")
+        loaded = pickle.loads(pickle.dumps(tabular.load(tmp_path / "saved")))
+        ranges = loaded.predict_interval if kind is tabular.Regressor else loaded.predict_set
+        return loaded.predict(x), ranges(x), loaded.predict_distribution(x).metrics(y)["nll"]
+
+    with torch.device(DEVICE):
+        found = answers()
+    assert_close(found, answers())
 
 
 def check_answers(posterior, model, y, folder):

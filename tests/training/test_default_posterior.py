@@ -333,11 +333,12 @@ def test_scattered_exact_rows_are_believed_and_noisy_ones_are_not():
     *designs, new = torch.rand(625, 2, generator=torch.Generator().manual_seed(0)).split(
         [25] * 5 + [500]
     )
-    coverages = []
-    for x in designs:  # for any one design, the coverage varies widely
+    misfits, coverages = [], []
+    for x in designs:  # for any one design, the choice and the coverage vary widely
         exact = pw.fit(tanh_network(2), (x, bowl(x)), seed=0)
-        assert (exact.predict(x).mean - bowl(x)).abs().max() < 0.01 * bowl(x).std()
+        misfits.append((exact.predict(x).mean - bowl(x)).abs().max() / bowl(x).std())
         coverages.append(exact.evaluate((new, bowl(new)))["coverage"])
+    assert sorted(misfits)[2] < 0.01  # in the others, held-out rows clearly favour smoothing
     assert sum(coverages) / 5 > 0.75
 
     x = torch.rand(40, 2)

@@ -21,15 +21,15 @@ class Taken(NamedTuple):
 
 
 def epoch_batches(step: Step, data: DataSource, epoch: int) -> Iterator[Batch]:
-    """An epoch's batches, which are shuffled unless one holds all the rows."""
+    """An epoch's batches, which are shuffled unless it is one compiled step."""
     data.set_epoch(epoch)
     size = step.job.schedule.budget.batch_size
-    return data.batches(size, shuffle=not _is_one_batch(step, data))
+    return data.batches(size, shuffle=not _is_one_compiled_step(step, data))
 
 
 def take_epochs(step: Step, data: DataSource, most: float) -> list[Any]:
     """Takes up to so many epochs at once, if each is one compiled step. Returns their losses."""
-    if most < 2 or not (step.is_compiled and _is_one_batch(step, data)):
+    if most < 2 or not _is_one_compiled_step(step, data):
         return []
     assert data.in_memory is not None
     count = int(min(most, math.ceil(_MOST_ROWS / data.rows)))
@@ -37,8 +37,9 @@ def take_epochs(step: Step, data: DataSource, most: float) -> list[Any]:
     return step.run_ahead(batches, count)
 
 
-def _is_one_batch(step: Step, data: DataSource) -> bool:
-    return data.in_memory is not None and data.rows <= step.job.schedule.budget.batch_size
+def _is_one_compiled_step(step: Step, data: DataSource) -> bool:
+    size = step.job.schedule.budget.batch_size
+    return step.is_compiled and data.in_memory is not None and data.rows <= size
 
 
 def take_steps(

@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from torch import Tensor, nn
 
 from priorwise._util.checks import count
+from priorwise._util.devices import host_by_default
 from priorwise._util.pickling import reduced
 from priorwise._util.runtime import seeded_alone
 from priorwise.data.order import aligned
@@ -102,6 +103,7 @@ class Estimator(BaseEstimator, ABC):
     def _task(self, rows: Rows, loss: Loss | None) -> Task:
         """The task for this loss, which is refused if it suits another kind of target."""
 
+    @host_by_default()
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None
     ) -> Self:
@@ -188,6 +190,7 @@ class Estimator(BaseEstimator, ABC):
         check_is_fitted(self)
         return getattr(self, "estimators_", [self])
 
+    @host_by_default()
     def calibrate(self, X: Any, y: Any, by: Any = None) -> Self:
         """Makes the intervals or sets conformal, from rows that `fit` did not see.
 
@@ -271,6 +274,7 @@ class Estimator(BaseEstimator, ABC):
         return np.array([column.name for column in self.schema_.columns], dtype=object)
 
     @for_each_target(list)
+    @host_by_default()
     def predict_distribution(self, X: Any, by: Any = None) -> Prediction:
         """A priorwise prediction: with `log_prob`, `sample`, `metrics` and the rest."""
         inputs = self._encode(X)
@@ -346,6 +350,7 @@ class Estimator(BaseEstimator, ABC):
             **self.model_.to_state(store),
         }
 
+    @host_by_default()
     def _set_fitted_state(
         self, state: Mapping[str, Any], restore: Callable[[Any, nn.Module], Posterior]
     ) -> None:
@@ -411,6 +416,7 @@ class Regressor(RegressorMixin, Estimator):
         return LikelihoodRegression(rows, loss)
 
     @for_each_target(side_by_side)
+    @host_by_default()
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean of a new observation, and if asked its sd, with noise and model uncertainty."""
         if not return_std:
@@ -418,6 +424,7 @@ class Regressor(RegressorMixin, Estimator):
         return tuple(map(_joined, zip(*((p.mean, p.std) for p in self._in_chunks(X)), strict=True)))
 
     @for_each_target(side_by_side)
+    @host_by_default()
     def predict_interval(
         self, X: Any, level: float = 0.9, by: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -473,11 +480,13 @@ class Classifier(ClassifierMixin, Estimator):
         return Classification(rows, loss)
 
     @for_each_target(list)
+    @host_by_default()
     def predict_proba(self, X: Any) -> np.ndarray:
         """One column for each of `classes_`."""
         return _joined(part.probs for part in self._in_chunks(X))
 
     @for_each_target(list)
+    @host_by_default()
     def predict_set(self, X: Any, level: float = 0.9, by: Any = None) -> np.ndarray:
         """For each row and each of `classes_`, whether it is in a set that holds the label.
 
