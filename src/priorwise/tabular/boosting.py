@@ -115,18 +115,21 @@ class Boosting:
             terms = terms * (torch.rand(terms.shape, dtype=torch.float32, generator=random) < share)
         tried = torch.randperm(width, generator=random)[: max(4, round(2 * math.sqrt(width)))]
         offsets = torch.randint(2**_SHIFT, tried.shape, dtype=torch.uint8, generator=random)
-        coarse = ((self._bins[tried, :, span] + offsets[:, None, None]) >> _SHIFT).long()
-        terms, each_member = terms.expand_as(coarse), torch.arange(members)
-        leaf, inputs, cuts = torch.zeros(members, rows, dtype=torch.uint8), [], []
+        cell = ((self._bins[tried, :, span] + offsets[:, None, None]) >> _SHIFT).long()
+        terms, each_member = terms.expand_as(cell), torch.arange(members)
+        leaf, inputs, cuts = np.zeros((members, rows), np.uint8), [], []
         for depth in range(self._depth):
             sums = terms.new_zeros(len(tried), members, _BINS << depth)
-            sums.scatter_add_(2, coarse.add(leaf[:, span].long(), alpha=_BINS), terms)
-            best = self._gains(sums).transpose(0, 1).flatten(1).argmax(1)
+            best = self._gains(sums.scatter_add_(2, cell, terms)).transpose(0, 1).flatten(1).argmax(1)
             which, last = best // _BINS, best % _BINS
             inputs.append(tried[which])
             cuts.append((((last + 1) << _SHIFT) - 1 - offsets[which]).byte())
-            leaf += leaf + (self._bins[inputs[-1], each_member] > cuts[-1][:, None])
-        return torch.stack(inputs, 1), torch.stack(cuts, 1), leaf.long()
+            # NumPy compares bytes several times as fast as torch does.
+            is_right = self._bins[inputs[-1], each_member].numpy() > cuts[-1].numpy()[:, None]
+            leaf += leaf + is_right
+            if depth < self._depth - 1:  # the order of the leaves is nothing to the gains
+                cell.add_(torch.from_numpy(is_right[:, span]).long(), alpha=_BINS << depth)
+        return torch.stack(inputs, 1), torch.stack(cuts, 1), torch.from_numpy(leaf).long()
 
     def _gains(self, sums: Tensor) -> Tensor:
         """The fall in the loss from splitting every leaf after a bin, as (input, member, bin)."""
