@@ -120,7 +120,8 @@ class Boosting:
         leaf, inputs, cuts = np.zeros((members, rows), np.uint8), [], []
         for depth in range(self._depth):
             sums = terms.new_zeros(len(tried), members, _BINS << depth)
-            best = self._gains(sums.scatter_add_(2, cell, terms)).transpose(0, 1).flatten(1).argmax(1)
+            gains = self._gains(sums.scatter_add_(2, cell, terms))
+            best = gains.transpose(0, 1).flatten(1).argmax(1)
             which, last = best // _BINS, best % _BINS
             inputs.append(tried[which])
             cuts.append((((last + 1) << _SHIFT) - 1 - offsets[which]).byte())
