@@ -14,7 +14,17 @@ from priorwise._util.devices import widest_dtype
 from priorwise.curvature.exact import check_finite, eigen
 from priorwise.curvature.jacobians import RowGradients
 from priorwise.curvature.rows import GaussNewton
-from priorwise.objective.spectral import Basis, Diagonal, Kronecker, LayerLayout, Part, Pieces
+from priorwise.models import fast_cpu
+from priorwise.objective.spectral import (
+    Basis,
+    Diagonal,
+    Exact,
+    Kronecker,
+    LayerLayout,
+    Part,
+    Pieces,
+    joined,
+)
 
 _SKETCH_WIDTH = 2  # times the rank
 
@@ -122,4 +132,9 @@ def factored(
 def whitened_coordinates(part: Part, gradients: RowGradients, scales: Pieces) -> Tensor:
     """The gradients in units of the prior's sds, in the part's eigenbasis."""
     pieces = gradients.pieces(part.sites)
-    return part.coordinates({name: piece * scales[name] for name, piece in pieces.items()})
+    pieces = {name: piece * scales[name] for name, piece in pieces.items()}
+    if isinstance(part, Exact) and not torch.is_grad_enabled():  # most of a prediction's work
+        vectors = joined(pieces, part.sites)
+        found = part.basis.coordinates(vectors.flatten(0, 1), fast_cpu.mm)
+        return found.unflatten(0, vectors.shape[:2])
+    return part.coordinates(pieces)

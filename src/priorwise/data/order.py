@@ -18,7 +18,9 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
+    TensorDataset,
     WeightedRandomSampler,
+    default_collate,
 )
 
 from priorwise._util.randomness import Generators
@@ -85,6 +87,27 @@ def recording_indices(loader: DataLoader) -> tuple[DataLoader, deque[Tensor]]:
     other = copy.copy(loader)
     vars(other).update(batch_sampler=_Recorder(loader.batch_sampler, indices), _iterator=None)
     return other, indices
+
+
+def slicing(loader: DataLoader) -> DataLoader:
+    """A loader of the same batches, which takes each from a plain `TensorDataset` at once."""
+    data = loader.dataset
+    is_plain = loader.collate_fn is default_collate and loader.batch_sampler is not None
+    if not (is_plain and type(data) is TensorDataset) or loader.num_workers:
+        return loader
+    if any(type(tensor) is not Tensor or tensor.layout != torch.strided for tensor in data.tensors):
+        return loader
+    other = copy.copy(loader)
+    vars(other).update(dataset=_Sliced(*data.tensors), collate_fn=list)
+    return other
+
+
+class _Sliced(TensorDataset):
+    def __getitems__(self, indices: Any) -> list[Tensor]:
+        if not all(type(index) is int for index in indices):  # such as slices
+            return default_collate([self[index] for index in indices])
+        rows = torch.tensor(indices, device="cpu")
+        return [tensor[rows] for tensor in self.tensors]
 
 
 class _Recorder:

@@ -29,7 +29,7 @@ from priorwise.data.batches import (
     without_masked_targets,
 )
 from priorwise.data.indexed import IndexedBatches, selected
-from priorwise.data.order import aligned, recording_indices, unshuffled
+from priorwise.data.order import aligned, recording_indices, slicing, unshuffled
 from priorwise.data.ragged import UNCOUNTED, as_ragged_batch
 from priorwise.errors import DataError
 
@@ -344,7 +344,7 @@ class _LoaderSource(DataSource):
 
     def _read(self, loader: DataLoader) -> Iterator[Batch]:
         seen = 0
-        for item in loader:
+        for item in slicing(loader):
             batch = self._as_batch(item)
             if not self._checked:
                 check_finite(batch, f"{self._place} (in the order that it was read)", seen)

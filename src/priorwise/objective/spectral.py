@@ -26,6 +26,7 @@ from priorwise.objective.covariance import CovarianceOperator
 
 # Each parameter's share of some vectors, by name: (..., its number of weights).
 Pieces = Mapping[str, Tensor]
+Product = Callable[[Tensor, Tensor], Tensor]
 _MOST_NUMBERS = 2**22  # in one batch of vectors
 
 
@@ -44,10 +45,12 @@ class Basis:
         size, rank = self.vectors.shape
         return size == rank and bool(self.vectors.any(0).all())
 
-    def coordinates(self, x: Tensor) -> Tensor:
+    def coordinates(self, x: Tensor, times: Product = torch.matmul) -> Tensor:
         """The components of the last axis along the directions, followed by its remainder."""
-        along = x @ self.vectors
-        return along if self.is_complete else torch.cat([along, x - along @ self.vectors.T], -1)
+        along = times(x, self.vectors)
+        if self.is_complete:
+            return along
+        return torch.cat([along, x - times(along, self.vectors.T)], -1)
 
     def combined(self, coordinates: Tensor) -> Tensor:
         """The transpose of `coordinates`, which is also its inverse."""

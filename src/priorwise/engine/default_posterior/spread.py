@@ -307,9 +307,9 @@ class Calibrator:
         """The spread at each scale, with the rows' NLLs."""
         loss, target = self._loss, rows.target
         worst = _WORST_NLL * target[0].numel() if loss.predicts_labels else math.inf
+        unscaled = MarginalOutputs(marginals, loss, Units(), draws=0, draw=NotImplemented)
         for scale in scales:
-            scaled = marginals._replace(covariances=scale * marginals.covariances)
-            outputs = MarginalOutputs(scaled, loss, Units(), draws=0, draw=NotImplemented)
+            outputs = unscaled.scaled(scale)
             prediction = marginal_prediction(outputs, loss, spread.loss_params, target.ndim)
             nlls = prediction.log_prob(target).neg().nan_to_num(worst).clamp(max=worst)
             yield dataclasses.replace(spread, scale=scale), nlls

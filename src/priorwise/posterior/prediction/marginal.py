@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -80,6 +80,17 @@ class MarginalOutputs(Outputs):
             )
         self._nodes = normal_nodes(count, size if self._is_joint else 1, self.means)
 
+    def scaled(self, scale: float) -> Self:
+        """The same with covariances `scale` times as large, and no new factorisation."""
+        other = object.__new__(type(self))
+        vars(other).update(
+            vars(self),
+            _covariances=scale * self._covariances,
+            sds=math.sqrt(scale) * self.sds,
+            roots=math.sqrt(scale) * self.roots,
+        )
+        return other
+
     @functools.cached_property
     def sds(self) -> Tensor:
         """Each output's sd, in the shape of `means`."""
@@ -100,17 +111,23 @@ class MarginalOutputs(Outputs):
         """The outputs at the nodes, as (member and node, row, ...)."""
         means = self.means[:, rows]
         if self._is_joint:
-            # With the outputs first in memory, a softmax works on many rows at once.
-            shifts = self._nodes @ self.roots[:, rows].permute(2, 0, 3, 1).contiguous()
-            outputs = shifts.add_(means.flatten(2).permute(2, 0, 1).contiguous()[:, :, None])
-            outputs = outputs.flatten(1, 2).permute(1, 2, 0).unflatten(2, means.shape[2:])
-            return self.pending_units.outputs(outputs)
+            outputs = self._joint_nodes(means.flatten(2), self.roots[:, rows])
+            return self.pending_units.outputs(outputs.unflatten(2, means.shape[2:]))
         shifts = self._nodes.view(-1, *[1] * (means.ndim - 1)) * self.sds[:, None, rows]
         if not (self._likelihood and self._likelihood.has_log_link):
             return (means[:, None] + shifts).flatten(0, 1)
         if for_moments:
             shifts = shifts.clamp(max=_LOG_MOST_RATE_OVER_MEDIAN)
         return (means[:, None] + shifts).clamp(max=_LOG_LARGEST_RATE).flatten(0, 1)
+
+    def _joint_nodes(self, means: Tensor, roots: Tensor) -> Tensor:
+        """A softmax is fastest with the longer of the rows and the outputs last in memory."""
+        if means.shape[2] > means.shape[1]:
+            shifts = (self._nodes @ roots.flatten(1, 2).mT).unflatten(2, means.shape[1:])
+            return shifts.add_(means[:, None]).flatten(0, 1)
+        shifts = self._nodes @ roots.permute(2, 0, 3, 1).contiguous()
+        outputs = shifts.add_(means.permute(2, 0, 1).contiguous()[:, :, None])
+        return outputs.flatten(1, 2).permute(1, 2, 0)
 
     def __iter__(self) -> Iterator[Tile]:
         count = len(self.means) * len(self._nodes)
