@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
 
+from priorwise.data.order import slicing
 from priorwise.errors import DataError
 
 X = torch.randn(33, 3, generator=torch.Generator().manual_seed(0))
@@ -24,6 +25,13 @@ def line(data, **options):
 @pytest.fixture(scope="module")
 def posterior():
     return line((X, Y))
+
+
+@pytest.mark.parametrize("batches", [[[3, 1], [2, -1, 2]], [[slice(0, 2), slice(4, 6)]]])
+def test_slicing_a_loaders_tensors_gives_its_own_batches(batches):
+    loader = DataLoader(ROWS, batch_sampler=batches)
+    assert slicing(loader) is not loader
+    torch.testing.assert_close(list(slicing(loader)), list(loader))
 
 
 class Permuting(Sampler):

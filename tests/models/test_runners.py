@@ -90,6 +90,11 @@ LOSSES = {
     "tails": (losses.StudentT(3.0, noise=0.5), lambda: torch.randn(8, 2)),
     "predicted tails": (losses.StudentT(3.0, noise="input"), lambda: torch.randn(8)),
     "student": (losses.StudentT(), lambda: torch.randn(8, 2)),
+    "student of predicted noise": (losses.StudentT(noise="input"), lambda: torch.randn(8)),
+    "counts": (losses.Poisson(), lambda: torch.randint(4, (8, 2)) ** 3),
+    "dispersed counts": (losses.NegativeBinomial(), lambda: torch.randint(4, (8, 2)) ** 3),
+    "geometric counts": (losses.NegativeBinomial(1.0), lambda: torch.randint(4, (8, 2))),
+    "by autograd": (losses.ZeroInflated(), lambda: torch.randint(4, (8, 2))),
 }
 
 

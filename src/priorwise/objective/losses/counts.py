@@ -1,5 +1,6 @@
 """The likelihoods of counts that vary more than a Poisson's, or are more often 0."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +13,12 @@ from torch.nn.functional import logsigmoid
 
 from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.formulas.matrices import constant
+from priorwise.formulas import Operations
+from priorwise.formulas.matrices import Matrices, Matrix, constant
+from priorwise.formulas.stirling import HALF_LOG_TAU, remainder
 from priorwise.objective.distributions import cdf
 from priorwise.objective.losses.discrete import Poisson
-from priorwise.objective.losses.loss import Likelihood, single_tensor
+from priorwise.objective.losses.loss import Likelihood, LossAndGrads, ValueAndGrad, single_tensor
 
 _FROM_INPUT = "input"
 
@@ -45,6 +48,10 @@ class NegativeBinomial(Likelihood):
         logits = output - log_count
         return distributions.NegativeBinomial(log_count.exp(), logits=logits, validate_args=False)
 
+    @property
+    def value_and_grad(self) -> ValueAndGrad:
+        return functools.partial(_value_and_grad, self.concentration)
+
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         Poisson().start(output, target)
         return {} if self.concentration else {"log_concentration": output.new_zeros(())}
@@ -56,6 +63,33 @@ class NegativeBinomial(Likelihood):
 
     def check_targets(self, output: Any, target: Tensor) -> None:
         Poisson().check_targets(output, target)
+
+
+def _value_and_grad(
+    concentration: float | None,
+    ops: Matrices,
+    output: Matrix,
+    target: Matrix,
+    loss_params: Mapping[str, Matrix],
+) -> LossAndGrads:
+    (log_size,) = [ops.constant(math.log(concentration))] if concentration else loss_params.values()
+    terms, grad, in_log_size = ops.map(_negative_binomial_terms, output, target, log_size)
+    return terms, grad, dict.fromkeys(loss_params, in_log_size)
+
+
+def _negative_binomial_terms(ops: Operations, log_mean: Any, count: Any, log_size: Any) -> tuple:
+    """The term, and its gradients in the logarithms of the mean and of the concentration."""
+    size, logit, some = ops.exp(log_size), log_mean - log_size, ops.maximum(count, 1.0)
+    (of_size, size_slope), (of_total, total_slope) = (
+        remainder(ops, each) for each in (size, size + count)
+    )
+    growth = ops.log1p(count / size)
+    excess = ops.logaddexp(logit, 0.0) - growth
+    of_count = count * (ops.logaddexp(-logit, 0.0) - ops.log1p(size / some)) + growth / 2
+    of_count += ops.log(some) / 2 + HALF_LOG_TAU + remainder(ops, some)[0] + (of_size - of_total)
+    grad = size * ops.sigmoid(logit) - count * ops.sigmoid(-logit)
+    in_log_size = size * (excess + (size_slope - total_slope)) - count / (size + count) / 2 - grad
+    return size * excess + ops.where(count > 0, of_count, 0.0), grad, in_log_size
 
 
 class ExtraZeros(Distribution):

@@ -1,6 +1,7 @@
 """The likelihoods of class labels, of yes-or-no labels and of counts."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from priorwise._util.devices import widest_dtype
 from priorwise._util.provenance import last_operation
 from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.formulas import Operations
-from priorwise.formulas.matrices import Matrices, Matrix, constant
+from priorwise.formulas.matrices import Formula, Matrices, Matrix, constant
+from priorwise.formulas.stirling import HALF_LOG_TAU, remainder
 from priorwise.objective.distributions import LogRatePoisson
 from priorwise.objective.losses.loss import (
     Likelihood,
@@ -304,7 +306,7 @@ class Bernoulli(Likelihood):
 
     @property
     def value_and_grad(self) -> ValueAndGrad | None:
-        return None if self.weighted else _bernoulli_value_and_grad
+        return None if self.weighted else functools.partial(_without_parameters, _bernoulli_terms)
 
     def curvature_root(
         self, output: Tensor, target: Tensor, vectors: Tensor, /, **learned: Tensor
@@ -341,10 +343,10 @@ class Bernoulli(Likelihood):
             )
 
 
-def _bernoulli_value_and_grad(
-    ops: Matrices, output: Matrix, target: Matrix, loss_params: Mapping[str, Matrix]
+def _without_parameters(
+    formula: Formula, ops: Matrices, output: Matrix, target: Matrix, _: Mapping[str, Matrix]
 ) -> LossAndGrads:
-    terms, grad = ops.map(_bernoulli_terms, output, target)
+    terms, grad = ops.map(formula, output, target)
     return terms, grad, {}
 
 
@@ -368,6 +370,10 @@ class Poisson(Likelihood):
     ) -> Tensor:
         return (output / 2).exp() * vectors
 
+    @property
+    def value_and_grad(self) -> ValueAndGrad:
+        return functools.partial(_without_parameters, _poisson_terms)
+
     def start(self, output: Any, target: Tensor) -> dict[str, Tensor]:
         if last_operation(single_tensor(output, self)) in ("Exp", "Softplus"):
             raise ModelError(
@@ -384,3 +390,11 @@ class Poisson(Likelihood):
                 f"The target {float(wrong[0]):g} is not a count, and a Poisson loss needs whole "
                 "numbers from 0 up. Give the raw counts, unscaled, or use a loss for real numbers."
             )
+
+
+def _poisson_terms(ops: Operations, log_rate: Any, count: Any) -> tuple:
+    some = ops.maximum(count, 1.0)
+    log_count, rate = ops.log(some), ops.exp(log_rate)
+    excess = log_rate - log_count
+    term = some * (ops.expm1(excess) - excess) + (log_count / 2 + HALF_LOG_TAU)
+    return ops.where(count > 0, term + remainder(ops, some)[0], rate), rate - count

@@ -18,6 +18,7 @@ from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
 from priorwise.formulas import Operations
 from priorwise.formulas.matrices import Formula, Matrices, Matrix, constant, multiplied
+from priorwise.formulas.stirling import HALF_LOG_TAU, remainder
 from priorwise.objective.distributions import SharedStudentT
 from priorwise.objective.losses.loss import (
     Likelihood,
@@ -34,7 +35,6 @@ _FROM_INPUT = "input"
 _LEAST_PREDICTED_NOISE = 1e-6  # softplus alone underflows to 0
 _STARTING_DF = 4.0
 _LOG_NOISE_SD = 3.0
-_HALF_LOG_TAU = math.log(math.tau) / 2
 
 
 class LocationScale(Likelihood):
@@ -256,9 +256,9 @@ class StudentT(LocationScale):
         return learned
 
     @property
-    def value_and_grad(self) -> ValueAndGrad | None:
+    def value_and_grad(self) -> ValueAndGrad:
         if (df := self.df) is None:
-            return None
+            return functools.partial(_value_and_grad, self.noise, _learned_student_t_terms, ())
         log_area = math.log(math.pi * df) / 2 + math.lgamma(df / 2) - math.lgamma((df + 1) / 2)
         return functools.partial(_value_and_grad, self.noise, _student_t_terms, (df, log_area))
 
@@ -272,20 +272,26 @@ def _value_and_grad(
     target: Matrix,
     loss_params: Mapping[str, Matrix],
 ) -> LossAndGrads:
-    """`formula` gives a term, and its gradients in the location and in the scale's logarithm."""
+    """`formula` gives a term, and its gradients in the location and in the scale's logarithm.
+
+    If it takes further learned values, after the `settings`, it gives their gradients too.
+    """
+    of_noise = [name for name in loss_params if name.endswith("log_noise")]
+    rest = {name: value for name, value in loss_params.items() if name not in of_noise}
     if noise == _FROM_INPUT:
         output, raw = ops.halves(output)
         log_scale, slope = ops.map(_predicted_log_scale, raw)
     elif noise is None:
-        (log_scale,) = loss_params.values()
+        log_scale = loss_params[of_noise[0]]
     else:
         log_scale = ops.constant(tuple(np.log(noise).flat))
-    terms, grad, in_log_scale = ops.map(
-        formula, output, target, log_scale, *map(ops.constant, settings)
+    terms, grad, in_log_scale, *in_rest = ops.map(
+        formula, output, target, log_scale, *map(ops.constant, settings), *rest.values()
     )
     if noise == _FROM_INPUT:
         grad = ops.joined(grad, *ops.map(multiplied, in_log_scale, slope))
-    return terms, grad, dict.fromkeys(loss_params, in_log_scale)
+    grads = dict.fromkeys(of_noise, in_log_scale) | dict(zip(rest, in_rest, strict=True))
+    return terms, grad, grads
 
 
 def _predicted_log_scale(ops: Operations, raw: Any) -> tuple:
@@ -297,7 +303,7 @@ def _gaussian_terms(ops: Operations, location: Any, target: Any, log_scale: Any)
     inverse = ops.exp(-log_scale)
     z = (location - target) * inverse
     square = z * z
-    return 0.5 * square + (log_scale + _HALF_LOG_TAU), z * inverse, 1 - square
+    return 0.5 * square + (log_scale + HALF_LOG_TAU), z * inverse, 1 - square
 
 
 def _laplace_terms(ops: Operations, location: Any, target: Any, log_scale: Any) -> tuple:
@@ -314,3 +320,17 @@ def _student_t_terms(
     slope = (df + 1) * z / (df + z * z)
     term = 0.5 * (df + 1) * ops.log1p(z * z / df) + (log_scale + log_area)
     return term, slope * inverse, 1 - slope * z
+
+
+def _learned_student_t_terms(
+    ops: Operations, location: Any, target: Any, log_scale: Any, log_df: Any
+) -> tuple:
+    df = ops.exp(log_df)
+    half = df / 2
+    (lower, lower_slope), (upper, upper_slope) = remainder(ops, half), remainder(ops, half + 0.5)
+    shortfall = 0.5 - half * ops.log1p(1 / df)
+    log_area = HALF_LOG_TAU + shortfall + (lower - upper)
+    area_slope = shortfall + half * (lower_slope - upper_slope) - 0.5 / (df + 1)
+    tail, grad, in_log_scale = _student_t_terms(ops, location, target, log_scale, df, -log_scale)
+    in_log_df = tail * df / (df + 1) + (in_log_scale - 1) / 2 + area_slope
+    return tail + (log_scale + log_area), grad, in_log_scale, in_log_df

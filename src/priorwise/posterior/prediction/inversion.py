@@ -15,11 +15,11 @@ _MOST_SECANTS = 10
 _ROUNDINGS = 64  # how closely a secant must come, in rounding errors of the sd
 
 
-def by_bisection(cdf: Cdf, probability: float, like: Tensor) -> Tensor:
+def by_bisection(cdf: Cdf, probability: float, like: Tensor, is_whole: bool) -> Tensor:
     """For each element, the least float at which the cdf reaches `probability`.
 
     It bisects the floats' bit patterns, which sort as they do. So it needs no bracket or
-    moments, takes one step per bit at any scale, and lands on a count exactly.
+    moments, and takes one step per bit at any scale. A whole number needs only the leading bits.
     """
     integer = _INTEGERS_BY_SIZE[like.element_size()]
 
@@ -32,6 +32,8 @@ def by_bisection(cdf: Cdf, probability: float, like: Tensor) -> Tensor:
         middle = (low >> 1) + (high >> 1) + (low & high & 1)  # their sum could overflow
         reached = cdf(as_float(middle)) >= probability
         low, high = low.where(reached, middle), middle.where(reached, high)
+        if is_whole and (as_float(high).floor() - as_float(low).floor() <= 1).all():
+            return as_float(high).floor()
     return as_float(high)
 
 

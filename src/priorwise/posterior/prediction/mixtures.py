@@ -336,15 +336,16 @@ class RegressionPrediction(MixturePrediction):
         shape = self._distribution.batch_shape + self._distribution.event_shape
         values = self.outputs.new_empty(self.outputs.shape[1], *shape[1:])
         unsolved = torch.ones(len(values), dtype=torch.bool, device=values.device)
+        is_whole = support_of(self._distribution).is_discrete
         with contextlib.suppress(UndefinedSummary):
-            if not support_of(self._distribution).is_discrete:
+            if not is_whole:
                 sd = self._summary("model_std").hypot(self._summary("noise_variance").sqrt())
                 if sd.isfinite().all():
                     values, solved = by_secants(self._cdf, probability, self._summary("mean"), sd)
                     unsolved = ~solved.reshape(len(solved), -1).all(1)
         if unsolved.any():
             rest = self._part(self.outputs[:, unsolved])
-            values[unsolved] = by_bisection(rest._cdf, probability, values[unsolved])
+            values[unsolved] = by_bisection(rest._cdf, probability, values[unsolved], is_whole)
         return values
 
     @functools.cached_property
