@@ -15,7 +15,7 @@ _MOST_SECANTS = 10
 _ROUNDINGS = 64  # how closely a secant must come, in rounding errors of the sd
 
 
-def by_bisection(cdf: Cdf, probability: float, like: Tensor, is_whole: bool) -> Tensor:
+def by_bisection(cdf: Cdf, probability: float, like: Tensor, is_whole: bool = False) -> Tensor:
     """For each element, the least float at which the cdf reaches `probability`.
 
     It bisects the floats' bit patterns, which sort as they do. So it needs no bracket or
