@@ -42,3 +42,13 @@ def test_students_t_at_any_degrees_of_freedom(df):
         losses.StudentT(noise=1.0), [0, 1, 30], [0, 0, 0], log_df=torch.tensor([[df]]).log()
     )
     assert found == pytest.approx(-stats.t(df).logpdf(errors), rel=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [1e12, 1e20, 1e30])
+def test_a_huge_concentration_gives_a_poisson_and_huge_degrees_a_normal(size, dtype):
+    counts = torch.tensor([0, 3, 4_000], dtype=dtype)
+    found = losses.NegativeBinomial(size)((counts + 10).log(), counts)
+    assert found.numpy() == pytest.approx(-stats.poisson(counts + 10).logpmf(counts), rel=2e-3)
+    found = losses.StudentT(df=size, noise=1.0)(counts / 1e3, 0 * counts)
+    assert found.numpy() == pytest.approx(-stats.norm.logpdf(counts / 1e3), rel=1e-5)

@@ -85,6 +85,7 @@ class SharedStudentT(d.Distribution):
 def _student_log_area(df: Tensor, power: float) -> Tensor:
     """The log of the integral of (1 + z**2 / df)**(-power * (df + 1) / 2), in a wide dtype."""
     df = df.to(widest_dtype(df))
+    df = df.clamp(max=torch.finfo(df.dtype).eps ** -0.5)  # beyond it, only rounding changes
     exponent = power * (df + 1) / 2
     return (math.pi * df).log() / 2 + torch.lgamma(exponent - 0.5) - torch.lgamma(exponent)
 

@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid
 
 from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.formulas import Operations
+from priorwise.formulas import Operations, TensorOperations
 from priorwise.formulas.matrices import Matrices, Matrix, constant
 from priorwise.formulas.stirling import HALF_LOG_TAU, remainder
 from priorwise.objective.distributions import cdf
@@ -45,8 +45,7 @@ class NegativeBinomial(Likelihood):
     def distribution(self, output: Tensor, /, **learned: Tensor) -> Distribution:
         fixed = self.concentration
         log_count = learned["log_concentration"] if fixed is None else constant(fixed, output).log()
-        logits = output - log_count
-        return distributions.NegativeBinomial(log_count.exp(), logits=logits, validate_args=False)
+        return _LogMeanNegativeBinomial(output, log_count)
 
     @property
     def value_and_grad(self) -> ValueAndGrad:
@@ -65,6 +64,21 @@ class NegativeBinomial(Likelihood):
         Poisson().check_targets(output, target)
 
 
+class _LogMeanNegativeBinomial(distributions.NegativeBinomial):
+    """Torch's distribution, with a `log_prob` that rounding cannot spoil.
+
+    Torch's is off by whole nats at a large concentration, and an optimiser finds those errors.
+    """
+
+    def __init__(self, log_mean: Tensor, log_size: Tensor) -> None:
+        super().__init__(log_size.exp(), logits=log_mean - log_size, validate_args=False)
+        self.log_mean, self.log_size = log_mean, log_size
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        ops = TensorOperations(self.log_mean.dtype, self.log_mean.device)
+        return -_negative_binomial(ops, self.log_mean, value.to(ops.dtype), self.log_size)[0]
+
+
 def _value_and_grad(
     concentration: float | None,
     ops: Matrices,
@@ -77,8 +91,8 @@ def _value_and_grad(
     return terms, grad, dict.fromkeys(loss_params, in_log_size)
 
 
-def _negative_binomial_terms(ops: Operations, log_mean: Any, count: Any, log_size: Any) -> tuple:
-    """The term, and its gradients in the logarithms of the mean and of the concentration."""
+def _negative_binomial(ops: Operations, log_mean: Any, count: Any, log_size: Any) -> tuple:
+    """The term, and most of its derivative in the concentration."""
     size, logit, some = ops.exp(log_size), log_mean - log_size, ops.maximum(count, 1.0)
     (of_size, size_slope), (of_total, total_slope) = (
         remainder(ops, each) for each in (size, size + count)
@@ -87,9 +101,15 @@ def _negative_binomial_terms(ops: Operations, log_mean: Any, count: Any, log_siz
     excess = ops.logaddexp(logit, 0.0) - growth
     of_count = count * (ops.logaddexp(-logit, 0.0) - ops.log1p(size / some)) + growth / 2
     of_count += ops.log(some) / 2 + HALF_LOG_TAU + remainder(ops, some)[0] + (of_size - of_total)
+    return size * excess + ops.where(count > 0, of_count, 0.0), excess + (size_slope - total_slope)
+
+
+def _negative_binomial_terms(ops: Operations, log_mean: Any, count: Any, log_size: Any) -> tuple:
+    """The term, and its gradients in the logarithms of the mean and of the concentration."""
+    size, logit = ops.exp(log_size), log_mean - log_size
+    term, slope = _negative_binomial(ops, log_mean, count, log_size)
     grad = size * ops.sigmoid(logit) - count * ops.sigmoid(-logit)
-    in_log_size = size * (excess + (size_slope - total_slope)) - count / (size + count) / 2 - grad
-    return size * excess + ops.where(count > 0, of_count, 0.0), grad, in_log_size
+    return term, grad, size * slope - count / (size + count) / 2 - grad
 
 
 class ExtraZeros(Distribution):
