@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.distributions import Normal
 
@@ -102,3 +103,14 @@ def test_refits_do_not_hold_out_rows_that_the_weights_have_seen():
             posterior, (x[:count], y[:count]), epochs=200, seed=count, progress=False
         )
     assert 0.8 < posterior.evaluate(rows(1000, 1, inputs=10, noise=0.7))["coverage"] < 0.99
+
+
+def test_a_default_classifier_goes_on_as_well_as_it_would_start_afresh():
+    x, y = (torch.tensor(each) for each in load_digits(return_X_y=True))
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    x, y, model = x[order].float(), y[order], mlp(64, 50, 10)
+    options = {"seed": 0, "progress": False}
+    first = pw.fit(model, (x[:300], y[:300]), **options)
+    again = pw.fit(first, (x[:320], y[:320]), **options)
+    test = x[800:], y[800:]
+    assert again.evaluate(test)["nll"] < first.evaluate(test)["nll"] + 0.05

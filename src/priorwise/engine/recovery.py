@@ -61,7 +61,8 @@ def train_or_recover(loop: Loop[P], make_loop: Callable[[Run, Data], Loop[P]]) -
             (again,) = make_loop(_changed(run, factor=factor), rows).run()
             if again.record.ending != "completed":
                 break
-            if (gained := gain(again)) > most_gained:
+            # The sample was trained on, so only rows that the fit held out can show overfitting.
+            if again.record.beats_constant is not False and (gained := gain(again)) > most_gained:
                 best, most_gained = again, gained
     return best
 

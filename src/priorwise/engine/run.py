@@ -16,6 +16,7 @@ from priorwise.engine.checkpoints import CheckpointFile
 from priorwise.engine.distributed.data import sharded
 from priorwise.engine.distributed.processes import Processes
 from priorwise.engine.options import Options
+from priorwise.engine.units.counts import CountUnits
 from priorwise.engine.warm_start import WarmStart, continuing
 from priorwise.migrations.checkpoint import WIDENS, last_layer_widening
 from priorwise.models.inspection.info import ModelInfo, inspect_model
@@ -45,12 +46,14 @@ class Standardisation:
         loss: the user's own, if the targets are standardised.
         log_scale: the sum of the logarithms of the scales of one row's targets.
         mean_weight: that of a training row.
+        counts: where the last layer's prior moves to, if the targets are counts.
     """
 
     units: Units = dataclasses.field(default_factory=Units)
     loss: Loss | None = None
     log_scale: float = 0.0
     mean_weight: float = 1.0
+    counts: CountUnits | None = None
 
     def validation_loss(self, mean: float) -> float:
         """A mean loss in the user's units."""
@@ -187,6 +190,8 @@ class Run:
             whole=isinstance(self.model, Model) and options.checkpoint is None,
         )
         info = dataclasses.replace(info, is_warm=self.warm_start is not None)
+        if counts := self.standardisation.counts:
+            info = dataclasses.replace(info, sites=tuple(map(counts.moved, info.sites)))
         return _widened(info, data, options) if self.widens_last_layer else info
 
     @property

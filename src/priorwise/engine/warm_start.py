@@ -40,10 +40,13 @@ class WarmStart:
         return folded | self.units.unfolded(folded)
 
     def sigmas(self) -> dict[str, Tensor]:
-        """Each random parameter's scales, as those of independent weights."""
+        """Each random parameter's scales, as those of independent weights.
+
+        A linearised posterior gives none, since its own are too wide for the real network.
+        """
         found: dict[str, Tensor] = {}
         for q in (q.member(0) if q.members else q for q in self.earlier.blocks):
-            if q.family.marginal.has_scale:
+            if q.family.marginal.has_scale and not q.family.is_linearised:
                 found |= q.split(q.family.independent_scales(q) if q.family.is_joint else q.sigma)
         for units, power in ((self.earlier.units, 1), (self.units, -1)):
             for fold in units.folds:

@@ -50,6 +50,30 @@ def _poisson_log_mass(count: Tensor, log_rate: Tensor) -> Tensor:
     return count * log_rate - log_rate.exp() - torch.lgamma(count + 1)
 
 
+class LogMeanNegativeBinomial(d.NegativeBinomial):
+    """Torch's distribution, with a `log_prob` that rounding cannot spoil.
+
+    Torch's is off by whole nats at a large concentration, and an optimiser finds those errors.
+    """
+
+    def __init__(self, log_mean: Tensor, log_size: Tensor) -> None:
+        super().__init__(log_size.exp(), logits=log_mean - log_size, validate_args=False)
+        self.log_mean, self.log_size = log_mean, log_size
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        wide = widest_dtype(self.log_mean)
+        log_size = self.log_size.to(wide).clamp(max=math.log(_largest_shape(wide)))
+        size, count, logit = log_size.exp(), value.to(wide), self.log_mean.to(wide) - log_size
+        ways = torch.lgamma(size + count) - torch.lgamma(size) - torch.lgamma(count + 1)
+        odds = size * functional.logsigmoid(-logit) + count * functional.logsigmoid(logit)
+        return (ways + odds).to(self.log_mean.dtype)
+
+
+def _largest_shape(dtype: torch.dtype) -> float:
+    """The concentration or degrees of freedom beyond which only rounding changes a density."""
+    return torch.finfo(dtype).eps ** -0.5
+
+
 class SharedStudentT(d.Distribution):
     """Student's t with one `df` for all elements, whose normaliser stays accurate at large `df`.
 
@@ -85,7 +109,7 @@ class SharedStudentT(d.Distribution):
 def _student_log_area(df: Tensor, power: float) -> Tensor:
     """The log of the integral of (1 + z**2 / df)**(-power * (df + 1) / 2), in a wide dtype."""
     df = df.to(widest_dtype(df))
-    df = df.clamp(max=torch.finfo(df.dtype).eps ** -0.5)  # beyond it, only rounding changes
+    df = df.clamp(max=_largest_shape(df.dtype))
     exponent = power * (df + 1) / 2
     return (math.pi * df).log() / 2 + torch.lgamma(exponent - 0.5) - torch.lgamma(exponent)
 

@@ -294,6 +294,8 @@ class SelfChecked(DefaultPosterior):
 def _from_new_weights(job: Job) -> Job:
     """The pilot of a warm start. Copies of its weights would know the rows that they hold out."""
     info, options = forgetting(job.info), dataclasses.replace(job.run.options, epochs=None)
+    if counts := job.run.standardisation.counts:
+        info = dataclasses.replace(info, weights=counts.started(info.weights))
     usual = choose_schedule(info, job.objective, options, job.data.training).budget.epochs
     options = dataclasses.replace(options, epochs=math.ceil(_WARM_PILOT_SHARE * usual))
     schedule = choose_schedule(info, job.objective, options, job.data.training)

@@ -49,6 +49,7 @@ _FOR_LOCATIONS = _Grid(
     (3.0, 30.0, 300.0), tuple(2 ** (third / 3) for third in range(-24, 10)), 64.0
 )
 _FOR_OTHERS = _Grid((3.0,), _SCALES[6:], 30.0)  # a log rate or a scale must not run away
+_CONCENTRATIONS = tuple(2.0**power for power in range(-3, 17))
 # An interpolant's prior variance over its targets' variance, and its noise's over that. With more,
 # the variance would lie nearly all at the edges, and a search for an optimum would look only there.
 _AMPLITUDES = tuple(2 ** (third / 3) for third in range(11))
@@ -71,6 +72,7 @@ class Spread:
     `loss_params` hold the noise, at which the GGN is taken.
     `tail_df` makes predictions Student-t, with the same variance.
     `relevances` multiply each parameter's prior sd, if there are any.
+    `log_concentration` makes predicted counts negative binomial.
     """
 
     width: float = 1.0
@@ -80,6 +82,7 @@ class Spread:
     tail_df: float | None = None
     beats_constant: bool | None = None  # on the held-out rows, if they are enough to tell
     relevances: Sequence[float] = ()
+    log_concentration: Tensor | None = None
 
     def prior(self, given: GaussianPrior, sites: Sequence[Site]) -> GaussianPrior:
         """The prior to linearise under, given the one of training."""
@@ -107,6 +110,8 @@ class Spread:
         learned = dict(self.loss_params)
         if self.tail_df:
             learned[TAIL_DF] = learned["log_noise"].new_tensor(self.tail_df).log()
+        if self.log_concentration is not None:
+            learned["log_concentration"] = self.log_concentration
         return learned
 
     def state(self) -> dict[str, Any]:
@@ -164,6 +169,7 @@ class Calibrator:
         self._has_tails = (
             loss.learns_noise and loss.is_log_loss and loss.likelihood.has_normal_noise
         )
+        self._has_dispersion = loss.is_log_loss and loss.likelihood.takes_concentration
         self.suits_interpolants = (
             self._has_tails and not prior.earlier and is_affordable(jacobians, rows)
         )
@@ -183,7 +189,8 @@ class Calibrator:
         gain = gain_of(output[None], held_out.batches, loss, loss_params)
         verdict = gain and gain.is_clear
         spreads = [
-            Spread(width, 1.0, repeated, loss_params, None, verdict) for width in grid.widths
+            Spread(width, 1.0, repeated, loss_params, beats_constant=verdict)
+            for width in grid.widths
         ]
         rows, tolerance = held_out.first_folds(_ENOUGH_ROWS), self._caution * _TOLERATED_NATS
         if loss.predicts_labels:
@@ -193,6 +200,7 @@ class Calibrator:
         for spread, marginals in pairs:
             scales = [scale for scale in grid.scales if scale * spread.width <= grid.widest]
             scored = _with_tails if self._has_tails else self._scored
+            scored = self._with_dispersion if self._has_dispersion else scored
             tried += scored(spread, scales, marginals, rows)
         tolerated, least = _tolerated([nlls for _, nlls in tried], rows, tolerance)
         return max((tried[index][0] for index in tolerated), key=lambda s: s.width * s.scale), least
@@ -301,6 +309,30 @@ class Calibrator:
             for each in found
         ]
 
+    def _with_dispersion(
+        self, spread: Spread, scales: Sequence[float], marginals: Marginals, rows: HeldOut
+    ) -> Iterator[tuple[Spread, Tensor]]:
+        """Like `_scored` for counts, with a concentration from these rows if they call for one."""
+        output = marginals.means[0]
+
+        def at_the_means(each: Spread) -> float:
+            nlls = self._loss(output, rows.target, **each.learned())
+            return float((nlls @ rows.weight).nan_to_num(math.inf))
+
+        def at_best(each: Spread, *tried: float) -> float:
+            scored = self._scored(each, tried, marginals, rows)
+            return min(float(nlls @ rows.weight) for _, nlls in scored)
+
+        logs = output.new_tensor(_CONCENTRATIONS).log()
+        others = [dataclasses.replace(spread, log_concentration=each) for each in logs]
+        place = min(range(len(others)), key=lambda index: at_the_means(others[index]))
+        if at_the_means(others[place]) < at_the_means(spread) - _TAIL_NATS:
+            # Some of the errors are the model's, which a larger concentration leaves to it.
+            totals = [(at_best(each, 1.0), each) for each in others[place : place + 3 : 2]]
+            totals.append((at_best(spread, 1.0, max(scales)) - _TAIL_NATS, spread))
+            spread = min(totals, key=operator.itemgetter(0))[1]
+        return self._scored(spread, scales, marginals, rows)
+
     def _scored(
         self, spread: Spread, scales: Sequence[float], marginals: Marginals, rows: HeldOut
     ) -> Iterator[tuple[Spread, Tensor]]:
@@ -310,7 +342,7 @@ class Calibrator:
         unscaled = MarginalOutputs(marginals, loss, Units(), draws=0, draw=NotImplemented)
         for scale in scales:
             outputs = unscaled.scaled(scale)
-            prediction = marginal_prediction(outputs, loss, spread.loss_params, target.ndim)
+            prediction = marginal_prediction(outputs, loss, spread.learned(), target.ndim)
             nlls = prediction.log_prob(target).neg().nan_to_num(worst).clamp(max=worst)
             yield dataclasses.replace(spread, scale=scale), nlls
 

@@ -141,6 +141,8 @@ def repetition(
 
     It is the variance of the loss's gradient, summed within groups of near copies, over what that
     would be for independent rows. It is 1 for those, and k if each has a weight of k or k copies.
+    Counts that vary more than their likelihood allows say less in the same way, as in a
+    quasi-Poisson model.
     """
     with torch.enable_grad():
         output = output.detach().requires_grad_()
@@ -148,6 +150,11 @@ def repetition(
     grads, weight = grads.reshape(len(grads), -1), held_out.weight[:, None]
     sums = torch.zeros_like(grads).index_add_(0, held_out.groups, weight * grads)
     ratio = float(sums.square().sum() / (weight * grads.square()).sum())
+    if loss.is_log_loss and loss.has_log_link:
+        ones = torch.ones_like(output)[None]
+        root = loss.curvature_root(output.detach(), held_out.target, ones, **loss_params)
+        expected = (weight * root.reshape(grads.shape).square()).sum()
+        ratio *= max(1.0, float((weight * grads.square()).sum() / expected))
     return ratio if 0 < ratio < math.inf else 1.0
 
 

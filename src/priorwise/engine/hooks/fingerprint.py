@@ -18,7 +18,7 @@ from priorwise.engine.groups import ParameterGroup
 from priorwise.engine.job import Job
 from priorwise.engine.loop import Loop
 from priorwise.engine.objective import without_prefix
-from priorwise.engine.units.stage import FINGERPRINT_KEY
+from priorwise.engine.units.stage import COUNTS_KEY, FINGERPRINT_KEY
 from priorwise.migrations.checkpoint import WIDENS
 from priorwise.objective.block import Block
 from priorwise.posterior import identity
@@ -57,6 +57,7 @@ def fingerprint(loop: Loop) -> dict[str, Any]:
         "schedule": options.schedule,
         WIDENS: job.run.widens_last_layer,
         FINGERPRINT_KEY: job.run.standardisation.units.to_state(),
+        COUNTS_KEY: job.run.standardisation.counts,
     }
     for hook in loop.hooks:
         facts |= hook.fingerprint()

@@ -1,7 +1,8 @@
 """Standardises real inputs and targets, so that a default fit does not depend on their units.
 
 Start at `stage.with_units`. `inputs` and `targets` find by running the model what may be
-standardised and how that folds into its weights, and `statistics` measures the data.
+standardised and how that folds into its weights, and `statistics` measures the data. `counts`
+moves the prior to targets that cannot be standardised.
 
 The units fold into a first or last layer that is dense, convolutional or recurrent. They cannot if
 an input also feeds a residual connection, if a padded convolution reads data with a large offset,

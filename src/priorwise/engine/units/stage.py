@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from priorwise._util.devices import as_float64
 from priorwise._util.randomness import Generators, forked_rng
@@ -15,6 +16,7 @@ from priorwise.engine.checkpoints import CheckpointFile
 from priorwise.engine.function_space.choices import function_term
 from priorwise.engine.options import Options
 from priorwise.engine.run import Run, Standardisation
+from priorwise.engine.units.counts import CountUnits, count_units
 from priorwise.engine.units.inputs import input_units
 from priorwise.engine.units.probe import Probe
 from priorwise.engine.units.targets import target_units
@@ -29,7 +31,7 @@ from priorwise.objective.losses import Loss, as_loss, default_loss
 from priorwise.objective.penalties import Penalty
 from priorwise.posterior.units import EarlierPosterior
 
-FINGERPRINT_KEY = "units of the data"
+FINGERPRINT_KEY, COUNTS_KEY = "units of the data", "level of the counts"
 _MOST_ROWS, _MOST_NUMBERS, _BATCH_SIZE = 8_192, 2**21, 256  # that are measured
 _TRIAL_ROWS, _MUCH_WORK = 4, 2**24  # weights times rows
 _CLEAR_GAIN, _LUCKY_GAIN = 0.1, 4.0  # nats a row, or a share of any other loss; and in all
@@ -57,17 +59,20 @@ def with_units(run: Run, data: Any, checkpoint: CheckpointFile | None = None) ->
                 units, loss = _measured(probe, options, with_inputs=not is_fan_in)
         except PriorwiseError:  # the inspection says what is wrong with the model or the data
             return run
-        if not units or (not earlier and _needs_no_units(units, options)):
+        has_counts = loss.has_log_link and options.penalty is None and not _is_stated(options)
+        if not earlier and _is_stated(options) and all(each.is_usual for each in units.affines):
             return run
-        if is_fan_in and not (units.target and _is_large(units.target)):
+        if not (units or has_counts) or (is_fan_in and not _is_large(units.target)):
             return run
         is_trained = not run.warm_start and _beats_a_constant(probe, loss)
-    if is_trained and not earlier:
-        units = _only_folded(units)
-    if run.warm_start and not (earlier or (is_fan_in and run.warm_start.earlier.units.inputs)):
-        units = _carried_into(units, run.warm_start.earlier.units)
-    units = _as_resumed(_agreed(run, units), checkpoint or run.checkpoint)
-    if not units:
+        if is_trained and not earlier:
+            units = _only_folded(units)
+        if run.warm_start and not (earlier or (is_fan_in and run.warm_start.earlier.units.inputs)):
+            units = _carried_into(units, run.warm_start.earlier.units)
+        checkpoint = checkpoint or run.checkpoint
+        units = _as_resumed(_agreed(run, units), checkpoint)
+        counts = _counts(run, probe, units, checkpoint) if has_counts else None
+    if not (units or counts):
         return run
     changes: dict[str, Any] = {}
     warm_start = run.warm_start and dataclasses.replace(run.warm_start, units=units)
@@ -75,12 +80,13 @@ def with_units(run: Run, data: Any, checkpoint: CheckpointFile | None = None) ->
         changes["penalty"] = options.penalty.with_prior(earlier.as_trained)
     if units.target:
         changes["loss"] = loss.rescaled(units.target.scale.squeeze().numpy())
+    standardisation = _standardisation(probe, units, loss, options.sample_weight)
     return dataclasses.replace(
         run,
-        model=warm_start.model() if warm_start else _started(run.model, units, is_trained),
+        model=warm_start.model() if warm_start else _started(run.model, units, counts, is_trained),
         warm_start=warm_start,
         options=dataclasses.replace(options, **changes),
-        standardisation=_standardisation(probe, units, loss, options.sample_weight),
+        standardisation=dataclasses.replace(standardisation, counts=counts),
     )
 
 
@@ -102,15 +108,14 @@ def _is_fan_in(penalty: Any) -> bool:
     return prior is not None and prior.depends_on_fan_in
 
 
-def _is_large(target: Affine) -> bool:
-    return bool((target.shift.abs() + target.scale > _LARGEST_UNIT_TARGET).any())
+def _is_large(target: Affine | None) -> bool:
+    return bool(target and (target.shift.abs() + target.scale > _LARGEST_UNIT_TARGET).any())
 
 
-def _needs_no_units(units: Units, options: Options) -> bool:
-    """Whether a fit that has no prior, or starts as the user says, can use the data as they are."""
+def _is_stated(options: Options) -> bool:
+    """Whether the fit has no prior, or starts as the user says. Usual data then need no units."""
     has_no_prior = isinstance(options.factor, int | float) and options.factor == 0
-    is_stated = has_no_prior or options.init_sigma is not None or options.epochs == 0
-    return is_stated and all(affine.is_usual for affine in units.affines)
+    return has_no_prior or options.init_sigma is not None or options.epochs == 0
 
 
 def _earlier_posterior(options: Options) -> EarlierPosterior | None:
@@ -229,10 +234,12 @@ def _beats_a_constant(probe: Probe, loss: Loss) -> bool:
             return bool((as_float64(target).var(0, correction=0) / errors).log().mean() > 2 * clear)
         learned = loss.start(output, target)
         loss.check_targets(output, target)
-        own, *constants = (
-            float(loss(each, target, **learned).mean())
-            for each in (output, output.mean(0).expand_as(output), torch.zeros_like(output))
-        )
+        tried = [output, output.mean(0).expand_as(output), torch.zeros_like(output)]
+        if loss.has_log_link:  # far from their level, counts make any chance gain look large
+            means = target.to(output).mean(0).flatten().clamp(min=1 / batch.rows)
+            levels = functional.pad(means.log(), (0, output[0].numel() - len(means)))
+            tried.append(levels.view_as(output[0]).expand_as(output))
+        own, *constants = (float(loss(each, target, **learned).mean()) for each in tried)
     except (PriorwiseError, RuntimeError, ValueError):  # such outputs need not be possible
         return False
     return own < min(constants) - clear * (1 if loss.is_log_loss else abs(min(constants)))
@@ -272,7 +279,22 @@ def _as_resumed(units: Units, checkpoint: CheckpointFile | None) -> Units:
     return saved if not saved or shapes(saved) == shapes(units) else units
 
 
-def _started(model: nn.Module, units: Units, is_trained: bool) -> nn.Module:
+def _counts(
+    run: Run, probe: Probe, units: Units, checkpoint: CheckpointFile | None
+) -> CountUnits | None:
+    """The counts' units that a checkpoint was trained in, or else the first rank's."""
+    header = checkpoint.header() if checkpoint else None
+    if header and header["fingerprint"]:
+        found = header["fingerprint"].get(COUNTS_KEY)
+    else:
+        measured = count_units(probe, units)
+        found = run.processes.agree_on(measured and [*measured])
+    return CountUnits(*found) if found and {*found[:2]} <= probe.weights.keys() else None
+
+
+def _started(
+    model: nn.Module, units: Units, counts: CountUnits | None, is_trained: bool
+) -> nn.Module:
     """The model to start from. Fresh weights suit standardised data as they are.
 
     Trained ones are in the user's units, and so is a last bias that was set near the targets.
@@ -280,7 +302,7 @@ def _started(model: nn.Module, units: Units, is_trained: bool) -> nn.Module:
     weights = {name: p.detach() for name, p in trainable(model).items()}
     if is_trained:
         return replicate(model, weights | units.unfolded(weights))
-    changed: dict[str, Tensor] = {}
+    changed = counts.started(weights) if counts else {}
     for fold in units.folds:
         if fold.bias and fold.bias_shift.any():
             bias = weights[fold.bias]

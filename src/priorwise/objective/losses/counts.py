@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, distributions
+from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints
 from torch.nn.functional import logsigmoid
 
 from priorwise._util.checks import number
 from priorwise.errors import ModelError, ObjectiveError
-from priorwise.formulas import Operations, TensorOperations
+from priorwise.formulas import Operations
 from priorwise.formulas.matrices import Matrices, Matrix, constant
 from priorwise.formulas.stirling import HALF_LOG_TAU, remainder
-from priorwise.objective.distributions import cdf
+from priorwise.objective.distributions import LogMeanNegativeBinomial, cdf
 from priorwise.objective.losses.discrete import Poisson
 from priorwise.objective.losses.loss import Likelihood, LossAndGrads, ValueAndGrad, single_tensor
 
@@ -42,10 +42,14 @@ class NegativeBinomial(Likelihood):
             checked = number("concentration", self.concentration, above=0)
             object.__setattr__(self, "concentration", checked)
 
+    @property
+    def takes_concentration(self) -> bool:  # type: ignore[override]
+        return self.concentration is None
+
     def distribution(self, output: Tensor, /, **learned: Tensor) -> Distribution:
         fixed = self.concentration
         log_count = learned["log_concentration"] if fixed is None else constant(fixed, output).log()
-        return _LogMeanNegativeBinomial(output, log_count)
+        return LogMeanNegativeBinomial(output, log_count)
 
     @property
     def value_and_grad(self) -> ValueAndGrad:
@@ -64,21 +68,6 @@ class NegativeBinomial(Likelihood):
         Poisson().check_targets(output, target)
 
 
-class _LogMeanNegativeBinomial(distributions.NegativeBinomial):
-    """Torch's distribution, with a `log_prob` that rounding cannot spoil.
-
-    Torch's is off by whole nats at a large concentration, and an optimiser finds those errors.
-    """
-
-    def __init__(self, log_mean: Tensor, log_size: Tensor) -> None:
-        super().__init__(log_size.exp(), logits=log_mean - log_size, validate_args=False)
-        self.log_mean, self.log_size = log_mean, log_size
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        ops = TensorOperations(self.log_mean.dtype, self.log_mean.device)
-        return -_negative_binomial(ops, self.log_mean, value.to(ops.dtype), self.log_size)[0]
-
-
 def _value_and_grad(
     concentration: float | None,
     ops: Matrices,
@@ -91,8 +80,8 @@ def _value_and_grad(
     return terms, grad, dict.fromkeys(loss_params, in_log_size)
 
 
-def _negative_binomial(ops: Operations, log_mean: Any, count: Any, log_size: Any) -> tuple:
-    """The term, and most of its derivative in the concentration."""
+def _negative_binomial_terms(ops: Operations, log_mean: Any, count: Any, log_size: Any) -> tuple:
+    """The term, and its gradients in the logarithms of the mean and of the concentration."""
     size, logit, some = ops.exp(log_size), log_mean - log_size, ops.maximum(count, 1.0)
     (of_size, size_slope), (of_total, total_slope) = (
         remainder(ops, each) for each in (size, size + count)
@@ -101,15 +90,9 @@ def _negative_binomial(ops: Operations, log_mean: Any, count: Any, log_size: Any
     excess = ops.logaddexp(logit, 0.0) - growth
     of_count = count * (ops.logaddexp(-logit, 0.0) - ops.log1p(size / some)) + growth / 2
     of_count += ops.log(some) / 2 + HALF_LOG_TAU + remainder(ops, some)[0] + (of_size - of_total)
-    return size * excess + ops.where(count > 0, of_count, 0.0), excess + (size_slope - total_slope)
-
-
-def _negative_binomial_terms(ops: Operations, log_mean: Any, count: Any, log_size: Any) -> tuple:
-    """The term, and its gradients in the logarithms of the mean and of the concentration."""
-    size, logit = ops.exp(log_size), log_mean - log_size
-    term, slope = _negative_binomial(ops, log_mean, count, log_size)
     grad = size * ops.sigmoid(logit) - count * ops.sigmoid(-logit)
-    return term, grad, size * slope - count / (size + count) / 2 - grad
+    in_log_size = size * (excess + (size_slope - total_slope)) - count / (size + count) / 2 - grad
+    return size * excess + ops.where(count > 0, of_count, 0.0), grad, in_log_size
 
 
 class ExtraZeros(Distribution):
@@ -158,6 +141,7 @@ class ZeroInflated(Likelihood):
 
     counts: Likelihood = field(default=Poisson())
     probability: Any = None
+    has_log_link = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.counts, Poisson | NegativeBinomial):
@@ -167,6 +151,10 @@ class ZeroInflated(Likelihood):
         if self.probability not in (None, _FROM_INPUT):
             checked = number("probability", self.probability, above=0, below=1)
             object.__setattr__(self, "probability", checked)
+
+    @property
+    def takes_concentration(self) -> bool:  # type: ignore[override]
+        return self.counts.takes_concentration
 
     def distribution(self, output: Tensor, /, **learned: Tensor) -> Distribution:
         if self.probability == _FROM_INPUT:

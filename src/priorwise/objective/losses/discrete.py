@@ -18,7 +18,7 @@ from priorwise.errors import DataError, ModelError, ObjectiveError
 from priorwise.formulas import Operations
 from priorwise.formulas.matrices import Formula, Matrices, Matrix, constant
 from priorwise.formulas.stirling import HALF_LOG_TAU, remainder
-from priorwise.objective.distributions import LogRatePoisson
+from priorwise.objective.distributions import LogMeanNegativeBinomial, LogRatePoisson
 from priorwise.objective.losses.loss import (
     Likelihood,
     Loss,
@@ -360,9 +360,11 @@ class Poisson(Likelihood):
     """The loss for counts, exp(output) - y * output + log(y!), where the output is the log-rate."""
 
     is_elementwise = True
-    has_log_link = True
+    has_log_link = takes_concentration = True
 
-    def distribution(self, output: Tensor, /, **learned: Tensor) -> LogRatePoisson:
+    def distribution(self, output: Tensor, /, **learned: Tensor) -> distributions.Distribution:
+        if "log_concentration" in learned:  # held-out rows varied more than a Poisson's do
+            return LogMeanNegativeBinomial(output, learned["log_concentration"])
         return LogRatePoisson(output)
 
     def curvature_root(

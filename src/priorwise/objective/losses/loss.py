@@ -26,6 +26,7 @@ _CLOSED_FORMS = {
     "is_elementwise",
     "has_normal_noise",
     "has_log_link",
+    "takes_concentration",
     "is_softmax",
 }
 
@@ -119,6 +120,11 @@ class Loss(PickledByArguments, ABC):
         return self.likelihood is not None and self.likelihood.has_binary_labels
 
     @property
+    def has_log_link(self) -> bool:
+        """Whether the outputs, or the first half of them, are the logs of counts' means."""
+        return self.likelihood is not None and self.likelihood.has_log_link
+
+    @property
     def class_axes(self) -> int:
         """How many of the output's axes run over classes, and so are not in the target."""
         return 0 if self.likelihood is None else self.likelihood.class_axes
@@ -196,11 +202,12 @@ class Likelihood(Loss):
     output_in_target_units: ClassVar[bool] = False
     learns_noise: ClassVar[bool] = False
     fixed_noise: ClassVar[Numbers | None] = None
+    has_log_link: ClassVar[bool] = False
+    takes_concentration: ClassVar[bool] = False  # a `log_concentration` overdisperses its counts
     targets_are_values: ClassVar[bool] = True  # else errors and coverage have no meaning
     # What lets a prediction integrate over a Gaussian output more exactly.
     is_elementwise: ClassVar[bool] = False  # each target depends on one output, its own
     has_normal_noise: ClassVar[bool] = False  # it is that output plus normal noise of a fixed sd
-    has_log_link: ClassVar[bool] = False  # its mean is the exponential of that output
     is_softmax: ClassVar[bool] = False  # its classes' probabilities are the last axis's softmax
 
     @abstractmethod

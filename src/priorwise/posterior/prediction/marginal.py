@@ -112,13 +112,16 @@ class MarginalOutputs(Outputs):
         means = self.means[:, rows]
         if self._is_joint:
             outputs = self._joint_nodes(means.flatten(2), self.roots[:, rows])
-            return self.pending_units.outputs(outputs.unflatten(2, means.shape[2:]))
-        shifts = self._nodes.view(-1, *[1] * (means.ndim - 1)) * self.sds[:, None, rows]
+            outputs = self.pending_units.outputs(outputs.unflatten(2, means.shape[2:]))
+        else:
+            shifts = self._nodes.view(-1, *[1] * (means.ndim - 1)) * self.sds[:, None, rows]
+            outputs = (means[:, None] + shifts).flatten(0, 1)
         if not (self._likelihood and self._likelihood.has_log_link):
-            return (means[:, None] + shifts).flatten(0, 1)
+            return outputs
         if for_moments:
-            shifts = shifts.clamp(max=_LOG_MOST_RATE_OVER_MEDIAN)
-        return (means[:, None] + shifts).clamp(max=_LOG_LARGEST_RATE).flatten(0, 1)
+            most = means[:, None] + _LOG_MOST_RATE_OVER_MEDIAN
+            outputs = outputs.unflatten(0, (len(means), -1)).minimum(most).flatten(0, 1)
+        return outputs.clamp(max=_LOG_LARGEST_RATE)
 
     def _joint_nodes(self, means: Tensor, roots: Tensor) -> Tensor:
         """A softmax is fastest with the longer of the rows and the outputs last in memory."""
