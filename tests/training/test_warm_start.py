@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from problems import mlp
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.distributions import Normal

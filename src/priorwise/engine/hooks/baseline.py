@@ -117,8 +117,10 @@ def gain_of(
         weight = torch.cat([batch.weight for batch in batches])  # type: ignore[misc]
         weight = weight.view(len(gains), -1).mean(1)
         gains = (gains * weight / weight[weight > 0].mean())[weight > 0]
+    if len(gains) < fewest_rows:
+        return None
     gain = Gain(float(gains.mean()), float(gains.std()) / math.sqrt(len(gains)))
-    return gain if len(gains) >= fewest_rows and all(map(math.isfinite, gain)) else None
+    return gain if all(map(math.isfinite, gain)) else None
 
 
 def _location_gains(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
