@@ -130,3 +130,12 @@ def test_a_resumed_fit_keeps_its_level(tmp_path):
     resumed = brief(model, data, resume=True, **options)
     assert prior(resumed, "2.bias") == prior(first, "2.bias")
     assert torch.equal(resumed.mean["2.bias"], first.mean["2.bias"])
+
+
+@pytest.mark.parametrize("concentration", [0.4, 10.0, 200.0])
+def test_laplace_estimates_the_concentration(concentration):
+    line = nn.Linear(3, 1)
+    line.load_state_dict({"weight": torch.tensor([[0.3, 0, 0]]), "bias": torch.tensor([7.0])})
+    data = counts(1_000, 7.0, concentration)[:2]
+    learned = pw.laplace(line, data, loss=losses.NegativeBinomial()).learned
+    assert float(learned["log_concentration"].exp()) == pytest.approx(concentration, rel=0.2)

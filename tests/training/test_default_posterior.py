@@ -376,3 +376,11 @@ def test_relevances_find_the_term_that_made_the_targets():
     assert gains[1] > 10 * gains[[0, 2]].max()
     assert float(kernel.variance(gains.square())) == pytest.approx(1)
     assert relevances([kernel._replace(targets=0 * kernel.targets)]) is None
+
+
+def test_as_a_prior_it_learns_from_new_rows_and_keeps_the_old_ones():
+    torch.manual_seed(0)
+    model, (x, y), test = mlp(5, 20, 1), noisy(160), noisy(1_000, seed=1)
+    first = fit(model, (x[:100], y[:100]))
+    second = fit(model, (x[100:], y[100:]), penalty=pw.KL(first.as_prior()))
+    assert second.evaluate(test)["nll"] < first.evaluate(test)["nll"] + 0.05

@@ -43,6 +43,7 @@ from priorwise.posterior.units import (
     folded_blocks,
     stds,
     unlinearised,
+    unwidened,
 )
 
 _BATCH_SIZE = 1024
@@ -168,7 +169,8 @@ class BasePosterior:
             raise ObjectiveError(
                 "An ensemble cannot be a prior. Fit one Gaussian posterior for that."
             )
-        return EarlierPosterior(self.blocks, self.units) if self.units else FittedPrior(self.blocks)
+        blocks = [*map(unwidened, self.blocks)] if self.record.had_default_penalty else self.blocks
+        return EarlierPosterior(blocks, self.units) if self.units else FittedPrior(blocks)
 
     def standardised(self) -> Self:
         """This posterior as it was trained: for standardised inputs and targets."""

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from priorwise._util.devices import as_float64
 from priorwise.models.units import Units
-from priorwise.objective.block import Block
-from priorwise.objective.families import FullCovariance, Gaussian
+from priorwise.objective.block import Block, per_weight
+from priorwise.objective.families import FullCovariance, Gaussian, Linearised
 from priorwise.objective.priors.per_parameter import FittedPrior
+from priorwise.objective.spectral import SpectralCovariance
 from priorwise.posterior import moments
 from priorwise.posterior.sampler import draw_weights
 
@@ -88,6 +89,20 @@ def unlinearised(q: Block) -> Block:
     if q.members or not q.family.is_linearised:
         return q
     return Block(Gaussian(), q.sites, q.mu, q.family.independent_scales(q))
+
+
+def unwidened(q: Block) -> Block:
+    """A linearised block, with a prior that is no wider than the one it was trained under.
+
+    The wider one holds only for the linearised network. Real weights that strayed so far would
+    forget the earlier rows.
+    """
+    if not q.family.is_linearised:
+        return q
+    covariance = SpectralCovariance.of(q)
+    ratios = covariance.scale / per_weight([site.spread for site in q.sites], q.sites, q.mu)
+    gain = float(ratios.median())
+    return Linearised().block(q.mu, covariance.rescaled(1 / gain)) if gain > 1.001 else q
 
 
 class EarlierPosterior(FittedPrior):

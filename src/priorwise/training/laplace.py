@@ -14,6 +14,7 @@ from priorwise.curvature.evidence import Evidence
 from priorwise.curvature.rows import weighted_sample
 from priorwise.data.batches import Batch
 from priorwise.data.sketch import sketch
+from priorwise.engine.default_posterior.steering import fitted_loss_params
 from priorwise.engine.objective import bind, without_prefix
 from priorwise.engine.options import Options
 from priorwise.engine.run import Data, Run
@@ -37,6 +38,7 @@ _LOG_GAINS = torch.arange(-60.0, 20.0, 0.1, dtype=torch.float64, device="cpu")
 _LOG_NOISES = torch.arange(-2.0, 18.0, 0.05, dtype=torch.float64, device="cpu")
 _LOG_SCALE_SD = 2.0  # the sd of a log-scale around its best earlier guess
 _NARROWING = 4.0  # of that sd around the evidence's choice, since validation rows may be few
+_NOISE_POWERS = {"log_noise": 1, "log_concentration": -2}  # of the noise's sd, in each parameter
 _SEARCH_STEPS, _MOST_MOVES = (0.7, 0.35, 0.12), 12
 
 
@@ -159,7 +161,8 @@ def _fitted(points: Contents, info: ModelInfo, rows: Data, family: Linearised) -
         residuals = _Residuals.of(points.model, sample).joined()
         first = residuals.batches[0]
         counted = first.weight > 0  # type: ignore[operator]
-        learned = loss.start(residuals.outputs[0][counted], first.target[counted])
+        seen = [each[counted] for each in (residuals.outputs[0], first.target, first.weight)]  # type: ignore[index]
+        learned = fitted_loss_params(loss, *seen) if loss.likelihood else loss.start(*seen[:2])
         points = dataclasses.replace(points, learned=learned)
     offsets = q.location - per_weight([site.centre for site in q.sites], q.sites, q.mu)
     scales = [
@@ -200,7 +203,11 @@ def _prior_sds(site: Site, offset: Tensor) -> Tensor | float:
 
 def _noisier(contents: Contents, log_growth: float) -> dict[str, Tensor]:
     """The loss's parameters, with a learned noise so much larger."""
-    return {n: v + log_growth if n == "log_noise" else v for n, v in contents.learned.items()}
+    return {n: v + _NOISE_POWERS.get(n, 0) * log_growth for n, v in contents.learned.items()}
+
+
+def _learns_noise(contents: Contents) -> bool:
+    return contents.loss.learns_noise or "log_concentration" in contents.learned
 
 
 def _by_evidence(
@@ -217,7 +224,7 @@ def _by_evidence(
     whole, gains = Evidence.joined(parts), log_gains.exp()
     log_noises = fit = _LOG_NOISES.new_zeros(1)
     shares, targets = torch.ones_like(gains), 0.0
-    if residuals and loss.learns_noise:
+    if residuals and _learns_noise(points):
         log_noises = _LOG_NOISES
         losses = (functools.partial(loss, **_noisier(points, n)) for n in log_noises.tolist())
         fit = -log_noises.new_tensor([*map(residuals.total, losses)])
@@ -272,9 +279,9 @@ def _by_validation(
         )
 
     # A compass search. The noise's own axis is the difference of the two arguments' axes.
-    axes = [(1, 0), (0, 1), (-1, 1)] if loss.learns_noise else [(1, 0)]
+    axes = [(1, 0), (0, 1), (-1, 1)] if _learns_noise(points) else [(1, 0)]
     best: tuple[float, ...] = (0.0, 0.0)
-    for step in _SEARCH_STEPS if loss.learns_noise else _SEARCH_STEPS[:-1]:
+    for step in _SEARCH_STEPS if _learns_noise(points) else _SEARCH_STEPS[:-1]:
         for _ in range(_MOST_MOVES):
             around = [
                 tuple(round(b + sign * step * a, 6) for b, a in zip(best, axis, strict=True))

@@ -127,7 +127,7 @@ def fitted_loss_params(
     assert loss.likelihood is not None
     if loss.is_log_loss and loss.likelihood.has_normal_noise and (weight == weight[0]).all():
         return best  # its start is the optimum
-    for name in [*best] * 2:
+    for name in [*best] * (2 if loss.learns_noise else 4):  # only a noise starts near its best
         tried = [best | {name: best[name] + offset} for offset in _OFFSETS]
         totals = torch.stack([loss(output, target, **each) @ weight for each in tried])
         best = tried[int(totals.nan_to_num(math.inf).argmin())]
