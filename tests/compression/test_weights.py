@@ -160,6 +160,7 @@ def test_sizes_are_counted_as_packed():
 
 
 def test_validation_data_do_not_change_the_result():
+    network()  # it is made once, which moves the generator
     options, state = {"epochs": 4, **QUIET}, torch.get_rng_state()
     first = network().prune(0.2, spirals(), **options).model
     with torch.inference_mode():
