@@ -149,12 +149,13 @@ def repetition(
         (grads,) = torch.autograd.grad(loss(output, held_out.target, **loss_params).sum(), output)
     grads, weight = grads.reshape(len(grads), -1), held_out.weight[:, None]
     sums = torch.zeros_like(grads).index_add_(0, held_out.groups, weight * grads)
-    ratio = float(sums.square().sum() / (weight * grads.square()).sum())
+    if_independent = (weight * grads.square()).sum()
+    ratio = float(sums.square().sum() / if_independent)
     if loss.is_log_loss and loss.has_log_link:
         ones = torch.ones_like(output)[None]
         root = loss.curvature_root(output.detach(), held_out.target, ones, **loss_params)
         expected = (weight * root.reshape(grads.shape).square()).sum()
-        ratio *= max(1.0, float((weight * grads.square()).sum() / expected))
+        ratio *= max(1.0, float(if_independent / expected))
     return ratio if 0 < ratio < math.inf else 1.0
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from priorwise.data.batches import Batch
 from priorwise.engine.units.probe import Probe
-from priorwise.models.inspection.dataflow import Flow
 from priorwise.models.units import Units
 from priorwise.objective.block import Site
 
@@ -65,10 +64,7 @@ def count_units(probe: Probe, units: Units) -> CountUnits | None:
         return None
 
     def output_at(value: Tensor | float, batch: Batch = batch) -> Tensor:
-        def replace(index: int, result: Tensor) -> Tensor:
-            return torch.zeros_like(result) + value if index in flow.last else result
-
-        return Flow(probe.model, replace=replace).run(batch).output.cpu().double()
+        return probe.output_at(flow.last, lambda _: value, batch).cpu().double()
 
     offsets = output_at(0.0)
     if not all(((output_at(at) - offsets) / at - 1).abs().max() < _SAME for at in (-4.0, 4.0)):
@@ -76,14 +72,13 @@ def count_units(probe: Probe, units: Units) -> CountUnits | None:
     # Each unit has its own level if it feeds one place on an axis of the output.
     ramp = torch.arange(width).to(layer.result).view(-1, *[1] * (-1 - layer.axis))
     places = output_at(ramp) - offsets
-    axis = layer.axis if places.ndim >= -layer.axis and places.shape[layer.axis] == width else None
-    if axis is None or (places - ramp.cpu()).abs().max() > 0.5 or width == 1:
-        axis = None
+    is_on_axis = places.ndim >= -layer.axis and places.shape[layer.axis] == width > 1
+    axis = layer.axis if is_on_axis and (places - ramp.cpu()).abs().max() <= 0.5 else None
     found = []
-    for each in probe.sample:
+    for each, weight in zip(probe.sample, probe.row_weights, strict=True):
         shape = (each.rows, *offsets.shape[1:])
         offset = output_at(0.0, converted(each)) if offsets.any() else offsets.new_zeros(shape)
-        if (rows := _by_column(each, offset, axis)) is None:
+        if (rows := _by_column(each.target, offset, weight, axis)) is None:
             return None
         found.append(rows)
     columns = torch.cat(found, 2).unbind(1)
@@ -98,17 +93,18 @@ def count_units(probe: Probe, units: Units) -> CountUnits | None:
     return CountUnits(layer.matrices[0], bias, [round(n, 2) for n in levels], float(f"{scale:.2g}"))
 
 
-def _by_column(batch: Batch, offsets: Tensor, axis: int | None) -> Tensor | None:
+def _by_column(
+    target: Tensor, offsets: Tensor, by_row: Tensor | None, axis: int | None
+) -> Tensor | None:
     """The counts, their offsets and their weights, as (3, column, entry), if their shapes agree."""
-    counts = batch.target.cpu().double()
+    counts = target.cpu().double()
     if axis == -1 and 2 * counts.numel() == offsets.numel():
         offsets = offsets.chunk(2, -1)[0]
     if counts.numel() != offsets.numel():
         return None
     weight = torch.ones_like(offsets)
-    if batch.weight is not None:
-        by_row = batch.weight.cpu().double().view(batch.rows, -1).mean(1)
-        weight = weight * by_row.view(-1, *[1] * (offsets.ndim - 1))
+    if by_row is not None:
+        weight = weight * by_row.to(weight).view(-1, *[1] * (offsets.ndim - 1))
     whole = torch.stack([counts.view_as(offsets), offsets, weight])
     return whole.reshape(3, 1, -1) if axis is None else whole.movedim(axis, 1).flatten(2)
 

@@ -1,6 +1,6 @@
 """A model with some of the user's data, to try out changes of units on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -67,3 +67,16 @@ class Probe:
         """A pass at these weights, in which any randomness of the model's own is the same."""
         with torch.random.fork_rng([]):
             return Flow(self.model, weights).run(batch)
+
+    def output_at(
+        self, layers: Sequence[int], values: Callable[[int], Tensor | float], batch: Batch
+    ) -> Tensor:
+        """The output, when each of these layers' results is replaced by `values` of its place."""
+
+        def replace(index: int, result: Tensor) -> Tensor:
+            if index not in layers:
+                return result
+            return (torch.zeros_like(result) + values(index)).to(result.dtype)
+
+        with torch.random.fork_rng([]):
+            return Flow(self.model, replace=replace).run(batch).output

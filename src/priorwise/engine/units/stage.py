@@ -69,9 +69,9 @@ def with_units(run: Run, data: Any, checkpoint: CheckpointFile | None = None) ->
             units = _only_folded(units)
         if run.warm_start and not (earlier or (is_fan_in and run.warm_start.earlier.units.inputs)):
             units = _carried_into(units, run.warm_start.earlier.units)
-        checkpoint = checkpoint or run.checkpoint
-        units = _as_resumed(_agreed(run, units), checkpoint)
-        counts = _counts(run, probe, units, checkpoint) if has_counts else None
+        resumed = _fingerprint(checkpoint or run.checkpoint)
+        units = _as_resumed(_agreed(run, units), resumed)
+        counts = _counts(run, probe, units, resumed) if has_counts else None
     if not (units or counts):
         return run
     changes: dict[str, Any] = {}
@@ -266,12 +266,17 @@ def _agreed(run: Run, units: Units) -> Units:
     return Units.from_state(run.processes.agree_on(units.to_state()))
 
 
-def _as_resumed(units: Units, checkpoint: CheckpointFile | None) -> Units:
-    """The units that a checkpoint was trained in, unless it is plainly of another job."""
+def _fingerprint(checkpoint: CheckpointFile | None) -> Mapping[str, Any]:
+    """That of the job which is resumed. It is empty if there is none."""
     header = checkpoint.header() if checkpoint else None
-    if not (header and header["fingerprint"]):
+    return (header and header["fingerprint"]) or {}
+
+
+def _as_resumed(units: Units, resumed: Mapping[str, Any]) -> Units:
+    """The units that a checkpoint was trained in, unless it is plainly of another job."""
+    if not resumed:
         return units
-    saved = Units.from_state(header["fingerprint"].get(FINGERPRINT_KEY))
+    saved = Units.from_state(resumed.get(FINGERPRINT_KEY))
 
     def shapes(each: Units) -> list:
         return [each.names, [*each.inputs], [affine.scale.shape for affine in each.affines]]
@@ -279,13 +284,10 @@ def _as_resumed(units: Units, checkpoint: CheckpointFile | None) -> Units:
     return saved if not saved or shapes(saved) == shapes(units) else units
 
 
-def _counts(
-    run: Run, probe: Probe, units: Units, checkpoint: CheckpointFile | None
-) -> CountUnits | None:
+def _counts(run: Run, probe: Probe, units: Units, resumed: Mapping[str, Any]) -> CountUnits | None:
     """The counts' units that a checkpoint was trained in, or else the first rank's."""
-    header = checkpoint.header() if checkpoint else None
-    if header and header["fingerprint"]:
-        found = header["fingerprint"].get(COUNTS_KEY)
+    if resumed:
+        found = resumed.get(COUNTS_KEY)
     else:
         measured = count_units(probe, units)
         found = run.processes.agree_on(measured and [*measured])

@@ -112,15 +112,7 @@ class _Search:
 
     def _output_at(self, values: Callable[[int], Tensor | float]) -> Tensor:
         """The locations, when each last layer's result is replaced by `values` of its place."""
-
-        def replace(index: int, result: Tensor) -> Tensor:
-            if index not in self._flow.last:
-                return result
-            return (torch.zeros_like(result) + values(index)).to(result.dtype)
-
-        with torch.random.fork_rng([]):
-            flow = Flow(self._probe.model, replace=replace).run(self._probe.batch)
-        return self.locations(flow.output)
+        return self.locations(self._probe.output_at(self._flow.last, values, self._probe.batch))
 
     def _link(self, passes_inputs_on: bool) -> _Link:
         def at(value: float) -> Tensor:
